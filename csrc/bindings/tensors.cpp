@@ -1,0 +1,180 @@
+#include "tensors.h"
+
+#include <cmath>
+
+namespace tk {
+namespace {
+
+struct DTypeEntry {
+  int32_t (*code)();
+  const char* name;
+};
+
+// In the order of DType.
+const DTypeEntry kDTypes[] = {
+    {aoti_torch_dtype_float32, "float32"},
+    {aoti_torch_dtype_bfloat16, "bfloat16"},
+    {aoti_torch_dtype_float16, "float16"},
+    {aoti_torch_dtype_bool, "bool"},
+    {aoti_torch_dtype_int32, "int32"},
+    {aoti_torch_dtype_int64, "int64"},
+};
+
+int32_t query(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
+  int32_t value;
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
+}
+
+std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
+  return {query(aoti_torch_get_device_type, tensor), query(aoti_torch_get_device_index, tensor)};
+}
+
+DType dtype_of(const char* name, const Tensor& tensor) {
+  const int32_t code = query(aoti_torch_get_dtype, tensor);
+  for (const DTypeEntry& entry : kDTypes) {
+    if (entry.code() == code) return DType(&entry - kDTypes);
+  }
+  throw std::invalid_argument(to_text(name) + " has a dtype that the kernels do not take");
+}
+
+// Sharding and offloading free a tensor's storage and leave its shape.
+bool storage_covers(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  int64_t bytes, last = tensor.storage_offset();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return (last + 1) * int64_t(tensor.element_size()) <= bytes;
+}
+
+}  // namespace
+
+std::string to_text(int64_t number) { return std::to_string(number); }
+std::string to_text(DType dtype) { return kDTypes[int(dtype)].name; }
+std::string to_text(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + to_text(size);
+  return "[" + text + "]";
+}
+
+Operand::Operand(const char* name, const MaybeTensor& tensor, const Operand* lead)
+    : name_(name), tensor_(tensor) {
+  if (!tensor) return;
+  shape_.assign(tensor->sizes().begin(), tensor->sizes().end());
+  dtype_ = dtype_of(name, *tensor);
+  if (lead) {
+    require(device_of(*tensor) == device_of(lead->tensor()), name, " must be on the device of ",
+            lead->name_);
+  }
+  require(storage_covers(*tensor), name, " is larger than its storage, which may have been freed");
+}
+
+const Operand& Operand::is_float() const {
+  require(dtype_ <= DType::Float16, name_, " must be float32, bfloat16 or float16, not ", dtype_);
+  return *this;
+}
+
+const Operand& Operand::has_dtype(DType dtype) const {
+  require(!*this || dtype_ == dtype, name_, " must be ", dtype, ", not ", dtype_);
+  return *this;
+}
+
+const Operand& Operand::has_rank(int64_t rank) const {
+  require(!*this || int64_t(shape_.size()) == rank, name_, " must have ", rank,
+          " dimensions, not shape ", shape_);
+  return *this;
+}
+
+const Operand& Operand::has_shape(const Shape& shape) const {
+  require(!*this || shape_ == shape, name_, " must have shape ", shape, ", not ", shape_);
+  return *this;
+}
+
+const Operand& Operand::has_features() const {
+  require(!shape_.empty(), name_, " must have at least one dimension");
+  return *this;
+}
+
+View Operand::view() const {
+  if (!*this) return {};
+  int64_t sizes[] = {1, 1, 1, 1}, strides[] = {0, 0, 0, size_of(dtype_)};
+  for (int64_t from = shape_.size(), to = 4; from-- > 0 && to-- > 0;) {
+    sizes[to] = shape_[from];
+    strides[to] = tensor_->stride(from) * size_of(dtype_);
+  }
+  char* data = static_cast<char*>(const_cast<void*>(tensor_->const_data_ptr()));
+  return {{data, dtype_, sizes[2], sizes[3], strides[2], strides[3]},
+          sizes[0], sizes[1], strides[0], strides[1]};
+}
+
+View Operand::packed_view() const {
+  View v = view();
+  std::swap(v.heads, v.rows);
+  std::swap(v.head_stride, v.row_stride);
+  return v;
+}
+
+View Operand::broadcast_view(const Shape& shape) const {
+  if (!*this) return {};
+  View v = has_rank(4).view();
+  int64_t* sizes[] = {&v.batches, &v.heads, &v.rows, &v.cols};
+  int64_t* strides[] = {&v.batch_stride, &v.head_stride, &v.row_stride, &v.col_stride};
+  for (int d = 0; d < 4; ++d) {
+    require(shape_[d] == shape[d] || shape_[d] == 1, name_, " has shape ", shape_,
+            ", which does not broadcast to ", shape);
+    if (shape_[d] != shape[d]) *strides[d] = 0;
+    *sizes[d] = shape[d];
+  }
+  return v;
+}
+
+View Operand::rows_view() {
+  if (!*this) return {};
+  int64_t rows = 1, row_stride = 0;
+  for (int64_t d = int64_t(shape_.size()) - 2; d >= 0; --d) {
+    if (rows == 1) row_stride = tensor_->stride(d);
+    if (shape_[d] > 1 && tensor_->stride(d) != rows * row_stride && tensor_->numel() > 0) {
+      tensor_ = torch::stable::contiguous(*tensor_);
+      return rows_view();
+    }
+    rows *= shape_[d];
+  }
+  View v = view();
+  v.batches = v.heads = 1;
+  v.rows = rows;
+  v.row_stride = row_stride * size_of(dtype_);
+  return v;
+}
+
+Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) const {
+  Shape strides(shape.size());
+  for (int64_t i = shape.size(), stride = 1; i-- > 0;) {
+    const int64_t d = order.empty() ? i : order[i];
+    strides[d] = stride;
+    require(!__builtin_mul_overflow(stride, most(shape[d], 1), &stride), "an output of shape ",
+            shape, " is too large");
+  }
+  const auto [type, index] = device_of(*tensor_);
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
+                               kDTypes[int(dtype)].code(), type, index, &handle)) {
+    throw std::runtime_error("out of memory for an output of shape " + to_text(shape));
+  }
+  return {"output", Tensor(handle)};
+}
+
+Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
+DropoutRate dropout_rate(double p, const Operand& seed) {
+  require(p >= 0 && p <= 1, "dropout_p must be between 0 and 1");
+  require(p == 0 || seed, "seed is needed when dropout_p is not 0");
+  seed.has_dtype(DType::Int64).has_shape({1});
+  constexpr uint32_t kDraws = 1 << 16;
+  const auto threshold = uint32_t(std::floor(p * kDraws + 0.5));
+  return {threshold, threshold == kDraws ? 0 : float(double(kDraws) / (kDraws - threshold))};
+}
+
+}  // namespace tk

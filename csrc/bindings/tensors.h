@@ -1,0 +1,74 @@
+// From torch's tensors to checked views, and back.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "../args.h"
+
+namespace tk {
+
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+std::string to_text(const Shape& shape);
+std::string to_text(DType dtype);
+std::string to_text(int64_t number);
+inline std::string to_text(const char* text) { return text; }
+inline std::string to_text(const std::string& text) { return text; }
+
+// Python sees this as a ValueError.
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw std::invalid_argument((to_text(parts) + ...));
+}
+
+// A named argument of an op, which may be absent. Its checks pass if it is.
+class Operand {
+ public:
+  // `lead` is the op's first tensor, whose device every other must share.
+  Operand(const char* name, const MaybeTensor& tensor, const Operand* lead = nullptr);
+
+  explicit operator bool() const { return tensor_.has_value(); }
+  const Tensor& tensor() const { return *tensor_; }
+  const Shape& shape() const { return shape_; }
+  int64_t size(int64_t dim) const { return shape_[dim < 0 ? dim + shape_.size() : dim]; }
+  DType dtype() const { return dtype_; }
+
+  const Operand& is_float() const;
+  const Operand& has_dtype(DType dtype) const;
+  const Operand& has_rank(int64_t rank) const;
+  const Operand& has_shape(const Shape& shape) const;
+  const Operand& has_features() const;  // at least one dimension
+
+  // The trailing dimensions as [batch, head, row, col]. Missing ones have size 1.
+  View view() const;
+  // [tokens, heads, dim] as a batch of one.
+  View packed_view() const;
+  View broadcast_view(const Shape& shape) const;
+  // [..., features] as a matrix. Copies the tensor if its leading dimensions do not merge.
+  View rows_view();
+
+  // A new tensor on this one's device. With `order`, strides fall in that order of dimensions.
+  Operand allocate(const Shape& shape, DType dtype, const Shape& order = {}) const;
+
+ private:
+  const char* name_;
+  MaybeTensor tensor_;
+  Shape shape_;
+  DType dtype_ = DType::Float32;
+};
+
+Shape with_last(Shape shape, int64_t size);
+
+// Checks the rate, and that a seed came with it.
+DropoutRate dropout_rate(double p, const Operand& seed);
+
+}  // namespace tk

@@ -1,0 +1,33 @@
+// The CPU kernels' interface: one table per instruction set, and what they need from their host.
+#pragma once
+
+#include "../args.h"
+
+namespace tk::cpu {
+
+struct Kernels {
+  void (*attention)(const AttentionArgs&);
+  void (*norm)(const NormArgs&);
+  void (*linear)(const LinearArgs&);
+  void (*feed_forward)(const FeedForwardArgs&);
+  // Runs nothing but multiply-adds on every thread, and returns how many operations that was.
+  double (*burn)(DType, int64_t steps);
+};
+
+// The table in use: the best that this processor runs, unless `select` chose another.
+const Kernels& kernels();
+void select(const char* isa);
+
+// The host's thread pool. Tasks are handed out in order, to whichever thread is free.
+int64_t thread_count();
+void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
+               const void* context);
+
+template <class Task>
+TK_INLINE void parallel(int64_t count, const Task& task) {
+  run_tasks(
+      count, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); },
+      &task);
+}
+
+}  // namespace tk::cpu

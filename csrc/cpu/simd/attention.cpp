@@ -1,0 +1,132 @@
+// Attention with an online softmax. A task takes a few panels of one head's queries past each
+// block of keys, so the block is converted once and no score outlives its tile.
+#include "entries.h"
+#include "scores.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+constexpr int64_t kPanelsPerTask = 8;
+
+// The running softmax of one panel of queries.
+struct Softmax {
+  Span queries;
+  Panel query;  // [dim, query]
+  Tile out;     // [value dim, query], not yet divided by the sum
+  Tile stats;   // the maximum so far, and the sum of weights relative to it
+  bool started;
+};
+
+// Turns scores into weights, and moves what was summed so far to the new maximum.
+void fold_block(const Tile scores, Softmax& state, float exponent_scale) {
+  const Tile out = state.out, stats = state.stats;
+  for (int64_t c = 0; c < scores.cols; c += kLanes) {
+    const Vec old_max = load(stats.row(0) + c);
+    Vec tops[] = {old_max, old_max};
+    for (int64_t r = 0; r < scores.rows; r += 2) {
+      tops[0] = max(tops[0], load(scores.row(r) + c));
+      tops[1] = max(tops[1], load(scores.row(least(r + 1, scores.rows - 1)) + c));
+    }
+    const Vec new_max = max(tops[0], tops[1]);
+    // A query that has seen no key yet has a maximum of -inf, and -inf - -inf is NaN.
+    const Vec shift = new_max == -kInfinity ? Vec{} : new_max;
+    Vec total = {};
+    for (int64_t r = 0; r < scores.rows; ++r) {
+      const Vec weight = exp2((load(scores.row(r) + c) - shift) * exponent_scale);
+      store(scores.row(r) + c, weight);
+      total += weight;
+    }
+    const Vec decay = exp2((old_max - shift) * exponent_scale);
+    store(stats.row(0) + c, new_max);
+    store(stats.row(1) + c, fma(load(stats.row(1) + c), decay, total));
+    if (!state.started) continue;
+    for (int64_t d = 0; d < out.rows; ++d) store(out.row(d) + c, load(out.row(d) + c) * decay);
+  }
+}
+
+// Divides by the sum. A query with no visible key gets zeros.
+void normalise(const Softmax& state) {
+  const Tile out = state.out, stats = state.stats;
+  if (!state.started) fill(out, 0);
+  for (int64_t c = 0; c < out.cols; c += kLanes) {
+    const Vec total = load(stats.row(1) + c), inverse = 1.0f / total;
+    for (int64_t d = 0; d < out.rows; ++d) {
+      store(out.row(d) + c, total == 0 ? Vec{} : load(out.row(d) + c) * inverse);
+    }
+    store(stats.row(0) + c, total == 0 ? Vec{} : load(stats.row(0) + c));
+    store(stats.row(1) + c, total == 0 ? Vec{} : inverse);
+  }
+}
+
+void attend(const AttentionArgs& args, const Head& head, Span queries) {
+  const bool paired = uses_pairs(args.query.dtype);
+  const Matrix query = head.of_queries(args.query), key = head.of_keys(args.key);
+  const Matrix value = head.of_keys(args.value);
+  const int64_t dim = query.cols, value_dim = args.out.cols;
+  Scratch scratch;
+
+  const Partition panels = panels_of(queries.count);
+  Softmax states[kPanelsPerTask];
+  for (int64_t p = 0; p < panels.parts(); ++p) {
+    const Span span = {queries.first + panels[p].first, panels[p].count};
+    const Matrix columns = query.slice_rows(span.first, span.count).transposed();
+    states[p] = {span, pack(columns, paired, Tile::allocate(scratch, dim, span.count)),
+                 Tile::allocate(scratch, value_dim, span.count),
+                 Tile::allocate(scratch, 2, span.count), false};
+    fill(states[p].stats.slice_rows(0, 1), -kInfinity);
+    fill(states[p].stats.slice_rows(1, 1), 0);
+  }
+
+  const Tile key_room = Tile::allocate(scratch, kKeyBlock, dim);
+  const Tile value_room = Tile::allocate(scratch, kKeyBlock, value_dim);
+  const Tile score_room = Tile::allocate(scratch, kKeyBlock, kPanelCols);
+  const Tile mask_room = Tile::allocate(scratch, kKeyBlock, kPanelCols);
+  const Span range = head.key_block(queries, {0, head.key_count()});
+  for (int64_t first = range.first; first < range.end(); first += kKeyBlock) {
+    const Span block = head.key_block(queries, {first, kKeyBlock});
+    if (block.count == 0) continue;
+    const Matrix keys = as_words(key.slice_rows(block.first, block.count), paired, key_room);
+    const Panel values = as_panel(head.read_visible(value, queries, block, value_room), paired);
+
+    for (int64_t p = 0; p < panels.parts(); ++p) {
+      Softmax& state = states[p];
+      const Span seen = head.key_block(state.queries, block);
+      if (seen.count == 0 || !head.read_mask(state.queries, seen, mask_room)) continue;
+      const int64_t offset = seen.first - block.first;
+      const Tile scores = score_room.shaped(seen.count, state.queries.count);
+      multiply_words(keys.slice_rows(offset, seen.count), state.query, scores, Into::Replace);
+      head.finish_scores(scores, state.queries, seen, mask_room);
+      fold_block(scores, state, head.exponent_scale);
+      head.dropout.apply_to_transposed(scores, state.queries.first, seen.first);
+      multiply_words(values.slice_depth(offset, seen.count).as_left(), as_panel(scores, paired),
+                     state.out, state.started ? Into::Add : Into::Replace);
+      state.started = true;
+    }
+  }
+
+  for (int64_t p = 0; p < panels.parts(); ++p) {
+    const Span span = states[p].queries;
+    normalise(states[p]);
+    write(states[p].out, head.of_queries(args.out).slice_rows(span.first, span.count).transposed());
+    write(states[p].stats, head.stats().slice_cols(span.first, span.count));
+  }
+}
+
+}  // namespace
+
+void attention(const AttentionArgs& args) {
+  const int64_t heads = args.query.heads, planes = sequence_count(args) * heads;
+  const int64_t longest = args.longest_query;
+  const Partition groups =
+      balanced(longest, kPanelCols, ceil_div(longest, kPanelsPerTask * kPanelCols), planes);
+  parallel(planes * groups.parts(), [&](int64_t task) {
+    // Last queries first: under a causal mask they are the longest tasks.
+    const int64_t plane = task / groups.parts();
+    const Span group = groups[groups.parts() - 1 - task % groups.parts()];
+    const Head head(args, plane / heads, plane % heads);
+    const int64_t count = least(group.count, head.query_count() - group.first);
+    if (count > 0) attend(args, head, {group.first, count});
+  });
+}
+
+}  // namespace tk::cpu::TK_ISA

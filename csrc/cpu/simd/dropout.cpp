@@ -1,0 +1,61 @@
+#include "dropout.h"
+
+#include "../../philox.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+struct MultiplyWide {
+  TK_INLINE void operator()(Words a, uint32_t b, Words& high, Words& low) const {
+    multiply_wide(a, b, high, low);
+  }
+};
+
+// Multiplies, as torch does, so that dropping a NaN does not hide it.
+TK_INLINE void drop(float* at, Words draws, DropoutRate rate) {
+  store(at, load(at) * (Ints(draws) < int32_t(rate.threshold) ? Vec{} : splat(rate.scale)));
+}
+
+}  // namespace
+
+void Dropout::apply_to_rows(const Tile& target, int64_t first_row) const {
+  if (!*this) return;
+  const Tile tile = target;
+  const DropoutRate rate = rate_;
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    const uint64_t row = first_row + r;
+    for (int64_t c = 0; c < tile.cols; c += kDrawsPerCall * kLanes) {
+      Words words[] = {Words(lane_numbers()) + uint32_t(c / kDrawsPerCall), Words{} + uint32_t(row),
+                       Words{} + plane_, Words{} + uint32_t(row >> 32)};
+      philox(words, seed_, MultiplyWide{});
+      interleave(words);
+      TK_UNROLL for (int i = 0; i < kDrawsPerCall; ++i) {
+        if (c + i * kLanes >= tile.cols) break;
+        const char* draws = reinterpret_cast<const char*>(words) + i * sizeof(Halves);
+        drop(tile.row(r) + c + i * kLanes, widen(load_as<Halves>(draws)), rate);
+      }
+    }
+  }
+}
+
+void Dropout::apply_to_transposed(const Tile& target, int64_t first_row, int64_t first_col) const {
+  if (!*this) return;
+  const Tile tile = target;
+  const DropoutRate rate = rate_;
+  for (int64_t lane = 0; lane < tile.cols; lane += kLanes) {
+    const uint64_t row = first_row + lane;
+    const Words low = Words(lane_numbers()) + uint32_t(row);
+    const Words high = uint32_t(row >> 32) - Words(low < uint32_t(row));  // a true test is -1
+    for (int64_t c = 0; c < tile.rows; c += kDrawsPerCall) {
+      Words words[] = {Words{} + uint32_t((first_col + c) / kDrawsPerCall), low, Words{} + plane_,
+                       high};
+      philox(words, seed_, MultiplyWide{});
+      TK_UNROLL for (int i = 0; i < kDrawsPerCall; ++i) {
+        if (c + i >= tile.rows) break;
+        drop(tile.row(c + i) + lane, i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFFu, rate);
+      }
+    }
+  }
+}
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,70 @@
+// Exponentials and activations, to about one float32 rounding.
+#pragma once
+
+#include "../../args.h"
+#include "vec.h"
+
+namespace tk::cpu::TK_ISA {
+
+constexpr float kLog2e = 1.44269504f;
+
+template <int N>
+TK_INLINE Vec polynomial(Vec x, const float (&lowest_first)[N]) {
+  Vec p = splat(lowest_first[N - 1]);
+  TK_UNROLL for (int i = N - 2; i >= 0; --i) p = fma(p, x, splat(lowest_first[i]));
+  return p;
+}
+
+TK_INLINE Vec exp2(Vec x) {
+  // A minimax fit of 2^f on [0, 1), exact at 0. Relative error 8e-8.
+  constexpr float kFit[] = {1,             0.693151312f,  0.240164449f,
+                            0.0557999155f, 0.0090170269f, 0.00186713169f};
+  return scale_by_floor(polynomial(fraction(x), kFit), x);
+}
+
+TK_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2e)); }
+
+// (1 + erf(x / sqrt 2)) / 2.
+TK_INLINE Vec normal_cdf(Vec x) {
+  // A minimax fit of log2 of the tail beyond |x|. It moves GELU by at most 4e-8.
+  constexpr float kFit[] = {-1,           -1.15110803f,    -0.459175817f,
+                            -0.0526150702f, 0.00726029293f,  -0.000303772894f,
+                            -0.000111457399f, 2.26337671e-05f, -1.3636155e-06f};
+  const Vec tail = exp2(polynomial(abs(x), kFit));
+  return x > 0 ? 1.0f - tail : tail;
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of the usual formula.
+constexpr float kTanhGeluLinear = 1.59576912f, kTanhGeluCubic = 0.0713548163f;
+
+template <Activation A>
+TK_INLINE Vec activate(Vec x) {
+  if constexpr (A == Activation::Gelu) return x * normal_cdf(x);
+  if constexpr (A == Activation::GeluTanh) {
+    return x * sigmoid(x * (kTanhGeluLinear + kTanhGeluCubic * x * x));
+  }
+  if constexpr (A == Activation::Relu) return x < 0 ? Vec{} : x;  // keeps NaN
+  if constexpr (A == Activation::Silu) return x * sigmoid(x);
+}
+
+template <auto Value>
+struct Constant {
+  static constexpr auto value = Value;
+};
+
+// Calls `body` with the activation as a compile-time constant.
+template <class Body>
+TK_INLINE void with_activation(Activation activation, const Body& body) {
+  switch (activation) {
+    case Activation::Gelu:
+      return body(Constant<Activation::Gelu>{});
+    case Activation::GeluTanh:
+      return body(Constant<Activation::GeluTanh>{});
+    case Activation::Relu:
+      return body(Constant<Activation::Relu>{});
+    case Activation::Silu:
+      return body(Constant<Activation::Silu>{});
+  }
+}
+
+}  // namespace tk::cpu::TK_ISA

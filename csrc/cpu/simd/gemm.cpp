@@ -1,0 +1,174 @@
+#include "gemm.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+// The strip's sums, one vector of each panel column group and one broadcast fill the registers.
+constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
+// Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
+constexpr int64_t kSumSteps = 256;
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kStepsPerFetch = 16;
+
+// Walks over the cache lines of a matrix, a few at a time.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  explicit Prefetcher(Matrix m) {
+    if (!m.rows_are_dense()) m = m.transposed();
+    if (!m.rows_are_dense() || m.rows <= 0 || m.cols <= 0) return;
+    run_ = m.data;
+    run_bytes_ = m.cols * m.col_stride;
+    stride_ = m.row_stride;
+    runs_left_ = m.rows;
+  }
+
+  TK_INLINE void advance() {
+    if (runs_left_ == 0) return;
+    const int64_t end = least(offset_ + 8 * kLineBytes, run_bytes_ + kLineBytes - 1);
+    for (; offset_ < end; offset_ += kLineBytes) {
+      __builtin_prefetch(run_ + least(offset_, run_bytes_ - 1), 0, 2);
+    }
+    if (offset_ >= run_bytes_ + kLineBytes - 1) {
+      offset_ = 0;
+      run_ += stride_;
+      --runs_left_;
+    }
+  }
+
+ private:
+  const char* run_ = nullptr;
+  int64_t offset_ = 0, run_bytes_ = 0, stride_ = 0, runs_left_ = 0;
+};
+
+template <bool Paired, int Rows, int Vectors>
+void multiply_strip(const Matrix& left, const Tile& panel, const Tile& out, Into into,
+                    Prefetcher& ahead) {
+  const int64_t row_stride = left.row_stride, step_stride = left.col_stride, pitch = panel.pitch;
+  const char* a = left.data;
+  const float* b = panel.data;
+  int64_t steps_left = panel.rows;
+  do {
+    Vec sums[Rows][Vectors] = {};
+    int64_t steps = least(steps_left, kSumSteps);
+    steps_left -= steps;
+    for (; steps > 0; steps -= kStepsPerFetch) {
+      ahead.advance();
+      for (int64_t n = least(steps, kStepsPerFetch); n > 0; --n, a += step_stride, b += pitch) {
+        Vec column[Vectors];
+        TK_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = load(b + v * kLanes);
+        TK_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Vec x = Vec(Words{} + load_as<uint32_t>(a + r * row_stride));
+          TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+            if constexpr (Paired) {
+              sums[r][v] = dot_pairs(column[v], x, sums[r][v]);
+            } else {
+              sums[r][v] = fma(column[v], x, sums[r][v]);
+            }
+          }
+        }
+      }
+    }
+    const Tile target = out;
+    TK_UNROLL for (int r = 0; r < Rows; ++r) {
+      TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        float* at = target.row(r) + v * kLanes;
+        store(at, into == Into::Add ? load(at) + sums[r][v] : sums[r][v]);
+      }
+    }
+    into = Into::Add;
+  } while (steps_left > 0);
+}
+
+using Strip = void (*)(const Matrix&, const Tile&, const Tile&, Into, Prefetcher&);
+
+template <bool Paired, int... I>
+Strip strip_for(int64_t rows, int64_t vectors, std::integer_sequence<int, I...>) {
+  static constexpr Strip kAll[] = {
+      multiply_strip<Paired, I / kMaxVectors + 1, I % kMaxVectors + 1>...};
+  return kAll[(rows - 1) * kMaxVectors + vectors - 1];
+}
+
+void multiply_block(const Matrix& left, const Panel& panel, const Tile& out, Into into,
+                    Prefetcher ahead) {
+  constexpr auto kShapes = std::make_integer_sequence<int, kStripRows * kMaxVectors>{};
+  constexpr int64_t kCols = kMaxVectors * kLanes;
+  for (int64_t r = 0; r < out.rows; r += kStripRows) {
+    for (int64_t c = 0; c < out.cols; c += kCols) {
+      const Tile part = out.slice_rows(r, kStripRows).slice_cols(c, kCols);
+      const int64_t vectors = ceil_div(part.cols, kLanes);
+      const Strip strip = panel.paired ? strip_for<kHasPairDot>(part.rows, vectors, kShapes)
+                                       : strip_for<false>(part.rows, vectors, kShapes);
+      strip(left.slice_rows(r, kStripRows), panel.steps.slice_cols(c, kCols), part, into, ahead);
+    }
+  }
+}
+
+// Whether neighbours in a row already lie in memory as the words that the product takes.
+bool rows_are_words(const Matrix& m, bool paired) {
+  if (!m.rows_are_dense()) return false;
+  return paired ? m.dtype == DType::BFloat16 && m.cols % 2 == 0 : m.dtype == DType::Float32;
+}
+
+Matrix rows_as_words(const Matrix& m, bool paired) {
+  return {m.data, DType::Float32, m.rows, m.cols >> paired, m.row_stride, 4};
+}
+
+}  // namespace
+
+Panel as_panel(const Tile& source, bool paired) {
+  const Tile tile = source;
+  if constexpr (kHasPairDot) {
+    if (paired) {
+      for (int64_t r = 0; r < tile.rows; r += 2) {
+        for (int64_t c = 0; c < tile.cols; c += kLanes) {
+          const Vec second = r + 1 < tile.rows ? load(tile.row(r + 1) + c) : Vec{};
+          store(tile.row(r / 2) + c, pair(load(tile.row(r) + c), second));
+        }
+      }
+      return {tile.slice_rows(0, ceil_div(tile.rows, 2)), true};
+    }
+  }
+  return {tile, false};
+}
+
+Panel pack(const Matrix& from, bool paired, const Tile& room) {
+  const bool ready = rows_are_words(from.transposed(), paired);
+  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  const Tile tile = room.shaped(source.rows, source.cols);
+  read(source, tile);
+  return ready ? Panel{tile, paired} : as_panel(tile, paired);
+}
+
+Matrix as_words(const Matrix& left, bool paired, const Tile& room) {
+  if (rows_are_words(left, paired)) return rows_as_words(left, paired);
+  if (paired || !left.rows_are_dense()) return pack(left.transposed(), paired, room).as_left();
+  const Tile tile = room.shaped(left.rows, left.cols);
+  read(left, tile);
+  return tile.matrix();
+}
+
+void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into) {
+  multiply_block(left, panel, out, into, {});
+}
+
+void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into) {
+  if (left.cols == 0) return multiply_words(left, panel, out, into);
+  // Blocks follow the dense direction, so that each cache line is fetched once.
+  const int64_t rows = left.rows_are_dense() ? kStripRows : 16 * kStripRows;
+  const int64_t depth = left.rows_are_dense() ? left.cols : 128 << panel.paired;
+  Scratch scratch;
+  const Tile room = Tile::allocate(scratch, round_up(rows, kLanes), depth);
+  for (int64_t d = 0; d < left.cols; d += depth, into = Into::Add) {
+    const Matrix band = left.slice_cols(d, depth);
+    for (int64_t r = 0; r < left.rows; r += rows) {
+      const Matrix next = r + rows < left.rows
+                              ? band.slice_rows(r + rows, rows)
+                              : left.slice_cols(d + band.cols, depth).slice_rows(0, rows);
+      multiply_block(as_words(band.slice_rows(r, rows), panel.paired, room),
+                     panel.slice_depth(d, depth), out.slice_rows(r, rows), into, Prefetcher(next));
+    }
+  }
+}
+
+}  // namespace tk::cpu::TK_ISA

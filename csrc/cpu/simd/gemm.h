@@ -1,0 +1,45 @@
+// The one matrix product: tile[rows, cols] += left[rows, depth] * panel[depth, cols].
+//
+// The left operand is broadcast element by element, so weights are read where they lie and are
+// never repacked. The panel (tokens or queries) runs along the vector lanes. A result tile has the
+// layout of a panel, so it can feed the next product as it is.
+#pragma once
+
+#include "tile.h"
+
+namespace tk::cpu::TK_ISA {
+
+constexpr int64_t kPanelCols = 64;
+constexpr int64_t kStripRows = 6;  // rows of the left operand that share one pass over the panel
+
+// Whether products in this dtype take two steps of depth at a time, as bfloat16 pairs.
+TK_INLINE bool uses_pairs(DType dtype) { return kHasPairDot && dtype == DType::BFloat16; }
+
+// One row per step: a level of depth, or two of them if `paired`.
+struct Panel {
+  Tile steps;
+  bool paired;
+
+  // `first` is even.
+  TK_INLINE Panel slice_depth(int64_t first, int64_t count) const {
+    return {steps.slice_rows(first >> paired, (count + paired) >> paired), paired};
+  }
+  // The same memory as a left operand, whose rows are this panel's columns.
+  TK_INLINE Matrix as_left() const { return steps.matrix().transposed(); }
+};
+
+// `room` must be able to hold `from` as a plain tile.
+Panel pack(const Matrix& from, bool paired, const Tile& room);
+// Turns a tile into a panel, in place.
+Panel as_panel(const Tile& tile, bool paired);
+
+enum class Into { Replace, Add };
+
+// For a left operand that is in cache and already has one 32-bit word per step.
+void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into);
+// Returns `left` as such words: in place if it can be, or else converted into `room`.
+Matrix as_words(const Matrix& left, bool paired, const Tile& room);
+// For any left operand. It is fetched from memory one block ahead of the arithmetic.
+void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into);
+
+}  // namespace tk::cpu::TK_ISA

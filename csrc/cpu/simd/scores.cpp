@@ -1,0 +1,129 @@
+#include "scores.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+Span span_of(const View& starts, int64_t sequence, int64_t dense_length) {
+  if (!starts) return {0, dense_length};
+  const int64_t first = load_as<int32_t>(starts.at(0, sequence));
+  return {first, load_as<int32_t>(starts.at(0, sequence + 1)) - first};
+}
+
+// Folding a scale into the exponent keeps the maximum the maximum only if the scale is positive.
+bool folds_scale(const AttentionArgs& args) { return !args.bias && args.scale > 0; }
+
+Matrix tile_of(const Matrix& m, Span queries, Span keys) {
+  return m.slice_rows(queries.first, queries.count).slice_cols(keys.first, keys.count).transposed();
+}
+
+}  // namespace
+
+Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
+    : dropout(args.dropout, args.seed, sequence * args.query.heads + head),
+      exponent_scale(folds_scale(args) ? args.scale * kLog2e : kLog2e),
+      args_(args),
+      batch_(args.q_starts ? 0 : sequence),
+      head_(head),
+      queries_(span_of(args.q_starts, sequence, args.query.rows)),
+      keys_(span_of(args.k_starts, sequence, args.key.rows)),
+      bias_(args.bias.matrix(batch_, head)),
+      mask_(args.mask.matrix(batch_, head)),
+      key_mask_(args.key_mask.matrix(batch_, head)),
+      first_key_(0),
+      end_key_(keys_.count) {
+  while (end_key_ > 0 && !is_real(end_key_ - 1)) --end_key_;
+  while (first_key_ < end_key_ && !is_real(first_key_)) ++first_key_;
+  const int64_t shift = args.band.bottom_right ? keys_.count - queries_.count : 0;
+  const int64_t endless = keys_.count + queries_.count;
+  low_ = shift - (args.band.left < 0 ? endless : least(args.band.left, endless));
+  high_ = shift + (args.band.right < 0 ? endless : least(args.band.right, endless));
+}
+
+bool Head::is_real(int64_t key) const { return !key_mask_ || *key_mask_.at(0, key); }
+
+Matrix Head::of_queries(const View& view) const {
+  return view.matrix(batch_, head_).slice_rows(queries_.first, queries_.count);
+}
+
+Matrix Head::of_keys(const View& view) const {
+  if (!view) return view;
+  const int64_t group = args_.query.heads / view.heads;
+  return view.matrix(batch_, head_ / group).slice_rows(keys_.first, keys_.count);
+}
+
+Matrix Head::stats() const {
+  return args_.stats.matrix(batch_, head_).slice_cols(queries_.first, queries_.count);
+}
+
+Span Head::visible_keys(Span queries, Span within) const {
+  const int64_t first = most(most(within.first, first_key_), queries.first + low_);
+  const int64_t end = least(least(within.end(), end_key_), queries.end() + high_);
+  return {first, most(end - first, 0)};
+}
+
+Span Head::key_block(Span queries, Span within) const {
+  const Span keys = visible_keys(queries, within);
+  int64_t first = keys.first;
+  while (first < keys.end() && !is_real(first)) ++first;
+  if (first == keys.end()) return {0, 0};
+  first -= first % kKeyUnit;
+  return {first, keys.end() - first};
+}
+
+Tile Head::read_visible(const Matrix& all, Span queries, Span keys, const Tile& room) const {
+  const Tile tile = room.shaped(keys.count, all.cols);
+  read(all.slice_rows(keys.first, keys.count), tile);
+  const int64_t first = visible_keys(queries, keys).first;
+  for (int64_t key = keys.first; key < (key_mask_ ? keys.end() : first); ++key) {
+    if (key < first || !is_real(key)) fill(tile.slice_rows(key - keys.first, 1), 0);
+  }
+  return tile;
+}
+
+bool Head::read_mask(Span queries, Span keys, const Tile& room) const {
+  if (!mask_) return true;
+  const Tile tile = room.shaped(keys.count, queries.count);
+  read(tile_of(mask_, queries, keys), tile);
+  Vec seen = {};
+  for (int64_t i = 0; i < tile.rows * tile.pitch; i += kLanes) {
+    seen = max(seen, load(tile.data + i));
+  }
+  return sum(seen) > 0;
+}
+
+void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile& room) const {
+  const Tile scores = target;
+  const int64_t size = scores.rows * scores.pitch;
+  const Vec hidden = splat(-kInfinity);
+  const float* allowed = room.data;
+  if (!folds_scale(args_)) {
+    Scratch scratch;
+    const Tile bias = Tile::allocate(scratch, keys.count, queries.count);
+    read(tile_of(bias_, queries, keys), bias);
+    const Vec scale = splat(args_.scale);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      store(scores.data + i, fma(load(scores.data + i), scale, load(bias.data + i)));
+    }
+  }
+  if (mask_) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      store(scores.data + i, load(allowed + i) > 0 ? load(scores.data + i) : hidden);
+    }
+  }
+  const bool inside_band =
+      keys.first >= queries.end() - 1 + low_ && keys.end() - 1 <= queries.first + high_;
+  if (inside_band && !key_mask_) return;
+  for (int64_t r = 0; r < scores.rows; ++r) {
+    // The columns that see this key.
+    const int64_t key = keys.first + r;
+    const int32_t first = least(most(key - high_ - queries.first, 0), scores.cols);
+    const int32_t end = is_real(key) ? least(most(key - low_ + 1 - queries.first, 0), scores.cols) : 0;
+    if (first == 0 && end == scores.cols) continue;
+    for (int32_t c = 0; c < scores.cols; c += kLanes) {
+      const Vec after_first = lane_numbers() + c >= first ? load(scores.row(r) + c) : hidden;
+      store(scores.row(r) + c, lane_numbers() + c < end ? after_first : hidden);
+    }
+  }
+}
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,59 @@
+// One head of one sequence, and the mask model. Score tiles are [key, query]: with queries along
+// the vector lanes, softmax never reduces across a vector.
+#pragma once
+
+#include "dropout.h"
+#include "functions.h"
+#include "partition.h"
+
+namespace tk::cpu::TK_ISA {
+
+// A score tile and a query panel share the L1 cache.
+constexpr int64_t kKeyBlock = 96;
+// Key blocks start where a Philox call's draws do.
+constexpr int64_t kKeyUnit = 8;
+
+TK_INLINE int64_t sequence_count(const AttentionArgs& args) {
+  return args.q_starts ? args.q_starts.cols - 1 : args.query.batches;
+}
+
+class Head {
+ public:
+  Head(const AttentionArgs& args, int64_t sequence, int64_t head);
+
+  // This head's rows of a tensor that is laid out like the queries, or like the keys.
+  Matrix of_queries(const View& view) const;
+  Matrix of_keys(const View& view) const;
+  Matrix stats() const;
+  TK_INLINE int64_t query_count() const { return queries_.count; }
+  TK_INLINE int64_t key_count() const { return keys_.count; }
+
+  // The keys of `within` that the band and the padding leave to these queries.
+  Span visible_keys(Span queries, Span within) const;
+  // The same, started on a multiple of kKeyUnit. Empty if every one of them is padding.
+  Span key_block(Span queries, Span within) const;
+  // Keys or values as a [key, dim] tile. What none of `queries` can see is zero, not garbage.
+  Tile read_visible(const Matrix& all, Span queries, Span keys, const Tile& room) const;
+
+  // Reads the boolean mask for a tile into `room`. Returns whether it leaves anything visible.
+  bool read_mask(Span queries, Span keys, const Tile& room) const;
+  // Masks raw products and adds the bias. Takes the tile that read_mask filled, and overwrites it.
+  void finish_scores(const Tile& scores, Span queries, Span keys, const Tile& room) const;
+
+  const Dropout dropout;
+  // A finished score s weighs 2^((s - max) * exponent_scale). The scale is folded in here when it
+  // can be. A bias is added in natural units, where the lowest float does not overflow.
+  const float exponent_scale;
+
+ private:
+  bool is_real(int64_t key) const;
+
+  const AttentionArgs& args_;
+  int64_t batch_, head_;
+  Span queries_, keys_;
+  Matrix bias_, mask_, key_mask_;
+  int64_t first_key_, end_key_;  // the keys outside are all padding
+  int64_t low_, high_;           // query i sees keys i + low_ to i + high_
+};
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,190 @@
+// The vector type. Everything in this folder is compiled once per instruction set, in a namespace
+// named TK_ISA. Arithmetic uses the compiler's vector operators; intrinsics appear only here.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
+#else
+#error "the CPU kernels need AVX2 or NEON"
+#endif
+
+#include <utility>
+
+#include "../../view.h"
+
+#define TK_UNROLL _Pragma("GCC unroll 32")
+
+namespace tk::cpu::TK_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 32;
+#endif
+
+#ifdef __AVX512BF16__
+constexpr bool kHasPairDot = true;
+#else
+constexpr bool kHasPairDot = false;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+TK_INLINE T load_as(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+TK_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+TK_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+TK_INLINE Vec splat(float x) { return x - Vec{}; }
+
+template <int... I>
+TK_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+TK_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
+
+// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ...
+template <int Half, class V, int... I>
+TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...});
+#endif
+}
+template <int Half, class V>
+TK_INLINE V zip(V a, V b) {
+  return zip<Half>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Reads N vectors as the rows of a matrix and rewrites it in column order. N = kLanes transposes.
+template <int N, class V>
+TK_INLINE void interleave(V (&v)[N]) {
+  TK_UNROLL for (int stage = 1; stage < N; stage *= 2) {
+    V next[N];
+    TK_UNROLL for (int i = 0; i < N / 2; ++i) {
+      next[2 * i] = zip<0>(v[i], v[i + N / 2]);
+      next[2 * i + 1] = zip<1>(v[i], v[i + N / 2]);
+    }
+    TK_UNROLL for (int i = 0; i < N; ++i) v[i] = next[i];
+  }
+}
+
+#if defined(__AVX512F__)
+
+TK_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+TK_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+TK_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+TK_INLINE Words widen(Halves h) { return Words(_mm512_cvtepu16_epi32(__m256i(h))); }
+TK_INLINE Halves narrow(Words w) { return Halves(_mm512_cvtepi32_epi16(__m512i(w))); }
+TK_INLINE Words load_bytes(const char* p) {
+  return Words(_mm512_cvtepu8_epi32(load_as<__m128i>(p)));
+}
+TK_INLINE Vec from_fp16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
+TK_INLINE Halves to_fp16(Vec v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
+  const __m512i even = _mm512_mul_epu32(__m512i(a), _mm512_set1_epi32(b));
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(__m512i(a), 32), _mm512_set1_epi32(b));
+  high = Words(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
+  low = Words(_mm512_mask_shuffle_epi32(even, 0xAAAA, odd, _MM_PERM_CDAB));
+}
+TK_INLINE Vec fraction(Vec x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC); }
+// p * 2^floor(x), or zero where that would be subnormal.
+TK_INLINE Vec scale_by_floor(Vec p, Vec x) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), p, x);
+}
+
+#else
+
+#if defined(__AVX2__)
+TK_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+TK_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+TK_INLINE Vec floor(Vec x) { return _mm256_floor_ps(x); }
+TK_INLINE float sum(Vec v) {
+  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+TK_INLINE Words widen(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
+TK_INLINE Halves narrow(Words w) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(w)),
+                                 _mm256_extracti128_si256(__m256i(w), 1)));
+}
+TK_INLINE Words load_bytes(const char* p) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p))));
+}
+TK_INLINE Vec from_fp16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+TK_INLINE Halves to_fp16(Vec v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
+  const __m256i even = _mm256_mul_epu32(__m256i(a), _mm256_set1_epi32(b));
+  const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(__m256i(a), 32), _mm256_set1_epi32(b));
+  high = Words(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA));
+  low = Words(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA));
+}
+#else
+TK_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+TK_INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
+TK_INLINE Vec floor(Vec x) { return vrndmq_f32(x); }
+TK_INLINE float sum(Vec v) { return vaddvq_f32(v); }
+TK_INLINE Words widen(Halves h) { return vmovl_u16(h); }
+TK_INLINE Halves narrow(Words w) { return vmovn_u32(w); }
+TK_INLINE Words load_bytes(const char* p) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_as<uint32_t>(p)))));
+}
+TK_INLINE Vec from_fp16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+TK_INLINE Halves to_fp16(Vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
+  const uint32x4_t first = vreinterpretq_u32_u64(vmull_n_u32(vget_low_u32(a), b));
+  const uint32x4_t second = vreinterpretq_u32_u64(vmull_high_n_u32(a, b));
+  high = vuzp2q_u32(first, second);
+  low = vuzp1q_u32(first, second);
+}
+#endif
+
+TK_INLINE Vec fraction(Vec x) { return x - floor(x); }
+// p * 2^floor(x), or zero where that would be subnormal.
+TK_INLINE Vec scale_by_floor(Vec p, Vec x) {
+  // Adding 1.5 * 2^23 leaves an integer in the low bits, from where it moves into the exponent.
+  const Vec power = Vec(Words(floor(x) + (0x1.8p23f + 127)) << 23);
+  return x < -126 ? Vec{} : x >= 128 ? splat(kInfinity) : p * power;
+}
+
+#endif
+
+TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
+TK_INLINE Vec from_bf16(Halves h) { return Vec(widen(h) << 16); }
+
+// A pair is two bfloat16 values in one lane, the first in the low half.
+#ifdef __AVX512BF16__
+TK_INLINE Halves to_bf16(Vec v) { return Halves(_mm512_cvtneps_pbh(v)); }
+TK_INLINE Vec pair(Vec first, Vec second) {
+  const Words order = Words(lane_numbers()) * 0x10001u + (uint32_t(kLanes) << 16);
+  return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(second, first))));
+}
+TK_INLINE Vec dot_pairs(Vec a, Vec b, Vec c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+}
+#else
+TK_INLINE Halves to_bf16(Vec v) {
+  const Words rounded = (Words(v) + 0x7FFFu + (Words(v) >> 16 & 1u)) >> 16;
+  return narrow(v == v ? rounded : Words{} + 0x7FC0u);
+}
+Vec pair(Vec first, Vec second);  // never defined: callers test kHasPairDot
+Vec dot_pairs(Vec a, Vec b, Vec c);
+#endif
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,95 @@
+// norm(dropout(input) + residual). Torch-free, so that the tests can run it on host fibers.
+#pragma once
+
+#include "row.cuh"
+
+namespace tk::cuda {
+
+constexpr int kMaxChunks = 4;  // per thread: 32 values in registers
+constexpr int kMaxThreads = 512;
+constexpr int64_t kMaxBlocks = 0x7FFFFFFF;
+
+template <int N, bool Packed>
+__device__ __forceinline__ void read_sum(const NormArgs& args, int64_t row, Slice<N, Packed> slice,
+                                         Chunk (&x)[N]) {
+  slice.read(args.input, row, [&](int n, int i, float value) { x[n][i] = value; });
+  slice.drop(x, row, args.seed, args.dropout);
+  if (args.residual) {
+    slice.read(args.residual, row, [&](int n, int i, float value) { x[n][i] += value; });
+  }
+  if (!args.residual && args.dropout.threshold == 0) return;
+  // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
+  with_type(args.sum.dtype, [&](auto type) {
+    slice.each([&](int n, int i) { x[n][i] = float(decltype(type)(x[n][i])); });
+  });
+}
+
+// With `Packed` the threads hold the whole row in registers and read it once. Without, they walk
+// along it and read it again for each pass.
+template <int N, bool Packed>
+__global__ void __launch_bounds__(kMaxThreads) norm_kernel(const NormArgs args) {
+  const int64_t width = args.input.cols;
+  for (int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y; row < args.input.rows;
+       row += int64_t(gridDim.x) * blockDim.y) {
+    Chunk x[N] = {};
+    if (Packed) read_sum(args, row, Slice<N, Packed>{0, width}, x);
+    const auto pass = [&](const auto& body) {
+      if constexpr (Packed) {
+        body(Slice<N, Packed>{0, width});
+      } else {
+        for (int64_t first = 0; first < width; first += N * kChunk * blockDim.x) {
+          read_sum(args, row, Slice<N, Packed>{first, width}, x);
+          body(Slice<N, Packed>{first, width});
+        }
+      }
+    };
+
+    float mean = 0, squares = 0;
+    if (!args.rms) {
+      pass([&](auto slice) { slice.each([&](int n, int i) { mean += x[n][i]; }); });
+      mean = row_sum(mean) / width;
+    }
+    pass([&](auto slice) {
+      slice.each([&](int n, int i) { squares += (x[n][i] - mean) * (x[n][i] - mean); });
+    });
+    const float inverse_deviation = rsqrtf(row_sum(squares) / width + args.eps);
+
+    pass([&](auto slice) {
+      if (args.sum) slice.write(args.sum, row, x);
+      slice.each([&](int n, int i) { x[n][i] = (x[n][i] - mean) * inverse_deviation; });
+      if (args.weight) slice.read(args.weight, 0, [&](int n, int i, float w) { x[n][i] *= w; });
+      if (args.bias) slice.read(args.bias, 0, [&](int n, int i, float b) { x[n][i] += b; });
+      slice.write(args.out, row, x);
+    });
+  }
+}
+
+// How a block's threads are laid over rows of one width.
+struct RowPlan {
+  int chunks;  // per thread
+  bool packed;
+  dim3 block;
+
+  RowPlan(int64_t width, bool operands_packed, int max_chunks) {
+    const int64_t row_chunks = ceil_div(width, kChunk);
+    packed = operands_packed && row_chunks <= max_chunks * kMaxThreads;
+    const int64_t threads =
+        least(round_up(ceil_div(row_chunks, packed ? max_chunks : 1), kWarp), kMaxThreads);
+    chunks = packed ? ceil_div(row_chunks, threads) : 1;
+    // A row that fits one warp needs no barrier, so four of them share a block.
+    block = dim3(threads, threads == kWarp ? 4 : 1);
+  }
+};
+
+template <class Launch>
+void launch_norm(const NormArgs& args, const Launch& launch) {
+  const bool packed = is_packed(args.input) && is_packed(args.residual) && is_packed(args.weight) &&
+                      is_packed(args.bias) && is_packed(args.out) && is_packed(args.sum);
+  const RowPlan plan(args.input.cols, packed, kMaxChunks);
+  constexpr void (*kPacked[kMaxChunks])(NormArgs) = {norm_kernel<1, true>, norm_kernel<2, true>,
+                                                     norm_kernel<3, true>, norm_kernel<4, true>};
+  const dim3 grid(least(ceil_div(args.input.rows, plan.block.y), kMaxBlocks));
+  launch(plan.packed ? kPacked[plan.chunks - 1] : norm_kernel<1, false>, grid, plan.block, args);
+}
+
+}  // namespace tk::cuda

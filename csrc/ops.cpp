@@ -1,0 +1,64 @@
+// The op schemas. The Triton implementations are registered from Python, in backends/cuda.py.
+#include "bindings/ops.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include "cpu/kernels.h"
+
+// The tests link these bindings to emulated kernels, under a second name.
+#ifndef TK_LIBRARY
+#define TK_LIBRARY transformer_kernels
+#endif
+#define TK_DEFINE(name, m) STABLE_TORCH_LIBRARY(name, m)
+#define TK_IMPLEMENT(name, key, m) STABLE_TORCH_LIBRARY_IMPL(name, key, m)
+
+namespace {
+
+void select_cpu_isa(std::string isa) { tk::cpu::select(isa.c_str()); }
+
+double burn_cpu(bool bfloat16, int64_t steps) {
+  return tk::cpu::kernels().burn(bfloat16 ? tk::DType::BFloat16 : tk::DType::Float32, steps);
+}
+
+}  // namespace
+
+TK_DEFINE(TK_LIBRARY, m) {
+  m.def(
+      "attention_forward(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? attn_mask, "
+      "Tensor? key_mask, Tensor? seed, float scale, int left, int right, bool bottom_right, "
+      "float dropout_p) -> (Tensor out, Tensor stats)");
+  m.def(
+      "packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, "
+      "Tensor cu_seqlens_k, Tensor? seed, SymInt max_seqlen_q, SymInt max_seqlen_k, float scale, "
+      "int left, int right, bool bottom_right, float dropout_p) -> (Tensor out, Tensor stats)");
+  m.def(
+      "add_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
+      "Tensor? seed, float eps, bool rms, float dropout_p, bool keep_sum, bool float_out) "
+      "-> (Tensor out, Tensor sum)");
+  m.def("linear_forward(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
+  m.def(
+      "feed_forward_forward(Tensor input, Tensor w_in, Tensor? b_in, Tensor? w_gate, "
+      "Tensor? b_gate, Tensor w_out, Tensor? b_out, Tensor? seed, str activation, "
+      "float dropout_p, bool keep_products) -> (Tensor out, Tensor products)");
+  m.def("select_cpu_isa(str isa) -> ()");
+  m.def("burn_cpu(bool bfloat16, int steps) -> float");
+}
+
+TK_IMPLEMENT(TK_LIBRARY, CPU, m) {
+  m.impl("attention_forward", TORCH_BOX(&tk::attention_forward));
+  m.impl("packed_attention_forward", TORCH_BOX(&tk::packed_attention_forward));
+  m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward));
+  m.impl("linear_forward", TORCH_BOX(&tk::linear_forward));
+  m.impl("feed_forward_forward", TORCH_BOX(&tk::feed_forward_forward));
+}
+
+#ifdef TK_WITH_CUDA
+TK_IMPLEMENT(TK_LIBRARY, CUDA, m) {
+  m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward));
+}
+#endif
+
+TK_IMPLEMENT(TK_LIBRARY, CompositeExplicitAutograd, m) {
+  m.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));
+  m.impl("burn_cpu", TORCH_BOX(&burn_cpu));
+}

@@ -1,0 +1,257 @@
+import pytest
+import torch
+
+import transformer_kernels as tk
+
+from ..support.accuracy import check_op
+from ..support.layouts import each_layout
+
+pytestmark = pytest.mark.family("attention")
+
+
+def heads(dtype, queries, keys=None, dim=32, batch=1, count=2, key_count=None, value_dim=None):
+    keys = queries if keys is None else keys
+    return {
+        "query": torch.randn(batch, count, queries, dim).to(dtype),
+        "key": torch.randn(batch, key_count or count, keys, dim).to(dtype),
+        "value": torch.randn(batch, key_count or count, keys, value_dim or dim).to(dtype),
+    }
+
+
+def check(backend, tensors, **options):
+    return check_op(backend, "attention", **tensors, **options)
+
+
+def run(backend, tensors, **options):
+    arguments = {**tensors, **options}.items()
+    moved = {key: x.to(backend.device) if torch.is_tensor(x) else x for key, x in arguments}
+    return tk.functional.attention(**moved).cpu()
+
+
+def lengths_mask(lengths, keys):
+    return torch.arange(keys) < torch.tensor(lengths)[:, None]
+
+
+# One short of and one past the tiles of every backend, and cross attention both ways.
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (1, 197), (63, 63), (129, 127), (197, 5), (17, 300)]
+)
+def test_any_lengths(backend, dtype, queries, keys):
+    check(backend, heads(dtype, queries, keys, dim=64))
+
+
+# 1 and 7 are odd for bfloat16 pairs, 40 and 80 are not powers of two, and 256 is the limit.
+@pytest.mark.parametrize("dim", [1, 7, 8, 40, 80, 128, 256])
+def test_any_head_size(backend, dtype, dim):
+    check(backend, heads(dtype, 43, 70, dim, count=1))
+
+
+def test_values_may_have_their_own_head_size(backend, dtype):
+    check(backend, heads(dtype, 20, 33, dim=24, value_dim=48))
+
+
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9), (3, 9), (9, 3), (197, 197), (140, 270)])
+def test_causal(backend, dtype, queries, keys, align):
+    check(backend, heads(dtype, queries, keys, count=1), is_causal=True, align=align)
+
+
+def test_decoding_in_chunks_equals_one_pass(backend):
+    tensors = heads(torch.float32, 9)
+    whole = run(backend, tensors, is_causal=True)
+    for first, end in [(0, 5), (5, 8), (8, 9)]:
+        chunk = {name: x[:, :, first if name == "query" else 0 : end] for name, x in tensors.items()}
+        out = run(backend, chunk, is_causal=True, align="bottom_right")
+        torch.testing.assert_close(out, whole[:, :, first:end])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (0, 0)},
+        {"window": (5, 3)},
+        {"window": (200, None)},
+        {"window": (None, 17), "align": "bottom_right"},
+        {"window": (100, 100), "is_causal": True, "align": "bottom_right"},
+        {"window": (2**40, 2**40)},
+    ],
+    ids=str,
+)
+def test_sliding_window(backend, dtype, options):
+    check(backend, heads(dtype, 270, 330, dim=16, count=1), **options)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("kind", ["right", "left", "holes"])
+def test_key_padding(backend, dtype, kind, is_causal):
+    key_mask = lengths_mask([290, 1, 0, 131], 290)
+    if kind == "left":
+        key_mask = key_mask.flip(1)
+    if kind == "holes":
+        key_mask &= torch.rand(4, 290) < 0.7
+        key_mask[0, 30:230] = False
+    tensors = heads(dtype, 40, 290, dim=16, batch=4, count=1)
+    check(backend, tensors, key_mask=key_mask, is_causal=is_causal, align="bottom_right")
+
+
+SCORE_SHAPES = [(2, 2, 43, 110), (2, 1, 43, 110), (43, 110), (2, 43, 110), (2, 1, 1, 110), (43, 1)]
+
+
+@pytest.mark.parametrize("shape", SCORE_SHAPES, ids=str)
+def test_boolean_mask(backend, dtype, shape):
+    check(backend, heads(dtype, 43, 110, batch=2), attn_mask=torch.rand(shape) < 0.6)
+
+
+@pytest.mark.parametrize("shape", SCORE_SHAPES, ids=str)
+def test_float_mask_is_added(backend, dtype, shape):
+    check(backend, heads(dtype, 43, 110, batch=2), attn_mask=torch.randn(shape).to(dtype))
+
+
+def test_block_diagonal_mask(backend, dtype):
+    document = torch.arange(260) // 100
+    check(backend, heads(dtype, 260, dim=16, count=1), attn_mask=document[:, None] == document)
+
+
+def test_every_option_at_once(backend, dtype):
+    check(
+        backend,
+        heads(dtype, 70, 150, batch=2, count=4, key_count=2),
+        attn_mask=torch.rand(70, 150) < 0.9,
+        # T5's position bias has its heads innermost.
+        bias=torch.randn(70, 150, 4).permute(2, 0, 1)[None].to(dtype),
+        key_mask=lengths_mask([150, 99], 150),
+        window=(90, None),
+        is_causal=True,
+        align="bottom_right",
+        enable_gqa=True,
+        scale=0.3,
+        dropout_p=0.2,
+    )
+
+
+def test_float32_bias_with_narrow_heads(backend):
+    check(backend, heads(torch.bfloat16, 30), bias=torch.randn(1, 2, 30, 30))
+
+
+def test_minus_infinity_in_a_bias_masks(backend, dtype):
+    bias = torch.zeros(20, 120).masked_fill(torch.rand(20, 120) < 0.5, -torch.inf)
+    bias[3], bias[4, :100] = -torch.inf, -torch.inf
+    out = check(backend, heads(dtype, 20, 120), attn_mask=bias.to(dtype))
+    assert (out[:, :, 3] == 0).all()
+
+
+def test_row_of_lowest_floats_is_the_mean_of_the_values(backend):
+    """Eager models mask with a finite number, and so must their replacement."""
+    tensors = heads(torch.float32, 5, 130)
+    bias = torch.zeros(5, 130)
+    bias[2] = torch.finfo(torch.float32).min
+    out = run(backend, tensors, attn_mask=bias)
+    torch.testing.assert_close(out[:, :, 2], tensors["value"].mean(2))
+
+
+@pytest.mark.parametrize("key_count", [1, 2])
+def test_grouped_heads(backend, dtype, key_count):
+    check(backend, heads(dtype, 33, batch=2, count=6, key_count=key_count), enable_gqa=True)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.0, -0.2])
+def test_any_scale(backend, dtype, scale):
+    check(backend, heads(dtype, 33, dim=16), scale=scale, is_causal=True)
+
+
+def test_large_scores_do_not_overflow(backend, dtype):
+    tensors = heads(dtype, 33, 150, dim=64)
+    check(backend, {name: x * 10 for name, x in tensors.items()})
+
+
+@each_layout
+def test_any_strides(backend, dtype, layout):
+    tensors = heads(dtype, 35, 50, batch=2)
+    tensors |= {"bias": torch.randn(2, 1, 35, 50).to(dtype), "attn_mask": torch.rand(35, 50) < 0.8}
+    tensors["key_mask"] = lengths_mask([50, 20], 50)
+    check(backend, {name: layout(x) for name, x in tensors.items()})
+
+
+def test_token_major_input_gives_token_major_output(backend):
+    query, key, value = torch.randn(2, 9, 3, 4, 16).permute(2, 0, 3, 1, 4)
+    out = check(backend, {"query": query, "key": key, "value": value})
+    assert out.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "mask"),
+    [
+        ((5, 8), (7, 8), (5, 7)),
+        ((3, 5, 8), (3, 7, 8), (3, 1, 7)),
+        ((2, 3, 2, 5, 8), (2, 3, 2, 7, 8), (2, 1, 2, 5, 7)),
+        ((2, 3, 5, 8), (1, 1, 7, 8), (7,)),
+        ((1, 1, 5, 8), (2, 3, 7, 8), (5, 7)),
+        ((2, 3, 5, 8), (7, 8), (2, 1, 5, 7)),
+    ],
+    ids=str,
+)
+def test_batches_broadcast_as_in_sdpa(backend, query, key, mask):
+    tensors = {"query": torch.randn(query), "key": torch.randn(key), "value": torch.randn(key)}
+    check(backend, tensors, attn_mask=torch.randn(mask))
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 4, 4), (2, 0, 4), (2, 4, 0)])
+def test_empty(backend, batch, queries, keys):
+    mask = torch.ones(queries, keys, dtype=torch.bool)
+    out = run(backend, heads(torch.float32, queries, keys, batch=batch), attn_mask=mask)
+    assert torch.equal(out, torch.zeros(batch, 2, queries, 32))
+
+
+def test_row_with_no_visible_key_is_zero(backend, dtype):
+    mask = torch.ones(7, 7, dtype=torch.bool)
+    mask[4] = False
+    left_padding = lengths_mask([7, 4], 7).flip(1)
+    tensors = heads(dtype, 7, dim=16, batch=2)
+    out = check(backend, tensors, attn_mask=mask, key_mask=left_padding, is_causal=True)
+    assert (out[:, :, 4] == 0).all() and (out[1, :, :3] == 0).all()
+    assert (out[0, :, :4] != 0).any(-1).all()
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("options", "unseen"),
+    [
+        ({"attn_mask": lengths_mask([5] * 5, 8)}, slice(5, 8)),
+        ({"key_mask": torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1]]).bool()}, slice(0, 3)),
+        ({"key_mask": torch.tensor([[1, 1, 0, 0, 1, 1, 1, 1]]).bool()}, slice(2, 4)),
+        ({"is_causal": True}, slice(5, 8)),
+        ({"window": (1, 0), "align": "bottom_right"}, slice(0, 2)),
+    ],
+    ids=["mask", "left padding", "hole", "causal", "window"],
+)
+def test_keys_that_no_query_sees_may_hold_garbage(backend, dtype, options, unseen, garbage):
+    tensors = heads(dtype, 5, 8)
+    expected = run(backend, tensors, **options)
+    tensors["key"][:, :, unseen] = tensors["value"][:, :, unseen] = garbage
+    assert torch.equal(run(backend, tensors, **options), expected)
+
+
+def test_nan_in_a_query_shows_in_its_row_only(backend, dtype):
+    tensors = heads(dtype, 20)
+    tensors["query"][0, 1, 7, 3] = torch.nan
+    expected = torch.zeros(1, 2, 20, 32, dtype=torch.bool)
+    expected[0, 1, 7] = True
+    assert torch.equal(run(backend, tensors).isnan(), expected)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dropout_uses_the_reference_mask(backend, dtype, is_causal):
+    check(backend, heads(dtype, 140, 205, batch=2), dropout_p=0.3, is_causal=is_causal)
+
+
+@pytest.mark.real_speed
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": (300, 40)}], ids=str)
+def test_long_sequences(backend, dtype, options):
+    check(backend, heads(dtype, 1100, dim=64, count=3), **options)
+
+
+@pytest.mark.real_speed
+@pytest.mark.parametrize(("batch", "count"), [(65537, 1), (1, 65537)])
+def test_more_heads_than_a_grid_axis_holds(backend, batch, count):
+    tensors = heads(torch.float32, 2, dim=16, batch=batch, count=count)
+    torch.testing.assert_close(run(backend, tensors), tk.reference.attention(**tensors))

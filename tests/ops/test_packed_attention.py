@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+import transformer_kernels as tk
+
+from ..support.accuracy import check_op
+from ..support.layouts import each_layout
+
+pytestmark = pytest.mark.family("attention")
+
+
+def packed(dtype, query_lengths, key_lengths=None, key_count=2):
+    key_lengths = key_lengths or query_lengths
+    return {
+        "query": torch.randn(sum(query_lengths), 2, 32).to(dtype),
+        "key": torch.randn(sum(key_lengths), key_count, 32).to(dtype),
+        "value": torch.randn(sum(key_lengths), key_count, 32).to(dtype),
+        "cu_seqlens_q": torch.tensor([0, *query_lengths]).cumsum(0).int(),
+        "cu_seqlens_k": torch.tensor([0, *key_lengths]).cumsum(0).int(),
+        "max_seqlen_q": max(query_lengths),
+        "max_seqlen_k": max(key_lengths),
+    }
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"window": (20, 9)}, {"dropout_p": 0.2}], ids=str
+)
+def test_self_attention(backend, dtype, options):
+    check_op(backend, "packed_attention", **packed(dtype, [1, 140, 0, 65, 7]), **options)
+
+
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+def test_cross_attention_with_grouped_heads(backend, dtype, align):
+    tensors = packed(dtype, [3, 40, 5, 0], [90, 11, 0, 6], key_count=1)
+    check_op(backend, "packed_attention", **tensors, is_causal=True, align=align, enable_gqa=True)
+
+
+@each_layout
+def test_any_strides(backend, layout):
+    arguments = packed(torch.float32, [20, 33]).items()
+    laid_out = {name: layout(x) if torch.is_tensor(x) else x for name, x in arguments}
+    check_op(backend, "packed_attention", **laid_out)
+
+
+def test_max_seqlen_may_be_generous(backend):
+    arguments = packed(torch.float32, [5, 9]) | {"max_seqlen_q": 10**12, "max_seqlen_k": 10**12}
+    check_op(backend, "packed_attention", **arguments)
+
+
+def test_no_sequences(backend):
+    x = torch.empty(0, 2, 8, device=backend.device)
+    starts = torch.zeros(1, dtype=torch.int32, device=backend.device)
+    assert tk.functional.packed_attention(x, x, x, starts, starts, 0, 0).shape == (0, 2, 8)
+
+
+@pytest.mark.parametrize("side", ["q", "k"])
+@pytest.mark.parametrize(
+    "offsets", [[1, 5, 14], [0, 15, 14], [0, 5, 9], [0, 5, 2**31 - 1], [0, -(2**31), 14]], ids=str
+)
+def test_bad_offsets_are_refused_or_on_a_gpu_clamped(backend, side, offsets):
+    arguments = packed(torch.float32, [5, 9]) | {f"cu_seqlens_{side}": torch.tensor(offsets).int()}
+    arguments = {k: x.to(backend.device) if torch.is_tensor(x) else x for k, x in arguments.items()}
+    if backend.runs_gpu_code:
+        # The interpreter raises on any access out of bounds, as compute-sanitizer does on a card.
+        assert tk.functional.packed_attention(**arguments).cpu().shape == (14, 2, 32)
+    else:
+        with pytest.raises(ValueError, match=f"cu_seqlens_{side}"):
+            tk.functional.packed_attention(**arguments)

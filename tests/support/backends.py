@@ -1,0 +1,106 @@
+"""Everything that can run a kernel, behind one interface. The op tests run over all of them."""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+import transformer_kernels as tk
+from transformer_kernels.backends import cuda, extension, ops
+
+from . import servers
+
+FAMILIES = {
+    "attention": ["attention_forward", "packed_attention_forward"],
+    "norm": ["add_norm_forward"],
+    "feed_forward": ["feed_forward_forward"],
+    "linear": ["linear_forward"],
+}
+ALL_OPS = [op for names in FAMILIES.values() for op in names]
+GPU_FAMILIES = ("attention", "norm", "feed_forward")
+
+
+@contextlib.contextmanager
+def redirected(names, run, key="CPU"):
+    """Sends the ops to `run(name, *args)`, and fails if none of them was then called."""
+    run = mock.Mock(wraps=run)
+    with torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library:
+        for name in names:
+            library.impl(name, functools.partial(run, name), key, allow_override=True)
+        yield
+    assert run.called, "the test ran no kernel of this backend"
+
+
+@contextlib.contextmanager
+def _instruction_set(isa):
+    ops.select_cpu_isa(isa)
+    try:
+        yield
+    finally:
+        ops.select_cpu_isa(extension.CPU_ISA)
+
+
+@contextlib.contextmanager
+def served(command):
+    with contextlib.closing(servers.Server(command)) as server, redirected(ALL_OPS, server.call):
+        yield
+
+
+@contextlib.contextmanager
+def _interpreted():
+    from .interpreter import interpreting
+
+    with (
+        interpreting(),
+        mock.patch.object(cuda, "architecture", lambda index: 90),
+        redirected(cuda.TRITON_OPS, cuda.launch_triton),
+    ):
+        yield
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    switch: Callable
+    families: tuple = tuple(FAMILIES)
+    device: str = "cpu"
+    emulated: bool = False  # thousands of times slower
+    slow: bool = False
+    programs: tuple = ()
+
+    @property
+    def runs_gpu_code(self):
+        return self.name.startswith(("triton", "cuda", "gpu"))
+
+    @contextlib.contextmanager
+    def active(self):
+        if program := servers.missing(*self.programs):
+            pytest.skip(f"{program} is not installed")
+        with self.switch(), tk.backend("native"):
+            yield self
+
+
+def _available():
+    for isa in extension.CPU_ISAS:
+        yield Backend(isa, functools.partial(_instruction_set, isa))
+    yield Backend("sanitized", lambda: served(servers.sanitized_command()), slow=True)
+    if platform.machine() != "aarch64":
+        programs = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+        neon = lambda: served(servers.neon_command())  # noqa: E731
+        yield Backend("neon", neon, emulated=True, slow=True, programs=programs)
+    yield Backend("triton_interpreter", _interpreted, GPU_FAMILIES, emulated=True)
+    fibers = lambda: served(servers.fibers_command())  # noqa: E731
+    yield Backend("cuda_fibers", fibers, ("norm",), emulated=True, programs=("nvcc",))
+    if torch.cuda.is_available():
+        yield Backend("gpu", contextlib.nullcontext, GPU_FAMILIES, "cuda")
+        if cuda.NVCC_OPS:
+            triton_norm = lambda: redirected(cuda.NVCC_OPS, cuda.launch_triton, "CUDA")  # noqa: E731
+            yield Backend("gpu_triton_norm", triton_norm, ("norm",), "cuda")
+
+
+BACKENDS = {backend.name: backend for backend in _available()}

@@ -1,0 +1,19 @@
+// Serves the CPU kernels of one instruction set.
+#include "server.h"
+
+namespace tk::cpu {
+
+namespace TK_ISA {
+extern const Kernels table;
+}
+
+// Work is cut for three threads and run last task first, which no real pool would do.
+int64_t thread_count() { return 3; }
+
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  while (count-- > 0) task(context, count);
+}
+
+}  // namespace tk::cpu
+
+int main() { remote::serve(tk::cpu::TK_ISA::table); }

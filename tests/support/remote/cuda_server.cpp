@@ -1,0 +1,11 @@
+// Serves the CUDA kernels, with their launch plans, on host fibers.
+#include "fibers.h"
+
+#include "cuda/norm.cuh"
+#include "server.h"
+
+int main() {
+  tk::cpu::Kernels table = {};
+  table.norm = [](const tk::NormArgs& args) { tk::cuda::launch_norm(args, fibers::Launch{}); };
+  remote::serve(table);
+}

@@ -1,0 +1,162 @@
+"""Argument checks for the routes that do not pass through csrc/bindings, which has the same."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..reference.feed_forward import ACTIVATIONS
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_HEAD_SIZE = 256
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def operand(
+    name: str,
+    tensor: Tensor | None,
+    lead: Tensor,
+    dtype: torch.dtype | None = None,
+    shape: Sequence[int] | None = None,
+    rank: int | None = None,
+) -> None:
+    """`tensor` may be absent. With no `dtype`, any that goes with `lead`'s will do."""
+    if tensor is None:
+        return
+    if tensor.device != lead.device:
+        raise ValueError(f"{name} must be on the device {lead.device}, not {tensor.device}")
+    if dtype is not None and tensor.dtype != dtype:
+        raise ValueError(f"{name} must be {_name(dtype)}, not {_name(tensor.dtype)}")
+    if dtype is None and not (tensor.dtype in KERNEL_DTYPES or lead.dtype == tensor.dtype == torch.float64):
+        raise ValueError(f"{name} must be float32, bfloat16 or float16, not {_name(tensor.dtype)}")
+    if rank is not None and tensor.dim() != rank:
+        raise ValueError(f"{name} must have {rank} dimensions, not shape {list(tensor.shape)}")
+    if shape is not None and tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def broadcasts(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is None:
+        return
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(have != want and have != 1 for have, want in sizes):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, which does not broadcast to {list(shape)}"
+        )
+
+
+def dropout_rate(dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
+
+
+def features(input: Tensor) -> int:
+    operand("input", input, input)
+    if input.dim() == 0:
+        raise ValueError("input must have at least one dimension")
+    return input.shape[-1]
+
+
+def heads(query: Tensor, key: Tensor, value: Tensor, rank: int) -> None:
+    """`[batch, heads, length, dim]`, or with rank 3 `[tokens, heads, dim]`."""
+    operand("query", query, query, rank=rank)
+    operand("key", key, query, query.dtype, rank=rank)
+    operand("value", value, query, query.dtype, rank=rank)
+    leading = (query.shape[0] if rank == 4 else key.shape[0], *key.shape[1:-1])
+    operand("key", key, query, shape=(*leading, query.shape[-1]))
+    operand("value", value, query, shape=(*leading, value.shape[-1]))
+    query_heads, key_heads = query.shape[1], key.shape[1]
+    if (query_heads % key_heads if key_heads else query_heads) != 0:
+        raise ValueError(
+            f"key has {key_heads} heads and query has {query_heads}: "
+            "query heads must be a multiple of key heads"
+        )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    attn_mask: Tensor | None,
+    key_mask: Tensor | None,
+) -> None:
+    heads(query, key, value, 4)
+    batch, count, queries, _ = query.shape
+    for name, tensor, dtype, rows in (
+        ("bias", bias, None, queries),
+        ("attn_mask", attn_mask, torch.bool, queries),
+        ("key_mask", key_mask, torch.bool, 1),
+    ):
+        operand(name, tensor, query, dtype, rank=4)
+        broadcasts(name, tensor, (batch, count, rows, key.shape[2]))
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
+) -> None:
+    heads(query, key, value, 3)
+    operand("cu_seqlens_q", cu_seqlens_q, query, torch.int32, rank=1)
+    if cu_seqlens_q.numel() == 0:
+        raise ValueError("cu_seqlens_q must hold at least its leading 0")
+    operand("cu_seqlens_k", cu_seqlens_k, query, torch.int32, cu_seqlens_q.shape)
+
+
+def offsets(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
+    """Reads the values, so on a GPU it is only for routes that wait for them anyway."""
+    name, values = f"cu_seqlens_{side}", cu_seqlens.tolist()
+    lengths = [end - start for start, end in itertools.pairwise(values)] or [0]
+    if values[0] != 0:
+        raise ValueError(f"{name} must start at 0, not {values[0]}")
+    if min(lengths) < 0:
+        raise ValueError(f"{name} must not decrease")
+    if values[-1] != tokens:
+        raise ValueError(f"{name} must end at the token count {tokens}, not {values[-1]}")
+    if max(lengths) > max_seqlen:
+        raise ValueError(
+            f"max_seqlen_{side} is {max_seqlen}, but a sequence has length {max(lengths)}"
+        )
+
+
+def add_norm(
+    input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> None:
+    width = features(input)
+    operand("residual", residual, input, shape=input.shape)
+    operand("weight", weight, input, shape=(width,))
+    operand("bias", bias, input, shape=(width,))
+
+
+def layer(
+    names: tuple[str, str], weight: Tensor | None, bias: Tensor | None, lead: Tensor, width: int
+) -> None:
+    """A weight in nn.Linear's layout with its bias, against the width that it takes."""
+    if weight is None:
+        if bias is not None:
+            raise ValueError(f"{names[1]} was given without {names[0]}")
+        return
+    operand(names[0], weight, lead, lead.dtype, (*weight.shape[:1], width), rank=2)
+    operand(names[1], bias, lead, lead.dtype, weight.shape[:1])
+
+
+def feed_forward(
+    input: Tensor,
+    w_in: Tensor,
+    b_in: Tensor | None,
+    w_gate: Tensor | None,
+    b_gate: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
+    activation: str,
+) -> None:
+    width = features(input)
+    layer(("w_in", "b_in"), w_in, b_in, input, width)
+    layer(("w_gate", "b_gate"), w_gate, b_gate, input, width)
+    layer(("w_out", "b_out"), w_out, b_out, input, w_in.shape[0])
+    operand("w_gate", w_gate, input, shape=w_in.shape)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be gelu, gelu_tanh, relu or silu, not {activation}")

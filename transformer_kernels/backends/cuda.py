@@ -1,0 +1,45 @@
+"""Registers the Triton launchers for CUDA tensors. Triton is imported on the first call."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .extension import CUDA_ARCHITECTURES, NAMESPACE
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# Each op, and the module of backends/triton that has a launcher of its name.
+TRITON_OPS = {
+    "attention_forward": "attention",
+    "packed_attention_forward": "attention",
+    "feed_forward_forward": "feed_forward",
+    "add_norm_forward": "norm",
+}
+NVCC_OPS = ("add_norm_forward",) if CUDA_ARCHITECTURES else ()
+
+
+@functools.cache
+def architecture(device_index: int) -> int:
+    """86 for sm_86."""
+    major, minor = torch.cuda.get_device_capability(device_index)
+    return 10 * major + minor
+
+
+@functools.cache
+def _launcher(op: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"{__package__}.triton.{TRITON_OPS[op]}"), op)
+
+
+def launch_triton(op: str, *args: Any) -> Any:
+    # Triton launches on the current device, whichever the tensors are on.
+    with torch.cuda.device(args[0].get_device()):
+        return _launcher(op)(*args)
+
+
+_library = torch.library.Library(NAMESPACE, "IMPL")
+for _op in TRITON_OPS.keys() - NVCC_OPS:
+    _library.impl(_op, functools.partial(launch_triton, _op), "CUDA")

@@ -1,0 +1,48 @@
+"""Every use of a private torch API. tests/test_private_apis.py fails when one moves."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+Function = TypeVar("Function", bound=Callable)
+
+# Which norms CUDA's autocast runs in float32 differs between releases.
+CUDA_AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
+
+
+def under_transform() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def constant_when_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, less the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module would run a hook, its own or a global one."""
+    return bool(module._forward_hooks) or has_hooks_besides_forward(module)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable]:
+    return list(module._forward_hooks.values())
+
+
+def has_hooks_besides_forward(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )

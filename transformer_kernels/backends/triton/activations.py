@@ -1,0 +1,38 @@
+"""The activations on float32 blocks, with the fits of csrc/cpu/simd/functions.h."""
+
+import triton
+import triton.language as tl
+
+from .scores import LOG2E
+
+# (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of the usual formula.
+_TANH_LINEAR = tl.constexpr(1.59576912)
+_TANH_CUBIC = tl.constexpr(0.0713548163)
+
+
+@triton.jit
+def _sigmoid(x):
+    return 1 / (1 + tl.exp2(x * -LOG2E))
+
+
+@triton.jit
+def _normal_cdf(x):
+    """(1 + erf(x / sqrt 2)) / 2 to 4e-8, in under half of erf's instructions."""
+    t = tl.abs(x)
+    fit = ((-1.3636155e-06 * t + 2.26337671e-05) * t - 0.000111457399) * t - 0.000303772894
+    fit = (((fit * t + 0.00726029293) * t - 0.0526150702) * t - 0.459175817) * t - 1.15110803
+    tail = tl.exp2(fit * t - 1)
+    return tl.where(x > 0, 1 - tail, tail)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "gelu":
+        y = x * _normal_cdf(x)
+    elif ACTIVATION == "gelu_tanh":
+        y = x * _sigmoid(x * (_TANH_LINEAR + _TANH_CUBIC * x * x))
+    elif ACTIVATION == "relu":
+        y = tl.where(x < 0, 0.0, x)  # keeps NaN
+    else:
+        y = x * _sigmoid(x)
+    return y

@@ -1,0 +1,95 @@
+"""The arguments that all attention kernels take, for dense and for packed batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from . import tiles
+from .dropout import dropout_of
+from .scores import Masks
+from .view import View, dot_precision, view_of
+
+# Lengths never become compile-time constants, or each new one would compile again.
+RUNTIME_INTEGERS = ["heads", "group", "blocks", "queries", "keys", "left", "right", "bottom_right"]
+MAX_LENGTH = 1 << 29  # positions and reaches are added in 32 bits
+
+
+def _as_bytes(mask: Tensor | None) -> View | None:
+    return None if mask is None else view_of(mask.view(torch.uint8))
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    seed: Tensor | None
+    scale: float
+    left: int
+    right: int
+    bottom_right: bool
+    dropout_p: float
+    bias: Tensor | None = None
+    attn_mask: Tensor | None = None
+    key_mask: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.query.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.numel() - 1
+
+    def length(self, x: Tensor) -> int:
+        return x.shape[2 if self.cu_seqlens_q is None else 0]
+
+    def view(self, x: Tensor | None) -> View | None:
+        """A packed tensor is one batch that all sequences share."""
+        return view_of(x if x is None or self.cu_seqlens_q is None else x.transpose(0, 1))
+
+    def tile(self, kernel: str) -> tiles.Tile:
+        extras = self.bias is not None or self.attn_mask is not None or self.dropout_p > 0
+        head_block = triton.next_power_of_2(max(self.query.shape[-1], self.value.shape[-1]))
+        return tiles.for_attention(kernel, self.query, head_block, extras)
+
+    def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
+        queries, keys = self.length(self.query), self.length(self.key)
+        for name, length in (("query", queries), ("key", keys)):
+            if length >= MAX_LENGTH:
+                raise ValueError(f"{name} has {length} tokens, and the limit is {MAX_LENGTH - 1}")
+        endless = queries + keys
+        dim, value_dim = self.query.shape[-1], self.value.shape[-1]
+        return {
+            "query": self.view(self.query),
+            "key": self.view(self.key),
+            "value": self.view(self.value),
+            "masks": Masks(
+                view_of(self.bias),
+                _as_bytes(self.attn_mask),
+                _as_bytes(self.key_mask),
+                view_of(self.cu_seqlens_q),
+                view_of(self.cu_seqlens_k),
+            ),
+            "dropout": dropout_of(self.dropout_p, self.seed),
+            "heads": self.query.shape[1],
+            "group": self.query.shape[1] // self.key.shape[1],
+            "queries": queries,
+            "keys": keys,
+            "left": endless if self.left < 0 else min(self.left, endless),
+            "right": endless if self.right < 0 else min(self.right, endless),
+            "bottom_right": int(self.bottom_right),
+            "scale": self.scale,
+            # Folding a scale into the exponent keeps the maximum only if the scale is positive.
+            "FOLD": self.bias is None and self.scale > 0,
+            "DIM": dim,
+            "VALUE_DIM": value_dim,
+            "DIM_BLOCK": max(triton.next_power_of_2(dim), 16),
+            "VALUE_BLOCK": max(triton.next_power_of_2(value_dim), 16),
+            "ROWS": tile.rows,
+            "COLS": tile.cols,
+            "PRECISION": dot_precision(self.query),
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        }

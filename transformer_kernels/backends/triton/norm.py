@@ -1,0 +1,107 @@
+"""norm(dropout(input) + residual), for builds without nvcc."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import outputs
+from .dropout import drop, dropout_of
+from .view import load, load_vector, rows_of, store, view_of
+
+_MAX_BLOCK = 8192  # a wider row does not stay in registers, and is read once per pass
+_MIN_TILE = 1024  # narrow rows share a program
+_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+@triton.jit
+def _read_sum(
+    input, residual, dropout, rows, count, first, width, COLS: tl.constexpr, SUM: tl.constexpr
+):
+    cols = first + tl.arange(0, COLS)[None, :]
+    inside = (rows[:, None] < count) & (cols < width)
+    x = drop(load(input, 0, 0, rows[:, None], cols, inside).to(tl.float32), dropout, 0, rows, first)
+    if residual is not None:
+        x += load(residual, 0, 0, rows[:, None], cols, inside).to(tl.float32)
+    # The norm is of the sum as it would be stored, so both outputs and the backward pass agree.
+    return x.to(SUM).to(tl.float32), cols, inside
+
+
+@triton.jit
+def _squares(x, mean, inside):
+    centred = tl.where(inside, x - mean, 0.0)
+    return tl.sum(centred * centred, axis=1, keep_dims=True)
+
+
+@triton.jit
+def _write(x, mean, inverse_deviation, weight, bias, out, total, rows, cols, inside, width):
+    if total is not None:
+        store(total, 0, 0, rows[:, None], cols, inside, x)
+    y = (x - mean) * inverse_deviation
+    if weight is not None:
+        y *= load_vector(weight, cols, cols < width)
+    if bias is not None:
+        y += load_vector(bias, cols, cols < width)
+    store(out, 0, 0, rows[:, None], cols, inside, y)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_norm_forward_kernel(
+    input, residual, weight, bias, out, total, dropout, count, width, eps,
+    RMS: tl.constexpr, SUM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    FITS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    mean = tl.zeros([ROWS, 1], tl.float32)
+    if FITS:
+        x, cols, inside = _read_sum(input, residual, dropout, rows, count, 0, width, COLS, SUM)
+        if not RMS:
+            mean = tl.sum(x, axis=1, keep_dims=True) / width
+        scale = tl.rsqrt(_squares(x, mean, inside) / width + eps)
+        _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
+    else:
+        squares = tl.zeros([ROWS, 1], tl.float32)
+        if not RMS:
+            for at in range(0, width, COLS):
+                x = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)[0]
+                mean += tl.sum(x, axis=1, keep_dims=True)
+            mean /= width
+        for at in range(0, width, COLS):
+            x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
+            squares += _squares(x, mean, inside)
+        scale = tl.rsqrt(squares / width + eps)
+        for at in range(0, width, COLS):
+            x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
+            _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
+
+
+def row_tile(width: int) -> dict[str, int]:
+    cols = min(max(triton.next_power_of_2(width), 8), _MAX_BLOCK)
+    rows = max(_MIN_TILE // cols, 1)
+    return {"ROWS": rows, "COLS": cols, "FITS": width <= cols, "num_warps": max(cols // 512, 4)}
+
+
+def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
+    out, total = outputs.add_norm_forward(*args)
+    input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, _ = args
+    if out.numel():
+        width = input.shape[-1]
+        count, tile = input.numel() // width, row_tile(width)
+        add_norm_forward_kernel[(triton.cdiv(count, tile["ROWS"]),)](
+            rows_of(input),
+            rows_of(residual),
+            view_of(weight),
+            view_of(bias),
+            rows_of(out),
+            rows_of(total if keep_sum else None),
+            dropout_of(dropout_p, seed),
+            count,
+            width,
+            eps,
+            RMS=rms,
+            SUM=_TYPES[total.dtype],
+            **tile,
+        )
+    return out, total

@@ -1,0 +1,137 @@
+"""The mask model: which keys a query sees, which blocks can be skipped, and the finished scores."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .view import View, load
+
+LOG2E = tl.constexpr(1.4426950408889634)
+_SCAN = tl.constexpr(512)  # keys of the padding mask per step of the search for its ends
+
+
+class Masks(NamedTuple):
+    bias: View | None
+    attn_mask: View | None
+    key_mask: View | None
+    q_starts: View | None
+    k_starts: View | None
+
+
+class Head(NamedTuple):
+    """One head of one sequence. Query i sees keys i + low to i + high."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    q_start: tl.tensor
+    queries: tl.tensor
+    k_start: tl.tensor
+    keys: tl.tensor
+    first_key: tl.tensor  # the keys before this one and from end_key on are all padding
+    end_key: tl.tensor
+    solid: tl.tensor  # no padding lies between the two
+    low: tl.tensor
+    high: tl.tensor
+
+
+@triton.jit
+def _span(starts, batch, length):
+    """Offsets cannot be checked without a sync, so they are clamped to the tensor."""
+    first = tl.zeros_like(length)
+    if starts is not None:
+        at = starts.data + batch.to(tl.int64) * starts.col_stride
+        first = tl.minimum(tl.maximum(tl.load(at), 0), length)
+        length = tl.minimum(tl.maximum(tl.load(at + starts.col_stride), first), length) - first
+    return first, length
+
+
+@triton.jit
+def find_head(masks, batch, head, queries, keys, left, right, bottom_right):
+    q_start, queries = _span(masks.q_starts, batch, queries)
+    k_start, keys = _span(masks.k_starts, batch, keys)
+    first_key = tl.zeros_like(keys)
+    end_key = keys
+    real_keys = keys
+    if masks.key_mask is not None:
+        first_key, end_key, real_keys = keys, first_key, first_key
+        for start in range(0, keys, _SCAN):
+            cols = start + tl.arange(0, _SCAN)
+            real = load(masks.key_mask, batch, head, tl.zeros_like(cols), cols, cols < keys) != 0
+            first_key = tl.minimum(first_key, tl.min(tl.where(real, cols, keys)))
+            end_key = tl.maximum(end_key, tl.max(tl.where(real, cols + 1, 0)))
+            real_keys += tl.sum(real.to(tl.int32))
+    solid = real_keys == end_key - first_key
+    shift = bottom_right * (keys - queries)
+    return Head(
+        batch, head, q_start, queries, k_start, keys, first_key, end_key, solid,
+        shift - left, shift + right,
+    )  # fmt: skip
+
+
+@triton.jit
+def split_range(first, end, inner_first, inner_end, solid, STEP: tl.constexpr):
+    """Covers [first, end) with blocks. Those inside the inner range need no test of their edges.
+
+    Returns where the blocks start, where the inner ones start and end, and the count of the others.
+    """
+    start = tl.maximum(first, 0) // STEP * STEP
+    stop = tl.where(end > tl.maximum(first, 0), tl.cdiv(end, STEP) * STEP, start)
+    inner_start = tl.cdiv(tl.minimum(tl.maximum(inner_first, start), stop), STEP) * STEP
+    inner_stop = tl.minimum(tl.maximum(inner_end, inner_start), stop) // STEP * STEP
+    inner_stop = tl.where(solid, inner_stop, inner_start)
+    return start, inner_start, inner_stop, (stop - start - (inner_stop - inner_start)) // STEP
+
+
+@triton.jit
+def edge_block(index, start, inner_start, inner_stop, STEP: tl.constexpr):
+    """Where one of the blocks around the inner range starts."""
+    at = start + index * STEP
+    return tl.multiple_of(tl.where(at < inner_start, at, at + inner_stop - inner_start), STEP)
+
+
+@triton.jit
+def key_blocks(at, first_row, ROWS: tl.constexpr, STEP: tl.constexpr):
+    """`split_range` over the keys that a block of queries sees."""
+    last_row = tl.minimum(first_row + ROWS, at.queries) - 1
+    return split_range(
+        tl.maximum(at.first_key, first_row + at.low),
+        tl.minimum(at.end_key, last_row + at.high + 1),
+        tl.maximum(at.first_key, last_row + at.low),
+        tl.minimum(at.end_key, first_row + at.high + 1),
+        at.solid,
+        STEP,
+    )
+
+
+@triton.jit
+def seen_keys(masks, at, cols, first_row, end_row):
+    """The real keys that some query of the range sees. The others may hold garbage."""
+    first = tl.maximum(at.first_key, first_row + at.low)
+    end = tl.minimum(at.end_key, tl.minimum(end_row, at.queries) + at.high)
+    seen = (cols >= first) & (cols < end)
+    if masks.key_mask is not None:
+        seen = load(masks.key_mask, at.batch, at.head, tl.zeros_like(cols), cols, seen) != 0
+    return seen
+
+
+@triton.jit
+def finish_scores(
+    products, masks, at, rows, cols, seen, scale, EDGE: tl.constexpr, FOLD: tl.constexpr
+):
+    """`rows`, `cols` and `seen` broadcast to the block, which may be transposed.
+
+    With FOLD the scale is left to the exponent. Without, a bias is added in natural units, where
+    the lowest float does not overflow.
+    """
+    inside = (rows < at.queries) & seen
+    scores = products if FOLD else products * scale
+    if masks.bias is not None:
+        scores += load(masks.bias, at.batch, at.head, rows, cols, inside).to(tl.float32)
+    if masks.attn_mask is not None:
+        allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, inside) != 0
+        scores = tl.where(allowed, scores, float("-inf"))
+    if EDGE:
+        visible = seen & (cols - rows >= at.low) & (cols - rows <= at.high)
+        scores = tl.where(visible, scores, float("-inf"))
+    return scores

@@ -1,0 +1,233 @@
+"""A drop-in for `F.scaled_dot_product_attention`, with more kinds of mask."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import reference
+from ..backends import checks, ops
+from ..reference.attention import Alignment, Window, band_mask, per_score
+from ..reference.dropout import draw_seed
+from . import autocast, routing, self_check
+from .attention_options import Options, head_size_limit, options_of, refuse_groups
+
+Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
+
+
+def _fold(x: Any, batch: tuple[int, ...]) -> Any:
+    """Makes `[..., heads, rows, cols]` four-dimensional. What broadcasts whole is not copied."""
+    if x is None or (x.dim() == 4 and len(batch) == 1):
+        return x
+    inner = (1, 1, 1, *x.shape)[-3:]
+    if math.prod(x.shape[:-3]) == 1:
+        return x.reshape(1, *inner)
+    return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """Broadcasts as SDPA does. Returns four-dimensional operands, and the output's leading shape."""
+    named = {"query": query, "key": key, "value": value}
+    for name, x in named.items():
+        if x.dim() < 2:
+            raise ValueError(f"{name} must be [..., length, dim], not {list(x.shape)}")
+    rank = max(x.dim() for x in named.values()) - 2
+    shapes = {name: (1,) * (max(rank, 1) + 2 - x.dim()) + x.shape[:-2] for name, x in named.items()}
+    *batch, heads = (0 if 0 in sizes else max(sizes) for sizes in zip(*shapes.values(), strict=True))
+    for name, shape in shapes.items():
+        if any(have != want and have != 1 for have, want in zip(shape, batch, strict=False)):
+            raise ValueError(
+                f"{name} has shape {list(named[name].shape)}, but the batch is {list(batch)}"
+            )
+        count = shape[-1]
+        grouped = enable_gqa and name != "query" and count > 0 and heads % count == 0
+        if count not in (1, heads) and not grouped:
+            other = name if name != "query" else "key"
+            refuse_groups(shapes["query"][-1], other, shapes[other][-1])
+
+    query, key, value = (
+        _fold(x, tuple(batch)).expand(math.prod(batch), -1, -1, -1) for x in named.values()
+    )
+    if key.shape[1] != value.shape[1]:
+        key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+    return query.expand(-1, heads, -1, -1), key, value, (*batch, heads)[: rank and None]
+
+
+def _sort_masks(
+    query: Tensor,
+    scores: tuple[int, ...],
+    attn_mask: Tensor | None,
+    key_mask: Tensor | None,
+    bias: Tensor | None,
+) -> Masks:
+    """Sorts the user's masks by kind, each four-dimensional."""
+    checks.operand("bias", bias, query)
+    checks.broadcasts("bias", bias, scores)
+    if key_mask is not None:
+        checks.operand("key_mask", key_mask, query, torch.bool)
+        if not 0 < key_mask.dim() < len(scores) or key_mask.shape[-1] != scores[-1]:
+            raise ValueError(
+                f"key_mask must be [batch, {scores[-1]} keys], not {list(key_mask.shape)}"
+            )
+        key_mask = per_score(key_mask, len(scores))
+        checks.broadcasts("key_mask", key_mask, scores)
+    if attn_mask is not None:
+        checks.operand("attn_mask", attn_mask, query, torch.bool if attn_mask.dtype == torch.bool else None)
+        checks.broadcasts("attn_mask", attn_mask, scores)
+        if attn_mask.dtype != torch.bool:
+            bias, attn_mask = attn_mask if bias is None else attn_mask + bias, None
+    bias, attn_mask, key_mask = (_fold(x, scores[:-3]) for x in (bias, attn_mask, key_mask))
+    if attn_mask is not None and attn_mask.shape[2] == 1:
+        attn_mask, key_mask = None, attn_mask if key_mask is None else attn_mask & key_mask
+    return bias, attn_mask, key_mask
+
+
+def _with_kernel(
+    query: Tensor, key: Tensor, value: Tensor, masks: Masks, seed: Tensor | None, options: Options
+) -> Tensor:
+    bias, attn_mask, key_mask = masks
+    if attn_mask is not None and attn_mask.shape[2] > 0:
+        # Keys that no query sees are padding: the kernels skip them and never read their garbage.
+        seen = attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+        key_mask = seen if key_mask is None else seen & key_mask
+    return ops.attention_forward.default(
+        query, key, value, bias, attn_mask, key_mask, seed, *options
+    )[0]
+
+
+def _with_reference(
+    query: Tensor, key: Tensor, value: Tensor, masks: Masks, seed: Tensor | None, options: Options
+) -> Tensor:
+    bias, attn_mask, key_mask = masks
+    return reference.attention(
+        query, key, value, attn_mask, key_mask=key_mask, bias=bias, seed=seed, **options.as_keywords()
+    )
+
+
+def with_torch(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> Tensor:
+    """SDPA, with everything that it cannot express merged into its one mask."""
+    bias, mask, key_mask = masks
+    queries, keys = query.shape[2], key.shape[2]
+    if key_mask is not None:
+        mask = key_mask if mask is None else mask & key_mask
+    is_causal = bias is None and mask is None and _is_plain_causal(options, queries, keys)
+    if not is_causal and (options.left >= 0 or options.right >= 0):
+        keywords = options.as_keywords()
+        band = band_mask(queries, keys, False, keywords["window"], keywords["align"], query)
+        mask = band if mask is None else mask & band
+    if bias is not None:
+        if bias.dtype != query.dtype:
+            # SDPA wants the query's dtype. A finite mask must not round to -inf on the way.
+            lowest = max(torch.finfo(query.dtype).min, torch.finfo(bias.dtype).min)
+            bias = torch.where(bias.isinf(), bias, bias.clamp(min=lowest)).to(query.dtype)
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    return F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        mask,
+        options.dropout_p,
+        is_causal,
+        scale=options.scale,
+        enable_gqa=bool(query.shape[1] != key.shape[1]),
+    )
+
+
+def _is_plain_causal(options: Options, queries: int, keys: int) -> bool:
+    """Whether the band is what SDPA's `is_causal` means."""
+    if options.left >= 0 or options.right != 0:
+        return False
+    return not options.bottom_right or bool(queries == keys)
+
+
+def _trial(
+    samples: self_check.Samples,
+    dtype: torch.dtype,
+    dim: int,
+    value_dim: int,
+    bias_dtype: torch.dtype | None,
+    has_mask: bool,
+    has_key_mask: bool,
+    dropout: bool,
+) -> tuple[list[Tensor], list[Tensor]]:
+    query, key = samples.normal(dtype, 2, 2, 160, dim), samples.normal(dtype, 2, 1, 288, dim)
+    value = samples.normal(dtype, 2, 1, 288, value_dim)
+    key_mask = None
+    if has_key_mask:
+        # One sequence has holes, and the other takes the loop that tests no edges.
+        key_mask = samples.mask(True, 2, 1, 1, 288)
+        key_mask[1] = torch.arange(288, device=samples.device) < 270  # type: ignore[index]
+    masks = (samples.normal(bias_dtype, 1, 2, 160, 288), samples.mask(has_mask, 1, 1, 160, 288), key_mask)
+    call = (query, key, value, masks, samples.seed, Options(dim**-0.5, -1, 0, True, 0.25 * dropout))
+    return [_with_kernel(*call)], [_with_reference(*call)]
+
+
+def _route(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> routing.Route:
+    bias, attn_mask, key_mask = masks
+    queries, dim = query.shape[2:]
+    banded = options.left >= 0 or options.right >= 0
+    masked = any(x is not None for x in masks) or (
+        banded and not _is_plain_causal(options, queries, key.shape[2])
+    )
+    work = None if options.dropout_p else routing.Work(query.dtype, queries, dim, masked)
+    route = routing.choose("attention", (query, key, value, *masks), work, head_size_limit(query, value))
+    if not self_check.is_needed(route, query):
+        return route
+    sizes = [self_check.size_class(x.shape[3], checks.MAX_HEAD_SIZE) for x in (query, value)]
+    flags = (attn_mask is not None, key_mask is not None, options.dropout_p > 0)
+    return self_check.route_after(_trial, query, query.dtype, *sizes, self_check.dtype_of(bias), *flags)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_mask: Tensor | None = None,
+    window: Window | None = None,
+    align: Alignment = "top_left",
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + bias) @ value` on `[batch, heads, length, dim]`.
+
+    The arguments up to `enable_gqa` are those of `F.scaled_dot_product_attention`. A query sees a
+    key only if every mask allows it, and a query that sees no key gives zeros.
+
+    key_mask: `[batch, keys]`, True for real keys and False for padding.
+    window: `(left, right)`. Query i sees keys i - left to i + right. None is no limit.
+    align: which corner `is_causal` and `window` start from when the lengths differ.
+
+        top_left   1 0 0 0      bottom_right   1 1 1 0
+                   1 1 0 0      (a KV cache)   1 1 1 1
+
+    bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
+    """
+    query, key, value = autocast.narrow(query, key, value)
+    leading: tuple[int, ...] = query.shape[:2]
+    if not (query.dim() == key.dim() == value.dim() == 4 and leading == key.shape[:2] == value.shape[:2]):
+        query, key, value, leading = _broadcast(query, key, value, enable_gqa)
+    options = options_of(query, scale, is_causal, window, align, dropout_p)
+    masks: Masks = (None, None, None)
+    if attn_mask is not None or key_mask is not None or bias is not None:
+        scores = (*leading, query.shape[2], key.shape[2])
+        masks = _sort_masks(query, scores, attn_mask, key_mask, bias)
+
+    route = _route(query, key, value, masks, options)
+    if route == "native":
+        out = _with_kernel(query, key, value, masks, draw_seed(dropout_p, query.device), options)
+    else:
+        checks.heads(query, key, value, 4)
+        if route == "torch":
+            out = with_torch(query, key, value, masks, options)
+        else:
+            out = _with_reference(query, key, value, masks, None, options)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])

@@ -1,0 +1,64 @@
+"""What dense and packed attention share: their options, checked and in the ops' form."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..backends import checks
+from ..reference.attention import Alignment, Window
+
+
+class Options(NamedTuple):
+    """The trailing arguments of the attention ops. A negative reach is endless."""
+
+    scale: float
+    left: int
+    right: int
+    bottom_right: bool
+    dropout_p: float
+
+    def as_keywords(self) -> dict[str, Any]:
+        """The same options as `tk.reference` takes them."""
+        return {
+            "scale": self.scale,
+            "window": tuple(None if reach < 0 else reach for reach in (self.left, self.right)),
+            "align": "bottom_right" if self.bottom_right else "top_left",
+            "dropout_p": self.dropout_p,
+            "enable_gqa": True,
+        }
+
+
+def options_of(
+    query: Tensor,
+    scale: float | None,
+    is_causal: bool,
+    window: Window | None,
+    align: Alignment,
+    dropout_p: float,
+) -> Options:
+    checks.dropout_rate(dropout_p)
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align must be 'top_left' or 'bottom_right', not {align!r}")
+    left = right = -1
+    if window is not None:
+        is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+        if not is_pair or any(x is not None and (not isinstance(x, int) or x < 0) for x in window):
+            raise ValueError(
+                f"window must be (left, right), each None or a count of keys, not {window!r}"
+            )
+        left, right = (-1 if reach is None else reach for reach in window)
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    return Options(scale, left, 0 if is_causal else right, align == "bottom_right", dropout_p)
+
+
+def head_size_limit(query: Tensor, value: Tensor) -> str | None:
+    if 1 <= query.shape[-1] <= checks.MAX_HEAD_SIZE and 1 <= value.shape[-1] <= checks.MAX_HEAD_SIZE:
+        return None
+    return f"it takes head sizes 1 to {checks.MAX_HEAD_SIZE}"
+
+
+def refuse_groups(query_heads: int, name: str, heads: int) -> None:
+    raise ValueError(
+        f"{name} has {heads} heads and query has {query_heads}: grouped heads need "
+        f"enable_gqa=True, and query heads must be a multiple of {name} heads"
+    )

@@ -1,0 +1,181 @@
+"""LayerNorm, RMSNorm and their fusion with dropout and a residual."""
+
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import reference
+from ..backends import checks, ops
+from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
+from ..reference.dropout import draw_seed
+from ..reference.norm import default_rms_eps
+from . import autocast, routing, self_check
+
+
+def _trial(
+    samples: self_check.Samples,
+    dtype: torch.dtype,
+    residual_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    width: int,
+    rms: bool,
+    dropout: bool,
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    x, residual = samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)
+    weight, bias = samples.normal(weight_dtype, width), samples.normal(weight_dtype, width)
+    p, seed = 0.25 * dropout, samples.seed
+    ours = ops.add_norm_forward(x, residual, weight, bias, seed, 1e-5, rms, p, True, False)
+    residual = torch.zeros_like(x) if residual is None else residual
+    return ours, reference.add_norm(
+        x, residual, weight, bias, dropout_p=p, rms=rms, return_sum=True, seed=seed
+    )
+
+
+def _route(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rms: bool,
+    dropout_p: float = 0.0,
+) -> routing.Route:
+    route = routing.choose("norm", (input, residual, weight, bias))
+    if self_check.is_needed(route, input):
+        checks.add_norm(input, residual, weight, bias)
+        # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
+        width = self_check.size_class(input.shape[-1], 1 << 15)
+        width = 768 if 512 < input.shape[-1] <= 768 else width
+        width -= 0 if input.shape[-1] % 8 == 0 else 1
+        dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
+        return self_check.route_after(_trial, input, *dtypes, width, rms, dropout_p > 0)
+    return route
+
+
+def _autocast_widens(input: Tensor, rms: bool) -> bool:
+    return input.is_cuda and autocast.is_on(input) and (not rms or CUDA_AUTOCAST_WIDENS_RMS_NORM)
+
+
+def _norm(
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+) -> Tensor:
+    if input.is_nested:
+        return _norm_with_torch(input, shape, weight, bias, eps, rms)
+    rank = len(shape)
+    if rank == 0 or input.shape[-rank:] != tuple(shape):
+        raise ValueError(
+            f"normalized_shape is {list(shape)}, and must be the end of input's {list(input.shape)}"
+        )
+    if rank > 1:
+        checks.operand("weight", weight, input, shape=shape)
+        checks.operand("bias", bias, input, shape=shape)
+        weight, bias = (None if x is None else x.flatten() for x in (weight, bias))
+        flat = input.flatten(-rank)
+        return _norm(flat, flat.shape[-1:], weight, bias, eps, rms).reshape(input.shape)
+
+    route = _route(input, None, weight, bias, rms)
+    if route == "native":
+        widen = _autocast_widens(input, rms)
+        return ops.add_norm_forward.default(
+            input, None, weight, bias, None, eps, rms, 0.0, False, widen
+        )[0]
+    checks.add_norm(input, None, weight, bias)
+    if route == "torch":
+        return _norm_with_torch(input, shape, weight, bias, eps, rms)
+    input = input.float() if _autocast_widens(input, rms) else input
+    if rms:
+        return reference.rms_norm(input, shape, weight, eps)
+    return reference.layer_norm(input, shape, weight, bias, eps)
+
+
+def _norm_with_torch(
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+) -> Tensor:
+    if rms:
+        out = F.rms_norm(input, list(shape), weight, eps)
+        return out if bias is None else (out + bias).to(out.dtype)
+    if all(x is None or x.dtype == input.dtype for x in (weight, bias)) or autocast.is_on(input):
+        return F.layer_norm(input, shape, weight, bias, eps)
+    # torch takes only some mixes of dtypes, and which ones depends on the device.
+    return reference.layer_norm(input, shape, weight, bias, eps)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """A drop-in for `F.layer_norm`."""
+    return _norm(input, normalized_shape, weight, bias, eps, rms=False)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """A drop-in for `F.rms_norm`."""
+    eps = default_rms_eps(input.dtype) if eps is None else eps
+    return _norm(input, normalized_shape, weight, None, eps, rms=True)
+
+
+@overload
+def add_norm(
+    input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
+    eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def add_norm(
+    input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
+    eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def add_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    dropout_p: float = 0.0,
+    rms: bool = False,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`norm(dropout(input) + residual)` over the last dimension, in one pass.
+
+    With `return_sum` it returns `(norm, sum)`: a pre-norm model's next residual is the sum. The
+    operands may differ in dtype, and the results have the dtype that `input + residual` would.
+    """
+    checks.dropout_rate(dropout_p)
+    route = _route(input, residual, weight, bias, rms, dropout_p)
+    if route == "native":
+        seed, widen = draw_seed(dropout_p, input.device), _autocast_widens(input, rms)
+        out, total = ops.add_norm_forward.default(
+            input, residual, weight, bias, seed, eps, rms, dropout_p, return_sum, widen
+        )
+        return (out, total) if return_sum else out
+
+    checks.add_norm(input, residual, weight, bias)
+    if route == "torch":
+        total = F.dropout(input, dropout_p) + residual
+        out = _norm_with_torch(total, total.shape[-1:], weight, bias, eps, rms)
+    else:
+        out, total = reference.add_norm(
+            input, residual, weight, bias, eps=eps, dropout_p=dropout_p, rms=rms, return_sum=True
+        )
+        out = out.float() if _autocast_widens(input, rms) else out
+    return (out, total) if return_sum else out

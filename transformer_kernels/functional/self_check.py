@@ -1,0 +1,102 @@
+"""On a GPU that `make gpu-check` has not passed on, "auto" tries each kernel before relying on it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import cuda
+from ..backends.torch_private import constant_when_compiling
+from . import routing
+
+# Those with a passing report in benchmarks/results/gpu-check.
+CHECKED_ARCHITECTURES: frozenset[int] = frozenset()
+
+# Far above rounding, TF32's included, and far below what a broken kernel gives.
+_TOLERANCE = 0.03
+
+
+class Samples:
+    """Random inputs that leave torch's generator alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator().manual_seed(0)
+        self.seed = torch.tensor([0x1234_5678_9ABC], device=device)
+
+    def normal(self, dtype: torch.dtype | None, *shape: int, scale: float = 1.0) -> Any:
+        """None for an operand that the variant does not have."""
+        if dtype is None:
+            return None
+        values = torch.randn(shape, generator=self._generator, device="cpu") * scale
+        return values.to(self.device, dtype)
+
+    def mask(self, present: bool, *shape: int) -> Tensor | None:
+        return self.normal(torch.float32, *shape) < 1 if present else None
+
+
+# Runs one variant of a kernel on samples. Returns its results, and the reference's.
+Trial = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+_verdicts: dict[tuple[Any, ...], bool] = {}
+
+
+def _fault(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str | None:
+    try:
+        for ours, expected in zip(*trial(Samples(device), *variant), strict=True):
+            error = (ours.float() - expected.float()).abs().max() / expected.float().abs().max()
+            if not error <= _TOLERANCE:
+                return f"its relative error was {error:.2g}"
+    except Exception as error:  # a compiler or driver fault of any kind
+        return f"it raised {error!r}"
+    return None
+
+
+def verdict(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> bool:
+    key = (trial, device, variant)
+    if key not in _verdicts:
+        # A new thread is free of the caller's autocast, inference mode and saved-tensor hooks.
+        with ThreadPoolExecutor(1) as pool:
+            fault = pool.submit(_fault, trial, device, variant).result()
+        _verdicts[key] = fault is None
+        if fault:
+            warnings.warn(
+                f"transformer_kernels: a kernel of {trial.__module__} failed its check on {device} "
+                f"for {variant}: {fault}. Such calls will use torch's ops.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _verdicts[key]
+
+
+@constant_when_compiling
+def _passes(trial: Trial, device: torch.device, *variant: Any) -> bool:
+    if cuda.architecture(device.index) in CHECKED_ARCHITECTURES:
+        return True
+    if (trial, device, variant) not in _verdicts and torch.cuda.is_current_stream_capturing():
+        return False
+    return verdict(trial, device, variant)
+
+
+def is_needed(route: routing.Route, lead: Tensor) -> bool:
+    return lead.is_cuda and route == "native" and routing.is_auto()
+
+
+def route_after(trial: Trial, lead: Tensor, *variant: Any) -> routing.Route:
+    """`variant` holds the plain values that decide which kernel is compiled or launched."""
+    return "native" if _passes(trial, lead.device, *variant) else "torch"
+
+
+def dtype_of(x: Tensor | None) -> torch.dtype | None:
+    return None if x is None else x.dtype
+
+
+def size_class(size: int, largest: int) -> int:
+    """The next power of two, by comparisons that torch.compile can guard on."""
+    block = 16
+    while block < size and block < largest:
+        block *= 2
+    return block

@@ -1,0 +1,53 @@
+"""The feed-forward block, plain and gated."""
+
+import functools
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .dropout import drop_rows
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """See `F.linear`."""
+    return F.linear(input, weight, bias)
+
+
+def hidden_layer(
+    input: Tensor,
+    w_in: Tensor,
+    b_in: Tensor | None,
+    w_gate: Tensor | None,
+    b_gate: Tensor | None,
+    activation: str,
+) -> Tensor:
+    activate = ACTIVATIONS[activation]
+    if w_gate is None:
+        return activate(F.linear(input, w_in, b_in))
+    return activate(F.linear(input, w_gate, b_gate)) * F.linear(input, w_in, b_in)
+
+
+def feed_forward(
+    input: Tensor,
+    w_in: Tensor,
+    b_in: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
+    *,
+    activation: str = "gelu",
+    w_gate: Tensor | None = None,
+    b_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """See `tk.functional.feed_forward`. `seed` pins the dropout mask."""
+    hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
+    return F.linear(drop_rows(hidden, dropout_p, seed), w_out, b_out)
