@@ -1,5 +1,4 @@
-// The dropout stream. Element (row, col) of a plane takes draw col % 8 of the Philox4x32 call with
-// counter (col / 8, row's low word, plane, row's high word): eight 16-bit draws, low half first.
+// The generator behind dropout. reference/dropout.py says which element takes which draw.
 #pragma once
 
 #include "view.h"
@@ -7,6 +6,7 @@
 namespace tk {
 
 constexpr int kDrawsPerCall = 8;
+constexpr int kGroupCols = 32;  // four calls share this many neighbours
 constexpr int kPhiloxRounds = 7;  // the fewest with which Philox passes BigCrush
 
 // `Word` is a uint32_t or a vector of them, and `multiply` gives the halves of a 64-bit product.

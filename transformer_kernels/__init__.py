@@ -2,3 +2,6 @@
 
 from . import functional, reference
 from .functional.routing import backend
+from .swap import accelerate, explain, restore, verify
+
+__all__ = ["accelerate", "backend", "explain", "functional", "reference", "restore", "verify"]

@@ -123,10 +123,19 @@ struct Slice {
     for (int n = 0; n < N; ++n) {
       uint32_t words[] = {uint32_t(col(n) / kChunk), uint32_t(row), 0, uint32_t(row >> 32)};
       philox(words, key, MultiplyWide{});
+      // Four neighbouring threads pool their draws as one bit for each of the group's columns.
+      uint32_t keep = 0;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        x[n][i] *= (words[i / 2] >> (i % 2 * 16) & 0xFFFF) < rate.threshold ? 0 : rate.scale;
+      for (int i = 0; i < kDrawsPerCall; ++i) {
+        const uint32_t draw = words[i / 2] >> (i % 2 * 16) & 0xFFFF;
+        keep |= uint32_t(draw >= rate.threshold) << (i / 2 * 8 + i % 2);
       }
+      keep <<= threadIdx.x % 4 * 2;
+      keep |= __shfl_xor_sync(0xFFFFFFFFu, keep, 1);
+      keep |= __shfl_xor_sync(0xFFFFFFFFu, keep, 2);
+      keep >>= threadIdx.x % 4 * kChunk;
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) x[n][i] *= keep >> i & 1 ? rate.scale : 0;
     }
   }
 

@@ -27,6 +27,11 @@ def constant_when_compiling(function: Function) -> Function:
     return function
 
 
+def child_names(module: nn.Module) -> tuple[str, ...]:
+    """Unlike `named_children`, it keeps a child that appears twice."""
+    return tuple(module._modules)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module would run a hook, its own or a global one."""
     return bool(module._forward_hooks) or has_hooks_besides_forward(module)

@@ -1,8 +1,9 @@
 """The dropout stream that every backend shares.
 
-Element (row, col) of a plane takes draw `col % 8` of the Philox4x32-7 call whose key is the seed
-and whose counter is (col // 8, row's low word, plane, row's high word). A call gives eight 16-bit
-draws, low half first. The element is dropped if its draw is below the threshold.
+A Philox4x32-7 call, keyed by the seed, gives four words of two 16-bit draws. Four calls serve 32
+columns of one row of a plane: column 32g + 8j + 2t + h takes half h of word j of the call with
+counter (4g + t, row's low word, plane, row's high word). That is how tensor cores spread a row over
+threads, so no draw has to move. An element is dropped if its draw is below the threshold.
 """
 
 import math
@@ -53,11 +54,12 @@ def drop_planes(x: Tensor, p: float, seed: Tensor | None, first_plane: int = 0) 
     *batch, rows, cols = x.shape
     plane = torch.arange(math.prod(batch), device=x.device)[:, None, None] + first_plane
     row = torch.arange(rows, device=x.device)[:, None]
-    call = torch.arange((cols + 7) // 8, device=x.device)
+    call = torch.arange((cols + 31) // 32 * 4, device=x.device)
     words = philox([call, row & _WORD, plane, row >> 32], seed)
     draws = torch.stack([word >> shift & 0xFFFF for word in words for shift in (0, 16)], dim=-1)
+    draws = draws.view(*draws.shape[:2], (cols + 31) // 32, 4, 4, 2).transpose(-2, -3).flatten(2)
     threshold, scale = threshold_and_scale(p)
-    keep = draws.flatten(-2)[..., :cols].reshape(x.shape) >= threshold
+    keep = draws[..., :cols].reshape(x.shape) >= threshold
     return x * keep * scale
 
 

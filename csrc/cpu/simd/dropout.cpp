@@ -28,7 +28,7 @@ void Dropout::apply_to_rows(const Tile& target, int64_t first_row) const {
       Words words[] = {Words(lane_numbers()) + uint32_t(c / kDrawsPerCall), Words{} + uint32_t(row),
                        Words{} + plane_, Words{} + uint32_t(row >> 32)};
       philox(words, seed_, MultiplyWide{});
-      interleave(words);
+      interleave<4>(words);
       TK_UNROLL for (int i = 0; i < kDrawsPerCall; ++i) {
         if (c + i * kLanes >= tile.cols) break;
         const char* draws = reinterpret_cast<const char*>(words) + i * sizeof(Halves);
@@ -46,13 +46,15 @@ void Dropout::apply_to_transposed(const Tile& target, int64_t first_row, int64_t
     const uint64_t row = first_row + lane;
     const Words low = Words(lane_numbers()) + uint32_t(row);
     const Words high = uint32_t(row >> 32) - Words(low < uint32_t(row));  // a true test is -1
-    for (int64_t c = 0; c < tile.rows; c += kDrawsPerCall) {
-      Words words[] = {Words{} + uint32_t((first_col + c) / kDrawsPerCall), low, Words{} + plane_,
-                       high};
+    const int64_t end_call = round_up(first_col + tile.rows, kGroupCols) / kDrawsPerCall;
+    for (int64_t call = first_col / kGroupCols * 4; call < end_call; ++call) {
+      Words words[] = {Words{} + uint32_t(call), low, Words{} + plane_, high};
       philox(words, seed_, MultiplyWide{});
+      const int64_t first = call / 4 * kGroupCols + call % 4 * 2 - first_col;
       TK_UNROLL for (int i = 0; i < kDrawsPerCall; ++i) {
-        if (c + i >= tile.rows) break;
-        drop(tile.row(c + i) + lane, i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFFu, rate);
+        const int64_t r = first + i / 2 * 8 + i % 2;
+        if (r < 0 || r >= tile.rows) continue;
+        drop(tile.row(r) + lane, i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFFu, rate);
       }
     }
   }

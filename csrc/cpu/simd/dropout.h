@@ -15,7 +15,7 @@ class Dropout {
 
   // The tile holds whole rows of the plane, from `first_row` on.
   void apply_to_rows(const Tile& tile, int64_t first_row) const;
-  // The tile holds a block of the plane, transposed. `first_col` is a multiple of 8.
+  // The tile holds a block of the plane, transposed.
   void apply_to_transposed(const Tile& tile, int64_t first_row, int64_t first_col) const;
 
  private:

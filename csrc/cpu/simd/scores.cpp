@@ -66,7 +66,7 @@ Span Head::key_block(Span queries, Span within) const {
   int64_t first = keys.first;
   while (first < keys.end() && !is_real(first)) ++first;
   if (first == keys.end()) return {0, 0};
-  first -= first % kKeyUnit;
+  first -= first % 2;
   return {first, keys.end() - first};
 }
 

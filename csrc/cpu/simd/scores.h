@@ -10,8 +10,6 @@ namespace tk::cpu::TK_ISA {
 
 // A score tile and a query panel share the L1 cache.
 constexpr int64_t kKeyBlock = 96;
-// Key blocks start where a Philox call's draws do.
-constexpr int64_t kKeyUnit = 8;
 
 TK_INLINE int64_t sequence_count(const AttentionArgs& args) {
   return args.q_starts ? args.q_starts.cols - 1 : args.query.batches;
@@ -30,7 +28,7 @@ class Head {
 
   // The keys of `within` that the band and the padding leave to these queries.
   Span visible_keys(Span queries, Span within) const;
-  // The same, started on a multiple of kKeyUnit. Empty if every one of them is padding.
+  // The same, started on a whole pair. Empty if every one of them is padding.
   Span key_block(Span queries, Span within) const;
   // Keys or values as a [key, dim] tile. What none of `queries` can see is zero, not garbage.
   Tile read_visible(const Matrix& all, Span queries, Span keys, const Tile& room) const;

@@ -58,28 +58,28 @@ TK_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
 }
 TK_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
 
-// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ...
-template <int Half, class V, int... I>
+// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ..., in items of Unit lanes.
+template <int Half, int Unit, class V, int... I>
 TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
+#define TK_SOURCE (Half * kLanes / 2 + I / Unit / 2 * Unit + I % Unit + I / Unit % 2 * kLanes)
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, TK_SOURCE...);
 #else
-  return __builtin_shuffle(a, b, Ints{(Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{TK_SOURCE...});
 #endif
-}
-template <int Half, class V>
-TK_INLINE V zip(V a, V b) {
-  return zip<Half>(a, b, std::make_integer_sequence<int, kLanes>{});
+#undef TK_SOURCE
 }
 
-// Reads N vectors as the rows of a matrix and rewrites it in column order. N = kLanes transposes.
-template <int N, class V>
+// Reads N vectors as the rows of a matrix of items and rewrites it in column order. With kLanes
+// vectors of single lanes, that is a transpose.
+template <int Unit = 1, int N, class V>
 TK_INLINE void interleave(V (&v)[N]) {
-  TK_UNROLL for (int stage = 1; stage < N; stage *= 2) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  TK_UNROLL for (int stage = 1; stage < N && Unit < kLanes; stage *= 2) {
     V next[N];
     TK_UNROLL for (int i = 0; i < N / 2; ++i) {
-      next[2 * i] = zip<0>(v[i], v[i + N / 2]);
-      next[2 * i + 1] = zip<1>(v[i], v[i + N / 2]);
+      next[2 * i] = zip<0, Unit>(v[i], v[i + N / 2], kAll);
+      next[2 * i + 1] = zip<1, Unit>(v[i], v[i + N / 2], kAll);
     }
     TK_UNROLL for (int i = 0; i < N; ++i) v[i] = next[i];
   }

@@ -49,7 +49,7 @@ struct Thread {
 class Block {
  public:
   Barrier barrier, warp_barriers[kMaxThreads / kWarp];
-  float mailboxes[kMaxThreads];
+  double mailboxes[kMaxThreads];
   unsigned current, size;
 
   void run(const std::function<void()>& body, void (*entry)()) {
@@ -162,7 +162,8 @@ struct Launch {
 
 inline void __syncthreads() { fibers::block.wait(fibers::block.barrier, fibers::block.size); }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int offset) {
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int offset) {
   using namespace fibers;
   if (mask != 0xFFFFFFFFu) fail("a shuffle of part of a warp is not emulated");
   const unsigned self = block.current;

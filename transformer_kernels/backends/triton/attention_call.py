@@ -14,7 +14,7 @@ from .view import View, dot_precision, view_of
 
 # Lengths never become compile-time constants, or each new one would compile again.
 RUNTIME_INTEGERS = ["heads", "group", "blocks", "queries", "keys", "left", "right", "bottom_right"]
-MAX_LENGTH = 1 << 29  # positions and reaches are added in 32 bits
+MAX_LENGTH = 1 << 28  # positions and reaches are added in 32 bits
 
 
 def _as_bytes(mask: Tensor | None) -> View | None:
@@ -87,9 +87,6 @@ class AttentionCall:
             "VALUE_DIM": value_dim,
             "DIM_BLOCK": max(triton.next_power_of_2(dim), 16),
             "VALUE_BLOCK": max(triton.next_power_of_2(value_dim), 16),
-            "ROWS": tile.rows,
-            "COLS": tile.cols,
             "PRECISION": dot_precision(self.query),
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
+            **tile.options(),
         }

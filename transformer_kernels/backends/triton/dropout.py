@@ -24,7 +24,7 @@ def dropout_of(p: float, seed: Tensor | None) -> Dropout | None:
 
 @triton.jit
 def keep_mask(dropout, plane, rows, first_col, COLS: tl.constexpr):
-    """`[rows, COLS]`, True where an element stays. `first_col` and `COLS` are multiples of 8."""
+    """`[rows, COLS]`, True where an element stays. `first_col` and `COLS` are multiples of 32."""
     calls = first_col // 8 + tl.arange(0, COLS // 8)
     zero = tl.zeros([rows.shape[0], COLS // 8], tl.uint32)
     row = rows.to(tl.int64)[:, None]
@@ -39,7 +39,9 @@ def keep_mask(dropout, plane, rows, first_col, COLS: tl.constexpr):
     words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
     threshold = tl.cast(dropout.threshold, tl.uint32)
     keep = tl.join((words & 0xFFFF) >= threshold, (words >> 16) >= threshold)
-    return tl.reshape(keep, [rows.shape[0], COLS])
+    # From (call, word, half) to column order, which leaves each draw in the thread that needs it.
+    keep = tl.reshape(keep, [rows.shape[0], COLS // 32, 4, 4, 2])
+    return tl.reshape(tl.permute(keep, [0, 1, 3, 2, 4]), [rows.shape[0], COLS])
 
 
 @triton.jit

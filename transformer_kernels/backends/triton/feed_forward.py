@@ -78,12 +78,9 @@ def feed_forward_forward(*args: Any) -> tuple[Tensor, Tensor]:
             units,
             features,
             ACTIVATION=activation,
-            ROWS=tile.rows,
-            COLS=tile.cols,
             DEPTH=tile.depth,
             PRECISION=dot_precision(input),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            **tile.options(),
         )
     flat = out.view(tokens, w_out.shape[0])
     if b_out is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import outputs
 from .dropout import drop, dropout_of
+from .tiles import Tile
 from .view import load, load_vector, rows_of, store, view_of
 
 _MAX_BLOCK = 8192  # a wider row does not stay in registers, and is read once per pass
@@ -77,10 +78,9 @@ def add_norm_forward_kernel(
             _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
 
 
-def row_tile(width: int) -> dict[str, int]:
-    cols = min(max(triton.next_power_of_2(width), 8), _MAX_BLOCK)
-    rows = max(_MIN_TILE // cols, 1)
-    return {"ROWS": rows, "COLS": cols, "FITS": width <= cols, "num_warps": max(cols // 512, 4)}
+def row_tile(width: int) -> Tile:
+    cols = min(max(triton.next_power_of_2(width), 32), _MAX_BLOCK)
+    return Tile(rows=max(_MIN_TILE // cols, 1), cols=cols, warps=max(cols // 512, 4), stages=1)
 
 
 def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
     if out.numel():
         width = input.shape[-1]
         count, tile = input.numel() // width, row_tile(width)
-        add_norm_forward_kernel[(triton.cdiv(count, tile["ROWS"]),)](
+        add_norm_forward_kernel[(triton.cdiv(count, tile.rows),)](
             rows_of(input),
             rows_of(residual),
             view_of(weight),
@@ -102,6 +102,7 @@ def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
             eps,
             RMS=rms,
             SUM=_TYPES[total.dtype],
-            **tile,
+            FITS=width <= tile.cols,
+            **tile.options(),
         )
     return out, total

@@ -40,9 +40,10 @@ def _span(starts, batch, length):
     """Offsets cannot be checked without a sync, so they are clamped to the tensor."""
     first = tl.zeros_like(length)
     if starts is not None:
-        at = starts.data + batch.to(tl.int64) * starts.col_stride
-        first = tl.minimum(tl.maximum(tl.load(at), 0), length)
-        length = tl.minimum(tl.maximum(tl.load(at + starts.col_stride), first), length) - first
+        first = tl.load(starts.data + batch.to(tl.int64) * starts.col_stride)
+        end = tl.load(starts.data + (batch + 1).to(tl.int64) * starts.col_stride)
+        first = tl.minimum(tl.maximum(first, 0), length)
+        length = tl.minimum(tl.maximum(end, first), length) - first
     return first, length
 
 
@@ -132,6 +133,8 @@ def finish_scores(
         allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, inside) != 0
         scores = tl.where(allowed, scores, float("-inf"))
     if EDGE:
-        visible = seen & (cols - rows >= at.low) & (cols - rows <= at.high)
+        # One unsigned comparison tests both edges, once unseen keys are moved far to the left.
+        distance = tl.where(seen, cols - at.low, -(1 << 30)) - rows
+        visible = distance.to(tl.uint32) <= (at.high - at.low).to(tl.uint32)
         scores = tl.where(visible, scores, float("-inf"))
     return scores

@@ -19,6 +19,16 @@ class Tile(NamedTuple):
     stages: int
     depth: int = 0  # of a matrix product's step; attention takes the whole head
 
+    def options(self) -> dict[str, int]:
+        """The launch arguments that every kernel takes."""
+        return {
+            "ROWS": self.rows,
+            "COLS": self.cols,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": True,  # not the default in every Triton
+        }
+
 
 TABLES = {
     kernel: {

@@ -1,0 +1,1 @@
+"""Workloads, timing and tables, shared by the `bench` command and benchmarks/."""

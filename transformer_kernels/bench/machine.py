@@ -1,0 +1,48 @@
+"""What a result was measured on."""
+
+import importlib.metadata
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from ..backends import cuda, extension
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def processor() -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name = fields.get("model name", platform.machine())
+    # Virtual machines hide the product's name, and the family tells the generations apart.
+    return f"{name} (family {fields['cpu family']})" if "cpu family" in fields else name
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} (sm_{cuda.architecture(device.index or 0)})"
+    return f"{processor()}, {torch.get_num_threads()} threads, {extension.CPU_ISA}"
+
+
+def versions() -> dict[str, str]:
+    packages = {name: _version(name) for name in ("transformer-kernels", "triton", "transformers")}
+    return {"python": platform.python_version(), "torch": torch.__version__, **packages}
+
+
+def facts() -> dict[str, str]:
+    gpus = [hardware(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    return {
+        **versions(),
+        "compiler": extension.COMPILER,
+        "processor": f"{processor()}, {torch.get_num_threads()} threads",
+        "CPU kernels": extension.CPU_ISA or "none: they need AVX2 or NEON",
+        "could also run": ", ".join(i for i in extension.CPU_ISAS if i != extension.CPU_ISA) or "-",
+        "CUDA C++ kernels": " ".join(extension.CUDA_ARCHITECTURES) or "not built; Triton stands in",
+        "GPU": ", ".join(gpus) or "none",
+    }

@@ -1,0 +1,120 @@
+"""Loads a Hugging Face model by hub name or folder, and makes batches for it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LoadError(Exception):
+    """Its message is one line, for the user."""
+
+
+HEADS = {
+    "classifier": "AutoModelForSequenceClassification",
+    "masked-lm": "AutoModelForMaskedLM",
+    "causal-lm": "AutoModelForCausalLM",
+    "none": "AutoModel",
+}
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _config(transformers: Any, name: str, random_weights: bool) -> Any:
+    folder = Path(name)
+    if random_weights and not folder.exists() and name in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.for_model(name)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        raise LoadError(f"{name} has no config.json: give the folder that save_pretrained wrote")
+    try:
+        return transformers.AutoConfig.from_pretrained(name)
+    except Exception as error:  # the hub's client and the config classes raise many kinds
+        if folder.exists():
+            cause = error.__context__ if isinstance(error.__context__, ValueError) else error
+            raise LoadError(f"cannot read the config of {name}: {_first_line(cause)}") from error
+        raise LoadError(
+            f"{name} is neither a folder nor a model that could be read from the Hugging Face hub "
+            f"({_first_line(error)})"
+        ) from error
+
+
+def load(name: str, head: str, random_weights: bool, dtype: torch.dtype, device: torch.device) -> Any:
+    """With `random_weights` only the config is read, and `name` may also be a model type."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise LoadError('this command needs transformers: pip install ".[transformers]"') from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = _config(transformers, name, random_weights)
+    auto = getattr(transformers, HEADS[head])
+    torch.manual_seed(0)  # a checkpoint may lack the head's weights
+    try:
+        if random_weights:
+            model = auto.from_config(config, dtype=dtype)
+        else:
+            model = auto.from_pretrained(name, config=config, dtype=dtype)
+    except Exception as error:
+        raise LoadError(f"cannot load {name} with head {head}: {_first_line(error)}") from error
+    if model.main_input_name != "input_ids":
+        raise LoadError(f"{name} does not take text, and this command makes only batches of tokens")
+    return model.to(device).eval()
+
+
+class Shape(NamedTuple):
+    """A batch whose lengths are spread evenly from `shortest` to `length`."""
+
+    batch: int
+    length: int
+    shortest: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        """`8x128` is full, and `8x16-256` is ragged."""
+        batch, lengths = text.lower().split("x")
+        shortest, _, length = lengths.partition("-")
+        shape = cls(int(batch), int(length or shortest), int(shortest))
+        if shape.batch < 1 or not 1 <= shape.shortest <= shape.length:
+            raise ValueError(text)
+        return shape
+
+    @property
+    def lengths(self) -> list[int]:
+        return torch.linspace(self.length, self.shortest, self.batch).round().int().tolist()
+
+    def __str__(self) -> str:
+        spread = f"{self.shortest}-" if self.shortest < self.length else ""
+        return f"{self.batch} x {spread}{self.length}"
+
+
+def longest_input(model: Any) -> int:
+    positions = getattr(model.config, "max_position_embeddings", None) or 1 << 20
+    # RoBERTa counts its positions from after the padding index.
+    reserved = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    return positions if reserved is None else positions - reserved - 1
+
+
+def make_batch(model: Any, shape: Shape) -> dict[str, Tensor]:
+    if shape.length > longest_input(model):
+        raise LoadError(f"the batch {shape} is longer than the model's {longest_input(model)} tokens")
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = model.config.vocab_size
+    # The first ids are special tokens.
+    ids = torch.randint(min(4, vocabulary - 1), vocabulary, shape[:2], generator=generator)
+    mask = torch.arange(shape.length) < torch.tensor(shape.lengths)[:, None]
+    ids = ids.masked_fill(~mask, getattr(model.config, "pad_token_id", None) or 0)
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+
+
+def encoder_flops(model: Any, shape: Shape) -> float:
+    """The arithmetic that an encoder's layers need for the real tokens."""
+    weights = sum(
+        module.weight.numel()
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and ".layer." in name
+    )
+    per_score = 4 * model.config.num_hidden_layers * model.config.hidden_size
+    return sum(2.0 * weights * n + per_score * n * n for n in shape.lengths) if weights else 0.0

@@ -1,0 +1,131 @@
+"""The `transformer-kernels` command."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .bench import machine, model_bench, models
+from .bench.models import Shape
+from .swap import accelerate, explain, verify
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SKIP_PADDING = {"auto": "auto", "yes": True, "no": False}
+DEFAULT_SHAPES = {"cpu": ["1x32", "8x128", "8x16-256"], "cuda": ["1x128", "32x512", "32x102-512"]}
+
+
+def _shape(text: str) -> Shape:
+    try:
+        return Shape.parse(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 8x128 or 8x16-256") from None
+
+
+def _device(name: str | None) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise models.LoadError("--device cuda was given, and torch sees no GPU")
+    use_gpu = torch.cuda.is_available() and name != "cpu"
+    return torch.device("cuda", torch.cuda.current_device()) if use_gpu else torch.device("cpu")
+
+
+def _load(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The model, and the options for `accelerate`."""
+    device = _device(arguments.device)
+    arguments.dtype = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
+    model = models.load(
+        arguments.model, arguments.head, arguments.random_weights, DTYPES[arguments.dtype], device
+    )
+    print(f"{arguments.model}: {type(model).__name__}, {arguments.dtype}, {machine.hardware(device)}")
+    return model, {"skip_padding": SKIP_PADDING[arguments.skip_padding]}
+
+
+def _shapes(arguments: argparse.Namespace, model: Any, defaults: list[str]) -> list[Shape]:
+    limit = models.longest_input(model)
+    fitted = [Shape(b, min(n, limit), min(m, limit)) for b, n, m in map(Shape.parse, defaults)]
+    return arguments.batch or fitted
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    model, options = _load(arguments)
+    print(model_bench.HEADER)
+    rows = []
+    for shape in _shapes(arguments, model, DEFAULT_SHAPES[model.device.type]):
+        rows.append(model_bench.measure(model, shape, arguments.seconds, **options))
+        print(model_bench.format_row(rows[-1]), flush=True)
+    if arguments.json:
+        result = {
+            "model": arguments.model,
+            "head": arguments.head,
+            "dtype": arguments.dtype,
+            "hardware": machine.hardware(model.device),
+            "versions": machine.versions(),
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        arguments.json.write_text(json.dumps(result, indent=2) + "\n")
+    return 0 if all(row.same_answers for row in rows) else 1
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    model, options = _load(arguments)
+    print(explain(accelerate(model, **options)))
+    ok = True
+    for shape in _shapes(arguments, model, ["2x64", "4x5-96"]):
+        result = verify(model, **models.make_batch(model, shape))
+        print(f"\nBatch {shape}\n{result}")
+        ok &= result.ok
+    print("\nThe answers are the same." if ok else "\nThe answers DIFFER.")
+    return 0 if ok else 1
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    for name, fact in machine.facts().items():
+        print(f"{name:21}{fact}")
+    if arguments.model:
+        model, options = _load(arguments)
+        print(explain(accelerate(model, **options)))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="transformer-kernels")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, summary in (
+        ("bench", _bench, "check a model's answers and time it, stock against accelerated"),
+        ("verify", _verify, "show what is swapped in a model and check its answers"),
+        ("info", _info, "show the build and the hardware, and what a model would have swapped"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        add = command.add_argument
+        add("model", nargs="?" if name == "info" else None, help="a hub name or a folder")
+        add(
+            "--random-weights",
+            action="store_true",
+            help="build the model from its config alone; a model type such as bert also works",
+        )
+        add("--head", choices=models.HEADS, default="classifier")
+        add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+        add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+        add("--skip-padding", choices=SKIP_PADDING, default="auto")
+        if name != "info":
+            add("--batch", type=_shape, action="append", help="8x128, or ragged as 8x16-256")
+        if name == "bench":
+            add("--seconds", type=float, default=8, help="of timing for each batch")
+            add("--json", type=Path, help="also write the results to this file")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well, 1 if the answers differ, and 2 for bad input."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (models.LoadError, ValueError, OSError) as error:
+        print(f"transformer-kernels: {error}", file=sys.stderr)
+        return 2

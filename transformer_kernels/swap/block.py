@@ -1,0 +1,122 @@
+"""What the traced rules share: a last projection, then perhaps dropout, a residual and a norm."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import functional
+from ..backends.torch_private import child_names
+from . import children
+from .classes import Method, Rule, Unfit, stock_type
+from .trace import Add, Argument, Drop, Normalise, Project, Trace
+
+Reader = Callable[[Any], Any]
+
+
+class Ending(NamedTuple):
+    """`norm(dropout(projection(x)) + arguments[residual])`. Only the projection is always there."""
+
+    projection: str
+    dropout: str | None = None
+    norm: str | None = None
+    residual: int | None = None
+
+
+def match_ending(result: object) -> tuple[Ending, object]:
+    """Returns the ending, and what its projection takes."""
+    norm = residual = dropout = None
+    match result:
+        case Normalise(Add(inner, Argument(index)) | Add(Argument(index), inner), path):
+            result, norm, residual = inner, path, index
+    match result:
+        case Drop(inner, path):
+            result, dropout = inner, path
+    match result:
+        case Project(inner, path):
+            return Ending(path, dropout, norm, residual), inner
+    raise Unfit("it is not a feed-forward or residual-norm block")
+
+
+@dataclass(frozen=True)
+class Block(Rule):
+    name: str
+    parameters: tuple[str, ...]
+    inlined: tuple[tuple[str, type], ...]
+    sequence: tuple[tuple[str, tuple[str, ...]], ...]  # each nn.Sequential's children, in order
+    input: int
+    ending: Ending
+
+    @property
+    def method(self) -> str:
+        return self.name
+
+    def leaves(self) -> Iterator[tuple[str | None, Reader]]:
+        yield self.ending.projection, children.read_linear
+        yield self.ending.dropout, children.read_dropout
+        yield self.ending.norm, children.read_norm
+
+    def project(self, x: Tensor, parts: dict[str | None, Any]) -> Tensor:
+        """Everything up to and including the last projection."""
+        raise NotImplementedError
+
+    def covers(self) -> tuple[str, ...]:
+        return (*(path for path, _ in self.leaves() if path), *(path for path, _ in self.inlined))
+
+    def _read(self, module: nn.Module) -> dict[str | None, Any] | str:
+        """The children's weights and settings by path, or the path of one that is not plain."""
+        for path, cls in self.inlined:
+            child = children.find(module, path)
+            if stock_type(child) is not cls or not children.is_undisturbed(child):
+                return path
+        for path, names in self.sequence:
+            if child_names(children.find(module, path)) != names:
+                return path
+        parts: dict[str | None, Any] = {None: None}
+        for leaf, read in self.leaves():
+            if leaf is not None:
+                parts[leaf] = read(children.find(module, leaf))
+                if parts[leaf] is None:
+                    return leaf
+        return parts
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        path = self._read(module)
+        if not isinstance(path, str):
+            return None
+        return f"{path or 'it'} {children.why_not_plain(children.find(module, path))}"
+
+    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs))
+        parts = self._read(module)
+        complete = len(given) == len(self.parameters) == len(args) + len(kwargs)
+        if isinstance(parts, str) or not complete or not all(map(_is_dense, given)):
+            return stock(module, *args, **kwargs)
+
+        out = self.project(given[self.input], parts)
+        rate, norm = parts[self.ending.dropout] or 0.0, parts[self.ending.norm]
+        if self.ending.residual is None:
+            return F.dropout(out, rate) if rate else out
+        residual = given[self.ending.residual]
+        if residual.shape != out.shape:  # it broadcasts, and dropout must come first
+            out, residual = torch.broadcast_tensors(F.dropout(out, rate), residual)
+            rate = 0.0
+        eps = norm.eps_for(out.dtype)
+        return functional.add_norm(
+            out, residual, norm.weight, norm.bias, eps=eps, dropout_p=rate, rms=norm.rms
+        )
+
+
+def _is_dense(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested and x.is_floating_point()
+
+
+def common_fields(module: nn.Module, method: str, trace: Trace) -> tuple[Any, ...]:
+    """The leading fields of a Block."""
+    paths = ["", *(path for path, _ in trace.inlined)]
+    found = [(path, children.find(module, path)) for path in paths]
+    sequence = tuple((p, child_names(m)) for p, m in found if isinstance(m, nn.Sequential))
+    return method, trace.parameters, trace.inlined, sequence

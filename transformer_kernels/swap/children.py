@@ -1,0 +1,140 @@
+"""Reads a block's children on each call. A child that is not plain must be called, not read.
+
+That is what keeps LoRA, hooks, and quantised or sharded layers from being bypassed.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends.torch_private import has_hooks
+from ..reference.norm import default_rms_eps
+from .classes import stock_type
+
+
+def qualified_name(cls: type) -> str:
+    """Lets tables name another library's classes without importing it."""
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def find(module: nn.Module, path: str) -> Any:
+    """None if nothing is there any more."""
+    found: Any = module
+    for name in path.split(".") if path else ():
+        found = getattr(found, name, None)
+    return found
+
+
+def is_undisturbed(module: nn.Module) -> bool:
+    """Whether calling the module would run its class's `forward` and nothing else."""
+    return not has_hooks(module) and "forward" not in module.__dict__
+
+
+def _ordinary(*tensors: Tensor | None) -> bool:
+    return all(x is None or type(x) in (nn.Parameter, Tensor) for x in tensors)
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+
+
+def is_conv1d(module: object) -> bool:
+    """GPT's projection, whose weight is [in, out]."""
+    return qualified_name(type(module)) == "transformers.pytorch_utils.Conv1D"
+
+
+def is_linear(module: object) -> bool:
+    return type(module) is nn.Linear or is_conv1d(module)
+
+
+def read_linear(module: Any) -> Linear | None:
+    if not (is_linear(module) and is_undisturbed(module)):
+        return None
+    weight, bias = module.weight, module.bias
+    if not _ordinary(weight, bias):
+        return None
+    return Linear(weight if type(module) is nn.Linear else weight.t(), bias)
+
+
+class Norm(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float | None
+    rms: bool
+
+    def eps_for(self, dtype: torch.dtype) -> float:
+        return default_rms_eps(dtype) if self.eps is None else self.eps
+
+
+def is_norm(module: object) -> bool:
+    return stock_type(module) in (nn.LayerNorm, nn.RMSNorm)
+
+
+def read_norm(module: Any) -> Norm | None:
+    """Only a norm over the last dimension."""
+    if not (is_norm(module) and is_undisturbed(module) and len(module.normalized_shape) == 1):
+        return None
+    rms = isinstance(module, nn.RMSNorm)
+    norm = Norm(module.weight, None if rms else module.bias, module.eps, rms)
+    return norm if _ordinary(norm.weight, norm.bias) else None
+
+
+def is_dropout(module: object) -> bool:
+    return type(module) in (nn.Dropout, nn.Identity)
+
+
+def read_dropout(module: Any) -> float | None:
+    """The rate now in force."""
+    if not (is_dropout(module) and is_undisturbed(module)):
+        return None
+    return module.p if module.training and type(module) is nn.Dropout else 0.0
+
+
+# By class, never by a config's string: GPT-1 says "gelu" and runs the tanh form.
+_ACTIVATION_CLASSES = {
+    qualified_name(nn.ReLU): "relu",
+    qualified_name(nn.SiLU): "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.FastGELUActivation": "gelu_tanh",
+    "transformers.activations.AccurateGELUActivation": "gelu_tanh",
+    "transformers.activations.SiLUActivation": "silu",
+}
+GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+ACTIVATION_FUNCTIONS: tuple[tuple[Callable, str], ...] = (
+    (F.gelu, "gelu"),
+    (F.relu, "relu"),
+    (torch.relu, "relu"),
+    (F.silu, "silu"),
+)
+
+
+def activation_name(activation: Any) -> str | None:
+    if type(activation) is nn.GELU:
+        return GELU_FORMS.get(activation.approximate)
+    if isinstance(activation, nn.Module):
+        return _ACTIVATION_CLASSES.get(qualified_name(type(activation)))
+    for function, name in ACTIVATION_FUNCTIONS:
+        if activation is function:
+            return name
+    return None
+
+
+def read_activation(activation: Any) -> str | None:
+    plain = not isinstance(activation, nn.Module) or is_undisturbed(activation)
+    return activation_name(activation) if plain else None
+
+
+def why_not_plain(module: Any) -> str:
+    if isinstance(module, nn.Module) and has_hooks(module):
+        return "has hooks"
+    if isinstance(module, nn.Module) and "forward" in module.__dict__:
+        return "has its forward replaced, as offloading does"
+    if isinstance(module, nn.Module) and not _ordinary(*module.parameters(recurse=False)):
+        return "has a quantised or sharded weight"
+    return f"is a {qualified_name(type(module))}"

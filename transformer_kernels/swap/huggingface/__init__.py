@@ -1,0 +1,14 @@
+"""The Hugging Face glue. It is imported only for a model of theirs."""
+
+from torch import nn
+
+from ..plan import Plan, SkipPadding
+from . import attention, padding
+from .attention import restore
+
+__all__ = ["extend", "restore"]
+
+
+def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding) -> None:
+    attention.extend(plan, model)
+    padding.extend(plan, model, skip_padding)

@@ -1,0 +1,156 @@
+"""Attention, through transformers' own interfaces for attention and mask functions."""
+
+import copy
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import masking_utils as stock_masks
+
+from ... import functional
+from ..classes import Method, Rule
+from ..plan import Plan
+from . import private
+
+# The families whose masks and arguments the tests have seen. Another may compute with its mask, or
+# pass an argument that changes the scores.
+FAMILIES = frozenset({"bert", "roberta", "xlm-roberta"})
+
+# Eager attention masks with a finite number, so a row with no visible key differs from SDPA's.
+OURS = {"sdpa": "transformer_kernels", "eager": "transformer_kernels_eager"}
+STOCK = {ours: stock for stock, ours in OURS.items()}
+
+
+class Packing(NamedTuple):
+    """Travels down to the attention function as the keyword `tk_packing`."""
+
+    offsets: Tensor
+    longest: int
+
+
+def _mask(stock: str, **arguments: Any) -> Tensor | None:
+    """Padding alone is one row for all queries, which the kernels can skip by."""
+    if arguments.get("mask_function") is stock_masks.bidirectional_mask_function:
+        arguments["q_length"] = 1
+    return AttentionMaskInterface()[stock](**arguments)
+
+
+def _wants_weights() -> bool:
+    return any("attentions" in name for name in private.captured_outputs())
+
+
+def _attention(
+    stock: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    tk_packing: Packing | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes `[batch, heads, length, dim]` and returns `[batch, length, heads, dim]`."""
+    if tk_packing is not None:
+        offsets, longest = tk_packing
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        out = functional.packed_attention(
+            q, k, v, offsets, offsets, longest, longest, dropout_p=dropout, scale=scaling
+        )
+        return out.unsqueeze(0), None
+    if stock == "eager" and _wants_weights():
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        return eager(
+            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
+        )
+
+    is_causal = False
+    if stock == "sdpa" and attention_mask is None and query.shape[2] > 1:
+        asked = kwargs.get("is_causal")
+        is_causal = getattr(module, "is_causal", True) if asked is None else asked
+    if stock == "eager" and attention_mask is not None and not attention_mask.is_floating_point():
+        attention_mask = attention_mask.to(query.dtype)  # eager code adds whatever it is given
+    out = functional.attention(
+        query, key, value, attention_mask, dropout, is_causal, scale=scaling, enable_gqa=True
+    )
+    return out.transpose(1, 2).contiguous(), None
+
+
+for _stock, _ours in OURS.items():
+    AttentionInterface.register(_ours, functools.partial(_attention, _stock))
+    AttentionMaskInterface.register(_ours, functools.partial(_mask, _stock))
+
+
+def why_not_ours(config: PreTrainedConfig) -> str | None:
+    name = private.implementation(config)
+    return None if name in STOCK else f"the model's attention is set to {name}"
+
+
+@dataclass(frozen=True)
+class Attention(Rule):
+    """Changes no code. Unpickling it imports this module, which registers our functions."""
+
+    label = "attention"
+
+    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        return stock(module, *args, **kwargs)
+
+    def obstacle(self, module: PreTrainedModel) -> str | None:
+        return why_not_ours(module.config)
+
+
+def why_unfit(config: PreTrainedConfig) -> str | None:
+    name = private.implementation(config)
+    if config.model_type not in FAMILIES:
+        return f"it has not been tested on {config.model_type} models"
+    if name not in OURS and name not in STOCK:
+        return f"the model was loaded with {name}"
+    if config.output_attentions:
+        return "config.output_attentions is set, and such a model saves only with eager attention"
+    return None
+
+
+def _configs(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
+    holders = {module: vars(module).get("config") for module in model.modules()}
+    return {m: config for m, config in holders.items() if isinstance(config, PreTrainedConfig)}
+
+
+def extend(plan: Plan, model: nn.Module) -> None:
+    to_switch = []
+    for module in plan.rules:
+        if not isinstance(module, PreTrainedModel) or _wraps_another(module):
+            continue
+        reason = why_unfit(module.config)
+        if not reason and not type(module).__module__.startswith("transformers.models."):
+            reason = "its code is not the transformers library's own"
+        if reason:
+            plan.reasons[module].append(f"attention: {reason}")
+            continue
+        plan.rules[module].append(Attention())
+        if private.implementation(module.config) in OURS:
+            to_switch.append(module)
+    if not to_switch:
+        return
+    # Models built from one config share it. One deepcopy keeps the links between the copies.
+    configs = _configs(model)
+    copies = dict(zip(configs, copy.deepcopy(list(configs.values())), strict=True))
+    for module in to_switch:
+        private.set_implementation(copies[module], OURS[private.implementation(module.config)])
+    for module, config in copies.items():
+        plan.steps.append(functools.partial(setattr, module, "config", config))
+
+
+def _wraps_another(model: PreTrainedModel) -> bool:
+    """Whether the model is a head on another, which holds the attention layers."""
+    return any(isinstance(m, PreTrainedModel) and m.config is model.config for m in model.children())
+
+
+def restore(model: nn.Module) -> None:
+    for config in _configs(model).values():
+        if (name := private.implementation(config)) in STOCK:
+            private.set_implementation(config, STOCK[name])

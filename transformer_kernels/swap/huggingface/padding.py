@@ -1,0 +1,225 @@
+"""`skip_padding`: an encoder's layers run on the real tokens alone, end to end in one row."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backends.torch_private import under_transform
+from ...functional.routing import backend
+from ..children import qualified_name
+from ..classes import Method, Rule, stock_type, swapped_class
+from ..plan import Plan, SkipPadding
+from . import attention, private
+
+_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
+# Each encoder's class, and the model that it is the body of.
+_ENCODERS = {
+    f"transformers.models.{folder}.modeling_{folder}.{prefix}Encoder": f"{prefix}Model"
+    for folder, prefix in _PREFIXES.items()
+}
+# Heads that read each sequence's first token only, through a pooler or a classification head.
+_FIRST_TOKEN_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+_FIRST_TOKEN_READERS = ("Pooler", "ClassificationHead")
+# Layers that treat each token alone. Any other, such as one that quantises by a whole batch's
+# range, could let padding reach a real token.
+_TOKEN_WISE = frozenset(
+    {nn.Linear, nn.LayerNorm, nn.Embedding, nn.Dropout, nn.Identity}
+    | {nn.ModuleList, nn.ModuleDict, nn.ParameterDict}
+)
+_TOKEN_WISE_MODULES = (
+    "transformers.activations",
+    "torch.nn.modules.activation",
+    "peft.tuners.lora.layer",
+    "peft.utils.other",
+)
+
+
+def _why_padding_matters(root: nn.Module) -> str | None:
+    """Why some module under `root` might notice that the padding is gone."""
+    family = type(root).__module__
+    for path, module in root.named_modules():
+        if module is root:
+            continue
+        cls = stock_type(module)
+        if private.has_foreign_hooks(module) or "forward" in vars(module):
+            return f"{path} has hooks"
+        known = cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
+        if not known or isinstance(module, nn.MultiheadAttention):
+            return f"{path} is a {qualified_name(cls)}"
+        if getattr(module, "chunk_size_feed_forward", 0):
+            return f"{path} cuts its feed-forward into chunks"
+    return None
+
+
+def _real_tokens(mask: Any, hidden: Tensor) -> Tensor | None:
+    """`[batch, length]`, if the mask is one row for all queries."""
+    if not isinstance(mask, Tensor) or mask.shape != (hidden.shape[0], 1, 1, hidden.shape[1]):
+        return None
+    row = mask[:, 0, 0]
+    return row > torch.finfo(row.dtype).min if row.is_floating_point() else row.bool()
+
+
+def _is_padding_alone(mask: Tensor, real: Tensor, config: Any) -> bool:
+    """A user's own mask may also weigh the real keys."""
+    if mask.is_floating_point():
+        return not mask.requires_grad and not (mask[:, 0, 0] * real).nan_to_num().any()
+    return mask.dtype == torch.bool and attention.STOCK[private.implementation(config)] == "sdpa"
+
+
+def _run_packed(
+    encoder: nn.Module, stock: Method, hidden: Tensor, real: Tensor, kwargs: dict[str, Any]
+) -> Any:
+    """`real` is on the CPU, so nothing here waits for the GPU."""
+    lengths = real.sum(dim=1)
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).int().to(hidden.device)
+    tokens = real.flatten().nonzero().squeeze(1).to(hidden.device)
+    flat = hidden.flatten(0, 1)
+    packing = attention.Packing(offsets, int(lengths.max()))
+    kwargs = {**kwargs, "attention_mask": None, "tk_packing": packing}
+    outputs = stock(encoder, flat.index_select(0, tokens).unsqueeze(0), **kwargs)
+    packed = outputs.last_hidden_state.squeeze(0)
+    spread = packed.new_zeros(flat.shape).index_copy_(0, tokens, packed)
+    outputs.last_hidden_state = spread.view(hidden.shape)
+    return outputs
+
+
+def _can_wait_for(mask: Tensor) -> bool:
+    """Packed sizes depend on the mask's values, which a graph or a trace cannot hold."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(mask) is not Tensor:
+        return False
+    if under_transform():
+        return False
+    return mask.is_cpu or (mask.is_cuda and not torch.cuda.is_current_stream_capturing())
+
+
+@dataclass(frozen=True)
+class PackedEncoder(Rule):
+    label = "skips padding"
+
+    always: bool  # or else only when a first-token head is the caller
+
+    @property
+    def zeroes_padding(self) -> bool:
+        return self.always
+
+    def obstacle(self, module: Any) -> str | None:
+        return attention.why_not_ours(module.config) or _why_padding_matters(module)
+
+    def run(self, module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        head = kwargs.pop("tk_head", None)
+        mask = kwargs.get("attention_mask")
+        wanted = (self.always or head is not None) and len(args) == 1
+        real = _real_tokens(mask, args[0]) if wanted else None
+        if mask is None or real is None:
+            return stock(module, *args, **kwargs)
+
+        if _can_wait_for(mask) and not private.captured_outputs():
+            on_host = real.cpu()
+            if self._may_pack(module, head, on_host) and _is_padding_alone(mask, real, module.config):
+                return _run_packed(module, stock, args[0], on_host, kwargs)
+        outputs = stock(module, *args, **kwargs)
+        if self.always:
+            padding = ~real.unsqueeze(-1)
+            outputs.last_hidden_state = outputs.last_hidden_state.masked_fill(padding, 0)
+            states = private.captured_outputs().get("hidden_states", [])
+            states[:] = [x if x is None else x.masked_fill(padding, 0) for x in states]
+        return outputs
+
+    def _may_pack(self, encoder: Any, head: nn.Module | None, real: Tensor) -> bool:
+        if real.all() or not real.any() or attention.why_not_ours(encoder.config):
+            return False
+        if self.always:
+            return _why_padding_matters(encoder) is None
+        return head is not None and bool(real[:, 0].all()) and FirstTokenHead().obstacle(head) is None
+
+
+@dataclass(frozen=True)
+class FirstTokenHead(Rule):
+    """Tells the encoder who is calling. Called on its own, it must still return every position."""
+
+    label = "lets its encoder skip padding"
+
+    def obstacle(self, module: Any) -> str | None:
+        name = type(module).__name__
+        own_reader = name.endswith("SequenceClassification") and module.base_model.pooler is None
+        reader = module.classifier if own_reader else module.base_model.pooler
+        kinds = [type(part).__name__ for part in reader.modules()] if reader is not None else []
+        if not any(kind.endswith(_FIRST_TOKEN_READERS) for kind in kinds):
+            return "its pooler or classification head has been replaced"
+        return _why_padding_matters(module)
+
+    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            kwargs["tk_head"] = module
+        return stock(module, *args, **kwargs)
+
+
+@functools.cache
+def _survives_packing(cls: Any) -> bool:
+    """Compares a tiny model of this class with and without its padding, in case its code changed."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    config = cls.config_class(**sizes, num_hidden_layers=2, initializer_range=0.5)
+    with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad(), backend("auto"):
+        torch.default_generator.manual_seed(0)
+        model = cls(config).double().eval()
+        private.set_implementation(model.config, attention.OURS["sdpa"])
+        mask = torch.tensor([[1, 1, 0, 1, 0], [1, 1, 1, 1, 1]])
+        shape = (1, 2, 5) if cls.__name__.endswith("MultipleChoice") else (2, 5)
+        inputs = {"input_ids": torch.randint(2, 8, shape), "attention_mask": mask.view(shape)}
+        padded = model(**inputs)[0]
+        encoder = model.base_model.encoder
+        encoder.__class__ = swapped_class(type(encoder), (PackedEncoder(always=True),))
+        packed = model(**inputs)[0]
+    if model.base_model is model:
+        padded = padded * mask.unsqueeze(-1)
+    return torch.allclose(packed, padded)
+
+
+def _why_unfit(encoder: Any, plan: Plan, body: nn.Module) -> str | None:
+    cls = stock_type(encoder)
+    if encoder.config.is_decoder:
+        return "the model is a decoder"
+    if attention.Attention() not in plan.rules.get(body, []):
+        return "its attention is not ours"
+    if "forward" in vars(encoder):
+        return "its forward is replaced, as offloading does"
+    if not _survives_packing(getattr(sys.modules[cls.__module__], _ENCODERS[qualified_name(cls)])):
+        return "a tiny model of its kind gave another result without its padding"
+    return None
+
+
+def _first_token_head(body: nn.Module, plan: Plan) -> nn.Module | None:
+    for module in plan.rules:
+        cls = stock_type(module)
+        is_head = cls.__module__ == type(body).__module__ and cls.__name__.endswith(_FIRST_TOKEN_HEADS)
+        if is_head and module.base_model is body and _survives_packing(cls):
+            return module
+    return None
+
+
+def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding) -> None:
+    reasons = ["this model has no BERT or RoBERTa encoder"]
+    packed = False
+    for body in plan.rules if skip_padding else ():
+        encoder: Any = dict(body.named_children()).get("encoder")
+        if qualified_name(stock_type(encoder)) not in _ENCODERS or encoder not in plan.rules:
+            continue
+        reason = _why_unfit(encoder, plan, body)
+        head = None if reason or skip_padding is True else _first_token_head(body, plan)
+        if not reason and skip_padding == "auto" and head is None:
+            reason = "outputs at padded positions would change; skip_padding=True allows that"
+        if reason:
+            reasons.append(reason)
+            plan.reasons[encoder].append(f"padding is computed: {reason}")
+            continue
+        packed = True
+        plan.rules[encoder].append(PackedEncoder(always=head is None))
+        if head is not None:
+            plan.rules[head].insert(0, FirstTokenHead())
+    if skip_padding is True and not packed:
+        raise ValueError(f"skip_padding=True cannot be applied: {reasons[-1]}")

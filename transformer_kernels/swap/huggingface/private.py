@@ -1,0 +1,30 @@
+"""Every use of a private transformers API. tests/test_private_apis.py fails when one moves."""
+
+from typing import Any
+
+from torch import nn
+from transformers.utils import output_capturing
+
+from ...backends.torch_private import forward_hooks, has_hooks_besides_forward
+
+
+def implementation(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def set_implementation(config: Any, name: str) -> None:
+    """This config only: the public setter also changes its sub-configs."""
+    config._attn_implementation_internal = name
+
+
+def captured_outputs() -> dict[str, Any]:
+    """The hidden states and attention weights that the running call is collecting, by name."""
+    return output_capturing._active_collector.get() or {}
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Hooks other than those that collect outputs, which stay installed once they have been used."""
+    return has_hooks_besides_forward(module) or any(
+        getattr(hook, "__module__", None) != output_capturing.__name__
+        for hook in forward_hooks(module)
+    )

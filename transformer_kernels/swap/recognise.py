@@ -1,0 +1,79 @@
+"""Chooses the rules for one module by what its code does, never by its name."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+from ..backends.torch_private import child_names
+from ..functional.routing import backend
+from . import children, feed_forward, norm, projections, residual_norm
+from .block import Block
+from .classes import Rule, Unfit, stock_type
+from .trace import trace
+
+# Hugging Face layers whose feed-forward spans two children join them in this method.
+_CHUNK_METHOD = "feed_forward_chunk"
+_WIDTH = 8
+_confirmed: dict[tuple[type, Block, tuple[type, ...]], bool] = {}
+
+
+def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
+    """A stock copy in eval mode, with no hooks, in which every layer is _WIDTH wide."""
+    small = object.__new__(stock_type(module))
+    nn.Module.__init__(small)
+    sizes = {"normalized_shape": (_WIDTH,), "nf": _WIDTH}
+    vars(small).update({**vars(module), **vars(small), **sizes, "training": False})
+    vars(small).pop("forward", None)
+    for name in child_names(module):
+        child = getattr(module, name)
+        small.add_module(name, None if child is None else _miniature(child, generator))
+    if children.is_linear(module) or children.is_norm(module):
+        shape = [_WIDTH] * (2 if children.is_linear(module) else 1)
+        for name, size in (("weight", shape), ("bias", shape[:1])):
+            vars(small)[name] = torch.randn(size, generator=generator, dtype=torch.float64)
+    return small
+
+
+def _agrees_with_stock(rule: Block, module: nn.Module) -> bool:
+    """Runs both on a small input. In float64 the comparison is sharp, and no kernel is involved."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.device("cpu"), torch.no_grad(), backend("auto"):
+        small = _miniature(module, generator)
+        shape = (len(rule.parameters), 3, _WIDTH)
+        inputs = torch.randn(shape, generator=generator, dtype=torch.float64)
+        stock = getattr(type(small), rule.method)
+        return torch.allclose(rule.run(small, stock, *inputs), stock(small, *inputs), atol=1e-7)
+
+
+def _block_rule(module: nn.Module, method: str) -> Block:
+    traced = trace(module, method)
+    rule = feed_forward.match(module, method, traced) or residual_norm.match(module, method, traced)
+    if rule is None or not traced.leaves <= set(rule.covers()):
+        raise Unfit("it is not a feed-forward or residual-norm block")
+    kinds = tuple(stock_type(children.find(module, path)) for path in rule.covers())
+    key = (stock_type(module), rule, kinds)
+    if key not in _confirmed:
+        _confirmed[key] = _agrees_with_stock(rule, module)
+    if not _confirmed[key]:
+        raise Unfit("the fused form gave another result on a small input")
+    return rule
+
+
+def rules_for(module: nn.Module) -> tuple[list[Rule], str | None]:
+    """The module's rules, and why it is not fused as a whole if it has projections and is not."""
+    if "forward" in vars(module):
+        return [], f"it {children.why_not_plain(module)}"
+    if children.is_norm(module):
+        return [norm.Norm()], None
+    rules: list[Rule] = []
+    reason = None
+    if hasattr(module, _CHUNK_METHOD):
+        with contextlib.suppress(Unfit):
+            rules.append(_block_rule(module, _CHUNK_METHOD))
+    if any(map(children.is_linear, module.children())) or isinstance(module, nn.Sequential):
+        try:
+            rules.append(_block_rule(module, "forward"))
+        except Unfit as unfit:
+            reason = str(unfit)
+    return rules + projections.rules_for(module), reason
