@@ -1,4 +1,4 @@
-"""Builds csrc/ with Ninja against torch's stable ABI. It needs torch's headers, never torch itself."""
+"""Builds csrc/ with Ninja against torch's stable ABI. It needs only torch's headers."""
 
 import importlib.util
 import os
@@ -34,7 +34,7 @@ ARCHITECTURE_NAMES = {
 
 
 def find_torch_headers() -> Path | None:
-    """Prefers the torch of the target environment, which pip's build isolation leaves in sysconfig."""
+    """Prefers the target environment's torch, which pip's isolation leaves in sysconfig."""
     spec = importlib.util.find_spec("torch")
     roots = [Path(sysconfig.get_path("platlib"), "torch")]
     roots += [Path(spec.origin).parent] if spec and spec.origin else []
@@ -89,14 +89,22 @@ def ninja_file(headers: Path) -> str:
             "-Xcompiler -fPIC,-fvisibility=hidden",
         )
         link = f"{nvcc} -cudart static -Xlinker --no-as-needed,--exclude-libs,ALL"
-    for source in [CSRC / "ops.cpp", *CSRC.glob("bindings/*.cpp"), *CSRC.glob("cpu/*.cpp")]:
+    for source in [
+        CSRC / "ops.cpp",
+        *sorted(CSRC.glob("bindings/*.cpp")),
+        *sorted(CSRC.glob("cpu/*.cpp")),
+    ]:
         commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp)
     for isa, flags in ISA_FLAGS[platform.machine()].items():
-        for source in CSRC.glob("cpu/simd/*.cpp"):
+        for source in sorted(CSRC.glob("cpu/simd/*.cpp")):
             commands[f"{isa}/{source.stem}.o"] = (source, f"{compile_cpp} {flags} -DTK_ISA={isa}")
 
-    lines = ["rule run", "  command = $run", "rule compile"]
-    lines += ["  command = $run -MD -MF $out.d -c $in -o $out", "  depfile = $out.d", "  deps = gcc"]
+    lines = ["rule run", "  command = $run -o $out", "rule compile"]
+    lines += [
+        "  command = $run -MD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+    ]
     for target, (source, command) in commands.items():
         escaped = re.sub(r"([$ :])", r"$\1", str(source))
         lines += [f"build {target}: compile {escaped}", f"  run = {command}"]
@@ -106,9 +114,9 @@ def ninja_file(headers: Path) -> str:
             *lines,
             # An empty stand-in records the dependency; the loaded torch supplies the real library.
             "build libtorch_cpu.so: run",
-            f"  run = {cxx} -shared -x c++ /dev/null -Wl,-soname,libtorch_cpu.so -o libtorch_cpu.so",
+            f"  run = {cxx} -shared -x c++ /dev/null -Wl,-soname,libtorch_cpu.so",
             f"build _ops.so: run {objects} libtorch_cpu.so",
-            f"  run = {link} -shared {objects} -L. -ltorch_cpu -o _ops.so\n",
+            f"  run = {link} -shared {objects} -L. -ltorch_cpu\n",
         ]
     )
 
@@ -121,21 +129,24 @@ class BuildWithNinja(build_ext):
         return super().get_ext_filename(name)
 
     def build_extension(self, extension: Extension) -> None:
+        folder = Path(self.build_temp)
+        script = folder / "build.ninja"
         if extension.name != OPS:
-            self.force = True  # setuptools would miss a change of macros
+            extension.depends = [str(script), "csrc/cpu/processor.h"]  # the script has the flags
             super().build_extension(extension)
             return
         headers = find_torch_headers()
         if headers is None:
             sys.exit("transformer_kernels builds against torch 2.11 or newer: install it first")
-        folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(headers))
+        text = ninja_file(headers)
+        if not script.exists() or script.read_text() != text:
+            script.write_text(text)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         subprocess.check_call(["ninja", "-C", str(folder), *jobs])
         target = Path(self.get_ext_fullpath(OPS))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(folder / "_ops.so", target)
+        shutil.copy2(folder / "_ops.so", target)
 
 
 if sys.platform != "linux" or platform.machine() not in ISA_FLAGS:

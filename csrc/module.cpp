@@ -1,4 +1,5 @@
-// Facts about the build and the processor. No torch header: pybind11's ABI stays apart from torch's.
+// Facts about the build and the processor. No torch header: pybind11's ABI stays apart from
+// torch's.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

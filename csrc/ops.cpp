@@ -53,9 +53,7 @@ TK_IMPLEMENT(TK_LIBRARY, CPU, m) {
 }
 
 #ifdef TK_WITH_CUDA
-TK_IMPLEMENT(TK_LIBRARY, CUDA, m) {
-  m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward));
-}
+TK_IMPLEMENT(TK_LIBRARY, CUDA, m) { m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward)); }
 #endif
 
 TK_IMPLEMENT(TK_LIBRARY, CompositeExplicitAutograd, m) {

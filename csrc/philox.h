@@ -6,7 +6,7 @@
 namespace tk {
 
 constexpr int kDrawsPerCall = 8;
-constexpr int kGroupCols = 32;  // four calls share this many neighbours
+constexpr int kGroupCols = 32;    // four calls share this many neighbours
 constexpr int kPhiloxRounds = 7;  // the fewest with which Philox passes BigCrush
 
 // `Word` is a uint32_t or a vector of them, and `multiply` gives the halves of a 64-bit product.

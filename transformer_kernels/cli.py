@@ -40,7 +40,9 @@ def _load(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     model = models.load(
         arguments.model, arguments.head, arguments.random_weights, DTYPES[arguments.dtype], device
     )
-    print(f"{arguments.model}: {type(model).__name__}, {arguments.dtype}, {machine.hardware(device)}")
+    print(
+        f"{arguments.model}: {type(model).__name__}, {arguments.dtype}, {machine.hardware(device)}"
+    )
     return model, {"skip_padding": SKIP_PADDING[arguments.skip_padding]}
 
 

@@ -23,11 +23,12 @@ struct Inputs {
     Shape key_shape = with_last(key.shape(), query.size(-1));
     if (!packed) key_shape[0] = query.size(0);
     key.has_shape(key_shape);
-    value.has_shape(with_last(key_shape, value.size(-1)));
     const int64_t heads = query.size(1), key_heads = key.size(1);
     require(key_heads > 0 ? heads % key_heads == 0 : heads == 0, "key has ", key_heads,
             " heads and query has ", heads, ": query heads must be a multiple of key heads");
-    for (const auto& [name, size] : {std::pair{"query", query.size(-1)}, {"value", value.size(-1)}}) {
+    value.has_shape(with_last(key_shape, value.size(-1)));
+    for (const auto& [name, size] :
+         {std::pair{"query", query.size(-1)}, {"value", value.size(-1)}}) {
       require(size >= 1 && size <= kMaxHeadSize, name, " has head size ", size,
               ", and the kernels take 1 to ", kMaxHeadSize);
     }

@@ -39,9 +39,11 @@ View product_view(const Operand& products, int64_t index) {
 
 Tensor linear_forward(Tensor input_tensor, Tensor weight, MaybeTensor bias) {
   Operand input("input", input_tensor);
-  const Layer layer("weight", weight, "bias", bias, input, input.is_float().has_features().size(-1));
+  const Layer layer("weight", weight, "bias", bias, input,
+                    input.is_float().has_features().size(-1));
   Operand out = input.allocate(with_last(input.shape(), layer.weight.size(0)), input.dtype());
-  cpu::kernels().linear({input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()});
+  cpu::kernels().linear(
+      {input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()});
   return out.tensor();
 }
 
@@ -53,9 +55,9 @@ TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_
   const Operand seed("seed", seed_tensor, &input);
   const int64_t features = input.is_float().has_features().size(-1);
   const Layer in("w_in", w_in, "b_in", b_in, input, features);
+  Operand("w_gate", w_gate).has_shape(in.weight.shape());
   const Layer gate("w_gate", w_gate, "b_gate", b_gate, input, features);
   const Layer last("w_out", w_out, "b_out", b_out, input, in.weight.size(0));
-  gate.weight.has_shape(in.weight.shape());
 
   FeedForwardArgs args = {};
   args.activation = activation_named(activation);

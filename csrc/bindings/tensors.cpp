@@ -12,12 +12,9 @@ struct DTypeEntry {
 
 // In the order of DType.
 const DTypeEntry kDTypes[] = {
-    {aoti_torch_dtype_float32, "float32"},
-    {aoti_torch_dtype_bfloat16, "bfloat16"},
-    {aoti_torch_dtype_float16, "float16"},
-    {aoti_torch_dtype_bool, "bool"},
-    {aoti_torch_dtype_int32, "int32"},
-    {aoti_torch_dtype_int64, "int64"},
+    {aoti_torch_dtype_float32, "float32"}, {aoti_torch_dtype_bfloat16, "bfloat16"},
+    {aoti_torch_dtype_float16, "float16"}, {aoti_torch_dtype_bool, "bool"},
+    {aoti_torch_dtype_int32, "int32"},     {aoti_torch_dtype_int64, "int64"},
 };
 
 int32_t query(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
@@ -104,7 +101,10 @@ View Operand::view() const {
   }
   char* data = static_cast<char*>(const_cast<void*>(tensor_->const_data_ptr()));
   return {{data, dtype_, sizes[2], sizes[3], strides[2], strides[3]},
-          sizes[0], sizes[1], strides[0], strides[1]};
+          sizes[0],
+          sizes[1],
+          strides[0],
+          strides[1]};
 }
 
 View Operand::packed_view() const {

@@ -48,7 +48,9 @@ struct Slice {
   __device__ int64_t col(int chunk) const {
     return first + (chunk * blockDim.x + threadIdx.x) * kChunk;
   }
-  __device__ bool holds(int chunk, int i = 0) const { return col(chunk) + (Packed ? 0 : i) < width; }
+  __device__ bool holds(int chunk, int i = 0) const {
+    return col(chunk) + (Packed ? 0 : i) < width;
+  }
 
   // Calls body(chunk, i) for each element that lies inside the row.
   template <class Body>

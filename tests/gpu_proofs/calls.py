@@ -28,7 +28,9 @@ def packed_attention(dtype, dim, features=(), length=320):
     x = torch.empty(length, 4, dim, dtype=dtype)
     starts = torch.tensor([0, 1, length], dtype=torch.int32)
     options = (0.125, -1, -1, False, 0.1 * ("dropout" in features))
-    launch_triton("packed_attention_forward", x, x, x, starts, starts, SEED, length, length, *options)
+    launch_triton(
+        "packed_attention_forward", x, x, x, starts, starts, SEED, length, length, *options
+    )
 
 
 def feed_forward(dtype, gated, activation="gelu", training=False, length=320):

@@ -19,7 +19,8 @@ def listings():
     usages = re.findall(r"Function (\S+):\n(.*)", cuobjdump("-res-usage", library))
     bodies = cuobjdump("-sass", library).split("Function : ")[1:]
     return [
-        (name, parse_listing(usage, body)) for (name, usage), body in zip(usages, bodies, strict=True)
+        (name, parse_listing(usage, body))
+        for (name, usage), body in zip(usages, bodies, strict=True)
     ]
 
 

@@ -33,7 +33,10 @@ def test_accuracy_rule_fails_on_nan():
 
 
 def test_a_backend_that_ran_no_kernel_fails():
-    with pytest.raises(AssertionError, match="ran no kernel"), redirected(["linear_forward"], print):
+    with (
+        pytest.raises(AssertionError, match="ran no kernel"),
+        redirected(["linear_forward"], print),
+    ):
         torch.nn.functional.linear(torch.ones(2), torch.ones(2, 2))
 
 
@@ -101,7 +104,11 @@ CUDA_FAULTS = {
     "overrun": ("(Packed ? 0 : i) < width", "(Packed ? 0 : i) <= width", "heap-buffer-overflow"),
     "misaligned": ("(m.data) % 16 == 0", "(m.data) % 2 == 0", "misaligned address"),
     "race": ("= value;\n  __syncthreads();", "= value;", "worst error"),
-    "deadlock": ("= value;\n  __syncthreads();", "= value;\n  if (lane) __syncthreads();", "deadlock"),
+    "deadlock": (
+        "= value;\n  __syncthreads();",
+        "= value;\n  if (lane) __syncthreads();",
+        "deadlock",
+    ),
 }
 
 
@@ -118,4 +125,6 @@ def test_fibers_catch_a_fault_in_the_cuda_source(tmp_path, fault):
     x = torch.randn(3 * 2000 + 1)[1:] if fault == "misaligned" else torch.randn(3 * 2000)
     with served(servers.fibers_command(csrc, fault)), tk.backend("native"):  # noqa: SIM117
         with pytest.raises((AssertionError, RuntimeError), match=symptom):
-            check_op(BACKENDS["cuda_fibers"], "layer_norm", input=x.view(3, -1), normalized_shape=(2000,))
+            check_op(
+                BACKENDS["cuda_fibers"], "layer_norm", input=x.view(3, -1), normalized_shape=(2000,)
+            )

@@ -101,7 +101,9 @@ def test_odd_shapes_compile(architecture):
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_tf32_follows_torchs_setting(request, precision):
     matmul = torch.backends.cuda.matmul
-    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    request.addfinalizer(
+        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    )
     matmul.fp32_precision = precision
     with compiling_for(90) as launches:
         calls.attention(torch.float32, 16)
@@ -129,5 +131,7 @@ def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis():
         calls.add_norm(torch.bfloat16, 768)
     for launch in launches:
         assert len(launch.grid) == 1  # the other axes stop at 65,535
-        offsets = re.findall(r"tt\.addptr .*?, (?:tensor<[\dx]+)?(i\d+)>? ", launch.kernel.asm["ttir"])
+        offsets = re.findall(
+            r"tt\.addptr .*?, (?:tensor<[\dx]+)?(i\d+)>? ", launch.kernel.asm["ttir"]
+        )
         assert set(offsets) == {"i64"}

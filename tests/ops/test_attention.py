@@ -60,7 +60,9 @@ def test_decoding_in_chunks_equals_one_pass(backend):
     tensors = heads(torch.float32, 9)
     whole = run(backend, tensors, is_causal=True)
     for first, end in [(0, 5), (5, 8), (8, 9)]:
-        chunk = {name: x[:, :, first if name == "query" else 0 : end] for name, x in tensors.items()}
+        chunk = {
+            name: x[:, :, first if name == "query" else 0 : end] for name, x in tensors.items()
+        }
         out = run(backend, chunk, is_causal=True, align="bottom_right")
         torch.testing.assert_close(out, whole[:, :, first:end])
 

@@ -17,7 +17,9 @@ def block(dtype, tokens, width, hidden, outputs=None, gated=False):
     if gated:
         shapes |= {"w_gate": (hidden, width), "b_gate": (hidden,)}
     tensors = {name: torch.randn(s) * max(s[-1], 1) ** -0.5 for name, s in shapes.items()}
-    return {name: x.to(dtype) for name, x in {"input": torch.randn(*tokens, width), **tensors}.items()}
+    return {
+        name: x.to(dtype) for name, x in {"input": torch.randn(*tokens, width), **tensors}.items()
+    }
 
 
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
@@ -33,7 +35,9 @@ def test_each_activation_keeps_its_exact_formula(backend, activation):
     x = torch.cat([torch.linspace(-8, 8, 4032), torch.tensor([-1e4, -100, -20, 20, 100, 1e4] * 8)])
     x, eye = x.view(-1, 16).to(backend.device), torch.eye(16, device=backend.device)
     out = tk.functional.feed_forward(x, eye, None, eye, None, activation=activation)
-    torch.testing.assert_close(out.double(), ACTIVATIONS[activation](x.double()), rtol=3e-7, atol=2e-7)
+    torch.testing.assert_close(
+        out.double(), ACTIVATIONS[activation](x.double()), rtol=3e-7, atol=2e-7
+    )
 
 
 # Odd sizes leave a tail in every direction. 400 tokens take the CPU's fused path, and 1100
@@ -64,7 +68,9 @@ def test_dropout_uses_the_reference_mask(backend, dtype, gated, tokens):
     check_op(backend, "feed_forward", **tensors, dropout_p=0.25)
 
 
-@pytest.mark.parametrize("sizes", [((2, 0), 8, 8, 8), ((3,), 0, 8, 8), ((3,), 8, 0, 8), ((3,), 8, 8, 0)])
+@pytest.mark.parametrize(
+    "sizes", [((2, 0), 8, 8, 8), ((3,), 0, 8, 8), ((3,), 8, 0, 8), ((3,), 8, 8, 0)]
+)
 def test_empty(backend, sizes):
     check_op(backend, "feed_forward", **block(torch.float32, *sizes))
 

@@ -17,7 +17,15 @@ def layer(dtype, tokens, width, outputs):
 @pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 1, 1), (1, 768, 2), (3, 301, 77), (17, 33, 5), (130, 64, 200), (9, 2100, 13), (5, 8, 1100)],
+    [
+        (1, 1, 1),
+        (1, 768, 2),
+        (3, 301, 77),
+        (17, 33, 5),
+        (130, 64, 200),
+        (9, 2100, 13),
+        (5, 8, 1100),
+    ],
     ids=str,
 )
 def test_any_shape(backend, dtype, sizes, order):

@@ -40,7 +40,9 @@ def test_rms_norm_default_eps_is_torchs(backend, dtype):
 
 @pytest.mark.parametrize("width", [7, 768, 2048, 16392])
 @pytest.mark.parametrize(
-    "options", [{}, {"rms": True, "return_sum": True}, {"dropout_p": 0.1, "return_sum": True}], ids=str
+    "options",
+    [{}, {"rms": True, "return_sum": True}, {"dropout_p": 0.1, "return_sum": True}],
+    ids=str,
 )
 def test_add_norm(backend, dtype, width, options):
     check_op(backend, "add_norm", **operands(dtype, 2, 3, width, names=WITH_RESIDUAL), **options)
@@ -53,7 +55,11 @@ def test_weight_and_bias_are_optional(backend, names):
 
 
 def test_several_normalised_dimensions(backend):
-    tensors = {"input": torch.randn(3, 4, 6), "weight": torch.randn(4, 6), "bias": torch.randn(4, 6)}
+    tensors = {
+        "input": torch.randn(3, 4, 6),
+        "weight": torch.randn(4, 6),
+        "bias": torch.randn(4, 6),
+    }
     check_op(backend, "layer_norm", **tensors, normalized_shape=(4, 6))
 
 

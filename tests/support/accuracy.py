@@ -17,7 +17,10 @@ def assert_accurate(ours, baseline, exact, name="output"):
     info = torch.finfo(ours.dtype)
     ours, baseline, exact = (x.detach().cpu().double() for x in (ours, baseline, exact))
     assert baseline.isfinite().all(), f"torch's {name} is not finite, so it sets no bound"
-    measures = {"worst": (lambda x: x.abs().max(), 4), "RMS": (lambda x: x.square().mean().sqrt(), 2)}
+    measures = {
+        "worst": (lambda x: x.abs().max(), 4),
+        "RMS": (lambda x: x.square().mean().sqrt(), 2),
+    }
     for label, (size, roundings) in measures.items():
         floor = roundings * info.eps / 2 * (size(exact) + info.tiny)
         error, limit = size(ours - exact), 2 * size(baseline - exact) + floor

@@ -50,7 +50,9 @@ def packed_attention(
     query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
 ):
     seed = draw_seed(options.get("dropout_p", 0), query.device)
-    spans = zip(*(itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k)), strict=True)
+    spans = zip(
+        *(itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k)), strict=True
+    )
     outputs = []
     for index, (q, k) in enumerate(spans):
         parts = (query[slice(*q)], key[slice(*k)], value[slice(*k)])

@@ -1,4 +1,4 @@
-"""A stand-in for Triton's CUDA driver: the real launcher compiles for a chosen GPU, and runs nothing."""
+"""A stand-in CUDA driver: Triton's real launcher compiles for a chosen GPU and runs nothing."""
 
 import contextlib
 import re

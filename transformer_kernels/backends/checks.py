@@ -31,7 +31,9 @@ def operand(
         raise ValueError(f"{name} must be on the device {lead.device}, not {tensor.device}")
     if dtype is not None and tensor.dtype != dtype:
         raise ValueError(f"{name} must be {_name(dtype)}, not {_name(tensor.dtype)}")
-    if dtype is None and not (tensor.dtype in KERNEL_DTYPES or lead.dtype == tensor.dtype == torch.float64):
+    if dtype is None and not (
+        tensor.dtype in KERNEL_DTYPES or lead.dtype == tensor.dtype == torch.float64
+    ):
         raise ValueError(f"{name} must be float32, bfloat16 or float16, not {_name(tensor.dtype)}")
     if rank is not None and tensor.dim() != rank:
         raise ValueError(f"{name} must have {rank} dimensions, not shape {list(tensor.shape)}")
@@ -68,13 +70,13 @@ def heads(query: Tensor, key: Tensor, value: Tensor, rank: int) -> None:
     operand("value", value, query, query.dtype, rank=rank)
     leading = (query.shape[0] if rank == 4 else key.shape[0], *key.shape[1:-1])
     operand("key", key, query, shape=(*leading, query.shape[-1]))
-    operand("value", value, query, shape=(*leading, value.shape[-1]))
     query_heads, key_heads = query.shape[1], key.shape[1]
     if (query_heads % key_heads if key_heads else query_heads) != 0:
         raise ValueError(
             f"key has {key_heads} heads and query has {query_heads}: "
             "query heads must be a multiple of key heads"
         )
+    operand("value", value, query, shape=(*leading, value.shape[-1]))
 
 
 def attention(
@@ -155,8 +157,8 @@ def feed_forward(
 ) -> None:
     width = features(input)
     layer(("w_in", "b_in"), w_in, b_in, input, width)
+    operand("w_gate", w_gate, input, input.dtype, w_in.shape)
     layer(("w_gate", "b_gate"), w_gate, b_gate, input, width)
     layer(("w_out", "b_out"), w_out, b_out, input, w_in.shape[0])
-    operand("w_gate", w_gate, input, shape=w_in.shape)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be gelu, gelu_tanh, relu or silu, not {activation}")

@@ -1,7 +1,7 @@
 """Every use of a private torch API. tests/test_private_apis.py fails when one moves."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -30,6 +30,16 @@ def constant_when_compiling(function: Function) -> Function:
 def child_names(module: nn.Module) -> tuple[str, ...]:
     """Unlike `named_children`, it keeps a child that appears twice."""
     return tuple(module._modules)
+
+
+def member(module: Any, name: str) -> Any:
+    """`getattr(module, name, None)`, in a third of the time for a child or a parameter."""
+    if isinstance(module, nn.Module):
+        if name in module._modules:
+            return module._modules[name]
+        if name in module._parameters:
+            return module._parameters[name]
+    return getattr(module, name, None)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -41,7 +41,9 @@ def _config(transformers: Any, name: str, random_weights: bool) -> Any:
         ) from error
 
 
-def load(name: str, head: str, random_weights: bool, dtype: torch.dtype, device: torch.device) -> Any:
+def load(
+    name: str, head: str, random_weights: bool, dtype: torch.dtype, device: torch.device
+) -> Any:
     """With `random_weights` only the config is read, and `name` may also be a model type."""
     try:
         import transformers
@@ -99,7 +101,9 @@ def longest_input(model: Any) -> int:
 
 def make_batch(model: Any, shape: Shape) -> dict[str, Tensor]:
     if shape.length > longest_input(model):
-        raise LoadError(f"the batch {shape} is longer than the model's {longest_input(model)} tokens")
+        raise LoadError(
+            f"the batch {shape} is longer than the model's {longest_input(model)} tokens"
+        )
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.config.vocab_size
     # The first ids are special tokens.

@@ -33,7 +33,9 @@ def race(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def peak_probe(dtype: torch.dtype, device: torch.device) -> tuple[Callable[[], object], float] | None:
+def peak_probe(
+    dtype: torch.dtype, device: torch.device
+) -> tuple[Callable[[], object], float] | None:
     """A rival that does nothing but arithmetic, and its count of operations."""
     if device.type == "cuda":
         square = torch.randn(4096, 4096, device=device, dtype=dtype)

@@ -30,19 +30,20 @@ def _fold(x: Any, batch: tuple[int, ...]) -> Any:
 def _broadcast(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
-    """Broadcasts as SDPA does. Returns four-dimensional operands, and the output's leading shape."""
+    """Broadcasts as SDPA does. Returns 4-D operands, and the output's leading shape."""
     named = {"query": query, "key": key, "value": value}
     for name, x in named.items():
         if x.dim() < 2:
             raise ValueError(f"{name} must be [..., length, dim], not {list(x.shape)}")
     rank = max(x.dim() for x in named.values()) - 2
     shapes = {name: (1,) * (max(rank, 1) + 2 - x.dim()) + x.shape[:-2] for name, x in named.items()}
-    *batch, heads = (0 if 0 in sizes else max(sizes) for sizes in zip(*shapes.values(), strict=True))
+    *batch, heads = (
+        0 if 0 in sizes else max(sizes) for sizes in zip(*shapes.values(), strict=True)
+    )
     for name, shape in shapes.items():
         if any(have != want and have != 1 for have, want in zip(shape, batch, strict=False)):
-            raise ValueError(
-                f"{name} has shape {list(named[name].shape)}, but the batch is {list(batch)}"
-            )
+            given = ", ".join(f"{name} {list(x.shape)}" for name, x in named.items())
+            raise ValueError(f"the batch dimensions do not broadcast: {given}")
         count = shape[-1]
         grouped = enable_gqa and name != "query" and count > 0 and heads % count == 0
         if count not in (1, heads) and not grouped:
@@ -76,7 +77,9 @@ def _sort_masks(
         key_mask = per_score(key_mask, len(scores))
         checks.broadcasts("key_mask", key_mask, scores)
     if attn_mask is not None:
-        checks.operand("attn_mask", attn_mask, query, torch.bool if attn_mask.dtype == torch.bool else None)
+        checks.operand(
+            "attn_mask", attn_mask, query, torch.bool if attn_mask.dtype == torch.bool else None
+        )
         checks.broadcasts("attn_mask", attn_mask, scores)
         if attn_mask.dtype != torch.bool:
             bias, attn_mask = attn_mask if bias is None else attn_mask + bias, None
@@ -104,7 +107,14 @@ def _with_reference(
 ) -> Tensor:
     bias, attn_mask, key_mask = masks
     return reference.attention(
-        query, key, value, attn_mask, key_mask=key_mask, bias=bias, seed=seed, **options.as_keywords()
+        query,
+        key,
+        value,
+        attn_mask,
+        key_mask=key_mask,
+        bias=bias,
+        seed=seed,
+        **options.as_keywords(),
     )
 
 
@@ -161,12 +171,18 @@ def _trial(
         # One sequence has holes, and the other takes the loop that tests no edges.
         key_mask = samples.mask(True, 2, 1, 1, 288)
         key_mask[1] = torch.arange(288, device=samples.device) < 270  # type: ignore[index]
-    masks = (samples.normal(bias_dtype, 1, 2, 160, 288), samples.mask(has_mask, 1, 1, 160, 288), key_mask)
+    masks = (
+        samples.normal(bias_dtype, 1, 2, 160, 288),
+        samples.mask(has_mask, 1, 1, 160, 288),
+        key_mask,
+    )
     call = (query, key, value, masks, samples.seed, Options(dim**-0.5, -1, 0, True, 0.25 * dropout))
     return [_with_kernel(*call)], [_with_reference(*call)]
 
 
-def _route(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> routing.Route:
+def _route(
+    query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options
+) -> routing.Route:
     bias, attn_mask, key_mask = masks
     queries, dim = query.shape[2:]
     banded = options.left >= 0 or options.right >= 0
@@ -174,12 +190,16 @@ def _route(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opt
         banded and not _is_plain_causal(options, queries, key.shape[2])
     )
     work = None if options.dropout_p else routing.Work(query.dtype, queries, dim, masked)
-    route = routing.choose("attention", (query, key, value, *masks), work, head_size_limit(query, value))
+    route = routing.choose(
+        "attention", (query, key, value, *masks), work, head_size_limit(query, value)
+    )
     if not self_check.is_needed(route, query):
         return route
     sizes = [self_check.size_class(x.shape[3], checks.MAX_HEAD_SIZE) for x in (query, value)]
     flags = (attn_mask is not None, key_mask is not None, options.dropout_p > 0)
-    return self_check.route_after(_trial, query, query.dtype, *sizes, self_check.dtype_of(bias), *flags)
+    return self_check.route_after(
+        _trial, query, query.dtype, *sizes, self_check.dtype_of(bias), *flags
+    )
 
 
 def attention(
@@ -213,7 +233,9 @@ def attention(
     """
     query, key, value = autocast.narrow(query, key, value)
     leading: tuple[int, ...] = query.shape[:2]
-    if not (query.dim() == key.dim() == value.dim() == 4 and leading == key.shape[:2] == value.shape[:2]):
+    if not (
+        query.dim() == key.dim() == value.dim() == 4 and leading == key.shape[:2] == value.shape[:2]
+    ):
         query, key, value, leading = _broadcast(query, key, value, enable_gqa)
     options = options_of(query, scale, is_causal, window, align, dropout_p)
     masks: Masks = (None, None, None)

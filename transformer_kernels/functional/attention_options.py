@@ -52,7 +52,10 @@ def options_of(
 
 
 def head_size_limit(query: Tensor, value: Tensor) -> str | None:
-    if 1 <= query.shape[-1] <= checks.MAX_HEAD_SIZE and 1 <= value.shape[-1] <= checks.MAX_HEAD_SIZE:
+    if (
+        1 <= query.shape[-1] <= checks.MAX_HEAD_SIZE
+        and 1 <= value.shape[-1] <= checks.MAX_HEAD_SIZE
+    ):
         return None
     return f"it takes head sizes 1 to {checks.MAX_HEAD_SIZE}"
 

@@ -17,7 +17,9 @@ def _trial(
     samples: self_check.Samples, dtype: torch.dtype, activation: str, gated: bool, dropout: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     x = samples.normal(dtype, 150, 80)
-    w_in, w_gate = (samples.normal(d, 144, 80, scale=0.1) for d in (dtype, dtype if gated else None))
+    w_in, w_gate = (
+        samples.normal(d, 144, 80, scale=0.1) for d in (dtype, dtype if gated else None)
+    )
     b_in, w_out = samples.normal(dtype, 144), samples.normal(dtype, 80, 144, scale=0.1)
     p, seed = 0.25 * dropout, samples.seed
     ours, _ = ops.feed_forward_forward(
@@ -41,7 +43,7 @@ def feed_forward(
     b_gate: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """`linear(dropout(hidden), w_out, b_out)`, with weights in `nn.Linear`'s layout and any strides.
+    """`linear(dropout(hidden), w_out, b_out)`, with weights in `nn.Linear`'s layout.
 
     plain:  hidden = activation(linear(input, w_in, b_in))
     gated:  hidden = activation(linear(input, w_gate, b_gate)) * linear(input, w_in, b_in)
@@ -62,5 +64,7 @@ def feed_forward(
         return ops.feed_forward_forward.default(*tensors, seed, activation, dropout_p, False)[0]
     checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
     hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
-    hidden = F.dropout(hidden, dropout_p) if route == "torch" else drop_rows(hidden, dropout_p, None)
+    hidden = (
+        F.dropout(hidden, dropout_p) if route == "torch" else drop_rows(hidden, dropout_p, None)
+    )
     return F.linear(hidden, w_out, b_out)

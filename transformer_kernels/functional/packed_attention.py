@@ -57,7 +57,7 @@ def packed_attention(
     window: Window | None = None,
     align: Alignment = "top_left",
 ) -> Tensor:
-    """`attention` on `[tokens, heads, dim]`. Sequence i is tokens `cu_seqlens[i]:cu_seqlens[i + 1]`.
+    """`attention` on `[tokens, heads, dim]`. Sequence i is `cu_seqlens[i]:cu_seqlens[i + 1]`.
 
     The offsets are int32 and rise from 0 to the token count. `max_seqlen_q` and `max_seqlen_k` are
     at least the longest lengths. On a GPU, checking those values would need a sync: wrong ones are

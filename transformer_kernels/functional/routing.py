@@ -41,7 +41,7 @@ def backend(mode: Mode) -> Iterator[None]:
     finally:
         # Blocks in different threads may end in any order.
         del _open_blocks[token]
-        _setting.mode = ["auto", *_open_blocks.values()][-1]  # type: ignore[assignment]
+        _setting.mode = ["auto", *_open_blocks.values()][-1]
 
 
 def is_auto() -> bool:
@@ -52,8 +52,8 @@ class Work(NamedTuple):
     """What the routing table may read."""
 
     dtype: torch.dtype
-    rows: int  # tokens, or for attention the queries of one sequence
-    width: int  # features, or the head size
+    rows: int = 0  # tokens, or for attention the queries of one sequence
+    width: int = 0  # features, or the head size
     masked: bool = False  # by more than causality
 
 
@@ -90,8 +90,6 @@ def _gpu_obstacle(op: str, device_index: int) -> str | None:
         if extension.has_cuda_code_for(architecture):
             return None
         return f"the build has no code for sm_{architecture}: add it to TORCH_CUDA_ARCH_LIST"
-    if op == "linear":
-        return "plain products on a GPU are left to cuBLAS"
     return None if cuda.HAS_TRITON else "Triton is not installed"
 
 

@@ -1,4 +1,4 @@
-"""On a GPU that `make gpu-check` has not passed on, "auto" tries each kernel before relying on it."""
+"""On a GPU that `make gpu-check` has not passed on, "auto" tries each kernel first."""
 
 import warnings
 from collections.abc import Callable, Sequence

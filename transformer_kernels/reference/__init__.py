@@ -4,4 +4,12 @@ from .attention import attention, packed_attention
 from .feed_forward import feed_forward, linear
 from .norm import add_norm, layer_norm, rms_norm
 
-__all__ = ["add_norm", "attention", "feed_forward", "layer_norm", "linear", "packed_attention", "rms_norm"]
+__all__ = [
+    "add_norm",
+    "attention",
+    "feed_forward",
+    "layer_norm",
+    "linear",
+    "packed_attention",
+    "rms_norm",
+]

@@ -114,9 +114,13 @@ def _is_dense(x: object) -> bool:
     return isinstance(x, Tensor) and not x.is_nested and x.is_floating_point()
 
 
-def common_fields(module: nn.Module, method: str, trace: Trace) -> tuple[Any, ...]:
-    """The leading fields of a Block."""
-    paths = ["", *(path for path, _ in trace.inlined)]
-    found = [(path, children.find(module, path)) for path in paths]
-    sequence = tuple((p, child_names(m)) for p, m in found if isinstance(m, nn.Sequential))
-    return method, trace.parameters, trace.inlined, sequence
+def common_fields(module: nn.Module, method: str, trace: Trace) -> dict[str, Any]:
+    """The fields of a Block that do not depend on what was matched."""
+    found = {path: children.find(module, path) for path in ["", *dict(trace.inlined)]}
+    sequence = tuple((p, child_names(m)) for p, m in found.items() if isinstance(m, nn.Sequential))
+    return {
+        "name": method,
+        "parameters": trace.parameters,
+        "inlined": trace.inlined,
+        "sequence": sequence,
+    }

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends.torch_private import has_hooks
+from ..backends.torch_private import constant_when_compiling, has_hooks, member
 from ..reference.norm import default_rms_eps
 from .classes import stock_type
 
@@ -24,17 +24,26 @@ def find(module: nn.Module, path: str) -> Any:
     """None if nothing is there any more."""
     found: Any = module
     for name in path.split(".") if path else ():
-        found = getattr(found, name, None)
+        found = member(found, name)
     return found
 
 
+@constant_when_compiling
+def is_patched(cls: Any) -> bool:
+    """Whether the class's `forward` was written somewhere else."""
+    return getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__
+
+
 def is_undisturbed(module: nn.Module) -> bool:
-    """Whether calling the module would run its class's `forward` and nothing else."""
-    return not has_hooks(module) and "forward" not in module.__dict__
+    """Whether calling the module would run its class's own `forward` and nothing else."""
+    return not (has_hooks(module) or "forward" in module.__dict__ or is_patched(stock_type(module)))
 
 
-def _ordinary(*tensors: Tensor | None) -> bool:
-    return all(x is None or type(x) in (nn.Parameter, Tensor) for x in tensors)
+_ORDINARY = (nn.Parameter, Tensor, type(None))
+
+
+def _ordinary(weight: object, bias: object = None) -> bool:
+    return type(weight) in _ORDINARY and type(bias) in _ORDINARY
 
 
 class Linear(NamedTuple):
@@ -51,13 +60,16 @@ def is_linear(module: object) -> bool:
     return type(module) is nn.Linear or is_conv1d(module)
 
 
+def weights_of(module: nn.Module) -> Linear:
+    weight = member(module, "weight")
+    return Linear(weight if type(module) is nn.Linear else weight.t(), member(module, "bias"))
+
+
 def read_linear(module: Any) -> Linear | None:
     if not (is_linear(module) and is_undisturbed(module)):
         return None
-    weight, bias = module.weight, module.bias
-    if not _ordinary(weight, bias):
-        return None
-    return Linear(weight if type(module) is nn.Linear else weight.t(), bias)
+    plain = _ordinary(member(module, "weight"), member(module, "bias"))
+    return weights_of(module) if plain else None
 
 
 class Norm(NamedTuple):
@@ -79,7 +91,7 @@ def read_norm(module: Any) -> Norm | None:
     if not (is_norm(module) and is_undisturbed(module) and len(module.normalized_shape) == 1):
         return None
     rms = isinstance(module, nn.RMSNorm)
-    norm = Norm(module.weight, None if rms else module.bias, module.eps, rms)
+    norm = Norm(member(module, "weight"), None if rms else member(module, "bias"), module.eps, rms)
     return norm if _ordinary(norm.weight, norm.bias) else None
 
 
@@ -135,6 +147,8 @@ def why_not_plain(module: Any) -> str:
         return "has hooks"
     if isinstance(module, nn.Module) and "forward" in module.__dict__:
         return "has its forward replaced, as offloading does"
-    if isinstance(module, nn.Module) and not _ordinary(*module.parameters(recurse=False)):
+    if isinstance(module, nn.Module) and not all(map(_ordinary, module.parameters(recurse=False))):
         return "has a quantised or sharded weight"
+    if is_linear(module) and is_patched(type(module)):
+        return "has a patched class"
     return f"is a {qualified_name(type(module))}"

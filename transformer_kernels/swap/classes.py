@@ -1,4 +1,4 @@
-"""How a module is swapped: it takes a generated subclass of its own class, and nothing else changes."""
+"""How a module is swapped: its class becomes a generated subclass, and nothing else changes."""
 
 import functools
 from collections.abc import Callable
@@ -59,10 +59,22 @@ def subclass_in_disguise(base: type, members: dict[str, Any]) -> Any:
     return type(base)(base.__name__, (base,), {**names, "__doc__": base.__doc__, **members})
 
 
-def _wrap(rule: Rule, stock: Method) -> Method:
+def _chain(rule: Rule, inner: Method) -> Method:
+    return lambda module, *args, **kwargs: rule.run(module, inner, *args, **kwargs)
+
+
+def _swapped_method(cls: type, base: type, name: str, rules: tuple[Rule, ...]) -> Method:
+    stock = inner = getattr(base, name)
+    outer, *others = (rule for rule in rules if rule.method == name)
+    for rule in reversed(others):
+        inner = _chain(rule, inner)
+
     @functools.wraps(stock)  # Trainer and generate read the signature
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return rule.run(self, stock, *args, **kwargs)
+        # The class may have been patched since, or a wrapper may still hold this after `restore`.
+        if getattr(base, name) is not stock or not isinstance(self, cls):
+            return getattr(base, name)(self, *args, **kwargs)
+        return outer.run(self, inner, *args, **kwargs)
 
     return method
 
@@ -73,20 +85,22 @@ def rebuild(base: type, rules: tuple[Rule, ...]) -> Any:
 
 
 @functools.cache
-def swapped_class(base: type, rules: tuple[Rule, ...]) -> Any:
-    """The first rule is the outermost."""
-    if not rules:
-        return base
-
+def _generate(base: type, rules: tuple[Rule, ...], *stock_methods: Method) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         return (rebuild, (base, rules), self.__getstate__())
 
-    members: dict[str, Method] = {"__reduce_ex__": __reduce_ex__}
-    for rule in reversed(rules):
-        members[rule.method] = _wrap(rule, members.get(rule.method) or getattr(base, rule.method))
-    cls = subclass_in_disguise(base, members)
+    cls = subclass_in_disguise(base, {"__reduce_ex__": __reduce_ex__})
+    for name in {rule.method for rule in rules}:
+        setattr(cls, name, _swapped_method(cls, base, name, rules))
     _SWAPS[cls] = (base, rules)
     return cls
+
+
+def swapped_class(base: type, rules: tuple[Rule, ...]) -> Any:
+    """The first rule is the outermost."""
+    return (
+        _generate(base, rules, *(getattr(base, rule.method) for rule in rules)) if rules else base
+    )
 
 
 def unswapped_class(cls: type) -> Any:
@@ -104,13 +118,14 @@ def _alias_class(cls: type, names: tuple[str, ...]) -> Any:
     return subclass_in_disguise(cls, {"__slots__": names})
 
 
-def alias(module: nn.Module, stand_ins: dict[str, Any]) -> Any:
+def alias(module: Any, stand_ins: dict[str, Any]) -> Any:
     """A second handle on the module's state, through which some attributes read differently.
 
     A stock `forward` that runs on it calls the stand-ins. No other caller, and no other thread,
     sees them.
     """
-    handle = object.__new__(_alias_class(type(module), tuple(stand_ins)))
+    cls: Any = type(module)
+    handle = object.__new__(_alias_class(cls, tuple(stand_ins)))
     object.__setattr__(handle, "__dict__", module.__dict__)
     for name, stand_in in stand_ins.items():
         object.__setattr__(handle, name, stand_in)

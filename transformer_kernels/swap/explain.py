@@ -41,7 +41,7 @@ class Report:
 
 
 def explain(model: nn.Module) -> Report:
-    """A printable report. It reads the model as it is now, with any hooks or adapters added since."""
+    """A printable report. It reads the model as it is now, hooks and adapters included."""
     require_module(model)
     plan = make_plan(model, "auto")
     entries = []

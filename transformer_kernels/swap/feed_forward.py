@@ -47,18 +47,28 @@ class FeedForward(Block):
 
 def match(module: nn.Module, method: str, trace: Trace) -> FeedForward | None:
     ending, hidden = match_ending(trace.result)
-    dropout = gate = None
+    dropout: str | None = None
+    gate: str | None = None
     if isinstance(hidden, Drop):
-        hidden, dropout = hidden.input, hidden.path
+        dropout, hidden = hidden.path, hidden.input
     match hidden:
         case Activate(Project(Argument(index), first), path, name):
             pass
-        case (
-            Multiply(Activate(Project(other, gate), path, name), Project(Argument(index), first))
-            | Multiply(Project(Argument(index), first), Activate(Project(other, gate), path, name))
+        case Multiply(
+            Activate(Project(other, gate), path, name), Project(Argument(index), first)
+        ) | Multiply(
+            Project(Argument(index), first), Activate(Project(other, gate), path, name)
         ) if other == Argument(index):
             pass
         case _:
             return None
-    fields = common_fields(module, method, trace)
-    return FeedForward(*fields, index, ending, first, gate, path, name, dropout)
+    return FeedForward(
+        **common_fields(module, method, trace),
+        input=index,
+        ending=ending,
+        first=first,
+        gate=gate,
+        activation_path=path,
+        activation_name=name,
+        hidden_dropout=dropout,
+    )

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
+from ..backends.torch_private import member
 from . import children
 from .classes import Method, Rule, alias, stock_type
 
 
 def _project(child: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    layer = children.read_linear(child)
-    if layer is None or kwargs or len(args) != 1 or type(args[0]) is not Tensor:
+    if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
         return child.forward(*args, **kwargs)
-    return functional.linear(args[0], layer.weight, layer.bias)
+    return functional.linear(args[0], *children.weights_of(child))
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ class Projections(Rule):
             return stock(module, *args, **kwargs)
         stand_ins = {}
         for name in self.names:
-            child: Any = getattr(module, name, None)
-            if children.is_linear(child) and children.is_undisturbed(child) and child.weight.is_cpu:
+            child = member(module, name)
+            layer = children.read_linear(child)
+            if layer is not None and layer.weight.is_cpu:
                 stand_ins[name] = alias(child, {"forward": functools.partial(_project, child)})
         return stock(alias(module, stand_ins) if stand_ins else module, *args, **kwargs)
 

@@ -9,18 +9,18 @@ from ..backends.torch_private import child_names
 from ..functional.routing import backend
 from . import children, feed_forward, norm, projections, residual_norm
 from .block import Block
-from .classes import Rule, Unfit, stock_type
+from .classes import Method, Rule, Unfit, stock_type
 from .trace import trace
 
 # Hugging Face layers whose feed-forward spans two children join them in this method.
 _CHUNK_METHOD = "feed_forward_chunk"
 _WIDTH = 8
-_confirmed: dict[tuple[type, Block, tuple[type, ...]], bool] = {}
+_confirmed: dict[tuple[Method, Block, tuple[type, ...]], bool] = {}
 
 
 def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
     """A stock copy in eval mode, with no hooks, in which every layer is _WIDTH wide."""
-    small = object.__new__(stock_type(module))
+    small: nn.Module = object.__new__(stock_type(module))
     nn.Module.__init__(small)
     sizes = {"normalized_shape": (_WIDTH,), "nf": _WIDTH}
     vars(small).update({**vars(module), **vars(small), **sizes, "training": False})
@@ -52,7 +52,7 @@ def _block_rule(module: nn.Module, method: str) -> Block:
     if rule is None or not traced.leaves <= set(rule.covers()):
         raise Unfit("it is not a feed-forward or residual-norm block")
     kinds = tuple(stock_type(children.find(module, path)) for path in rule.covers())
-    key = (stock_type(module), rule, kinds)
+    key = (getattr(stock_type(module), method), rule, kinds)
     if key not in _confirmed:
         _confirmed[key] = _agrees_with_stock(rule, module)
     if not _confirmed[key]:
@@ -64,7 +64,7 @@ def rules_for(module: nn.Module) -> tuple[list[Rule], str | None]:
     """The module's rules, and why it is not fused as a whole if it has projections and is not."""
     if "forward" in vars(module):
         return [], f"it {children.why_not_plain(module)}"
-    if children.is_norm(module):
+    if children.is_norm(module) and not children.is_patched(stock_type(module)):
         return [norm.Norm()], None
     rules: list[Rule] = []
     reason = None

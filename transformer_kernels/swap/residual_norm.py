@@ -22,4 +22,4 @@ def match(module: nn.Module, method: str, trace: Trace) -> ResidualNorm | None:
     ending, source = match_ending(trace.result)
     if ending.norm is None or not isinstance(source, Argument):
         return None
-    return ResidualNorm(*common_fields(module, method, trace), source.index, ending)
+    return ResidualNorm(**common_fields(module, method, trace), input=source.index, ending=ending)

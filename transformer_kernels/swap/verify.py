@@ -83,7 +83,9 @@ def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
 def _as_input(value: Any, dtype: torch.dtype | None) -> Any:
     """A fresh copy for each run, since a model may change its inputs, as it does a cache."""
     if isinstance(value, Tensor):
-        return value.detach().to(dtype if dtype and value.is_floating_point() else value.dtype, copy=True)
+        return value.detach().to(
+            dtype if dtype and value.is_floating_point() else value.dtype, copy=True
+        )
     if type(value) in (tuple, list):
         return type(value)(_as_input(item, dtype) for item in value)
     if type(value) is dict:

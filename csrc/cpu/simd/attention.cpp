@@ -7,6 +7,7 @@ namespace tk::cpu::TK_ISA {
 namespace {
 
 constexpr int64_t kPanelsPerTask = 8;
+constexpr int64_t kShort = 256;  // keys in a sequence, on average
 
 // The running softmax of one panel of queries.
 struct Softmax {
@@ -58,7 +59,7 @@ void normalise(const Softmax& state) {
   }
 }
 
-void attend(const AttentionArgs& args, const Head& head, Span queries) {
+void attend(const AttentionArgs& args, const Head& head, Span queries, Prefetcher& ahead) {
   const bool paired = uses_pairs(args.query.dtype);
   const Matrix query = head.of_queries(args.query), key = head.of_keys(args.key);
   const Matrix value = head.of_keys(args.value);
@@ -94,12 +95,13 @@ void attend(const AttentionArgs& args, const Head& head, Span queries) {
       if (seen.count == 0 || !head.read_mask(state.queries, seen, mask_room)) continue;
       const int64_t offset = seen.first - block.first;
       const Tile scores = score_room.shaped(seen.count, state.queries.count);
-      multiply_words(keys.slice_rows(offset, seen.count), state.query, scores, Into::Replace);
+      multiply_words(keys.slice_rows(offset, seen.count), state.query, scores, Into::Replace,
+                     ahead);
       head.finish_scores(scores, state.queries, seen, mask_room);
       fold_block(scores, state, head.exponent_scale);
       head.dropout.apply_to_transposed(scores, state.queries.first, seen.first);
       multiply_words(values.slice_depth(offset, seen.count).as_left(), as_panel(scores, paired),
-                     state.out, state.started ? Into::Add : Into::Replace);
+                     state.out, state.started ? Into::Add : Into::Replace, ahead);
       state.started = true;
     }
   }
@@ -119,13 +121,28 @@ void attention(const AttentionArgs& args) {
   const int64_t longest = args.longest_query;
   const Partition groups =
       balanced(longest, kPanelCols, ceil_div(longest, kPanelsPerTask * kPanelCols), planes);
-  parallel(planes * groups.parts(), [&](int64_t task) {
+  // Short sequences have little arithmetic to hide their strided reads behind. A task then takes
+  // several heads, and fetches each while it works on the one before.
+  const bool is_short =
+      groups.parts() == 1 && args.key.rows * args.key.batches <= kShort * sequence_count(args);
+  const Partition runs(planes, 1, is_short ? 4 * thread_count() : planes);
+  parallel(runs.parts() * groups.parts(), [&](int64_t task) {
     // Last queries first: under a causal mask they are the longest tasks.
-    const int64_t plane = task / groups.parts();
     const Span group = groups[groups.parts() - 1 - task % groups.parts()];
-    const Head head(args, plane / heads, plane % heads);
-    const int64_t count = least(group.count, head.query_count() - group.first);
-    if (count > 0) attend(args, head, {group.first, count});
+    const Span run = runs[task / groups.parts()];
+    for (int64_t plane = run.first; plane < run.end(); ++plane) {
+      const Head head(args, plane / heads, plane % heads);
+      Prefetcher ahead;
+      if (is_short) ahead.add(head.of_queries(args.out));
+      if (plane + 1 < run.end()) {
+        const Head next(args, (plane + 1) / heads, (plane + 1) % heads);
+        ahead.add(next.of_queries(args.query));
+        ahead.add(next.of_keys(args.key));
+        ahead.add(next.of_keys(args.value));
+      }
+      const int64_t count = least(group.count, head.query_count() - group.first);
+      if (count > 0) attend(args, head, {group.first, count}, ahead);
+    }
   });
 }
 

@@ -17,8 +17,8 @@ TK_INLINE Vec polynomial(Vec x, const float (&lowest_first)[N]) {
 
 TK_INLINE Vec exp2(Vec x) {
   // A minimax fit of 2^f on [0, 1), exact at 0. Relative error 8e-8.
-  constexpr float kFit[] = {1,             0.693151312f,  0.240164449f,
-                            0.0557999155f, 0.0090170269f, 0.00186713169f};
+  constexpr float kFit[] = {
+      1, 0.693151312f, 0.240164449f, 0.0557999155f, 0.0090170269f, 0.00186713169f};
   return scale_by_floor(polynomial(fraction(x), kFit), x);
 }
 
@@ -27,9 +27,15 @@ TK_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2e)); }
 // (1 + erf(x / sqrt 2)) / 2.
 TK_INLINE Vec normal_cdf(Vec x) {
   // A minimax fit of log2 of the tail beyond |x|. It moves GELU by at most 4e-8.
-  constexpr float kFit[] = {-1,           -1.15110803f,    -0.459175817f,
-                            -0.0526150702f, 0.00726029293f,  -0.000303772894f,
-                            -0.000111457399f, 2.26337671e-05f, -1.3636155e-06f};
+  constexpr float kFit[] = {-1,
+                            -1.15110803f,
+                            -0.459175817f,
+                            -0.0526150702f,
+                            0.00726029293f,
+                            -0.000303772894f,
+                            -0.000111457399f,
+                            2.26337671e-05f,
+                            -1.3636155e-06f};
   const Vec tail = exp2(polynomial(abs(x), kFit));
   return x > 0 ? 1.0f - tail : tail;
 }

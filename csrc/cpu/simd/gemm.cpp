@@ -7,39 +7,7 @@ namespace {
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 // Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
 constexpr int64_t kSumSteps = 256;
-constexpr int64_t kLineBytes = 64;
 constexpr int64_t kStepsPerFetch = 16;
-
-// Walks over the cache lines of a matrix, a few at a time.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  explicit Prefetcher(Matrix m) {
-    if (!m.rows_are_dense()) m = m.transposed();
-    if (!m.rows_are_dense() || m.rows <= 0 || m.cols <= 0) return;
-    run_ = m.data;
-    run_bytes_ = m.cols * m.col_stride;
-    stride_ = m.row_stride;
-    runs_left_ = m.rows;
-  }
-
-  TK_INLINE void advance() {
-    if (runs_left_ == 0) return;
-    const int64_t end = least(offset_ + 8 * kLineBytes, run_bytes_ + kLineBytes - 1);
-    for (; offset_ < end; offset_ += kLineBytes) {
-      __builtin_prefetch(run_ + least(offset_, run_bytes_ - 1), 0, 2);
-    }
-    if (offset_ >= run_bytes_ + kLineBytes - 1) {
-      offset_ = 0;
-      run_ += stride_;
-      --runs_left_;
-    }
-  }
-
- private:
-  const char* run_ = nullptr;
-  int64_t offset_ = 0, run_bytes_ = 0, stride_ = 0, runs_left_ = 0;
-};
 
 template <bool Paired, int Rows, int Vectors>
 void multiply_strip(const Matrix& left, const Tile& panel, const Tile& out, Into into,
@@ -89,21 +57,6 @@ Strip strip_for(int64_t rows, int64_t vectors, std::integer_sequence<int, I...>)
   return kAll[(rows - 1) * kMaxVectors + vectors - 1];
 }
 
-void multiply_block(const Matrix& left, const Panel& panel, const Tile& out, Into into,
-                    Prefetcher ahead) {
-  constexpr auto kShapes = std::make_integer_sequence<int, kStripRows * kMaxVectors>{};
-  constexpr int64_t kCols = kMaxVectors * kLanes;
-  for (int64_t r = 0; r < out.rows; r += kStripRows) {
-    for (int64_t c = 0; c < out.cols; c += kCols) {
-      const Tile part = out.slice_rows(r, kStripRows).slice_cols(c, kCols);
-      const int64_t vectors = ceil_div(part.cols, kLanes);
-      const Strip strip = panel.paired ? strip_for<kHasPairDot>(part.rows, vectors, kShapes)
-                                       : strip_for<false>(part.rows, vectors, kShapes);
-      strip(left.slice_rows(r, kStripRows), panel.steps.slice_cols(c, kCols), part, into, ahead);
-    }
-  }
-}
-
 // Whether neighbours in a row already lie in memory as the words that the product takes.
 bool rows_are_words(const Matrix& m, bool paired) {
   if (!m.rows_are_dense()) return false;
@@ -148,12 +101,22 @@ Matrix as_words(const Matrix& left, bool paired, const Tile& room) {
   return tile.matrix();
 }
 
-void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into) {
-  multiply_block(left, panel, out, into, {});
+void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into,
+                    Prefetcher& ahead) {
+  constexpr auto kShapes = std::make_integer_sequence<int, kStripRows * kMaxVectors>{};
+  constexpr int64_t kCols = kMaxVectors * kLanes;
+  for (int64_t r = 0; r < out.rows; r += kStripRows) {
+    for (int64_t c = 0; c < out.cols; c += kCols) {
+      const Tile part = out.slice_rows(r, kStripRows).slice_cols(c, kCols);
+      const int64_t vectors = ceil_div(part.cols, kLanes);
+      const Strip strip = panel.paired ? strip_for<kHasPairDot>(part.rows, vectors, kShapes)
+                                       : strip_for<false>(part.rows, vectors, kShapes);
+      strip(left.slice_rows(r, kStripRows), panel.steps.slice_cols(c, kCols), part, into, ahead);
+    }
+  }
 }
 
 void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into) {
-  if (left.cols == 0) return multiply_words(left, panel, out, into);
   // Blocks follow the dense direction, so that each cache line is fetched once.
   const int64_t rows = left.rows_are_dense() ? kStripRows : 16 * kStripRows;
   const int64_t depth = left.rows_are_dense() ? left.cols : 128 << panel.paired;
@@ -165,8 +128,10 @@ void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into
       const Matrix next = r + rows < left.rows
                               ? band.slice_rows(r + rows, rows)
                               : left.slice_cols(d + band.cols, depth).slice_rows(0, rows);
-      multiply_block(as_words(band.slice_rows(r, rows), panel.paired, room),
-                     panel.slice_depth(d, depth), out.slice_rows(r, rows), into, Prefetcher(next));
+      Prefetcher ahead;
+      ahead.add(next);
+      multiply_words(as_words(band.slice_rows(r, rows), panel.paired, room),
+                     panel.slice_depth(d, depth), out.slice_rows(r, rows), into, ahead);
     }
   }
 }

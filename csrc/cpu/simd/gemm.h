@@ -5,6 +5,7 @@
 // layout of a panel, so it can feed the next product as it is.
 #pragma once
 
+#include "prefetch.h"
 #include "tile.h"
 
 namespace tk::cpu::TK_ISA {
@@ -36,10 +37,12 @@ Panel as_panel(const Tile& tile, bool paired);
 enum class Into { Replace, Add };
 
 // For a left operand that is in cache and already has one 32-bit word per step.
-void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into);
+void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into,
+                    Prefetcher& ahead);
 // Returns `left` as such words: in place if it can be, or else converted into `room`.
 Matrix as_words(const Matrix& left, bool paired, const Tile& room);
-// For any left operand. It is fetched from memory one block ahead of the arithmetic.
+// For any left operand that has some depth. It is fetched from memory one block ahead of the
+// arithmetic.
 void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into);
 
 }  // namespace tk::cpu::TK_ISA

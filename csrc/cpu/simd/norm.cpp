@@ -12,11 +12,11 @@ constexpr int64_t kElementsPerTask = 1 << 14;  // below this, waking a thread co
 
 // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
 template <class E>
-void add_and_round(const Tile row, const Tile addend) {
-  for (int64_t c = 0; c < row.cols; c += kLanes) {
+void add_and_round(const float* a, const float* b, const Tile sum) {
+  for (int64_t c = 0; c < sum.cols; c += kLanes) {
     char rounded[sizeof(Vec)];
-    E::store(rounded, load(row.data + c) + load(addend.data + c));
-    store(row.data + c, E::load(rounded));
+    E::store(rounded, load(a + c) + load(b + c));
+    store(sum.data + c, E::load(rounded));
   }
 }
 
@@ -24,26 +24,31 @@ void norm_rows(const NormArgs& args, Span rows) {
   const int64_t width = args.input.cols;
   const Dropout dropout(args.dropout, args.seed);
   Scratch scratch;
-  const Tile weight = read_weight(scratch, args.weight, width);
-  const Tile bias = Tile::allocate(scratch, 1, width), row = Tile::allocate(scratch, 1, width);
-  const Tile residual = Tile::allocate(scratch, 1, width);
-  read(args.bias, bias);
+  const float* weight = read_weight(scratch, args.weight, width).data;
+  const float* bias = RowBuffer(scratch, args.bias, width).read(0).data;
+  const RowBuffer input(scratch, args.input, width, !dropout);
+  const RowBuffer residual(scratch, args.residual, width);
+  const RowBuffer sum(scratch, args.sum, width), out(scratch, args.out, width);
 
   for (int64_t r = rows.first; r < rows.end(); ++r) {
-    read(args.input.slice_rows(r, 1), row);
+    Tile row = input.read(r);
     dropout.apply_to_rows(row, r);
-    if (args.residual || dropout) {
-      read(args.residual.slice_rows(r, 1), residual);
-      with_float_element(args.sum.dtype,
-                         [&](auto element) { add_and_round<decltype(element)>(row, residual); });
+    if (args.residual || args.sum || dropout) {
+      with_float_element(args.sum.dtype, [&](auto element) {
+        add_and_round<decltype(element)>(row.data, residual.read(r).data, sum.target(r));
+      });
+      sum.commit(r);
+      row = sum.target(r);
     }
-    write(row, args.sum.slice_rows(r, 1));
     const Moments m = moments(row.data, width, args.eps, args.rms);
+    float* target = out.target(r).data;
+    const Upcoming upcoming[] = {{args.input, r + 1}, {args.residual, r + 1}, {args.out, r + 1}};
     for (int64_t c = 0; c < width; c += kLanes) {
+      TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
       const Vec normal = (load(row.data + c) - m.mean) * m.inverse_deviation;
-      store(row.data + c, fma(normal, load(weight.data + c), load(bias.data + c)));
+      store(target + c, fma(normal, load(weight + c), load(bias + c)));
     }
-    write(row, args.out.slice_rows(r, 1));
+    out.commit(r);
   }
 }
 

@@ -1,9 +1,49 @@
-// Row statistics, shared by the norm's forward and backward passes.
+// Rows and their statistics, shared by the norm's forward and backward passes.
 #pragma once
 
 #include "partition.h"
 
 namespace tk::cpu::TK_ISA {
+
+// A matrix's rows as float32, one at a time: where they lie if they already are, or else in a
+// buffer.
+class RowBuffer {
+ public:
+  TK_INLINE RowBuffer(Scratch& scratch, const Matrix& m, int64_t width, bool may_alias = true)
+      : m_(m),
+        in_place_(may_alias && m && m.dtype == DType::Float32 && m.rows_are_dense() &&
+                  width % kLanes == 0 && reinterpret_cast<uintptr_t>(m.data) % 4 == 0),
+        buffer_(Tile::allocate(scratch, 1, width)) {}
+
+  TK_INLINE Tile target(int64_t row) const {
+    return {in_place_ ? reinterpret_cast<float*>(m_.at(row, 0)) : buffer_.data, 1, buffer_.cols,
+            buffer_.pitch};
+  }
+  TK_INLINE Tile read(int64_t row) const {
+    if (!in_place_) TK_ISA::read(m_.slice_rows(row, 1), buffer_);
+    return target(row);
+  }
+  // Call it once the row's target is filled.
+  TK_INLINE void commit(int64_t row) const {
+    if (!in_place_) write(buffer_, m_.slice_rows(row, 1));
+  }
+
+ private:
+  Matrix m_;
+  bool in_place_;
+  Tile buffer_;
+};
+
+// A row to fetch from memory while another is worked on in L1.
+struct Upcoming {
+  const char* first;
+  int64_t stride;
+
+  TK_INLINE Upcoming(const Matrix& m, int64_t row)
+      : first(m ? m.at(least(row, m.rows - 1), 0) : reinterpret_cast<const char*>(this)),
+        stride(m ? m.col_stride : 0) {}
+  TK_INLINE void fetch(int64_t col) const { __builtin_prefetch(first + col * stride); }
+};
 
 // Adds up term(c) over a row's vectors. Sums are nested, which hides their latency and keeps their
 // error small at any width.
@@ -29,7 +69,8 @@ struct Moments {
 
 // The variance is taken about the mean: E[x^2] - E[x]^2 cancels when the mean is large.
 TK_INLINE Moments moments(const float* row, int64_t width, float eps, bool rms) {
-  const float mean = rms ? 0 : sum_over_row(width, [&](int64_t c) { return load(row + c); }) / width;
+  const float mean =
+      rms ? 0 : sum_over_row(width, [&](int64_t c) { return load(row + c); }) / width;
   const float squares = sum_over_row(width, [&](int64_t c) {
     const Vec centred = load(row + c) - mean;
     return centred * centred;

@@ -117,7 +117,8 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
     // The columns that see this key.
     const int64_t key = keys.first + r;
     const int32_t first = least(most(key - high_ - queries.first, 0), scores.cols);
-    const int32_t end = is_real(key) ? least(most(key - low_ + 1 - queries.first, 0), scores.cols) : 0;
+    const int32_t end =
+        is_real(key) ? least(most(key - low_ + 1 - queries.first, 0), scores.cols) : 0;
     if (first == 0 && end == scores.cols) continue;
     for (int32_t c = 0; c < scores.cols; c += kLanes) {
       const Vec after_first = lane_numbers() + c >= first ? load(scores.row(r) + c) : hidden;

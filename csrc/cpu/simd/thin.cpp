@@ -27,7 +27,7 @@ void dot_rows(const Tile input, const Matrix weight, const Tile out) {
     Vec sums[kRows][Tokens] = {};
     const auto step = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
       TK_UNROLL for (int r = 0; r < kRows; ++r) {
-        __builtin_prefetch(rows[r] + c * E::kSize + ahead, 0, 2);
+        __builtin_prefetch(rows[r] + c * E::kSize + ahead);
         const Vec w = load_part<E>(rows[r] + c * E::kSize, count);
         TK_UNROLL for (int t = 0; t < Tokens; ++t) {
           sums[r][t] = fma(w, load(input.row(t) + c), sums[r][t]);
@@ -66,7 +66,7 @@ void add_rows(const Tile input, const Matrix weight, const Tile out) {
       const char* at = weight.data + first * weight.row_stride + c * E::kSize;
       TK_UNROLL for (int r = 0; r < kRows; ++r, at += weight.row_stride) {
         if (r >= rows) break;
-        __builtin_prefetch(at + ahead, 0, 2);
+        __builtin_prefetch(at + ahead);
         const Vec w = load_part<E>(at, cols);
         TK_UNROLL for (int t = 0; t < Tokens; ++t) sums[t] = fma(w, x[r][t], sums[t]);
       }

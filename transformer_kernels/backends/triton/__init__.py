@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its launcher. Tile sizes come from tiles.json, never from a search."""
+"""Triton kernels, each beside its launcher. Tile sizes come from tiles.json."""

@@ -40,7 +40,9 @@ def _fold_block(
     if dropout is not None:
         weights = tl.where(keep_mask(dropout, plane, rows, first_col, seen.shape[0]), weights, 0.0)
 
-    v = load(value, at.batch, key_head, tokens, value_dims, seen[:, None] & (value_dims < VALUE_DIM))
+    v = load(
+        value, at.batch, key_head, tokens, value_dims, seen[:, None] & (value_dims < VALUE_DIM)
+    )
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision=PRECISION)
     return acc, new_max, row_sum
 

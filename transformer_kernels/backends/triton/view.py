@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class View(NamedTuple):
-    """A `[batch, head]` grid of matrices. An absent operand is None, which is known when compiling."""
+    """A `[batch, head]` grid of matrices. An absent operand is None, a compile-time fact."""
 
     data: Tensor
     batch_stride: int
@@ -39,7 +39,9 @@ def dot_precision(x: Tensor) -> str:
 @triton.jit
 def pointers(view, batch, head, rows, cols):
     """`rows` and `cols` broadcast to the block's shape. All offsets are 64-bit."""
-    start = tl.cast(batch, tl.int64) * view.batch_stride + tl.cast(head, tl.int64) * view.head_stride
+    start = (
+        tl.cast(batch, tl.int64) * view.batch_stride + tl.cast(head, tl.int64) * view.head_stride
+    )
     offsets = rows.to(tl.int64) * view.row_stride + cols.to(tl.int64) * view.col_stride
     return view.data + start + offsets
 

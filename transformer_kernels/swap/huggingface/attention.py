@@ -6,9 +6,13 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers import masking_utils as stock_masks
 
 from ... import functional
@@ -128,12 +132,15 @@ def extend(plan: Plan, model: nn.Module) -> None:
         reason = why_unfit(module.config)
         if not reason and not type(module).__module__.startswith("transformers.models."):
             reason = "its code is not the transformers library's own"
+        if len({private.implementation(config) for config in _configs(module).values()}) > 1:
+            reason = reason or "its layers are set to different kinds of attention"
         if reason:
             plan.reasons[module].append(f"attention: {reason}")
             continue
         plan.rules[module].append(Attention())
-        if private.implementation(module.config) in OURS:
-            to_switch.append(module)
+        # EncoderDecoderModel leaves a model and its layers with two copies of one config.
+        held = _configs(module).items()
+        to_switch += [m for m, config in held if private.implementation(config) in OURS]
     if not to_switch:
         return
     # Models built from one config share it. One deepcopy keeps the links between the copies.
@@ -147,7 +154,7 @@ def extend(plan: Plan, model: nn.Module) -> None:
 
 def _wraps_another(model: PreTrainedModel) -> bool:
     """Whether the model is a head on another, which holds the attention layers."""
-    return any(isinstance(m, PreTrainedModel) and m.config is model.config for m in model.children())
+    return any(isinstance(child, PreTrainedModel) for child in model.children())
 
 
 def restore(model: nn.Module) -> None:

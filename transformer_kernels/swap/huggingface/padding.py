@@ -48,7 +48,9 @@ def _why_padding_matters(root: nn.Module) -> str | None:
         cls = stock_type(module)
         if private.has_foreign_hooks(module) or "forward" in vars(module):
             return f"{path} has hooks"
-        known = cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
+        known = (
+            cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
+        )
         if not known or isinstance(module, nn.MultiheadAttention):
             return f"{path} is a {qualified_name(cls)}"
         if getattr(module, "chunk_size_feed_forward", 0):
@@ -120,7 +122,9 @@ class PackedEncoder(Rule):
 
         if _can_wait_for(mask) and not private.captured_outputs():
             on_host = real.cpu()
-            if self._may_pack(module, head, on_host) and _is_padding_alone(mask, real, module.config):
+            if self._may_pack(module, head, on_host) and _is_padding_alone(
+                mask, real, module.config
+            ):
                 return _run_packed(module, stock, args[0], on_host, kwargs)
         outputs = stock(module, *args, **kwargs)
         if self.always:
@@ -135,7 +139,9 @@ class PackedEncoder(Rule):
             return False
         if self.always:
             return _why_padding_matters(encoder) is None
-        return head is not None and bool(real[:, 0].all()) and FirstTokenHead().obstacle(head) is None
+        return (
+            head is not None and bool(real[:, 0].all()) and FirstTokenHead().obstacle(head) is None
+        )
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,7 @@ class FirstTokenHead(Rule):
 
 @functools.cache
 def _survives_packing(cls: Any) -> bool:
-    """Compares a tiny model of this class with and without its padding, in case its code changed."""
+    """Compares a tiny model of this class with and without padding, in case its code changed."""
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
     config = cls.config_class(**sizes, num_hidden_layers=2, initializer_range=0.5)
     with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad(), backend("auto"):
@@ -196,7 +202,9 @@ def _why_unfit(encoder: Any, plan: Plan, body: nn.Module) -> str | None:
 def _first_token_head(body: nn.Module, plan: Plan) -> nn.Module | None:
     for module in plan.rules:
         cls = stock_type(module)
-        is_head = cls.__module__ == type(body).__module__ and cls.__name__.endswith(_FIRST_TOKEN_HEADS)
+        is_head = cls.__module__ == type(body).__module__ and cls.__name__.endswith(
+            _FIRST_TOKEN_HEADS
+        )
         if is_head and module.base_model is body and _survives_packing(cls):
             return module
     return None

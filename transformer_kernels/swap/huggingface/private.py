@@ -23,7 +23,7 @@ def captured_outputs() -> dict[str, Any]:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """Hooks other than those that collect outputs, which stay installed once they have been used."""
+    """Hooks other than those that collect outputs, which stay installed once used."""
     return has_hooks_besides_forward(module) or any(
         getattr(hook, "__module__", None) != output_capturing.__name__
         for hook in forward_hooks(module)

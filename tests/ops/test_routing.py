@@ -1,0 +1,170 @@
+"""Which route a call takes, and that all routes give one answer."""
+
+import functools
+import importlib
+import json
+import threading
+import warnings
+
+import pytest
+import torch
+
+import transformer_kernels as tk
+from transformer_kernels.backends import extension, ops
+from transformer_kernels.functional import self_check
+
+from ..support import baselines
+from ..support.backends import BACKENDS
+from ..support.models import Kernels
+from ..support.servers import ROOT
+from .test_attention import heads, lengths_mask
+from .test_packed_attention import packed
+
+
+def kernels_of(function):
+    with Kernels() as kernels:
+        function()
+    return list(kernels.calls)
+
+
+def test_modes_nest_and_end():
+    norm = functools.partial(tk.functional.layer_norm, torch.randn(4, 8), (8,))
+    with tk.backend("reference"):
+        with tk.backend("native"):
+            assert kernels_of(norm) == ["add_norm_forward"]
+        assert kernels_of(norm) == []
+    assert kernels_of(norm) == ["add_norm_forward"]
+    with pytest.raises(ValueError, match="mode"), tk.backend("fast"):
+        pass
+
+
+def test_blocks_in_two_threads_may_end_in_any_order():
+    first = tk.backend("reference")
+    thread = threading.Thread(target=first.__enter__)
+    thread.start()
+    thread.join()
+    with tk.backend("reference"):
+        first.__exit__(None, None, None)
+    assert kernels_of(lambda: tk.functional.layer_norm(torch.randn(4, 8), (8,)))
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [
+        (torch.ones(1, 1, 8, 8).double(), "not torch.float64"),
+        (torch.ones(1, 1, 8, 8, device="meta"), "not on meta"),
+        (torch.ones(1, 1, 8, 257), "head sizes 1 to 256"),
+    ],
+    ids=["dtype", "device", "head size"],
+)
+def test_native_says_why_it_cannot_run_and_auto_still_does(x, reason):
+    assert tk.functional.attention(x, x, x).shape == x.shape
+    with tk.backend("native"), pytest.raises(RuntimeError, match=reason):
+        tk.functional.attention(x, x, x)
+
+
+OPTIONS = [
+    {},
+    {"is_causal": True},
+    {"is_causal": True, "align": "bottom_right"},
+    {"window": (2, 1), "key_mask": lengths_mask([9, 3], 9)},
+    {"bias": torch.randn(2, 6, 9).double(), "attn_mask": torch.rand(6, 9) < 0.5, "scale": 0.4},
+]
+
+
+@pytest.mark.parametrize("mode", ["auto", "reference"])
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: ",".join(options))
+def test_attention_without_a_kernel(mode, options):
+    tensors = heads(torch.float64, 6, 9, batch=2, key_count=1)
+    with tk.backend(mode):
+        out = tk.functional.attention(**tensors, **options)
+    torch.testing.assert_close(out, baselines.attention(**tensors, **options, enable_gqa=True))
+
+
+@pytest.mark.parametrize("mode", ["auto", "reference"])
+def test_packed_attention_without_a_kernel(mode):
+    arguments = packed(torch.float64, [3, 0, 5], [4, 2, 0]) | {"is_causal": True}
+    with tk.backend(mode):
+        out = tk.functional.packed_attention(**arguments)
+    torch.testing.assert_close(out, baselines.packed_attention(**arguments))
+
+
+@pytest.mark.parametrize("mode", ["auto", "native", "reference"])
+def test_autocast_gives_torchs_dtypes(device, mode):
+    x, w = torch.randn(1, 2, 20, 16, device=device), torch.randn(16, 16, device=device)
+    calls = {
+        "attention": (x, x, x.bfloat16()),
+        "feed_forward": (x, w, w[0], w, None),
+        "layer_norm": (x.bfloat16(), (16,), w[0], w[1]),
+        "rms_norm": (x.bfloat16(), (16,), w[0].bfloat16()),
+        "add_norm": (x.bfloat16(), x, w[0]),
+    }
+    with torch.autocast(device, torch.bfloat16), tk.backend(mode):
+        for name, args in calls.items():
+            assert (
+                getattr(tk.functional, name)(*args).dtype == getattr(baselines, name)(*args).dtype
+            )
+
+
+def test_each_instruction_set_is_its_own_code():
+    widths = set()
+    for isa in extension.CPU_ISAS:
+        with BACKENDS[isa].active():
+            widths.add(ops.burn_cpu(True, 1))
+    assert len(widths) == len(extension.CPU_ISAS)
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "runs"),
+    [
+        ("8.0", 86, True),
+        ("8.6", 80, False),
+        ("8.0", 90, False),
+        ("9.0+PTX", 120, True),
+        ("9.0a", 100, False),
+    ],
+)
+def test_which_cards_a_build_serves(monkeypatch, built, card, runs):
+    monkeypatch.setattr(extension, "CUDA_ARCHITECTURES", (built,))
+    assert extension.has_cuda_code_for(card) == runs
+
+
+def test_only_cards_with_a_passing_report_skip_the_self_check():
+    reports = {path.stem: path for path in ROOT.glob("benchmarks/results/gpu-check/sm_*[0-9].json")}
+    passing = {
+        int(name[3:]) for name, path in reports.items() if json.loads(path.read_text())["correct"]
+    }
+    assert passing >= self_check.CHECKED_ARCHITECTURES
+
+
+BF16 = torch.bfloat16
+TRIALS = {
+    "attention": (BF16, 32, 16, torch.float32, True, True, True),
+    "packed_attention": (BF16, 16, 16, True),
+    "norm": (BF16, torch.float32, torch.float32, 767, False, True),
+    "feed_forward": (BF16, "silu", True, True),
+}
+
+
+def trial_of(op):
+    return importlib.import_module(f"transformer_kernels.functional.{op}")._trial
+
+
+@pytest.mark.parametrize("op", TRIALS)
+def test_self_check_passes_a_sound_kernel(device, op):
+    state = torch.get_rng_state()
+    with warnings.catch_warnings(), torch.inference_mode():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert self_check.verdict(trial_of(op), torch.device(device), TRIALS[op])
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x * 1.1, lambda x: x * torch.nan, lambda x: x[99]])
+def test_self_check_warns_once_about_a_broken_kernel(fault):
+    def trial(samples):
+        x = samples.normal(torch.float32, 4)
+        return [fault(x)], [x]
+
+    with pytest.warns(RuntimeWarning, match="failed its check") as caught:
+        assert not any(self_check.verdict(trial, torch.device("cpu"), ()) for _ in range(2))
+    assert len(caught) == 1

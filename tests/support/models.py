@@ -1,0 +1,61 @@
+"""Tiny Hugging Face models, batches for them, and a record of which kernels ran."""
+
+import copy
+from collections import Counter
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import transformer_kernels as tk
+
+VOCABULARY = 50
+
+
+def tiny(name, device="cpu", attention="sdpa", **settings):
+    """Weights are large enough for a fault to move the outputs."""
+    cls = getattr(transformers, name)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    sizes |= {"intermediate_size": 48, "vocab_size": VOCABULARY, "initializer_range": 0.2}
+    model = cls(cls.config_class(**{**sizes, **settings}, attn_implementation=attention))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model.to(device).eval()
+
+
+def pair(name, device="cpu", attention="sdpa", options=None, **settings):
+    """A stock model and an accelerated copy."""
+    stock = tiny(name, device, attention, **settings)
+    return stock, tk.accelerate(copy.deepcopy(stock), **(options or {}))
+
+
+def batch(device="cpu", padding="right", lengths=(21, 5, 1, 12)):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = {"right": mask, "left": mask.flip(1), "none": mask | True}[padding]
+    ids = torch.randint(3, VOCABULARY, mask.shape).masked_fill(~mask, 1)
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def assert_same(ours, stock, **options):
+    torch.testing.assert_close(ours, stock, **{"rtol": 1e-4, "atol": 2e-5, **options})
+
+
+class Kernels(TorchDispatchMode):
+    """Counts our ops by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "transformer_kernels":
+            self.calls[op.__name__.removesuffix(".default")] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def run(model, inputs, **keywords):
+    """The outputs, and the kernels that ran. Nothing may fall back without an error."""
+    with torch.no_grad(), tk.backend("native"), Kernels() as kernels:
+        return model(**inputs, **keywords), kernels.calls

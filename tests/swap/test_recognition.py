@@ -1,0 +1,132 @@
+"""Blocks are recognised by what their code does. Code that a trace could misread is left alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import transformer_kernels as tk
+from transformer_kernels.swap import children
+
+from ..support.models import Kernels, assert_same
+
+USE_RELU = False
+
+
+def block(forward):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.gate, self.down = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 8)
+            self.same, self.act, self.drop = nn.Linear(8, 8), nn.SiLU(), nn.Dropout(1.0)
+            self.norm, self.rms, self.factor = nn.LayerNorm(8), nn.RMSNorm(8), 0.5
+
+    Block.forward = forward
+    return Block()
+
+
+def fused_kernels(module, *args, **kwargs):
+    fast = tk.accelerate(copy.deepcopy(module))
+    with torch.no_grad():
+        with Kernels() as kernels, tk.backend("native"):
+            out = fast(*args, **kwargs)
+        assert_same(out, module(*args, **kwargs))
+    return kernels.calls
+
+
+FEED_FORWARDS = {
+    "plain": lambda m, x: m.down(m.act(m.up(x))),
+    "function": lambda m, x: m.down(F.gelu(m.up(x), approximate="tanh")),
+    "relu": lambda m, x: m.down(torch.relu(m.up(x))),
+    "gated": lambda m, x: m.down(m.act(m.gate(x)) * m.up(x)),
+    "gate last": lambda m, x: m.down(m.up(x) * m.act(m.gate(x))),
+    "hidden dropout": lambda m, x: m.down(m.drop(m.act(m.up(x)))),
+    "output dropout": lambda m, x: m.drop(m.down(m.act(m.up(x)))),
+    "post-norm": lambda m, x: m.norm(x + m.drop(m.down(m.act(m.up(x))))),
+    "post-RMS": lambda m, x: m.rms(m.down(m.act(m.up(x))) + x),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", FEED_FORWARDS)
+def test_feed_forwards_are_fused_with_their_dropout_in_place(kind, training):
+    """A rate of 1 makes dropout exact, so its position shows."""
+    module = block(FEED_FORWARDS[kind]).train(training)
+    assert fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"] == 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("residual_shape", [(5, 8), (8,), (3, 5, 8)], ids=str)
+def test_residual_norm(training, residual_shape):
+    module = block(lambda m, x, skip: m.norm(m.drop(m.same(x)) + skip)).train(training)
+    assert fused_kernels(module, torch.randn(5, 8), skip=torch.randn(residual_shape))
+
+
+def test_sequential_is_fused_until_it_changes():
+    stock = nn.Sequential(nn.Linear(8, 9), nn.GELU(), nn.Linear(9, 3))
+    x = torch.randn(5, 8)
+    assert fused_kernels(stock, x)["feed_forward_forward"] == 1
+    fast = tk.accelerate(copy.deepcopy(stock))
+    assert_same(fast[:2](x), stock[:2](x))
+    assert_same(fast.append(nn.Tanh())(x), stock(x).tanh())
+
+
+def _writes(m, x):
+    m.last = m.up(x)
+    return m.down(m.act(m.last))
+
+
+def _unused_call(m, x):
+    m.same(x)
+    return m.down(m.act(m.up(x)))
+
+
+def _helper(x):
+    return F.relu(x) if USE_RELU else F.gelu(x)
+
+
+LOOKALIKES = {
+    "mode branch": lambda m, x: m.down(m.act(m.up(x))) if m.training else m.same(x),
+    "type branch": lambda m, x: (
+        m.same(x) if isinstance(x, torch.Tensor) else m.down(m.act(m.up(x)))
+    ),
+    "helper": lambda m, x: m.down(_helper(m.up(x))),
+    "scaled": lambda m, x: m.down(m.act(m.up(x)) * m.factor),
+    "constant": lambda m, x: m.down(m.act(m.up(x)) * 2),
+    "unknown activation": lambda m, x: m.down(torch.tanh(m.up(x))),
+    "dropout first": lambda m, x: m.down(m.act(m.drop(m.up(x)))),
+    "writes": _writes,
+    "unused call": _unused_call,
+}
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_lookalikes_keep_their_own_code(kind):
+    module = block(LOOKALIKES[kind])
+    kernels = fused_kernels(module, torch.randn(5, 8))
+    assert kernels["linear_forward"] and not kernels["feed_forward_forward"]
+    assert "not fused" in str(tk.explain(tk.accelerate(module)))
+
+
+def test_attributes_written_by_a_forward_reach_the_module():
+    module = tk.accelerate(block(_writes))
+    module(torch.randn(5, 8))
+    assert module.last.shape == (5, 12)
+
+
+def test_a_match_that_computes_something_else_is_refused(monkeypatch):
+    monkeypatch.setitem(children._ACTIVATION_CLASSES, children.qualified_name(nn.SiLU), "gelu")
+    module = block(FEED_FORWARDS["plain"])
+    assert not fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"]
+    assert "another result" in str(tk.explain(module))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.LayerNorm((5, 8)), nn.LayerNorm(8, elementwise_affine=False), nn.RMSNorm(8)],
+    ids=str,
+)
+def test_norms(norm):
+    assert fused_kernels(norm, torch.randn(2, 5, 8))["add_norm_forward"] == 1

@@ -1,0 +1,98 @@
+"""The build, the import and the memory promise, each in a process of its own."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from .support.servers import ROOT
+
+
+def python(code, executable=sys.executable, **options):
+    done = subprocess.run([executable, "-c", code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+USE = """
+import torch, transformer_kernels as tk
+model = tk.accelerate(torch.nn.LayerNorm(8))
+with tk.backend("native"), torch.no_grad():
+    assert tk.verify(model, torch.randn(4, 8)).ok
+"""
+
+
+def test_needs_no_gpu_triton_or_transformers():
+    absent = "import sys; sys.modules.update(triton=None, transformers=None)"
+    assert python(absent + USE + "print('ran')", env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+
+
+def test_import_loads_nothing_heavy():
+    heavy = "{'triton', 'transformers', 'torch._dynamo'}"
+    assert python(f"import sys, transformer_kernels; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_binary_links_the_stable_abi_only():
+    library = ROOT / "transformer_kernels/_ops.so"
+    dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
+    needed = " ".join(re.findall(r"Shared library: \[(.*)\]", dynamic))
+    assert "libtorch_cpu.so" in needed and not re.search("cuda|python|c10", needed)
+    symbols = subprocess.check_output(["nm", "-DCu", library], text=True)
+    assert "aoti_torch_" in symbols and not re.search(r"\b(at|c10|torch)::", symbols)
+
+
+def test_no_instruction_set_shares_a_function_with_another():
+    """The linker keeps one copy of an inline function, and might keep the AVX-512 one."""
+    objects = [
+        x for x in ROOT.glob("build/temp*/*/*.o") if x.parent.name.startswith(("avx", "neon"))
+    ]
+    assert objects
+    for path in objects:
+        listing = subprocess.check_output(["nm", "-C", "--defined-only", path], text=True)
+        shared = re.findall(r"^\w+ [TW] (.*)$", listing, re.MULTILINE)
+        assert [name for name in shared if f"::{path.parent.name}::" not in name] == []
+
+
+@pytest.mark.parametrize("length", [4096, pytest.param(16384, marks=pytest.mark.slow)])
+def test_attention_needs_under_100_mb_beyond_its_operands(length):
+    code = f"""
+import re, torch, transformer_kernels as tk
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+query, key, value = torch.randn(3, 1, 12, {length}, 64)
+before = peak()
+with tk.backend("native"):
+    out = tk.functional.attention(query, key, value)
+print(peak() - before - out.nbytes)
+"""
+    assert int(python(code)) < 100e6 * length / 16384
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architectures", ["7.5;8.6+PTX", None], ids=["nvcc", "no nvcc"])
+def test_pip_install(tmp_path, architectures):
+    if architectures and not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    leftovers = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "a checkout", ignore=leftovers)
+    venv.create(tmp_path / "env", with_pip=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    # Lends the new environment this one's torch, in place of a download.
+    for entry in os.scandir(sysconfig.get_path("platlib")):
+        ours = "transformer_kernels" in entry.name or entry.name.startswith(("pip", "setuptools"))
+        if not ours and not (packages / entry.name).exists():
+            (packages / entry.name).symlink_to(entry.path)
+
+    settings = (
+        {"TORCH_CUDA_ARCH_LIST": architectures} if architectures else {"CUDA_HOME": "/absent"}
+    )
+    bin_folder = tmp_path / "env/bin"
+    environment = {**os.environ, **settings, "MAX_JOBS": "2"}
+    subprocess.run([bin_folder / "pip", "install", "-q", source], env=environment, check=True)
+    python(USE, bin_folder / "python", cwd=tmp_path)
+    info = subprocess.check_output([bin_folder / "transformer-kernels", "info"], text=True)
+    assert re.search(rf"CUDA C\+\+ kernels +{'8.6.PTX' if architectures else 'not built'}", info)
