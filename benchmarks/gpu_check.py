@@ -5,6 +5,7 @@ With --rehearse the same commands run on the CPU, on less work.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import signal
@@ -43,8 +44,17 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
     bench = [sys.executable, "-m", "transformer_kernels", "bench", "bert", "--random-weights"]
     bench += ["--batch", "2x4-8", "--seconds", "0"] if rehearse else ["--seconds", "2"]
     op_bench = [*PYTEST, "benchmarks", f"--benchmark-json={results / f'{name}-ops.json'}"]
+    with_nvcc = (
+        "from transformer_kernels.backends import cuda; assert cuda.NVCC_OPS, 'no nvcc found'"
+    )
     return {
-        "build": Stage(150, [[sys.executable, "setup.py", "-q", "build_ext", "--inplace"]]),
+        "build": Stage(
+            150,
+            [
+                [sys.executable, "setup.py", "-q", "build_ext", "--inplace"],
+                [sys.executable, "-c", with_nvcc],
+            ],
+        ),
         "ops": Stage(420, [[*ops, *(few if rehearse else [])]]),
         "models": Stage(180, [[*PYTEST, "tests/swap", "-m", "not slow", *workers]]),
         "sanitizer": Stage(
@@ -100,6 +110,17 @@ def run_stage(stage: Stage, environment: dict[str, str], log: Path) -> dict[str,
     return {"outcome": outcome, "seconds": round(time.monotonic() - start)}
 
 
+def source_digest() -> str:
+    """A pass holds for the code that it was run on."""
+    digest = hashlib.sha256()
+    for path in sorted(
+        [*ROOT.glob("csrc/**/*.*"), *ROOT.glob("transformer_kernels/backends/**/*.*")]
+    ):
+        if "__pycache__" not in path.parts:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help="default: all")
@@ -125,9 +146,11 @@ def main() -> int:
 
     results.mkdir(parents=True, exist_ok=True)
     path, log = results / f"{name}.json", results / f"{name}.log"
-    log.unlink(missing_ok=True)
-    report = json.loads(path.read_text()) if path.exists() else {"stages": {}}
-    report |= {"gpu": card, "torch": torch.__version__}
+    report: dict = {"gpu": card, "torch": torch.__version__, "sources": source_digest()}
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    report["stages"] = earlier["stages"] if report.items() <= earlier.items() else {}
+    if not report["stages"]:
+        log.unlink(missing_ok=True)
     for stage in chosen:
         print(f"== {stage}", flush=True)
         report["stages"][stage] = run_stage(every[stage], environment, log)

@@ -41,13 +41,53 @@ struct NormArgs {
   DropoutRate dropout;
 };
 
-struct LinearArgs {
-  View input, weight, bias, out;
+// out = start + left * right. `start` may be absent, or be `out`.
+struct ProductArgs {
+  View left, right, start, out;
 };
 
 struct FeedForwardArgs {
   View input, w_in, b_in, w_gate, b_gate, w_out, b_out, out;
   View pre_in, pre_gate;  // the products before the activation, kept for the backward pass
+  View seed;
+  Activation activation;
+  DropoutRate dropout;
+};
+
+struct DropoutArgs {
+  View input, out, seed;
+  DropoutRate dropout;
+};
+
+struct CrossEntropyArgs {
+  View logits, target;
+  View factors;  // if present, each row of logits becomes this multiple of its gradient
+  View losses;
+  float smoothing;
+};
+
+// In the backward passes, a gradient that nobody needs is absent.
+
+struct AttentionBackwardArgs {
+  View grad_out, grad_query, grad_key, grad_value;
+  View grad_bias;  // float32 zeros, with stride 0 wherever the bias broadcasts
+  AttentionArgs forward;
+};
+
+struct NormBackwardArgs {
+  View grad_out, grad_sum, sum, weight, grad_input, grad_residual;
+  View partials;  // [part, weight or bias, width], float32. Has its count of parts even if absent.
+  View seed;
+  float eps;
+  bool rms;
+  DropoutRate dropout;
+};
+
+struct FeedForwardBackwardArgs {
+  View grad_out, w_out;
+  View products, grad_products;  // [in or gate, token, unit]
+  View hidden;
+  View partials;  // of the biases: [part, in or gate, unit], as in NormBackwardArgs
   View seed;
   Activation activation;
   DropoutRate dropout;

@@ -115,6 +115,32 @@ TensorPair forward(const Inputs& inputs, AttentionArgs args) {
   return {out.tensor(), stats.tensor()};
 }
 
+TensorTriple backward(const Inputs& inputs, AttentionBackwardArgs args, const Tensor& grad_out,
+                      const Tensor& out, const Tensor& stats, int64_t needs) {
+  const Operand& query = inputs.query;
+  const auto like_out = [&](const char* name, const Tensor& tensor) {
+    const Shape shape = with_last(query.shape(), inputs.value.size(-1));
+    return inputs.view(Operand(name, tensor, &query).has_dtype(query.dtype()).has_shape(shape));
+  };
+  args.grad_out = like_out("grad_out", grad_out);
+  args.forward.out = like_out("out", out);
+  args.forward.stats = Operand("stats", stats, &query)
+                           .has_dtype(DType::Float32)
+                           .has_shape(inputs.stats_shape())
+                           .view();
+  const auto gradient = [&](const Operand& like, int index, View& view) {
+    if (!is_needed(needs, index)) return like.nothing(like.dtype()).tensor();
+    Tensor tensor = inputs.allocate_like(like, like.size(-1)).tensor();
+    view = inputs.view(Operand("gradient", tensor));
+    return query.tensor().numel() > 0 ? tensor : torch::stable::zero_(tensor);
+  };
+  const TensorTriple grads = {gradient(query, 0, args.grad_query),
+                              gradient(inputs.key, 1, args.grad_key),
+                              gradient(inputs.value, 2, args.grad_value)};
+  if (query.tensor().numel() > 0) cpu::kernels().attention_backward(args);
+  return grads;
+}
+
 }  // namespace
 
 TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
@@ -134,6 +160,40 @@ TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tens
   AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p);
   add_offsets(args, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
   return forward(inputs, args);
+}
+
+TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
+                              Tensor value, MaybeTensor bias, MaybeTensor mask,
+                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
+                              int64_t right, bool bottom_right, double dropout_p, int64_t needs) {
+  const Inputs inputs(query, key, value, seed, false);
+  AttentionBackwardArgs args = {};
+  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  add_masks(args.forward, inputs.query, bias, mask, key_mask);
+  const bool for_bias = bias && is_needed(needs, 3);
+  Tensor grad_bias =
+      inputs.query.allocate(for_bias ? Operand("bias", bias).shape() : Shape{0}, DType::Float32)
+          .tensor();
+  torch::stable::zero_(grad_bias);
+  // A bias that is the same for every key moves no weight, so its gradient stays zero.
+  if (for_bias && bias->size(3) > 1) {
+    args.grad_bias = Operand("grad_bias", grad_bias)
+                         .broadcast_view(with_last(inputs.query.shape(), args.forward.key.rows));
+  }
+  return std::tuple_cat(backward(inputs, args, grad_out, out, stats, needs), std::tuple(grad_bias));
+}
+
+TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query,
+                                       Tensor key, Tensor value, Tensor cu_seqlens_q,
+                                       Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
+                                       int64_t max_seqlen_k, double scale, int64_t left,
+                                       int64_t right, bool bottom_right, double dropout_p,
+                                       int64_t needs) {
+  const Inputs inputs(query, key, value, seed, true);
+  AttentionBackwardArgs args = {};
+  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  add_offsets(args.forward, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
+  return backward(inputs, args, grad_out, out, stats, needs);
 }
 
 }  // namespace tk

@@ -42,8 +42,10 @@ Tensor linear_forward(Tensor input_tensor, Tensor weight, MaybeTensor bias) {
   const Layer layer("weight", weight, "bias", bias, input,
                     input.is_float().has_features().size(-1));
   Operand out = input.allocate(with_last(input.shape(), layer.weight.size(0)), input.dtype());
-  cpu::kernels().linear(
-      {input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()});
+  ProductArgs args = {input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()};
+  static_cast<Matrix&>(args.right) = args.right.transposed();
+  static_cast<Matrix&>(args.start) = args.start.repeat_row(args.out.rows);
+  cpu::kernels().product(args);
   return out.tensor();
 }
 
@@ -76,6 +78,50 @@ TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_
   args.pre_gate = product_view(products, 1);
   cpu::kernels().feed_forward(args);
   return {out.tensor(), products.tensor()};
+}
+
+TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
+                                   Tensor products_tensor, MaybeTensor seed_tensor,
+                                   std::string activation, double dropout_p, int64_t needs) {
+  Operand grad_out("grad_out", grad_out_tensor);
+  const Operand w_out("w_out", w_out_tensor, &grad_out), seed("seed", seed_tensor, &grad_out);
+  const Operand products("products", products_tensor, &grad_out);
+  const DType dtype = grad_out.is_float().has_features().dtype();
+  const int64_t units = w_out.has_dtype(dtype).has_rank(2).size(1);
+  w_out.has_shape({grad_out.size(-1), units});
+
+  FeedForwardBackwardArgs args = {};
+  args.grad_out = grad_out.rows_view();
+  const int64_t tokens = args.grad_out.rows, count = products.has_rank(3).size(0) == 2 ? 2 : 1;
+  args.products = products.has_dtype(dtype).has_shape({count, tokens, units}).view();
+  args.w_out = w_out.view();
+  args.seed = seed.view();
+  args.activation = activation_named(activation);
+  args.dropout = dropout_rate(dropout_p, seed);
+
+  const bool for_biases = is_needed(needs, 2);
+  const Operand grad_products = is_needed(needs, 0) || for_biases
+                                    ? products.allocate(products.shape(), dtype)
+                                    : products.nothing(dtype);
+  const Operand hidden =
+      is_needed(needs, 1) ? products.allocate({tokens, units}, dtype) : products.nothing(dtype);
+  const PartialSums partials(products, for_biases, ceil_div(tokens, 1024), count, units);
+  args.grad_products = grad_products.view();
+  args.hidden = hidden.view();
+  args.partials = partials.view();
+  cpu::kernels().feed_forward_backward(args);
+  return {grad_products.tensor(), hidden.tensor(), partials.total()};
+}
+
+void product_into(Tensor out_tensor, Tensor left_tensor, Tensor right_tensor,
+                  MaybeTensor start_tensor) {
+  const Operand out("out", out_tensor), left("left", left_tensor, &out);
+  const Operand right("right", right_tensor, &out), start("start", start_tensor, &out);
+  out.is_float().has_rank(2).is_writable();
+  left.is_float().has_rank(2).has_shape({out.size(0), left.size(1)});
+  right.has_dtype(left.dtype()).has_shape({left.size(1), out.size(1)});
+  start.is_float().has_shape(out.shape());
+  cpu::kernels().product({left.view(), right.view(), start.view(), out.view()});
 }
 
 }  // namespace tk

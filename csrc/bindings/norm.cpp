@@ -26,7 +26,7 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
   const DType sum_dtype = mixed ? DType::Float32 : input.dtype();
   Operand out = input.allocate(input.shape(), float_out ? DType::Float32 : sum_dtype);
   // An empty sum has no data, so the kernels skip it. They still round to its dtype.
-  Operand sum = input.allocate(keep_sum ? input.shape() : Shape{0}, sum_dtype);
+  Operand sum = keep_sum ? input.allocate(input.shape(), sum_dtype) : input.nothing(sum_dtype);
   args.input = input.rows_view();
   args.residual = residual.rows_view();
   args.out = out.rows_view();
@@ -36,6 +36,47 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
                            : cpu::kernels().norm(args);
   }
   return {out.tensor(), sum.tensor()};
+}
+
+TensorTriple add_norm_backward(Tensor grad_out_tensor, MaybeTensor grad_sum_tensor,
+                               Tensor sum_tensor, MaybeTensor weight_tensor,
+                               MaybeTensor seed_tensor, double eps, bool rms, double dropout_p,
+                               std::string input_dtype, int64_t needs) {
+  Operand grad_out("grad_out", grad_out_tensor), grad_sum("grad_sum", grad_sum_tensor, &grad_out);
+  Operand sum("sum", sum_tensor, &grad_out);
+  const Operand seed("seed", seed_tensor, &grad_out);
+  const int64_t width = grad_out.is_float().has_features().size(-1);
+  sum.is_float().has_shape(grad_out.shape());
+  grad_sum.is_float().has_shape(grad_out.shape());
+
+  NormBackwardArgs args = {};
+  args.weight = Operand("weight", weight_tensor, &grad_out).is_float().has_shape({width}).view();
+  args.seed = seed.view();
+  args.eps = eps;
+  args.rms = rms;
+  args.dropout = dropout_rate(dropout_p, seed);
+  args.grad_out = grad_out.rows_view();
+  args.grad_sum = grad_sum.rows_view();
+  args.sum = sum.rows_view();
+
+  const auto gradient = [&](int index, DType dtype) {
+    return is_needed(needs, index) ? sum.allocate(sum.shape(), dtype) : sum.nothing(dtype);
+  };
+  Operand grad_input = gradient(0, float_named("input_dtype", input_dtype));
+  Operand grad_residual = gradient(1, sum.dtype());
+  args.grad_input = grad_input.rows_view();
+  args.grad_residual = grad_residual.rows_view();
+  // A GPU needs many blocks to be busy. Neither count depends on the machine, so no result does.
+  const bool on_gpu = sum_tensor.is_cuda();
+  const int64_t parts =
+      on_gpu ? least(ceil_div(args.sum.rows, 4), 1024) : least(ceil_div(args.sum.rows, 32), 256);
+  const PartialSums partials(sum, is_needed(needs, 2), parts, 2, width);
+  args.partials = partials.view();
+  if (sum_tensor.numel() > 0) {
+    on_gpu ? cuda::norm_backward(args, sum_tensor.get_device_index())
+           : cpu::kernels().norm_backward(args);
+  }
+  return {grad_input.tensor(), grad_residual.tensor(), partials.total()};
 }
 
 }  // namespace tk

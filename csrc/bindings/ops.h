@@ -6,6 +6,8 @@
 namespace tk {
 
 using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+using TensorQuad = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
                              MaybeTensor mask, MaybeTensor key_mask, MaybeTensor seed, double scale,
@@ -26,5 +28,31 @@ TensorPair feed_forward_forward(Tensor input, Tensor w_in, MaybeTensor b_in, May
                                 MaybeTensor b_gate, Tensor w_out, MaybeTensor b_out,
                                 MaybeTensor seed, std::string activation, double dropout_p,
                                 bool keep_products);
+
+TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
+                              Tensor value, MaybeTensor bias, MaybeTensor mask,
+                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
+                              int64_t right, bool bottom_right, double dropout_p, int64_t needs);
+
+TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query,
+                                       Tensor key, Tensor value, Tensor cu_seqlens_q,
+                                       Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
+                                       int64_t max_seqlen_k, double scale, int64_t left,
+                                       int64_t right, bool bottom_right, double dropout_p,
+                                       int64_t needs);
+
+TensorTriple add_norm_backward(Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
+                               MaybeTensor weight, MaybeTensor seed, double eps, bool rms,
+                               double dropout_p, std::string input_dtype, int64_t needs);
+
+TensorTriple feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, MaybeTensor seed,
+                                   std::string activation, double dropout_p, int64_t needs);
+
+void product_into(Tensor out, Tensor left, Tensor right, MaybeTensor start);
+
+Tensor dropout_forward(Tensor input, Tensor seed, double dropout_p);
+
+Tensor cross_entropy_rows(Tensor logits, Tensor target, MaybeTensor factors,
+                          double label_smoothing);
 
 }  // namespace tk

@@ -92,6 +92,13 @@ const Operand& Operand::has_features() const {
   return *this;
 }
 
+const Operand& Operand::is_writable() const {
+  const View v = view();
+  const bool apart = (v.rows <= 1 || v.row_stride >= v.cols * v.col_stride) && v.rows_are_dense();
+  require(apart || tensor_->is_contiguous(), name_, " is written to, and must have dense rows");
+  return *this;
+}
+
 View Operand::view() const {
   if (!*this) return {};
   int64_t sizes[] = {1, 1, 1, 1}, strides[] = {0, 0, 0, size_of(dtype_)};
@@ -161,6 +168,32 @@ Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) c
     throw std::runtime_error("out of memory for an output of shape " + to_text(shape));
   }
   return {"output", Tensor(handle)};
+}
+
+PartialSums::PartialSums(const Operand& lead, bool needed, int64_t parts, int64_t count,
+                         int64_t width)
+    : parts_(parts),
+      needed_(needed),
+      sums_(needed ? lead.allocate({parts, count, width}, DType::Float32)
+                   : lead.nothing(DType::Float32)) {}
+
+View PartialSums::view() const {
+  View view = sums_.view();
+  view.heads = parts_;
+  return view;
+}
+
+Tensor PartialSums::total() const {
+  const int64_t first[] = {0};
+  using Dims = torch::headeronly::IntHeaderOnlyArrayRef;
+  return needed_ ? torch::stable::sum(sums_.tensor(), Dims(first)) : sums_.tensor();
+}
+
+DType float_named(const char* argument, const std::string& name) {
+  for (DType dtype : {DType::Float32, DType::BFloat16, DType::Float16}) {
+    if (name == to_text(dtype)) return dtype;
+  }
+  throw std::invalid_argument(to_text(argument) + " must be float32, bfloat16 or float16");
 }
 
 Shape with_last(Shape shape, int64_t size) {

@@ -47,6 +47,7 @@ class Operand {
   const Operand& has_rank(int64_t rank) const;
   const Operand& has_shape(const Shape& shape) const;
   const Operand& has_features() const;  // at least one dimension
+  const Operand& is_writable() const;   // no two elements share memory
 
   // The trailing dimensions as [batch, head, row, col]. Missing ones have size 1.
   View view() const;
@@ -58,6 +59,8 @@ class Operand {
 
   // A new tensor on this one's device. With `order`, strides fall in that order of dimensions.
   Operand allocate(const Shape& shape, DType dtype, const Shape& order = {}) const;
+  // Stands for a result that was not asked for. Its views are absent.
+  Operand nothing(DType dtype) const { return allocate({0}, dtype); }
 
  private:
   const char* name_;
@@ -65,6 +68,24 @@ class Operand {
   Shape shape_;
   DType dtype_ = DType::Float32;
 };
+
+// Float32 sums over rows, made in parts that need no atomics and added up afterwards.
+class PartialSums {
+ public:
+  PartialSums(const Operand& lead, bool needed, int64_t parts, int64_t count, int64_t width);
+  View view() const;
+  Tensor total() const;  // [count, width]
+
+ private:
+  int64_t parts_;
+  bool needed_;
+  Operand sums_;
+};
+
+// `needs` has one bit for each gradient that a backward op can return, the first lowest.
+inline bool is_needed(int64_t needs, int index) { return needs >> index & 1; }
+
+DType float_named(const char* argument, const std::string& name);
 
 Shape with_last(Shape shape, int64_t size);
 

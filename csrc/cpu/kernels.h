@@ -8,8 +8,13 @@ namespace tk::cpu {
 struct Kernels {
   void (*attention)(const AttentionArgs&);
   void (*norm)(const NormArgs&);
-  void (*linear)(const LinearArgs&);
+  void (*product)(const ProductArgs&);
   void (*feed_forward)(const FeedForwardArgs&);
+  void (*dropout)(const DropoutArgs&);
+  void (*cross_entropy)(const CrossEntropyArgs&);
+  void (*attention_backward)(const AttentionBackwardArgs&);
+  void (*norm_backward)(const NormBackwardArgs&);
+  void (*feed_forward_backward)(const FeedForwardBackwardArgs&);
   // Runs nothing but multiply-adds on every thread, and returns how many operations that was.
   double (*burn)(DType, int64_t steps);
 };

@@ -7,6 +7,7 @@
 
 #include "launch.h"
 #include "norm.cuh"
+#include "norm_backward.cuh"
 
 namespace tk::cuda {
 namespace {
@@ -49,5 +50,9 @@ class Launcher {
 }  // namespace
 
 void norm(const NormArgs& args, int device) { launch_norm(args, Launcher(device)); }
+
+void norm_backward(const NormBackwardArgs& args, int device) {
+  launch_norm_backward(args, Launcher(device));
+}
 
 }  // namespace tk::cuda

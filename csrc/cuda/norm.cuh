@@ -6,7 +6,6 @@
 namespace tk::cuda {
 
 constexpr int kMaxChunks = 4;  // per thread: 32 values in registers
-constexpr int kMaxThreads = 512;
 constexpr int64_t kMaxBlocks = 0x7FFFFFFF;
 
 template <int N, bool Packed>
@@ -24,25 +23,14 @@ __device__ __forceinline__ void read_sum(const NormArgs& args, int64_t row, Slic
   });
 }
 
-// With `Packed` the threads hold the whole row in registers and read it once. Without, they walk
-// along it and read it again for each pass.
 template <int N, bool Packed>
 __global__ void __launch_bounds__(kMaxThreads) norm_kernel(const NormArgs args) {
   const int64_t width = args.input.cols;
   for (int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y; row < args.input.rows;
        row += int64_t(gridDim.x) * blockDim.y) {
     Chunk x[N] = {};
-    if (Packed) read_sum(args, row, Slice<N, Packed>{0, width}, x);
-    const auto pass = [&](const auto& body) {
-      if constexpr (Packed) {
-        body(Slice<N, Packed>{0, width});
-      } else {
-        for (int64_t first = 0; first < width; first += N * kChunk * blockDim.x) {
-          read_sum(args, row, Slice<N, Packed>{first, width}, x);
-          body(Slice<N, Packed>{first, width});
-        }
-      }
-    };
+    const auto fetch = [&](auto slice) { read_sum(args, row, slice, x); };
+    const Passes<N, Packed, decltype(fetch)> pass(width, fetch);
 
     float mean = 0, squares = 0;
     if (!args.rms) {
@@ -63,23 +51,6 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(const NormArgs args) 
     });
   }
 }
-
-// How a block's threads are laid over rows of one width.
-struct RowPlan {
-  int chunks;  // per thread
-  bool packed;
-  dim3 block;
-
-  RowPlan(int64_t width, bool operands_packed, int max_chunks) {
-    const int64_t row_chunks = ceil_div(width, kChunk);
-    packed = operands_packed && row_chunks <= max_chunks * kMaxThreads;
-    const int64_t threads =
-        least(round_up(ceil_div(row_chunks, packed ? max_chunks : 1), kWarp), kMaxThreads);
-    chunks = packed ? ceil_div(row_chunks, threads) : 1;
-    // A row that fits one warp needs no barrier, so four of them share a block.
-    block = dim3(threads, threads == kWarp ? 4 : 1);
-  }
-};
 
 template <class Launch>
 void launch_norm(const NormArgs& args, const Launch& launch) {

@@ -10,6 +10,7 @@
 namespace tk::cuda {
 
 constexpr int kWarp = 32;
+constexpr int kMaxThreads = 512;
 // Neighbours that one thread handles together: 16 bytes of 16-bit values, and one Philox call.
 constexpr int kChunk = kDrawsPerCall;
 
@@ -159,16 +160,67 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
-// The sum over a row's threads: one warp, or else the whole block.
-__device__ __forceinline__ float row_sum(float value) {
-  __shared__ float partial[kWarp];
-  value = warp_sum(value);
-  if (blockDim.x == kWarp) return value;
+// Sums over a row's threads: one warp, or else the whole block.
+template <int Count>
+__device__ __forceinline__ void row_sums(float (&values)[Count]) {
+  __shared__ float partial[Count][kWarp];
+  for (float& value : values) value = warp_sum(value);
+  if (blockDim.x == kWarp) return;
   const unsigned lane = threadIdx.x % kWarp;
-  __syncthreads();  // the previous sum has been read
-  if (lane == 0) partial[threadIdx.x / kWarp] = value;
+  __syncthreads();  // the previous sums have been read
+  for (int k = 0; k < Count && lane == 0; ++k) partial[k][threadIdx.x / kWarp] = values[k];
   __syncthreads();
-  return warp_sum(lane < blockDim.x / kWarp ? partial[lane] : 0.0f);
+  for (int k = 0; k < Count; ++k) {
+    values[k] = warp_sum(lane < blockDim.x / kWarp ? partial[k][lane] : 0.0f);
+  }
 }
+
+__device__ __forceinline__ float row_sum(float value) {
+  float values[] = {value};
+  row_sums(values);
+  return values[0];
+}
+
+// With `Packed` the threads hold the whole row in registers and read it once. Without, they walk
+// along it and read it again for each pass.
+template <int N, bool Packed, class Fetch>
+struct Passes {
+  int64_t width;
+  const Fetch& fetch;
+
+  __device__ __forceinline__ Passes(int64_t row_width, const Fetch& fetch_slice)
+      : width(row_width), fetch(fetch_slice) {
+    if (Packed) fetch(Slice<N, Packed>{0, width});
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void operator()(const Body& body) const {
+    if constexpr (Packed) {
+      body(Slice<N, Packed>{0, width});
+    } else {
+      for (int64_t first = 0; first < width; first += N * kChunk * blockDim.x) {
+        fetch(Slice<N, Packed>{first, width});
+        body(Slice<N, Packed>{first, width});
+      }
+    }
+  }
+};
+
+// How a block's threads are laid over rows of one width.
+struct RowPlan {
+  int chunks;  // per thread
+  bool packed;
+  dim3 block;
+
+  RowPlan(int64_t width, bool operands_packed, int max_chunks) {
+    const int64_t row_chunks = ceil_div(width, kChunk);
+    packed = operands_packed && row_chunks <= max_chunks * kMaxThreads;
+    const int64_t threads =
+        least(round_up(ceil_div(row_chunks, packed ? max_chunks : 1), kWarp), kMaxThreads);
+    chunks = packed ? ceil_div(row_chunks, threads) : 1;
+    // A row that fits one warp needs no barrier, so four of them share a block.
+    block = dim3(threads, threads == kWarp ? 4 : 1);
+  }
+};
 
 }  // namespace tk::cuda

@@ -2,16 +2,27 @@
 
 import torch
 
+from transformer_kernels.backends import outputs
 from transformer_kernels.backends.cuda import launch_triton
 
 SEED = torch.zeros(1, dtype=torch.int64)
+ALL = 0b1111  # gradients
 
 
 def _heads(dtype, dim, length):
     return [torch.empty(2, length, 4, dim, dtype=dtype).transpose(1, 2) for _ in range(3)]
 
 
-def attention(dtype, dim, features=(), length=320, bias_dtype=None):
+def _attend(op, arguments, needs):
+    """With `needs`, launches the backward kernels alone."""
+    if not needs:
+        launch_triton(f"{op}_forward", *arguments)
+        return
+    out, stats = getattr(outputs, f"{op}_forward")(*arguments)
+    launch_triton(f"{op}_backward", out, out, stats, *arguments, needs)
+
+
+def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
     def operand(name, operand_dtype, *shape):
         return torch.empty(shape, dtype=operand_dtype) if name in features else None
 
@@ -21,26 +32,40 @@ def attention(dtype, dim, features=(), length=320, bias_dtype=None):
         operand("padding", torch.bool, 2, 1, 1, length),
     )
     options = (0.125, -1, 0, False, 0.1 * ("dropout" in features))
-    launch_triton("attention_forward", *_heads(dtype, dim, length), *masks, SEED, *options)
+    _attend("attention", (*_heads(dtype, dim, length), *masks, SEED, *options), needs)
 
 
-def packed_attention(dtype, dim, features=(), length=320):
+def packed_attention(dtype, dim, features=(), length=320, needs=0):
     x = torch.empty(length, 4, dim, dtype=dtype)
     starts = torch.tensor([0, 1, length], dtype=torch.int32)
     options = (0.125, -1, -1, False, 0.1 * ("dropout" in features))
-    launch_triton(
-        "packed_attention_forward", x, x, x, starts, starts, SEED, length, length, *options
-    )
+    _attend("packed_attention", (x, x, x, starts, starts, SEED, length, length, *options), needs)
 
 
-def feed_forward(dtype, gated, activation="gelu", training=False, length=320):
+def feed_forward(dtype, gated, activation="gelu", training=False, length=320, needs=0):
     x, weight = torch.zeros(length, 256, dtype=dtype), torch.zeros(256, 256, dtype=dtype)
+    options = (SEED, activation, 0.1 * training)
+    if needs:
+        products = x.repeat(1 + gated, 1, 1)
+        launch_triton("feed_forward_backward", x, weight, products, *options, needs)
+        return
     layer = (weight, weight[0])
     layers = (*layer, *(layer if gated else (None, None)), *layer)
-    launch_triton("feed_forward_forward", x, *layers, SEED, activation, 0.1 * training, training)
+    launch_triton("feed_forward_forward", x, *layers, *options, training)
 
 
-def add_norm(dtype, width, rms=False, training=False, length=320):
+def add_norm(dtype, width, rms=False, training=False, length=320, needs=0):
     x = torch.empty(length, width, dtype=dtype)
-    options = (1e-5, rms, 0.1 * training, training, False)
-    launch_triton("add_norm_forward", x, x, x[0], x[0], SEED, *options)
+    options = (SEED, 1e-5, rms, 0.1 * training)
+    if needs:
+        launch_triton("add_norm_backward", x, x, x, x[0], *options, "bfloat16", needs)
+    else:
+        launch_triton("add_norm_forward", x, x, x[0], x[0], *options, training, False)
+
+
+def cross_entropy(dtype, vocabulary=50257, length=4, needs=0):
+    logits = torch.empty(length, -(-vocabulary // 64) * 64, dtype=dtype)[:, :vocabulary]
+    factors = torch.empty(length) if needs else None
+    launch_triton(
+        "cross_entropy_rows", logits, torch.empty(length, dtype=torch.int64), factors, 0.1
+    )

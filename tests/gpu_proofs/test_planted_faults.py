@@ -103,10 +103,10 @@ def test_a_tile_that_misses_hoppers_tensor_cores_is_seen(monkeypatch):
 CUDA_FAULTS = {
     "overrun": ("(Packed ? 0 : i) < width", "(Packed ? 0 : i) <= width", "heap-buffer-overflow"),
     "misaligned": ("(m.data) % 16 == 0", "(m.data) % 2 == 0", "misaligned address"),
-    "race": ("= value;\n  __syncthreads();", "= value;", "worst error"),
+    "race": ("= values[k];\n  __syncthreads();", "= values[k];", "worst error"),
     "deadlock": (
-        "= value;\n  __syncthreads();",
-        "= value;\n  if (lane) __syncthreads();",
+        "= values[k];\n  __syncthreads();",
+        "= values[k];\n  if (lane) __syncthreads();",
         "deadlock",
     ),
 }

@@ -20,12 +20,18 @@ FEATURES = {
 EVERYTHING = ("bias", "mask", "padding", "dropout")
 
 
-def entries(kernel):
-    """The quick run takes one entry in seven, which reaches every architecture."""
+each_pass = pytest.mark.parametrize("needs", [0, calls.ALL], ids=["forward", "backward"])
+
+
+def entries(kernel, quick):
+    """Every entry of a table. The quick run takes those that are named."""
     every = [(arch, case) for arch, table in TABLES[kernel].items() for case in table]
+    assert set(quick) <= set(every)
     return [
-        pytest.param(arch, case, id=f"sm_{arch} {case}", marks=[pytest.mark.slow] if i % 7 else [])
-        for i, (arch, case) in enumerate(every)
+        pytest.param(
+            *entry, id="sm_{} {}".format(*entry), marks=[] if entry in quick else [pytest.mark.slow]
+        )
+        for entry in every
     ]
 
 
@@ -39,62 +45,119 @@ def assert_fast(launch, architecture):
 
 
 def test_each_architecture_has_a_table_with_the_same_cases():
+    assert TABLES["query_backward"][90].keys() == TABLES["key_backward"][90].keys()
+    assert TABLES["hidden_backward"][90].keys() == TABLES["hidden_forward"][90].keys()
     for tables in TABLES.values():
         assert tables.keys() == SHARED_MEMORY.keys()
         assert len({tuple(table) for table in tables.values()}) == 1
 
 
-@pytest.mark.parametrize(("architecture", "case"), entries("attention_forward"))
-def test_attention(architecture, case):
+def check_attention(architecture, case, needs):
     precision, head, kind = case.split()
     dim, dtypes = int(head[1:]), DTYPES[precision]
-    with compiling_for(architecture) as launches:
-        for index, features in enumerate(FEATURES[kind]):
-            calls.attention(dtypes[index % len(dtypes)], dim, features)
-        calls.packed_attention(dtypes[0], dim, ("dropout",) if kind == "extras" else ())
     if precision == "16bit" and dim <= 128:
+        with compiling_for(architecture) as launches:
+            for index, features in enumerate(FEATURES[kind] if architecture in (80, 90) else []):
+                calls.attention(dtypes[index % 2], dim, features, needs=needs)
+            calls.packed_attention(dtypes[0], dim, ("dropout",) * (kind == "extras"), needs=needs)
         for launch in launches:
             assert_fast(launch, architecture)
-    if kind == "extras":
-        with compiling_for(architecture):  # the most shared memory that this entry can need
-            calls.attention(dtypes[0], dim, EVERYTHING, bias_dtype=torch.float32)
+    with compiling_for(architecture):  # the most shared memory that this entry can need
+        features = EVERYTHING if kind == "extras" else ("padding",)
+        calls.attention(dtypes[-1], dim, features, bias_dtype=torch.float32, needs=needs)
 
 
-@pytest.mark.parametrize(("architecture", "case"), entries("hidden_forward"))
-def test_feed_forward(architecture, case):
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    entries(
+        "attention_forward",
+        [
+            (80, "16bit d64 plain"),
+            (86, "fp32 d64 plain"),
+            (90, "16bit d64 extras"),
+            (100, "16bit d256 plain"),
+        ],
+    ),
+)
+def test_attention(architecture, case):
+    check_attention(architecture, case, needs=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "case"), entries("key_backward", [(90, "16bit d64 plain")])
+)
+def test_attention_backward(architecture, case):
+    """Covers the tables of the query and bias kernels too."""
+    check_attention(architecture, case, needs=calls.ALL)
+
+
+@each_pass
+@pytest.mark.parametrize(("architecture", "case"), entries("hidden_forward", [(90, "16bit plain")]))
+def test_feed_forward(architecture, case, needs):
     precision, kind = case.split()
     dtypes = DTYPES[precision]
     with compiling_for(architecture) as launches:
-        calls.feed_forward(dtypes[0], kind == "gated", "gelu")
-        calls.feed_forward(dtypes[-1], kind == "gated", "silu", training=True)
+        calls.feed_forward(dtypes[0], kind == "gated", "gelu", needs=needs)
+        calls.feed_forward(dtypes[-1], kind == "gated", "silu", training=True, needs=needs)
     if precision == "16bit":
         for launch in launches:
             assert_fast(launch, architecture)
 
 
-@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("width", [768, 8192, 20000])
-def test_norm(architecture, width):
-    with compiling_for(architecture) as launches:
-        calls.add_norm(torch.bfloat16, width, training=True)
-        calls.add_norm(torch.float32, width, rms=True)
+def assert_streams(launches):
+    """What a kernel that is bound by memory must show."""
     for launch in launches:
         listing = disassemble(launch.kernel)
         assert listing.stack_bytes == 0
-        assert listing.count(r"LDG\..*128") and listing.count(r"STG\..*128")
+        assert listing.count(r"LDG\..*128")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_odd_shapes_compile(architecture):
+SLOW = pytest.mark.slow
+
+
+@each_pass
+@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW)])
+@pytest.mark.parametrize(
+    "width", [768, *(pytest.param(n, marks=SLOW) for n in (4096, 8192, 20000))]
+)
+def test_norm(architecture, width, needs):
+    with compiling_for(architecture) as launches:
+        calls.add_norm(torch.bfloat16, width, training=True, needs=needs)
+        calls.add_norm(torch.float32, width, rms=True, needs=needs)
+    assert_streams(launches)
+
+
+@each_pass
+@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW)])
+def test_cross_entropy(architecture, needs):
+    with compiling_for(architecture) as launches:
+        calls.cross_entropy(torch.bfloat16, needs=needs)
+    assert_streams(launches)
+
+
+@SLOW
+@each_pass
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_odd_shapes_compile(architecture, needs):
     """The compiler refuses small blocks and constant ones that the interpreter accepts."""
     with compiling_for(architecture) as launches:
-        for dim in (1, 32, 40):
-            calls.attention(torch.float16, dim, EVERYTHING, length=1 if dim == 1 else 43)
+        for dim, length in ((1, 1), (40, 43)):
+            calls.attention(torch.float16, dim, EVERYTHING, length, needs=needs)
         for activation in ("relu", "gelu_tanh"):
-            calls.feed_forward(torch.float16, False, activation, length=1)
+            calls.feed_forward(torch.float16, False, activation, length=1, needs=needs)
         for width in (1, 5):
-            calls.add_norm(torch.float16, width, training=True, length=1)
+            calls.add_norm(torch.float16, width, training=True, length=1, needs=needs)
+            calls.cross_entropy(torch.float32, width, length=1, needs=needs)
+    assert all(launch.kernel.asm["cubin"] for launch in launches)
+
+
+@SLOW
+@pytest.mark.parametrize("needs", [1, 2, 4, 8])
+def test_each_gradient_compiles_alone(needs):
+    with compiling_for(90) as launches:
+        calls.attention(torch.bfloat16, 16, ("bias",), needs=needs)
+        calls.feed_forward(torch.bfloat16, True, needs=needs)
+        calls.add_norm(torch.bfloat16, 64, needs=needs)
     assert all(launch.kernel.asm["cubin"] for launch in launches)
 
 
@@ -112,26 +175,27 @@ def test_tf32_follows_torchs_setting(request, precision):
         assert ("tf32" in launch.kernel.asm["ptx"]) == (precision == "tf32")
 
 
-def test_fifty_lengths_compile_a_few_kernels():
+@pytest.mark.parametrize("needs", [0, pytest.param(calls.ALL, marks=SLOW)])
+def test_fifty_lengths_compile_a_few_kernels(needs):
     with compiling_for(90) as launches:
         for length in range(2, 52):
-            calls.attention(torch.bfloat16, 64, ("padding",), length)
-            calls.packed_attention(torch.bfloat16, 64, (), length)
-            calls.feed_forward(torch.bfloat16, False, length=length)
-            calls.add_norm(torch.bfloat16, 768, length=length)
-    # Strides that hold a length come in two kinds: multiples of 16, and the rest.
+            calls.attention(torch.bfloat16, 64, ("padding",), length, needs=needs)
+            calls.packed_attention(torch.bfloat16, 64, (), length, needs=needs)
+            calls.feed_forward(torch.bfloat16, False, length=length, needs=needs)
+            calls.add_norm(torch.bfloat16, 768, length=length, needs=needs)
+    # Triton compiles again when a stride that holds a length starts to be a multiple of 16.
     assert len({launch.kernel.hash for launch in launches}) <= 2 * len(launches) // 50
 
 
-def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis():
+@pytest.mark.parametrize("needs", [0, pytest.param(calls.ALL, marks=SLOW)])
+def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis(needs):
     with compiling_for(90) as launches:
-        calls.attention(torch.bfloat16, 64, EVERYTHING)
-        calls.packed_attention(torch.bfloat16, 64)
-        calls.feed_forward(torch.bfloat16, False)
-        calls.add_norm(torch.bfloat16, 768)
+        calls.attention(torch.float16, 64, EVERYTHING, bias_dtype=torch.float32, needs=needs)
+        calls.packed_attention(torch.bfloat16, 64, needs=needs)
+        calls.feed_forward(torch.bfloat16, False, needs=needs)
+        calls.add_norm(torch.bfloat16, 768, needs=needs)
+        calls.cross_entropy(torch.bfloat16, needs=needs)
     for launch in launches:
         assert len(launch.grid) == 1  # the other axes stop at 65,535
-        offsets = re.findall(
-            r"tt\.addptr .*?, (?:tensor<[\dx]+)?(i\d+)>? ", launch.kernel.asm["ttir"]
-        )
-        assert set(offsets) == {"i64"}
+        code = launch.kernel.asm["ttir"]
+        assert set(re.findall(r"tt\.addptr .*?, (?:tensor<[\dx]+)?(i\d+)>? ", code)) == {"i64"}

@@ -109,6 +109,15 @@ def test_float_mask_is_added(backend, dtype, shape):
     check(backend, heads(dtype, 43, 110, batch=2), attn_mask=torch.randn(shape).to(dtype))
 
 
+@pytest.mark.parametrize(
+    "shape", [(1, 4, 70, 70), (3, 1, 70, 70), (1, 1, 1, 70), (1, 4, 1, 70)], ids=str
+)
+def test_bias_gradient_is_summed_over_what_it_broadcasts_to(backend, dtype, shape):
+    tensors = heads(dtype, 70, dim=16, batch=3, count=4, key_count=2)
+    options = {"key_mask": lengths_mask([70, 9, 40], 70), "enable_gqa": True, "dropout_p": 0.1}
+    check(backend, tensors, bias=torch.randn(shape).to(dtype), frozen=list(tensors), **options)
+
+
 def test_block_diagonal_mask(backend, dtype):
     document = torch.arange(260) // 100
     check(backend, heads(dtype, 260, dim=16, count=1), attn_mask=document[:, None] == document)
@@ -147,8 +156,12 @@ def test_row_of_lowest_floats_is_the_mean_of_the_values(backend):
     tensors = heads(torch.float32, 5, 130)
     bias = torch.zeros(5, 130)
     bias[2] = torch.finfo(torch.float32).min
-    out = run(backend, tensors, attn_mask=bias)
-    torch.testing.assert_close(out[:, :, 2], tensors["value"].mean(2))
+    value = tensors["value"].requires_grad_()
+    out = run(backend, tensors, attn_mask=bias)[:, :, 2]
+    torch.testing.assert_close(out, value.mean(2))
+    torch.testing.assert_close(
+        torch.autograd.grad(out.sum(), value)[0], torch.full_like(value, 1 / 130)
+    )
 
 
 @pytest.mark.parametrize("key_count", [1, 2])
@@ -200,7 +213,10 @@ def test_batches_broadcast_as_in_sdpa(backend, query, key, mask):
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 4, 4), (2, 0, 4), (2, 4, 0)])
 def test_empty(backend, batch, queries, keys):
     mask = torch.ones(queries, keys, dtype=torch.bool)
-    out = run(backend, heads(torch.float32, queries, keys, batch=batch), attn_mask=mask)
+    tensors = heads(torch.float32, queries, keys, batch=batch) | {"bias": torch.ones(queries, keys)}
+    leaves = [x.requires_grad_() for x in tensors.values()]
+    out = run(backend, tensors, attn_mask=mask)
+    assert not any(grad.any() for grad in torch.autograd.grad(out.sum(), leaves))
     assert torch.equal(out, torch.zeros(batch, 2, queries, 32))
 
 
@@ -230,7 +246,10 @@ def test_keys_that_no_query_sees_may_hold_garbage(backend, dtype, options, unsee
     tensors = heads(dtype, 5, 8)
     expected = run(backend, tensors, **options)
     tensors["key"][:, :, unseen] = tensors["value"][:, :, unseen] = garbage
-    assert torch.equal(run(backend, tensors, **options), expected)
+    leaves = [x.requires_grad_() for x in tensors.values()]
+    out = run(backend, tensors, **options)
+    assert torch.equal(out, expected)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), leaves))
 
 
 def test_nan_in_a_query_shows_in_its_row_only(backend, dtype):

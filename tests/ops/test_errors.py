@@ -6,6 +6,8 @@ import torch
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops, outputs
 
+from .test_compile import every_op
+
 z = torch.zeros
 STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
 BAND = {"scale": 1.0, "left": -1, "right": -1, "bottom_right": False, "dropout_p": 0.0}
@@ -110,7 +112,7 @@ def test_torch_ops(op, name, bad, checker):
         function(**good | more | {name: bad})
 
 
-@pytest.mark.parametrize("op", cuda.TRITON_OPS)
+@pytest.mark.parametrize("op", [op for op in cuda.TRITON_OPS if op.endswith("forward")])
 def test_triton_launchers_check_before_they_launch(op):
     good, more, _ = CASES[op.removesuffix("_forward")]
     arguments = good | more | {"dropout_p": 0.5}
@@ -147,3 +149,40 @@ def test_a_tensor_whose_storage_was_freed():
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="weight is larger than its storage"):
         ops.linear_forward(z(3, 8), weight, None)
+
+
+LOSS = {"input": z(3, 8), "weight": z(5, 8), "bias": z(5), "target": z(3).long()}
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        ("weight", z(5, 7)),
+        ("bias", z(4)),
+        ("target", z(4).long()),
+        ("target", z(3)),
+        ("reduction", "avg"),
+        ("label_smoothing", 1.5),
+    ],
+)
+def test_loss(name, bad):
+    with pytest.raises(ValueError, match=name):
+        tk.functional.linear_cross_entropy(**LOSS | {name: bad})
+
+
+OTHERS = ["attention_backward", "packed_attention_backward", "add_norm_backward"]
+OTHERS += ["feed_forward_backward", "product_into", "cross_entropy_rows"]
+
+
+@pytest.mark.parametrize("checker", ["C++", "Triton launcher"])
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_tensor_of_the_other_ops_is_checked(name, checker):
+    op = getattr(ops, name).default
+    args = every_op("cpu")[op]
+    for index, x in enumerate(args):
+        if torch.is_tensor(x):
+            too_long = torch.cat([x, x[:1]])
+            with pytest.raises(ValueError):
+                (op if checker == "C++" else getattr(outputs, name))(
+                    *args[:index], too_long, *args[index + 1 :]
+                )

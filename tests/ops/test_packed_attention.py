@@ -62,7 +62,9 @@ def test_bad_offsets_are_refused_or_on_a_gpu_clamped(backend, side, offsets):
     arguments = {k: x.to(backend.device) if torch.is_tensor(x) else x for k, x in arguments.items()}
     if backend.runs_gpu_code:
         # The interpreter raises on any access out of bounds, as compute-sanitizer does on a card.
-        assert tk.functional.packed_attention(**arguments).cpu().shape == (14, 2, 32)
+        leaves = [arguments[name].requires_grad_() for name in ("query", "key")]
+        grads = torch.autograd.grad(tk.functional.packed_attention(**arguments).sum(), leaves)
+        assert [grad.cpu().shape for grad in grads] == [(14, 2, 32)] * 2
     else:
         with pytest.raises(ValueError, match=f"cu_seqlens_{side}"):
             tk.functional.packed_attention(**arguments)

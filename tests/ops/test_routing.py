@@ -14,6 +14,7 @@ from transformer_kernels.backends import extension, ops
 from transformer_kernels.functional import self_check
 
 from ..support import baselines
+from ..support.accuracy import place
 from ..support.backends import BACKENDS
 from ..support.models import Kernels
 from ..support.servers import ROOT
@@ -82,8 +83,11 @@ def test_attention_without_a_kernel(mode, options):
 
 
 @pytest.mark.parametrize("mode", ["auto", "reference"])
-def test_packed_attention_without_a_kernel(mode):
-    arguments = packed(torch.float64, [3, 0, 5], [4, 2, 0]) | {"is_causal": True}
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"window": (1, 1), "align": "bottom_right"}], ids=str
+)
+def test_packed_attention_without_a_kernel(mode, options):
+    arguments = packed(torch.float64, [3, 0, 5, 2], [4, 2, 0, 6]) | options
     with tk.backend(mode):
         out = tk.functional.packed_attention(**arguments)
     torch.testing.assert_close(out, baselines.packed_attention(**arguments))
@@ -104,6 +108,19 @@ def test_autocast_gives_torchs_dtypes(device, mode):
             assert (
                 getattr(tk.functional, name)(*args).dtype == getattr(baselines, name)(*args).dtype
             )
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.float64])
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize(
+    "options", [{"key_mask": lengths_mask([5], 8)}, {"is_causal": True}], ids=str
+)
+def test_no_route_reads_keys_that_no_query_sees(device, kind, queries, options):
+    arguments = heads(kind, queries, 8, count=4, key_count=2) | options | {"enable_gqa": True}
+    arguments = {name: place(x, device) for name, x in arguments.items()}
+    arguments["key"][:, :, 5:] = arguments["value"][:, :, 5:] = torch.nan
+    assert tk.functional.attention(**arguments).isfinite().all()
+    assert tk.functional.attention(**arguments, scale=-0.2).isfinite().all()
 
 
 def test_each_instruction_set_is_its_own_code():
@@ -139,10 +156,11 @@ def test_only_cards_with_a_passing_report_skip_the_self_check():
 
 BF16 = torch.bfloat16
 TRIALS = {
-    "attention": (BF16, 32, 16, torch.float32, True, True, True),
-    "packed_attention": (BF16, 16, 16, True),
-    "norm": (BF16, torch.float32, torch.float32, 767, False, True),
-    "feed_forward": (BF16, "silu", True, True),
+    "attention": (BF16, 32, 16, torch.float32, True, True, True, True),
+    "packed_attention": (BF16, 16, 16, True, True),
+    "norm": (BF16, torch.float32, torch.float32, 767, False, True, True),
+    "feed_forward": (BF16, "relu", True, True, True),
+    "cross_entropy": (BF16, True),
 }
 
 

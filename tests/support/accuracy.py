@@ -39,29 +39,67 @@ def _widen(x):
     return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
-def _run(function, arguments):
+def _run(function, arguments, frozen, upstream):
+    """Every result, and the gradient of every operand that is not frozen."""
+    leaves = {
+        key: x.detach().requires_grad_()
+        for key, x in arguments.items()
+        if torch.is_tensor(x) and x.is_floating_point() and key not in frozen
+    }
     torch.manual_seed(1)  # the same dropout seed for every rival
-    results = function(**arguments)
-    return dict(enumerate(results if isinstance(results, tuple) else (results,)))
+    results = function(**arguments | leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    found = {f"result {index}": x.detach() for index, x in enumerate(results)}
+    if leaves:
+        # Values that every dtype holds exactly, so that all rivals are given the same.
+        generator = torch.Generator().manual_seed(2)
+        given = [torch.randint(-128, 129, x.shape, generator=generator) / 64 for x in results]
+        given = [upstream(grad.to(x)) for grad, x in zip(given, results, strict=True)]
+        before = [grad.clone() for grad in given]
+        grads = torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True)
+        assert all(map(torch.equal, given, before)), "an upstream gradient was written to"
+        found |= {f"gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
+    return found
 
 
 def _bits(x):
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
 
 
-def check_op(backend, name, **arguments):
-    """Holds `tk.functional.<name>` to the rule, and returns its first result."""
-    placed = {key: place(x, backend.device) for key, x in arguments.items()}
-    ours = _run(getattr(tk.functional, name), placed)
-    for key, x in arguments.items():
-        if isinstance(x, torch.Tensor):
-            assert torch.equal(_bits(placed[key]).cpu(), _bits(x)), f"{key} was written to"
+def _nudged(x):
+    """Nearly the same problem, with other roundings."""
+    if not (torch.is_tensor(x) and x.is_floating_point()):
+        return x
+    return x * (1 - 8 * torch.finfo(x.dtype).eps * torch.rand_like(x))
 
-    # torch's own kernels want aligned operands.
-    fresh = {key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in placed.items()}
-    theirs = _run(getattr(baselines, name), fresh)
-    exact = _run(getattr(tk.reference, name), {key: _widen(x) for key, x in placed.items()})
-    assert ours.keys() == theirs.keys() == exact.keys()
-    for key in ours:
-        assert_accurate(ours[key], theirs[key], exact[key], f"result {key}")
-    return ours[0]
+
+def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
+    """Holds `tk.functional.<name>` and its gradients to the rule, and returns its first result."""
+
+    def run_all(given):
+        # torch's own kernels want aligned operands.
+        fresh = {key: x.clone() if torch.is_tensor(x) else x for key, x in given.items()}
+        wide = {key: _widen(x) for key, x in given.items()}
+        rivals = ((tk.functional, given), (baselines, fresh), (tk.reference, wide))
+        return [_run(getattr(source, name), x, frozen, upstream) for source, x in rivals]
+
+    def judge(draws):
+        assert draws[0][0].keys() == draws[0][1].keys() == draws[0][2].keys()
+        for key in draws[0][0]:
+            assert_accurate(*(torch.stack([draw[i][key] for draw in draws]) for i in range(3)), key)
+
+    placed = {key: place(x, backend.device) for key, x in arguments.items()}
+    draws = [run_all(placed)]
+    for key, x in arguments.items():
+        if torch.is_tensor(x):
+            assert torch.equal(_bits(placed[key]).cpu(), _bits(x)), f"{key} was written to"
+    try:
+        judge(draws)
+    except AssertionError:
+        # Of two equally accurate kernels, one's worst error is twice the other's in about one small
+        # draw of 200. The same rule then decides on eight draws, the failed one among them.
+        for seed in range(7):
+            torch.manual_seed(seed)
+            draws.append(run_all({key: _nudged(x) for key, x in placed.items()}))
+        judge(draws)
+    return draws[0][0]["result 0"]

@@ -16,24 +16,33 @@ from transformer_kernels.backends import cuda, extension, ops
 from . import servers
 
 FAMILIES = {
-    "attention": ["attention_forward", "packed_attention_forward"],
-    "norm": ["add_norm_forward"],
-    "feed_forward": ["feed_forward_forward"],
+    "attention": [
+        f"{kind}attention_{way}" for kind in ("", "packed_") for way in ("forward", "backward")
+    ],
+    "norm": ["add_norm_forward", "add_norm_backward"],
+    "feed_forward": ["feed_forward_forward", "feed_forward_backward"],
+    "cross_entropy": ["product_into", "cross_entropy_rows"],
     "linear": ["linear_forward"],
+    "dropout": ["dropout_forward"],
 }
 ALL_OPS = [op for names in FAMILIES.values() for op in names]
-GPU_FAMILIES = ("attention", "norm", "feed_forward")
+GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy")
 
 
 @contextlib.contextmanager
 def redirected(names, run, key="CPU"):
     """Sends the ops to `run(name, *args)`, and fails if none of them was then called."""
-    run = mock.Mock(wraps=run)
+    called = []
+
+    def record(name, *args):
+        called.append(name)
+        return run(name, *args)
+
     with torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library:
         for name in names:
-            library.impl(name, functools.partial(run, name), key, allow_override=True)
+            library.impl(name, functools.partial(record, name), key, allow_override=True)
         yield
-    assert run.called, "the test ran no kernel of this backend"
+    assert called, "the test ran no kernel of this backend"
 
 
 @contextlib.contextmanager
@@ -52,11 +61,28 @@ def served(command):
 
 
 @contextlib.contextmanager
+def widening_products():
+    """cuBLAS can multiply 16-bit matrices into a float32 one. This lets the CPU stand in for it."""
+
+    def mm(left, right, out_dtype, *, out):
+        return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
+
+    def addmm(start, left, right, out_dtype, *, out, beta=1, alpha=1):
+        return out.copy_(start + left.to(out_dtype) @ right.to(out_dtype))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype_out", mm, "CPU")
+        library.impl("addmm.dtype_out", addmm, "CPU")
+        yield
+
+
+@contextlib.contextmanager
 def _interpreted():
     from .interpreter import interpreting
 
     with (
         interpreting(),
+        widening_products(),
         mock.patch.object(cuda, "architecture", lambda index: 90),
         redirected(cuda.TRITON_OPS, cuda.launch_triton),
     ):

@@ -63,7 +63,8 @@ def packed_attention(
 
 
 def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5):
-    if weight is not None and weight.dtype != input.dtype:  # CUDA takes no mix of dtypes
+    autocast = torch.is_autocast_enabled(input.device.type)
+    if weight is not None and weight.dtype != input.dtype and not autocast:  # CUDA refuses the mix
         wide = [None if x is None else x.float() for x in (weight, bias)]
         return F.layer_norm(input.float(), normalized_shape, *wide, eps).to(input.dtype)
     return F.layer_norm(input, normalized_shape, weight, bias, eps)
@@ -106,3 +107,9 @@ def feed_forward(
     else:
         hidden = ACTIVATIONS[activation](F.linear(input, w_gate, b_gate)) * hidden
     return F.linear(drop_rows(hidden, dropout_p, None), w_out, b_out)
+
+
+def linear_cross_entropy(input, weight, target, *, bias=None, **options):
+    logits = F.linear(input, weight, bias).flatten(0, -2).float()
+    loss = F.cross_entropy(logits, target.flatten(), **options)
+    return loss.view(target.shape) if loss.dim() else loss

@@ -41,15 +41,24 @@ def _through_float32(operation):
     return repaired
 
 
-def _bfloat16_repairs():
-    cast, dot = Builder.cast_impl, Builder.create_dot
+def _dot(builder, a, b, start, *options):
+    """Sums in a GPU's order. NumPy's depends on the shapes, so q @ k.T and k @ q.T would differ."""
+    left, right = (_widen(x).data.astype(np.float64) for x in (a, b))
+    total, step = start.data, 1 if a.dtype.scalar == tl.float32 else 16
+    for k in range(0, len(right), step):
+        total = (total + left[:, k : k + step] @ right[k : k + step]).astype(np.float32)
+    return Handle(total, tl.float32)
+
+
+def _arithmetic_repairs():
+    cast = Builder.cast_impl
 
     def cast_impl(self, x, to):
         return _round(_widen(x).data) if to.scalar == tl.bfloat16 else cast(self, _widen(x), to)
 
     return {
         "cast_impl": cast_impl,
-        "create_dot": lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest),
+        "create_dot": _dot,
         "get_bf16": lambda self, value: _round([value]),
         **{name: _through_float32(getattr(Builder, name)) for name in ("binary_op", "create_fma")},
     }
@@ -133,7 +142,7 @@ def interpreting():
                 scope.restore()
 
     with (
-        mock.patch.multiple(Builder, create=True, **_bfloat16_repairs(), **bounds.repairs()),
+        mock.patch.multiple(Builder, create=True, **_arithmetic_repairs(), **bounds.repairs()),
         mock.patch.multiple(JITFunction, run=launch, __call__=call),
         mock.patch.object(stock, "_patch_lang_tensor", _patch_tensor_for_numpy),
     ):

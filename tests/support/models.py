@@ -17,6 +17,8 @@ def tiny(name, device="cpu", attention="sdpa", **settings):
     cls = getattr(transformers, name)
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
     sizes |= {"intermediate_size": 48, "vocab_size": VOCABULARY, "initializer_range": 0.2}
+    if "GPT2" in name:
+        sizes |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
     model = cls(cls.config_class(**{**sizes, **settings}, attn_implementation=attention))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -59,3 +61,23 @@ def run(model, inputs, **keywords):
     """The outputs, and the kernels that ran. Nothing may fall back without an error."""
     with torch.no_grad(), tk.backend("native"), Kernels() as kernels:
         return model(**inputs, **keywords), kernels.calls
+
+
+NO_DROPOUT = dict.fromkeys(
+    [
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "attn_pdrop",
+        "resid_pdrop",
+        "embd_pdrop",
+    ],
+    0.0,
+)
+
+
+def labelled(name, inputs):
+    ids, padding = inputs["input_ids"], inputs["attention_mask"] == 0
+    if "SequenceClassification" in name:
+        return inputs | {"labels": ids[:, -1] % 2}
+    skipped = padding | (ids % 3 != 0) if "Masked" in name else padding
+    return inputs | {"labels": ids.masked_fill(skipped, -100)}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.swap import children
+from transformer_kernels.swap import children, recognise
 
 from ..support.models import Kernels, assert_same
 
@@ -27,7 +27,7 @@ def block(forward):
     return Block()
 
 
-def fused_kernels(module, *args, **kwargs):
+def fused_kernels(module, /, *args, **kwargs):
     fast = tk.accelerate(copy.deepcopy(module))
     with torch.no_grad():
         with Kernels() as kernels, tk.backend("native"):
@@ -117,6 +117,7 @@ def test_attributes_written_by_a_forward_reach_the_module():
 
 
 def test_a_match_that_computes_something_else_is_refused(monkeypatch):
+    monkeypatch.setattr(recognise, "_confirmed", {})
     monkeypatch.setitem(children._ACTIVATION_CLASSES, children.qualified_name(nn.SiLU), "gelu")
     module = block(FEED_FORWARDS["plain"])
     assert not fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"]
@@ -130,3 +131,81 @@ def test_a_match_that_computes_something_else_is_refused(monkeypatch):
 )
 def test_norms(norm):
     assert fused_kernels(norm, torch.randn(2, 5, 8))["add_norm_forward"] == 1
+
+
+def _stores_a_child(m, x):
+    m.last = m.same
+    return m.same(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.same(x) if type(m.same) is nn.Linear else x,
+        lambda m, x: m.same(x) * {m.same: 2}[m._modules["same"]],
+        lambda m, x: m.same(x.to(m.same.weight.dtype)),
+        _stores_a_child,
+    ],
+)
+def test_code_that_inspects_a_child_sees_the_real_one(forward):
+    stock = block(forward)
+    fast, x = tk.accelerate(copy.deepcopy(stock)), torch.randn(5, 8)
+    assert_same(fast(x), stock(x))
+    assert getattr(fast, "last", fast.same) is fast.same
+
+
+def test_a_discarded_in_place_call_still_happens():
+    module = tk.accelerate(block(lambda m, x: (m.up(x), m.act(x), m.down(m.act(m.up(x))))[2]))
+    module.act.inplace = True
+    x = torch.randn(5, 8)
+    expected = F.silu(x)
+    with torch.no_grad():
+        module(x)
+    assert torch.equal(x, expected)
+
+
+def test_keywords_may_have_any_name():
+    module = block(lambda m, x, module, stock: m.same(x) * module * stock)
+    assert fused_kernels(module, torch.randn(5, 8), module=2, stock=3)
+
+
+def test_layers_that_the_kernels_do_not_take():
+    stock = block(lambda m, x: m.up(x) + m.gate(x.cfloat()).real)
+    stock.gate = nn.Linear(8, 12, dtype=torch.cfloat)
+    stock.up.bias = nn.Parameter(torch.ones(1))
+    assert not fused_kernels(stock, torch.randn(5, 8))
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+class Registered(Plain):
+    def __init_subclass__(cls, *, name):
+        raise AssertionError("a subclass was made")
+
+
+class OldStyle(Plain):
+    def forward(self, x):
+        return self.layer(super(self.__class__, self).forward(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing to swap")
+@pytest.mark.parametrize(("cls", "kernels"), [(Plain, 1), (Registered, 0), (OldStyle, 0)])
+def test_classes_that_cannot_take_a_subclass_are_left(cls, kernels):
+    assert fused_kernels(cls(), torch.randn(5, 8))["linear_forward"] == kernels
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "convert", [torch.fx.symbolic_trace, torch.jit.script], ids=["fx", "script"]
+)
+def test_tracers_still_work(convert):
+    stock = nn.Sequential(Plain(), nn.LayerNorm(8), nn.Dropout()).eval()
+    x = torch.randn(5, 8)
+    assert_same(convert(tk.accelerate(copy.deepcopy(stock)))(x), stock(x))

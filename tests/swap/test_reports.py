@@ -63,3 +63,17 @@ def test_verify_leaves_out_padding_that_the_user_gave_up():
 def test_verify_takes_any_module():
     model = nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Linear(9, 8), nn.LayerNorm(8))
     assert tk.verify(model, torch.randn(5, 8)).ok
+
+
+def test_verify_finds_a_mask_given_by_position():
+    _, fast = pair("BertModel", options={"skip_padding": True})
+    assert tk.verify(fast, *batch().values()).ok
+
+
+def test_verify_says_when_the_model_has_no_wider_form():
+    class Fixed(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) @ torch.eye(8)
+
+    result = tk.verify(nn.Sequential(nn.LayerNorm(8), Fixed(8)), torch.randn(5, 8))
+    assert result.ok and "does not run in a wider dtype" in str(result)

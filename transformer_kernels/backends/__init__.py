@@ -1,6 +1,6 @@
 """The ops under `torch.ops.transformer_kernels`. Importing this package registers them."""
 
-from . import cuda, extension, outputs
+from . import cross_entropy, cuda, extension, outputs
 from .extension import ops
 
-__all__ = ["cuda", "extension", "ops", "outputs"]
+__all__ = ["cross_entropy", "cuda", "extension", "ops", "outputs"]

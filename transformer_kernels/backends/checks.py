@@ -51,9 +51,21 @@ def broadcasts(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
         )
 
 
+def fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+
+
 def dropout_rate(dropout_p: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
+    fraction("dropout_p", dropout_p)
+
+
+def writable(name: str, matrix: Tensor) -> None:
+    """No two elements share memory."""
+    operand(name, matrix, matrix, rank=2)
+    apart = matrix.stride(1) == 1 and (matrix.shape[0] <= 1 or matrix.stride(0) >= matrix.shape[1])
+    if not (apart or matrix.is_contiguous()):
+        raise ValueError(f"{name} is written to, and must have dense rows")
 
 
 def features(input: Tensor) -> int:
@@ -153,12 +165,26 @@ def feed_forward(
     b_gate: Tensor | None,
     w_out: Tensor,
     b_out: Tensor | None,
-    activation: str,
+    activation_name: str,
 ) -> None:
+    activation(activation_name)
     width = features(input)
     layer(("w_in", "b_in"), w_in, b_in, input, width)
     operand("w_gate", w_gate, input, input.dtype, w_in.shape)
     layer(("w_gate", "b_gate"), w_gate, b_gate, input, width)
     layer(("w_out", "b_out"), w_out, b_out, input, w_in.shape[0])
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be gelu, gelu_tanh, relu or silu, not {activation}")
+
+
+def activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"activation must be gelu, gelu_tanh, relu or silu, not {name}")
+
+
+def linear_cross_entropy(
+    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, label_smoothing: float
+) -> None:
+    layer(("weight", "bias"), weight, bias, input, features(input))
+    if weight.shape[0] == 0:
+        raise ValueError("weight must have a row for at least one label")
+    operand("target", target, input, torch.int64, input.shape[:-1])
+    fraction("label_smoothing", label_smoothing)

@@ -16,10 +16,16 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 TRITON_OPS = {
     "attention_forward": "attention",
     "packed_attention_forward": "attention",
+    "attention_backward": "attention_backward",
+    "packed_attention_backward": "attention_backward",
     "feed_forward_forward": "feed_forward",
+    "feed_forward_backward": "feed_forward_backward",
     "add_norm_forward": "norm",
+    "add_norm_backward": "norm_backward",
+    "cross_entropy_rows": "cross_entropy",
+    "product_into": "cross_entropy",
 }
-NVCC_OPS = ("add_norm_forward",) if CUDA_ARCHITECTURES else ()
+NVCC_OPS = ("add_norm_forward", "add_norm_backward") if CUDA_ARCHITECTURES else ()
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Each op's checked, empty outputs: its fake for torch.compile, and its Triton launcher's start."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -140,3 +140,144 @@ def feed_forward_forward(
     kept = (1 if w_gate is None else 2) if keep_products else 0
     products = input.new_empty(kept, math.prod(input.shape[:-1]), w_in.shape[0])
     return input.new_empty(*input.shape[:-1], w_out.shape[0]), products
+
+
+@_fake
+def dropout_forward(input: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
+    _check_kernel_input("input", input, seed, dropout_p)
+    return input.new_empty(input.shape)
+
+
+def _gradient(
+    needs: int, index: int, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> Tensor:
+    """Empty unless its bit of `needs` is set."""
+    return like.new_empty(shape if needs >> index & 1 else (0,), dtype=dtype)
+
+
+def _attention_gradients(
+    saved: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor], needs: int
+) -> tuple[Tensor, ...]:
+    out, stats = expected
+    for name, x, like in zip(("grad_out", "out", "stats"), saved, (out, out, stats), strict=True):
+        checks.operand(name, x, operands[0], like.dtype, like.shape)
+    return tuple(
+        _heads_like(x, x.shape[-1]) if needs >> index & 1 else x.new_empty(0)
+        for index, x in enumerate(operands)
+    )
+
+
+@_fake
+def attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    query, bias, needs = args[3], args[6], args[-1]
+    grads = _attention_gradients(args[:3], attention_forward(*args[3:-1]), args[3:6], needs)
+    return *grads, _gradient(needs, 3, query, (0,) if bias is None else bias.shape, torch.float32)
+
+
+@_fake
+def packed_attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    return _attention_gradients(
+        args[:3], packed_attention_forward(*args[3:-1]), args[3:6], args[-1]
+    )
+
+
+@_fake
+def add_norm_backward(
+    grad_out: Tensor,
+    grad_sum: Tensor | None,
+    sum: Tensor,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    eps: float,
+    rms: bool,
+    dropout_p: float,
+    input_dtype: str,
+    needs: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_kernel_input("grad_out", grad_out, seed, dropout_p)
+    checks.add_norm(grad_out, None, weight, None)
+    checks.operand("sum", sum, grad_out, shape=grad_out.shape)
+    checks.operand("grad_sum", grad_sum, grad_out, shape=grad_out.shape)
+    if getattr(torch, input_dtype, None) not in checks.KERNEL_DTYPES:
+        raise ValueError("input_dtype must be float32, bfloat16 or float16")
+    return (
+        _gradient(needs, 0, sum, sum.shape, getattr(torch, input_dtype)),
+        _gradient(needs, 1, sum, sum.shape),
+        _gradient(needs, 2, sum, (2, sum.shape[-1]), torch.float32),
+    )
+
+
+@_fake
+def feed_forward_backward(
+    grad_out: Tensor,
+    w_out: Tensor,
+    products: Tensor,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    needs: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_kernel_input("grad_out", grad_out, seed, dropout_p)
+    checks.activation(activation)
+    checks.operand(
+        "w_out", w_out, grad_out, grad_out.dtype, (checks.features(grad_out), *w_out.shape[-1:]), 2
+    )
+    checks.operand("products", products, grad_out, grad_out.dtype, rank=3)
+    shape = (2 if products.shape[0] == 2 else 1, math.prod(grad_out.shape[:-1]), w_out.shape[1])
+    checks.operand("products", products, grad_out, shape=shape)
+    return (
+        _gradient(needs | needs >> 2, 0, products, shape),  # the bias sums are taken from these
+        _gradient(needs, 1, products, shape[1:]),
+        _gradient(needs, 2, products, shape[::2], torch.float32),
+    )
+
+
+@_fake
+def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
+    checks.writable("out", out)
+    checks.operand("left", left, out, shape=(out.shape[0], *left.shape[-1:]), rank=2)
+    checks.operand("right", right, out, left.dtype, (left.shape[1], out.shape[1]))
+    checks.operand("start", start, out, shape=out.shape)
+
+
+@_fake
+def cross_entropy_rows(
+    logits: Tensor, target: Tensor, factors: Tensor | None, label_smoothing: float
+) -> Tensor:
+    _check_kernel_input("logits", logits, None, 0.0)
+    checks.writable("logits", logits)
+    checks.fraction("label_smoothing", label_smoothing)
+    checks.operand("target", target, logits, torch.int64, logits.shape[:1])
+    checks.operand("factors", factors, logits, torch.float32, logits.shape[:1])
+    return logits.new_empty(logits.shape[0], dtype=torch.float32)
+
+
+def _loss_gradients(
+    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: float, needs: int
+) -> tuple[Tensor, ...]:
+    _check_kernel_input("input", input, None, 0.0)
+    checks.operand("input", input, input, rank=2)
+    checks.linear_cross_entropy(input, weight, bias, target, smoothing)
+    shapes = (input.shape, weight.shape, (0,) if bias is None else bias.shape)
+    return tuple(_gradient(needs, i, input, shape, torch.float32) for i, shape in enumerate(shapes))
+
+
+@_fake
+def linear_cross_entropy_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    label_smoothing: float,
+    reduce: bool,
+    needs: int,
+) -> tuple[Tensor, ...]:
+    grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
+    return input.new_empty(() if reduce else target.shape, dtype=torch.float32), *grads
+
+
+@_fake
+def linear_cross_entropy_backward(grad_losses: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    grads = _loss_gradients(*args)
+    checks.operand("grad_losses", grad_losses, args[0], torch.float32, args[0].shape[:1])
+    return grads

@@ -42,22 +42,28 @@ def member(module: Any, name: str) -> Any:
     return getattr(module, name, None)
 
 
+def _hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        _module._global_forward_hooks,
+        _module._global_forward_pre_hooks,
+        _module._global_backward_hooks,
+        _module._global_backward_pre_hooks,
+    )
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module would run a hook, its own or a global one."""
-    return bool(module._forward_hooks) or has_hooks_besides_forward(module)
+    return any(_hook_tables(module))
 
 
-def forward_hooks(module: nn.Module) -> list[Callable]:
-    return list(module._forward_hooks.values())
+def hooks(module: nn.Module) -> list[Callable]:
+    return [hook for table in _hook_tables(module) for hook in table.values()]
 
 
-def has_hooks_besides_forward(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
-    )
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Raises with no sync: on a GPU, at some later call."""
+    torch._assert_async(condition, message)

@@ -1,6 +1,9 @@
 """The fused ops as functions. Each checks its arguments and chooses a route for every call."""
 
+from . import attention_gradients, feed_forward_gradients, norm_gradients  # noqa: F401
 from .attention import attention
+from .cross_entropy import linear_cross_entropy
+from .dropout import dropout
 from .feed_forward import feed_forward
 from .linear import linear
 from .norm import add_norm, layer_norm, rms_norm
@@ -9,9 +12,11 @@ from .packed_attention import packed_attention
 __all__ = [
     "add_norm",
     "attention",
+    "dropout",
     "feed_forward",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "packed_attention",
     "rms_norm",
 ]

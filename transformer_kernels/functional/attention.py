@@ -4,17 +4,21 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import reference
 from ..backends import checks, ops
-from ..reference.attention import Alignment, Window, band_mask, per_score
+from ..reference.attention import Alignment, Window, per_score
 from ..reference.dropout import draw_seed
-from . import autocast, routing, self_check
-from .attention_options import Options, head_size_limit, options_of, refuse_groups
-
-Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
+from . import autocast, gradients, routing, sdpa, self_check
+from .attention_gradients import with_reference
+from .attention_options import (
+    Masks,
+    Options,
+    head_size_limit,
+    may_use_sdpa,
+    options_of,
+    refuse_groups,
+)
 
 
 def _fold(x: Any, batch: tuple[int, ...]) -> Any:
@@ -89,10 +93,9 @@ def _sort_masks(
     return bias, attn_mask, key_mask
 
 
-def _with_kernel(
-    query: Tensor, key: Tensor, value: Tensor, masks: Masks, seed: Tensor | None, options: Options
-) -> Tensor:
-    bias, attn_mask, key_mask = masks
+def _with_kernel(*args: Any) -> Tensor:
+    """Takes the op's seven tensors, then the Options."""
+    query, key, value, bias, attn_mask, key_mask, seed, options = args
     if attn_mask is not None and attn_mask.shape[2] > 0:
         # Keys that no query sees are padding: the kernels skip them and never read their garbage.
         seen = attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
@@ -100,58 +103,6 @@ def _with_kernel(
     return ops.attention_forward.default(
         query, key, value, bias, attn_mask, key_mask, seed, *options
     )[0]
-
-
-def _with_reference(
-    query: Tensor, key: Tensor, value: Tensor, masks: Masks, seed: Tensor | None, options: Options
-) -> Tensor:
-    bias, attn_mask, key_mask = masks
-    return reference.attention(
-        query,
-        key,
-        value,
-        attn_mask,
-        key_mask=key_mask,
-        bias=bias,
-        seed=seed,
-        **options.as_keywords(),
-    )
-
-
-def with_torch(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> Tensor:
-    """SDPA, with everything that it cannot express merged into its one mask."""
-    bias, mask, key_mask = masks
-    queries, keys = query.shape[2], key.shape[2]
-    if key_mask is not None:
-        mask = key_mask if mask is None else mask & key_mask
-    is_causal = bias is None and mask is None and _is_plain_causal(options, queries, keys)
-    if not is_causal and (options.left >= 0 or options.right >= 0):
-        keywords = options.as_keywords()
-        band = band_mask(queries, keys, False, keywords["window"], keywords["align"], query)
-        mask = band if mask is None else mask & band
-    if bias is not None:
-        if bias.dtype != query.dtype:
-            # SDPA wants the query's dtype. A finite mask must not round to -inf on the way.
-            lowest = max(torch.finfo(query.dtype).min, torch.finfo(bias.dtype).min)
-            bias = torch.where(bias.isinf(), bias, bias.clamp(min=lowest)).to(query.dtype)
-        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
-    return F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        options.dropout_p,
-        is_causal,
-        scale=options.scale,
-        enable_gqa=bool(query.shape[1] != key.shape[1]),
-    )
-
-
-def _is_plain_causal(options: Options, queries: int, keys: int) -> bool:
-    """Whether the band is what SDPA's `is_causal` means."""
-    if options.left >= 0 or options.right != 0:
-        return False
-    return not options.bottom_right or bool(queries == keys)
 
 
 def _trial(
@@ -163,7 +114,8 @@ def _trial(
     has_mask: bool,
     has_key_mask: bool,
     dropout: bool,
-) -> tuple[list[Tensor], list[Tensor]]:
+    training: bool,
+) -> self_check.Outcome:
     query, key = samples.normal(dtype, 2, 2, 160, dim), samples.normal(dtype, 2, 1, 288, dim)
     value = samples.normal(dtype, 2, 1, 288, value_dim)
     key_mask = None
@@ -171,13 +123,15 @@ def _trial(
         # One sequence has holes, and the other takes the loop that tests no edges.
         key_mask = samples.mask(True, 2, 1, 1, 288)
         key_mask[1] = torch.arange(288, device=samples.device) < 270  # type: ignore[index]
-    masks = (
+    bias, attn_mask = (
         samples.normal(bias_dtype, 1, 2, 160, 288),
         samples.mask(has_mask, 1, 1, 160, 288),
-        key_mask,
     )
-    call = (query, key, value, masks, samples.seed, Options(dim**-0.5, -1, 0, True, 0.25 * dropout))
-    return [_with_kernel(*call)], [_with_reference(*call)]
+    options = Options(dim**-0.5, -1, 0, True, 0.25 * dropout)
+    operands = (query, key, value, bias)
+    return samples.compare(
+        _with_kernel, with_reference, training, operands, attn_mask, key_mask, samples.seed, options
+    )
 
 
 def _route(
@@ -187,16 +141,21 @@ def _route(
     queries, dim = query.shape[2:]
     banded = options.left >= 0 or options.right >= 0
     masked = any(x is not None for x in masks) or (
-        banded and not _is_plain_causal(options, queries, key.shape[2])
+        banded and not options.is_plain_causal(queries, key.shape[2])
     )
-    work = None if options.dropout_p else routing.Work(query.dtype, queries, dim, masked)
+    work = routing.Work(query.dtype, queries, dim, masked) if may_use_sdpa(options) else None
     route = routing.choose(
         "attention", (query, key, value, *masks), work, head_size_limit(query, value)
     )
     if not self_check.is_needed(route, query):
         return route
     sizes = [self_check.size_class(x.shape[3], checks.MAX_HEAD_SIZE) for x in (query, value)]
-    flags = (attn_mask is not None, key_mask is not None, options.dropout_p > 0)
+    flags = (
+        attn_mask is not None,
+        key_mask is not None,
+        self_check.flag(options.dropout_p > 0),
+        gradients.are_needed(query, key, value, bias),
+    )
     return self_check.route_after(
         _trial, query, query.dtype, *sizes, self_check.dtype_of(bias), *flags
     )
@@ -245,11 +204,11 @@ def attention(
 
     route = _route(query, key, value, masks, options)
     if route == "native":
-        out = _with_kernel(query, key, value, masks, draw_seed(dropout_p, query.device), options)
+        out = _with_kernel(query, key, value, *masks, draw_seed(dropout_p, query.device), options)
     else:
         checks.heads(query, key, value, 4)
         if route == "torch":
-            out = with_torch(query, key, value, masks, options)
+            out = sdpa.dense(query, key, value, masks, options)
         else:
-            out = _with_reference(query, key, value, masks, None, options)
+            out = with_reference(query, key, value, *masks, None, options)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])

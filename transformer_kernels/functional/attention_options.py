@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..backends import checks
 from ..reference.attention import Alignment, Window
+
+Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
 
 
 class Options(NamedTuple):
@@ -16,6 +19,12 @@ class Options(NamedTuple):
     right: int
     bottom_right: bool
     dropout_p: float
+
+    def is_plain_causal(self, queries: int, keys: int) -> bool:
+        """Whether the band is what SDPA's `is_causal` means."""
+        if self.left >= 0 or self.right != 0 or self.scale <= 0:  # SDPA scales its -inf too
+            return False
+        return not self.bottom_right or bool(queries == keys)
 
     def as_keywords(self) -> dict[str, Any]:
         """The same options as `tk.reference` takes them."""
@@ -49,6 +58,12 @@ def options_of(
         left, right = (-1 if reach is None else reach for reach in window)
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     return Options(scale, left, 0 if is_causal else right, align == "bottom_right", dropout_p)
+
+
+def may_use_sdpa(options: Options) -> bool:
+    """Its kernels round the dropout rate, and their backward passes need not repeat."""
+    repeatable = torch.is_grad_enabled() and torch.are_deterministic_algorithms_enabled()
+    return not (options.dropout_p or repeatable)
 
 
 def head_size_limit(query: Tensor, value: Tensor) -> str | None:

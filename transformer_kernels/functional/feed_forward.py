@@ -1,34 +1,44 @@
 """The feed-forward block, plain and gated."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import reference
 from ..backends import checks, ops
-from ..reference.dropout import draw_seed, drop_rows
+from ..reference.dropout import draw_seed
 from ..reference.feed_forward import ACTIVATIONS, hidden_layer
-from . import autocast, routing, self_check
+from . import autocast, gradients, routing, self_check
+from .feed_forward_gradients import with_reference
+
+
+def _with_kernel(*args: Any) -> Tensor:
+    """Takes the op's arguments, less the last."""
+    return ops.feed_forward_forward.default(*args, gradients.are_needed(*args[:7]))[0]
 
 
 def _trial(
-    samples: self_check.Samples, dtype: torch.dtype, activation: str, gated: bool, dropout: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    x = samples.normal(dtype, 150, 80)
-    w_in, w_gate = (
-        samples.normal(d, 144, 80, scale=0.1) for d in (dtype, dtype if gated else None)
-    )
-    b_in, w_out = samples.normal(dtype, 144), samples.normal(dtype, 80, 144, scale=0.1)
-    p, seed = 0.25 * dropout, samples.seed
-    ours, _ = ops.feed_forward_forward(
-        x, w_in, b_in, w_gate, None, w_out, None, seed, activation, p, False
-    )
-    expected = reference.feed_forward(
-        x, w_in, b_in, w_out, None, activation=activation, w_gate=w_gate, dropout_p=p, seed=seed
-    )
-    return [ours], [expected]
+    samples: self_check.Samples,
+    dtype: torch.dtype,
+    activation: str,
+    gated: bool,
+    dropout: bool,
+    training: bool,
+) -> self_check.Outcome:
+    def layer(present: bool, rows: int, cols: int) -> list[Any]:
+        kind = dtype if present else None
+        return [samples.normal(kind, rows, cols, scale=0.1), samples.normal(kind, rows)]
+
+    operands = [
+        samples.normal(dtype, 150, 80),
+        *layer(True, 144, 80),
+        *layer(gated, 144, 80),
+        *layer(True, 80, 144),
+    ]
+    options = (samples.seed, activation, 0.25 * dropout)
+    return samples.compare(_with_kernel, with_reference, training, operands, *options)
 
 
 def feed_forward(
@@ -56,15 +66,13 @@ def feed_forward(
     work = routing.Work(input.dtype, math.prod(input.shape[:-1]), checks.features(input))
     route = routing.choose("feed_forward", tensors, None if dropout_p else work)
     if self_check.is_needed(route, input) and activation in ACTIVATIONS:
-        variant = (input.dtype, activation, w_gate is not None, dropout_p > 0)
-        route = self_check.route_after(_trial, input, *variant)
+        variant = (input.dtype, activation, w_gate is not None, self_check.flag(dropout_p > 0))
+        route = self_check.route_after(_trial, input, *variant, gradients.are_needed(*tensors))
 
     if route == "native":
-        seed = draw_seed(dropout_p, input.device)
-        return ops.feed_forward_forward.default(*tensors, seed, activation, dropout_p, False)[0]
+        return _with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
     checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
+    if route == "reference":
+        return with_reference(*tensors, None, activation, dropout_p)
     hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
-    hidden = (
-        F.dropout(hidden, dropout_p) if route == "torch" else drop_rows(hidden, dropout_p, None)
-    )
-    return F.linear(hidden, w_out, b_out)
+    return F.linear(F.dropout(hidden, dropout_p), w_out, b_out)

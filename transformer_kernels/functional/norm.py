@@ -1,7 +1,7 @@
 """LayerNorm, RMSNorm and their fusion with dropout and a residual."""
 
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from ..backends import checks, ops
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
 from ..reference.norm import default_rms_eps
-from . import autocast, routing, self_check
+from . import autocast, gradients, routing, self_check
 
 
 def _trial(
@@ -23,15 +23,20 @@ def _trial(
     width: int,
     rms: bool,
     dropout: bool,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    x, residual = samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)
-    weight, bias = samples.normal(weight_dtype, width), samples.normal(weight_dtype, width)
+    training: bool,
+) -> self_check.Outcome:
+    operands = [samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)]
+    operands += [samples.normal(weight_dtype, width) for _ in range(2)]
     p, seed = 0.25 * dropout, samples.seed
-    ours = ops.add_norm_forward(x, residual, weight, bias, seed, 1e-5, rms, p, True, False)
-    residual = torch.zeros_like(x) if residual is None else residual
-    return ours, reference.add_norm(
-        x, residual, weight, bias, dropout_p=p, rms=rms, return_sum=True, seed=seed
-    )
+
+    def ours(*x: Any) -> Tensor:
+        return ops.add_norm_forward(*x, seed, 1e-5, rms, p, True, False)[0]
+
+    def plain(x: Tensor, residual: Tensor | None, weight: Any, bias: Any) -> Any:
+        residual = torch.zeros_like(x) if residual is None else residual
+        return reference.add_norm(x, residual, weight, bias, dropout_p=p, rms=rms, seed=seed)
+
+    return samples.compare(ours, plain, training, operands)
 
 
 def _route(
@@ -50,7 +55,12 @@ def _route(
         width = 768 if 512 < input.shape[-1] <= 768 else width
         width -= 0 if input.shape[-1] % 8 == 0 else 1
         dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
-        return self_check.route_after(_trial, input, *dtypes, width, rms, dropout_p > 0)
+        flags = (
+            rms,
+            self_check.flag(dropout_p > 0),
+            gradients.are_needed(input, residual, weight, bias),
+        )
+        return self_check.route_after(_trial, input, *dtypes, width, *flags)
     return route
 
 
@@ -164,8 +174,9 @@ def add_norm(
     route = _route(input, residual, weight, bias, rms, dropout_p)
     if route == "native":
         seed, widen = draw_seed(dropout_p, input.device), _autocast_widens(input, rms)
+        keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias)
         out, total = ops.add_norm_forward.default(
-            input, residual, weight, bias, seed, eps, rms, dropout_p, return_sum, widen
+            input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, widen
         )
         return (out, total) if return_sum else out
 

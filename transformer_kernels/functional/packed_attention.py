@@ -1,44 +1,42 @@
 """Attention on sequences that lie end to end, with no padding."""
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..backends import checks, ops
 from ..reference.attention import Alignment, Window
 from ..reference.dropout import draw_seed
-from . import autocast, routing, self_check
-from .attention import with_torch
-from .attention_options import Options, head_size_limit, options_of, refuse_groups
+from . import autocast, gradients, routing, sdpa, self_check
+from .attention_gradients import packed_with_reference
+from .attention_options import Options, head_size_limit, may_use_sdpa, options_of, refuse_groups
+
+
+def _with_kernel(*args: Any) -> Tensor:
+    """Takes the op's six tensors and two lengths, then the Options."""
+    return ops.packed_attention_forward.default(*args[:-1], *args[-1])[0]
 
 
 def _trial(
-    samples: self_check.Samples, dtype: torch.dtype, dim: int, value_dim: int, dropout: bool
-) -> tuple[list[Tensor], list[Tensor]]:
+    samples: self_check.Samples,
+    dtype: torch.dtype,
+    dim: int,
+    value_dim: int,
+    dropout: bool,
+    training: bool,
+) -> self_check.Outcome:
     starts = torch.tensor([0, 7, 7, 300], dtype=torch.int32, device=samples.device)
-    query, key, value = (samples.normal(dtype, 300, 2, size) for size in (dim, dim, value_dim))
-    tensors: Any = (query, key, value, starts, starts)
-    options = Options(dim**-0.5, -1, -1, False, 0.25 * dropout)
-    ours, _ = ops.packed_attention_forward(*tensors, samples.seed, 293, 293, *options)
-    keywords = options.as_keywords()
-    return [ours], [reference.packed_attention(*tensors, 293, 293, seed=samples.seed, **keywords)]
-
-
-def _with_torch(
-    query: Tensor, key: Tensor, value: Tensor, starts_q: Tensor, starts_k: Tensor, options: Options
-) -> Tensor:
-    """SDPA on one sequence after another."""
-    q, k, v = (
-        x.transpose(0, 1)[None].split(
-            [end - start for start, end in itertools.pairwise(starts.tolist())] or [0], dim=2
-        )
-        for x, starts in ((query, starts_q), (key, starts_k), (value, starts_k))
+    operands = [samples.normal(dtype, 300, 2, size) for size in (dim, dim, value_dim)]
+    rest = (
+        starts,
+        starts,
+        samples.seed,
+        293,
+        293,
+        Options(dim**-0.5, -1, -1, False, 0.25 * dropout),
     )
-    outputs = [with_torch(*x, (None, None, None), options) for x in zip(q, k, v, strict=True)]
-    return torch.cat([out[0].transpose(0, 1) for out in outputs])
+    return samples.compare(_with_kernel, packed_with_reference, training, operands, *rest)
 
 
 def packed_attention(
@@ -70,18 +68,21 @@ def packed_attention(
         refuse_groups(query.shape[1], "key", key.shape[1])
     options = options_of(query, scale, is_causal, window, align, dropout_p)
 
-    route = routing.choose("attention", tensors, None, head_size_limit(query, value))
+    work = routing.Work(query.dtype, max_seqlen_q, query.shape[2], masked=True)
+    route = routing.choose(
+        "attention", tensors, work if may_use_sdpa(options) else None, head_size_limit(query, value)
+    )
     if self_check.is_needed(route, query):
         sizes = [self_check.size_class(x.shape[2], checks.MAX_HEAD_SIZE) for x in (query, value)]
-        route = self_check.route_after(_trial, query, query.dtype, *sizes, dropout_p > 0)
+        flags = (self_check.flag(dropout_p > 0), gradients.are_needed(query, key, value))
+        route = self_check.route_after(_trial, query, query.dtype, *sizes, *flags)
+    rest = (max_seqlen_q, max_seqlen_k, options)
     if route == "native":
-        seed = draw_seed(dropout_p, query.device)
-        return ops.packed_attention_forward.default(
-            *tensors, seed, max_seqlen_q, max_seqlen_k, *options
-        )[0]
+        return _with_kernel(*tensors, draw_seed(dropout_p, query.device), *rest)
 
-    checks.offsets("q", cu_seqlens_q, query.shape[0], max_seqlen_q)
-    checks.offsets("k", cu_seqlens_k, key.shape[0], max_seqlen_k)
+    if route == "reference" or (query.is_cpu and routing.can_read(cu_seqlens_q)):
+        checks.offsets("q", cu_seqlens_q, query.shape[0], max_seqlen_q)
+        checks.offsets("k", cu_seqlens_k, key.shape[0], max_seqlen_k)
     if route == "torch":
-        return _with_torch(*tensors, options)
-    return reference.packed_attention(*tensors, max_seqlen_q, max_seqlen_k, **options.as_keywords())
+        return sdpa.packed(*tensors, *rest)
+    return packed_with_reference(*tensors, None, *rest)

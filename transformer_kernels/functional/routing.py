@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -67,11 +67,13 @@ def _torch_has_matrix_unit(work: Work) -> bool:
 # When "auto" prefers torch's kernel. The CPU rows were measured on AMD processors, where MKL is
 # slow. The others follow published figures until `make gpu-check` has measured them.
 _TORCH_IS_FASTER: dict[tuple[str, str], Callable[[Work], bool]] = {
-    ("attention", "cpu"): lambda work: work.rows < 4 or _torch_has_matrix_unit(work),
+    ("attention", "cpu"): lambda work: (
+        (work.rows < 4 and not work.masked) or _torch_has_matrix_unit(work)
+    ),
     ("linear", "cpu"): lambda work: extension.CPU_VENDOR != "amd",
     ("feed_forward", "cpu"): _torch_has_matrix_unit,
     ("attention", "cuda"): lambda work: (
-        not work.masked or work.dtype == torch.float32 or work.rows < 16
+        not work.masked or (work.dtype == torch.float32 and work.rows >= 16)
     ),
     ("feed_forward", "cuda"): lambda work: (
         work.dtype == torch.float32 or work.rows < 512 or work.width > 2048
@@ -104,8 +106,6 @@ def _obstacle(op: str, tensors: Sequence[Tensor | None]) -> str | None:
             continue
         if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
             return "it takes ordinary dense tensors"
-        if x.requires_grad and torch.is_grad_enabled():
-            return "it has no backward pass"
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported model holds standard ops only"
     if under_transform():
@@ -129,7 +129,18 @@ def choose(
         if obstacle:
             raise RuntimeError(f"the {op} kernel cannot run: {obstacle}")
         return "native"
-    if obstacle:
-        return "torch"
-    rule = _TORCH_IS_FASTER.get((op, "cpu" if tensors[0].is_cpu else "cuda"))  # type: ignore[union-attr]
-    return "torch" if work and rule and rule(work) else "native"
+    return "torch" if obstacle or (work and prefers_torch(op, tensors[0], work)) else "native"
+
+
+def prefers_torch(op: str, lead: Any, work: Work) -> bool:
+    rule = _TORCH_IS_FASTER.get((op, "cpu" if lead.is_cpu else "cuda"))
+    return rule is not None and is_auto() and rule(work)
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether Python may branch on a tensor's values, which a graph or a trace cannot hold."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+        return False
+    if under_transform():
+        return False
+    return x.is_cpu or (x.is_cuda and not torch.cuda.is_current_stream_capturing())

@@ -19,6 +19,9 @@ CHECKED_ARCHITECTURES: frozenset[int] = frozenset()
 _TOLERANCE = 0.03
 
 
+Outcome = tuple[Sequence[Tensor], Sequence[Tensor]]  # our results, and the reference's
+
+
 class Samples:
     """Random inputs that leave torch's generator alone."""
 
@@ -37,9 +40,25 @@ class Samples:
     def mask(self, present: bool, *shape: int) -> Tensor | None:
         return self.normal(torch.float32, *shape) < 1 if present else None
 
+    def compare(
+        self,
+        ours: Callable,
+        reference: Callable,
+        training: bool,
+        operands: Sequence[Any],
+        *rest: Any,
+    ) -> Outcome:
+        """Calls both with `(*operands, *rest)`. In training the operands' gradients count too."""
+        leaves = [x.requires_grad_() for x in operands if x is not None and training]
+        outs = [function(*operands, *rest) for function in (ours, reference)]
+        grad = self.normal(outs[0].dtype, *outs[0].shape)
+        first, second = (
+            [out, *(torch.autograd.grad(out, leaves, grad) if leaves else ())] for out in outs
+        )
+        return first, second
 
-# Runs one variant of a kernel on samples. Returns its results, and the reference's.
-Trial = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+Trial = Callable[..., Outcome]  # runs one variant of a kernel on samples
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
@@ -88,6 +107,11 @@ def is_needed(route: routing.Route, lead: Tensor) -> bool:
 def route_after(trial: Trial, lead: Tensor, *variant: Any) -> routing.Route:
     """`variant` holds the plain values that decide which kernel is compiled or launched."""
     return "native" if _passes(trial, lead.device, *variant) else "torch"
+
+
+def flag(condition: object) -> bool:
+    """A plain bool. `bool()` would leave a comparison of sizes or rates symbolic when compiling."""
+    return True if condition else False  # noqa: SIM210
 
 
 def dtype_of(x: Tensor | None) -> torch.dtype | None:

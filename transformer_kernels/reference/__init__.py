@@ -1,6 +1,7 @@
 """Every op in plain PyTorch, written to be read. The kernels are tested against these."""
 
 from .attention import attention, packed_attention
+from .cross_entropy import linear_cross_entropy
 from .feed_forward import feed_forward, linear
 from .norm import add_norm, layer_norm, rms_norm
 
@@ -10,6 +11,7 @@ __all__ = [
     "feed_forward",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "packed_attention",
     "rms_norm",
 ]

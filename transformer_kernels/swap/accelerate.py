@@ -17,12 +17,17 @@ def require_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
 
 
-def accelerate(model: Model, *, skip_padding: SkipPadding = "auto") -> Model:
+def accelerate(
+    model: Model, *, skip_padding: SkipPadding = "auto", fused_loss: bool = False
+) -> Model:
     """Swaps the fused kernels into `model`, in place, and returns it. It stays the same model.
 
     `skip_padding` runs an encoder on its real tokens alone, which changes the hidden states at
     padded positions. "auto" does so only where no returned value can change. True always does,
     and returns zeros there. False never does.
+
+    `fused_loss` makes a language model compute its loss without holding all the logits. A call
+    with labels then returns none.
 
     A second call applies its own options, and takes in modules added since the first.
     """
@@ -30,7 +35,7 @@ def accelerate(model: Model, *, skip_padding: SkipPadding = "auto") -> Model:
     if skip_padding != "auto" and not isinstance(skip_padding, bool):
         raise ValueError(f"skip_padding must be 'auto', True or False, not {skip_padding!r}")
     # All that can fail comes before the first change.
-    plan = make_plan(model, skip_padding)
+    plan = make_plan(model, skip_padding, fused_loss)
     classes = {m: swapped_class(stock_type(m), tuple(rules)) for m, rules in plan.rules.items()}
     if not any(plan.rules.values()):
         warnings.warn(

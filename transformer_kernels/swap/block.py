@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional
@@ -89,7 +88,7 @@ class Block(Rule):
             return None
         return f"{path or 'it'} {children.why_not_plain(children.find(module, path))}"
 
-    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs))
         parts = self._read(module)
         complete = len(given) == len(self.parameters) == len(args) + len(kwargs)
@@ -99,10 +98,10 @@ class Block(Rule):
         out = self.project(given[self.input], parts)
         rate, norm = parts[self.ending.dropout] or 0.0, parts[self.ending.norm]
         if self.ending.residual is None:
-            return F.dropout(out, rate) if rate else out
+            return functional.dropout(out, rate)
         residual = given[self.ending.residual]
         if residual.shape != out.shape:  # it broadcasts, and dropout must come first
-            out, residual = torch.broadcast_tensors(F.dropout(out, rate), residual)
+            out, residual = torch.broadcast_tensors(functional.dropout(out, rate), residual)
             rate = 0.0
         eps = norm.eps_for(out.dtype)
         return functional.add_norm(

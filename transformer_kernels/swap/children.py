@@ -42,7 +42,7 @@ def is_undisturbed(module: nn.Module) -> bool:
 _ORDINARY = (nn.Parameter, Tensor, type(None))
 
 
-def _ordinary(weight: object, bias: object = None) -> bool:
+def are_ordinary(weight: object, bias: object = None) -> bool:
     return type(weight) in _ORDINARY and type(bias) in _ORDINARY
 
 
@@ -57,19 +57,22 @@ def is_conv1d(module: object) -> bool:
 
 
 def is_linear(module: object) -> bool:
-    return type(module) is nn.Linear or is_conv1d(module)
+    return stock_type(module) is nn.Linear or is_conv1d(module)
 
 
 def weights_of(module: nn.Module) -> Linear:
     weight = member(module, "weight")
-    return Linear(weight if type(module) is nn.Linear else weight.t(), member(module, "bias"))
+    return Linear(weight if isinstance(module, nn.Linear) else weight.t(), member(module, "bias"))
 
 
 def read_linear(module: Any) -> Linear | None:
     if not (is_linear(module) and is_undisturbed(module)):
         return None
-    plain = _ordinary(member(module, "weight"), member(module, "bias"))
-    return weights_of(module) if plain else None
+    weight, bias = member(module, "weight"), member(module, "bias")
+    if not (are_ordinary(weight, bias) and weight.is_floating_point() and weight.dim() == 2):
+        return None
+    layer = Linear(weight if isinstance(module, nn.Linear) else weight.t(), bias)
+    return layer if bias is None or bias.shape == layer.weight.shape[:1] else None
 
 
 class Norm(NamedTuple):
@@ -92,18 +95,18 @@ def read_norm(module: Any) -> Norm | None:
         return None
     rms = isinstance(module, nn.RMSNorm)
     norm = Norm(member(module, "weight"), None if rms else member(module, "bias"), module.eps, rms)
-    return norm if _ordinary(norm.weight, norm.bias) else None
+    return norm if are_ordinary(norm.weight, norm.bias) else None
 
 
 def is_dropout(module: object) -> bool:
-    return type(module) in (nn.Dropout, nn.Identity)
+    return stock_type(module) in (nn.Dropout, nn.Identity)
 
 
 def read_dropout(module: Any) -> float | None:
     """The rate now in force."""
     if not (is_dropout(module) and is_undisturbed(module)):
         return None
-    return module.p if module.training and type(module) is nn.Dropout else 0.0
+    return module.p if module.training and isinstance(module, nn.Dropout) else 0.0
 
 
 # By class, never by a config's string: GPT-1 says "gelu" and runs the tanh form.
@@ -147,7 +150,9 @@ def why_not_plain(module: Any) -> str:
         return "has hooks"
     if isinstance(module, nn.Module) and "forward" in module.__dict__:
         return "has its forward replaced, as offloading does"
-    if isinstance(module, nn.Module) and not all(map(_ordinary, module.parameters(recurse=False))):
+    if isinstance(module, nn.Module) and not all(
+        map(are_ordinary, module.parameters(recurse=False))
+    ):
         return "has a quantised or sharded weight"
     if is_linear(module) and is_patched(type(module)):
         return "has a patched class"

@@ -19,6 +19,7 @@ class Rule:
     """A faster way to run one method. Rules hold no tensors and no modules, only paths to them."""
 
     label: ClassVar[str]
+    drops_logits: ClassVar[bool] = False
 
     @property
     def method(self) -> str:
@@ -28,7 +29,7 @@ class Rule:
     def zeroes_padding(self) -> bool:
         return False
 
-    def run(self, module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         """`stock(module, ...)` is the method that this one stands in for."""
         raise NotImplementedError
 
@@ -41,16 +42,24 @@ class Rule:
         return ()
 
 
-_SWAPS: dict[type, tuple[type, tuple[Rule, ...]]] = {}
+_SWAPS: dict[type, type] = {}  # from each generated class to its stock one
 
 
 def stock_type(module: object) -> type:
-    swap = _SWAPS.get(type(module))
-    return type(module) if swap is None else swap[0]
+    return _SWAPS.get(type(module), type(module))
+
+
+def author(module: nn.Module) -> Any:
+    """The class whose `forward` the module runs, beneath ours and any that FSDP derived."""
+    for cls in type(module).__mro__:
+        derived = cls in _SWAPS or cls.__module__.startswith("torch.distributed.fsdp")
+        if "forward" in vars(cls) and not derived:
+            return cls
+    return nn.Module
 
 
 def rules_of(module: nn.Module) -> tuple[Rule, ...]:
-    return next((_SWAPS[cls][1] for cls in type(module).__mro__ if cls in _SWAPS), ())
+    return getattr(type(module), "_tk_rules", ())
 
 
 def subclass_in_disguise(base: type, members: dict[str, Any]) -> Any:
@@ -60,19 +69,19 @@ def subclass_in_disguise(base: type, members: dict[str, Any]) -> Any:
 
 
 def _chain(rule: Rule, inner: Method) -> Method:
-    return lambda module, *args, **kwargs: rule.run(module, inner, *args, **kwargs)
+    return lambda module, /, *args, **kwargs: rule.run(module, inner, *args, **kwargs)
 
 
-def _swapped_method(cls: type, base: type, name: str, rules: tuple[Rule, ...]) -> Method:
+def _swapped_method(base: type, name: str, rules: tuple[Rule, ...]) -> Method:
     stock = inner = getattr(base, name)
     outer, *others = (rule for rule in rules if rule.method == name)
     for rule in reversed(others):
         inner = _chain(rule, inner)
 
     @functools.wraps(stock)  # Trainer and generate read the signature
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # The class may have been patched since, or a wrapper may still hold this after `restore`.
-        if getattr(base, name) is not stock or not isinstance(self, cls):
+        if getattr(base, name) is not stock or not hasattr(type(self), "_tk_rules"):
             return getattr(base, name)(self, *args, **kwargs)
         return outer.run(self, inner, *args, **kwargs)
 
@@ -89,10 +98,16 @@ def _generate(base: type, rules: tuple[Rule, ...], *stock_methods: Method) -> An
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         return (rebuild, (base, rules), self.__getstate__())
 
-    cls = subclass_in_disguise(base, {"__reduce_ex__": __reduce_ex__})
-    for name in {rule.method for rule in rules}:
-        setattr(cls, name, _swapped_method(cls, base, name, rules))
-    _SWAPS[cls] = (base, rules)
+    def __prepare_scriptable__(self: Any) -> Any:
+        """TorchScript compiles source code, so it is handed the stock class on the same state."""
+        stock: Any = object.__new__(base)
+        vars(stock).update(vars(self))
+        return getattr(stock, "__prepare_scriptable__", lambda: stock)()
+
+    members = {hook.__name__: hook for hook in (__reduce_ex__, __prepare_scriptable__)}
+    members |= {rule.method: _swapped_method(base, rule.method, rules) for rule in rules}
+    cls = subclass_in_disguise(base, {**members, "_tk_rules": rules})
+    _SWAPS[cls] = base
     return cls
 
 
@@ -106,7 +121,7 @@ def swapped_class(base: type, rules: tuple[Rule, ...]) -> Any:
 def unswapped_class(cls: type) -> Any:
     """FSDP and parametrizations derive classes at run time, so ours may sit among the bases."""
     if cls in _SWAPS:
-        return _SWAPS[cls][0]
+        return _SWAPS[cls]
     if not any(base in _SWAPS for base in cls.__mro__):
         return cls
     return type(cls)(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), dict(vars(cls)))

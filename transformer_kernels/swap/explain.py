@@ -43,7 +43,7 @@ class Report:
 def explain(model: nn.Module) -> Report:
     """A printable report. It reads the model as it is now, hooks and adapters included."""
     require_module(model)
-    plan = make_plan(model, "auto")
+    plan = make_plan(model)
     entries = []
     covered = set()  # modules whose work a parent's rule does
     for path, module in model.named_modules():
@@ -55,7 +55,7 @@ def explain(model: nn.Module) -> Report:
                 swapped.append(rule.label)
                 covered |= {children.find(module, child) for child in rule.covers()}
         if module not in covered:
-            if not any(rule.zeroes_padding for rule in rules_of(module)):
+            if set(rules_of(module)) <= set(plan.rules.get(module, ())):  # or other options apply
                 left += plan.reasons.get(module, [])
             if not rules_of(module) and plan.rules.get(module):
                 left.append("accelerate has not been called on it")

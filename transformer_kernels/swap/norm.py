@@ -13,7 +13,7 @@ from .classes import Method, Rule
 class Norm(Rule):
     label = "norm"
 
-    def run(self, module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or type(args[0]) not in (Tensor, nn.Parameter):
             return stock(module, *args, **kwargs)
         shape, weight = module.normalized_shape, module.weight

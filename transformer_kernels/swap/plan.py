@@ -28,7 +28,9 @@ def is_huggingface(model: nn.Module) -> bool:
     return any(isinstance(module, base) for module in model.modules())
 
 
-def make_plan(model: nn.Module, skip_padding: SkipPadding) -> Plan:
+def make_plan(
+    model: nn.Module, skip_padding: SkipPadding = "auto", fused_loss: bool = False
+) -> Plan:
     plan = Plan()
     for module in model.modules():
         if rules_of(module) and stock_type(module) is type(module):
@@ -38,7 +40,9 @@ def make_plan(model: nn.Module, skip_padding: SkipPadding) -> Plan:
     if is_huggingface(model):
         from . import huggingface
 
-        huggingface.extend(plan, model, skip_padding)
+        huggingface.extend(plan, model, skip_padding, fused_loss)
     elif skip_padding is True:
         raise ValueError("skip_padding=True needs a Hugging Face BERT or RoBERTa encoder")
+    elif fused_loss:
+        raise ValueError("fused_loss=True needs a Hugging Face causal or masked language model")
     return plan

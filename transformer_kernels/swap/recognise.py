@@ -7,7 +7,7 @@ from torch import nn
 
 from ..backends.torch_private import child_names
 from ..functional.routing import backend
-from . import children, feed_forward, norm, projections, residual_norm
+from . import children, dropout, feed_forward, norm, projections, residual_norm, source
 from .block import Block
 from .classes import Method, Rule, Unfit, stock_type
 from .trace import trace
@@ -49,7 +49,7 @@ def _agrees_with_stock(rule: Block, module: nn.Module) -> bool:
 def _block_rule(module: nn.Module, method: str) -> Block:
     traced = trace(module, method)
     rule = feed_forward.match(module, method, traced) or residual_norm.match(module, method, traced)
-    if rule is None or not traced.leaves <= set(rule.covers()):
+    if rule is None or sorted(traced.leaves) != sorted(path for path, _ in rule.leaves() if path):
         raise Unfit("it is not a feed-forward or residual-norm block")
     kinds = tuple(stock_type(children.find(module, path)) for path in rule.covers())
     key = (getattr(stock_type(module), method), rule, kinds)
@@ -66,6 +66,10 @@ def rules_for(module: nn.Module) -> tuple[list[Rule], str | None]:
         return [], f"it {children.why_not_plain(module)}"
     if children.is_norm(module) and not children.is_patched(stock_type(module)):
         return [norm.Norm()], None
+    if stock_type(module) is nn.Dropout and not children.is_patched(nn.Dropout):
+        return [dropout.Dropout()], None
+    if obstacle := source.why_not_subclassable(stock_type(module)):
+        return [], obstacle
     rules: list[Rule] = []
     reason = None
     if hasattr(module, _CHUNK_METHOD):

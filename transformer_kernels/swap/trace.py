@@ -89,7 +89,7 @@ class Activate(Symbol):
 class Trace:
     result: object
     parameters: tuple[str, ...]
-    leaves: frozenset[str]
+    leaves: tuple[str, ...]  # one for each call
     inlined: tuple[tuple[str, type], ...]  # children whose own forward was traced too
 
 
@@ -111,7 +111,7 @@ def _require_straight_line(function: Any) -> None:
 class _StandIn:
     """Plays `self`, or one of its children."""
 
-    def __init__(self, real: Any, path: str, calls: dict[str, type | None]) -> None:
+    def __init__(self, real: Any, path: str, calls: list[tuple[str, type | None]]) -> None:
         self.__real, self.__path, self.__calls = real, path, calls
 
     def __getattr__(self, name: str) -> "_StandIn":
@@ -128,9 +128,9 @@ class _StandIn:
             (children.activation_name, Activate),
         ):
             if test(self.__real):
-                self.__calls[self.__path] = None
+                self.__calls.append((self.__path, None))
                 return kind(*args, self.__path, **kwargs)  # type: ignore[call-arg]
-        self.__calls[self.__path] = stock_type(self.__real)
+        self.__calls.append((self.__path, stock_type(self.__real)))
         try:
             return _run(self.__real, "forward", self, *args, **kwargs)
         except Unfit:
@@ -150,7 +150,7 @@ def _run(module: nn.Module, method: str, stand_in: _StandIn, *args: Any, **kwarg
 
 
 def trace(module: nn.Module, method: str) -> Trace:
-    calls: dict[str, type | None] = {}
+    calls: list[tuple[str, type | None]] = []
     try:
         parameters = tuple(inspect.signature(getattr(stock_type(module), method)).parameters)[1:]
         arguments = map(Argument, range(len(parameters)))
@@ -159,5 +159,5 @@ def trace(module: nn.Module, method: str) -> Trace:
         raise
     except Exception as error:  # symbols support next to nothing, so any other use of one fails
         raise Unfit("its code does more than call its children") from error
-    leaves = frozenset(path for path, cls in calls.items() if cls is None)
-    return Trace(result, parameters, leaves, tuple((p, c) for p, c in calls.items() if c))
+    leaves = tuple(path for path, cls in calls if cls is None)
+    return Trace(result, parameters, leaves, tuple((p, c) for p, c in calls if c))

@@ -1,6 +1,8 @@
 """`verify`: the accelerated model against the original, on the user's own input."""
 
+import contextlib
 import copy
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -35,6 +37,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Verification:
     comparisons: tuple[Comparison, ...]
+    widened: bool  # or else the errors are measured against the original as it is
 
     @property
     def ok(self) -> bool:
@@ -51,6 +54,10 @@ class Verification:
             f"  {'ok' if c.ok else 'DIFFERS'}"
             for c in self.comparisons
         ]
+        if not self.widened:
+            lines.append(
+                "The model does not run in a wider dtype, so the original is the yardstick."
+            )
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -143,15 +150,22 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     with backend("auto"):
         stock = _outputs(restore(twin(model)), args, kwargs)
         dtype = _wider_dtype(model)
-        exact = _outputs(restore(twin(model, dtype)), args, kwargs, dtype) if dtype else stock
+        exact = None
+        # Code that names a dtype of its own does not run in another.
+        with contextlib.suppress(RuntimeError):
+            exact = _outputs(restore(twin(model, dtype)), args, kwargs, dtype) if dtype else None
+    widened, exact = exact is not None, exact or stock
+    if any(rule.drops_logits for rule in rules) and "loss" in ours:
+        stock = {name: x for name, x in stock.items() if name in ours or "logits" not in name}
     if not stock:
         raise ValueError("model returned no tensors to compare")
 
-    mask = kwargs.get("attention_mask")
+    names = inspect.signature(model.forward).parameters
+    mask = (dict(zip(names, args, strict=False)) | kwargs).get("attention_mask")
     if mask is not None and any(rule.zeroes_padding for rule in rules):
         # The user asked for other values at padded positions.
         ours, stock, exact = (
             {k: x[mask.bool()] if x.shape[:2] == mask.shape else x for k, x in outputs.items()}
             for outputs in (ours, stock, exact)
         )
-    return Verification(tuple(_compare(k, ours.get(k), stock[k], exact[k]) for k in stock))
+    return Verification(tuple(_compare(k, ours.get(k), stock[k], exact[k]) for k in stock), widened)

@@ -1,6 +1,8 @@
 #include "dropout.h"
 
 #include "../../philox.h"
+#include "entries.h"
+#include "partition.h"
 
 namespace tk::cpu::TK_ISA {
 namespace {
@@ -18,15 +20,15 @@ TK_INLINE void drop(float* at, Words draws, DropoutRate rate) {
 
 }  // namespace
 
-void Dropout::apply_to_rows(const Tile& target, int64_t first_row) const {
+void Dropout::apply_to_rows(const Tile& target, int64_t first_row, int64_t first_col) const {
   if (!*this) return;
   const Tile tile = target;
   const DropoutRate rate = rate_;
   for (int64_t r = 0; r < tile.rows; ++r) {
     const uint64_t row = first_row + r;
     for (int64_t c = 0; c < tile.cols; c += kDrawsPerCall * kLanes) {
-      Words words[] = {Words(lane_numbers()) + uint32_t(c / kDrawsPerCall), Words{} + uint32_t(row),
-                       Words{} + plane_, Words{} + uint32_t(row >> 32)};
+      Words words[] = {Words(lane_numbers()) + uint32_t((first_col + c) / kDrawsPerCall),
+                       Words{} + uint32_t(row), Words{} + plane_, Words{} + uint32_t(row >> 32)};
       philox(words, seed_, MultiplyWide{});
       interleave<4>(words);
       TK_UNROLL for (int i = 0; i < kDrawsPerCall; ++i) {
@@ -58,6 +60,19 @@ void Dropout::apply_to_transposed(const Tile& target, int64_t first_row, int64_t
       }
     }
   }
+}
+
+void dropout(const DropoutArgs& args) {
+  const Partition tasks = rows_of_work(args.input);
+  parallel(tasks.parts(), [&](int64_t task) {
+    Scratch scratch;
+    const Tile row = Tile::allocate(scratch, 1, args.input.cols);
+    for (int64_t r = tasks[task].first; r < tasks[task].end(); ++r) {
+      read(args.input.slice_rows(r, 1), row);
+      Dropout(args.dropout, args.seed).apply_to_rows(row, r);
+      write(row, args.out.slice_rows(r, 1));
+    }
+  });
 }
 
 }  // namespace tk::cpu::TK_ISA

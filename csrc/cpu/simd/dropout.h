@@ -13,8 +13,8 @@ class Dropout {
 
   TK_INLINE explicit operator bool() const { return rate_.threshold != 0; }
 
-  // The tile holds whole rows of the plane, from `first_row` on.
-  void apply_to_rows(const Tile& tile, int64_t first_row) const;
+  // The tile holds a block of the plane. `first_col` is a multiple of 32.
+  void apply_to_rows(const Tile& tile, int64_t first_row, int64_t first_col = 0) const;
   // The tile holds a block of the plane, transposed.
   void apply_to_transposed(const Tile& tile, int64_t first_row, int64_t first_col) const;
 

@@ -7,8 +7,13 @@ namespace tk::cpu::TK_ISA {
 
 void attention(const AttentionArgs& args);
 void norm(const NormArgs& args);
-void linear(const LinearArgs& args);
+void product(const ProductArgs& args);
 void feed_forward(const FeedForwardArgs& args);
+void dropout(const DropoutArgs& args);
+void cross_entropy(const CrossEntropyArgs& args);
+void attention_backward(const AttentionBackwardArgs& args);
+void norm_backward(const NormBackwardArgs& args);
+void feed_forward_backward(const FeedForwardBackwardArgs& args);
 double burn(DType dtype, int64_t steps);
 
 }  // namespace tk::cpu::TK_ISA

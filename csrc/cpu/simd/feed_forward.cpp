@@ -134,7 +134,7 @@ void run_thin(const FeedForwardArgs& args) {
   const auto project = [&](const Matrix& weight, const Matrix& bias, const Matrix& keep) {
     const Tile tile = Tile::allocate(scratch, args.input.rows, weight.rows);
     fill(tile, 0);  // the padding too
-    thin_linear(args.input, weight, bias, tile.matrix());
+    thin_linear(args.input, weight, bias.repeat_row(tile.rows), tile.matrix());
     write(tile, keep);
     return tile;
   };
@@ -142,7 +142,7 @@ void run_thin(const FeedForwardArgs& args) {
   const Tile gate = args.w_gate ? project(args.w_gate, args.b_gate, args.pre_gate) : Tile{};
   activate_tile(args.activation, hidden, gate.data);
   Dropout(args.dropout, args.seed).apply_to_rows(hidden, 0);
-  thin_linear(hidden.matrix(), args.w_out, args.b_out, args.out);
+  thin_linear(hidden.matrix(), args.w_out, args.b_out.repeat_row(hidden.rows), args.out);
 }
 
 }  // namespace

@@ -53,6 +53,26 @@ TK_INLINE Vec activate(Vec x) {
   if constexpr (A == Activation::Silu) return x * sigmoid(x);
 }
 
+struct Tangent {
+  Vec value, slope;
+};
+
+template <Activation A>
+TK_INLINE Tangent activate_with_slope(Vec x) {
+  if constexpr (A == Activation::Gelu) {
+    const Vec cdf = normal_cdf(x), density = 0.39894228f * exp2(x * x * (-0.5f * kLog2e));
+    return {x * cdf, fma(x, density, cdf)};
+  } else if constexpr (A == Activation::Relu) {
+    return {activate<A>(x), x <= 0 ? Vec{} : splat(1)};
+  } else {
+    // Both are x * sigmoid(u).
+    const bool silu = A == Activation::Silu;
+    const Vec s = sigmoid(silu ? x : x * (kTanhGeluLinear + kTanhGeluCubic * x * x));
+    const Vec du = silu ? splat(1) : kTanhGeluLinear + 3 * kTanhGeluCubic * x * x;
+    return {x * s, fma(x * s * (1.0f - s), du, s)};
+  }
+}
+
 template <auto Value>
 struct Constant {
   static constexpr auto value = Value;

@@ -6,7 +6,7 @@ namespace {
 // The strip's sums, one vector of each panel column group and one broadcast fill the registers.
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 // Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
-constexpr int64_t kSumSteps = 256;
+constexpr int64_t kSumSteps = 128;
 constexpr int64_t kStepsPerFetch = 16;
 
 template <bool Paired, int Rows, int Vectors>
@@ -99,6 +99,14 @@ Matrix as_words(const Matrix& left, bool paired, const Tile& room) {
   const Tile tile = room.shaped(left.rows, left.cols);
   read(left, tile);
   return tile.matrix();
+}
+
+Matrix as_words(const Tile& left, bool paired, const Tile& room) {
+  if (!paired) return left.matrix();
+  const Matrix halves = {room.matrix().data, DType::BFloat16, left.rows,
+                         left.pitch,         2 * left.pitch,  2};
+  write(left, halves);
+  return rows_as_words(halves, true).slice_cols(0, ceil_div(left.cols, 2));
 }
 
 void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into,

@@ -41,6 +41,8 @@ void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Int
                     Prefetcher& ahead);
 // Returns `left` as such words: in place if it can be, or else converted into `room`.
 Matrix as_words(const Matrix& left, bool paired, const Tile& room);
+// The same for a tile whose padding is zeros.
+Matrix as_words(const Tile& left, bool paired, const Tile& room);
 // For any left operand that has some depth. It is fetched from memory one block ahead of the
 // arithmetic.
 void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into);

@@ -8,8 +8,6 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
-constexpr int64_t kElementsPerTask = 1 << 14;  // below this, waking a thread costs more
-
 // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
 template <class E>
 void add_and_round(const float* a, const float* b, const Tile sum) {
@@ -55,8 +53,7 @@ void norm_rows(const NormArgs& args, Span rows) {
 }  // namespace
 
 void norm(const NormArgs& args) {
-  const int64_t worthwhile = args.input.rows * args.input.cols / kElementsPerTask;
-  const Partition tasks(args.input.rows, 1, least(worthwhile, thread_count()));
+  const Partition tasks = rows_of_work(args.input);
   parallel(tasks.parts(), [&](int64_t task) { norm_rows(args, tasks[task]); });
 }
 

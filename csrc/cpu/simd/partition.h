@@ -41,4 +41,10 @@ TK_INLINE Partition balanced(int64_t size, int64_t unit, int64_t at_least, int64
   return {size, unit, parts};
 }
 
+// For kernels that do a little to each element.
+TK_INLINE Partition rows_of_work(const Matrix& m) {
+  constexpr int64_t kElementsPerTask = 1 << 14;  // below this, waking a thread costs more
+  return {m.rows, 1, least(m.rows * m.cols / kElementsPerTask, thread_count())};
+}
+
 }  // namespace tk::cpu::TK_ISA

@@ -30,6 +30,10 @@ class Prefetcher {
     }
   }
 
+  TK_INLINE void finish() {
+    while (next_ < count_) advance();
+  }
+
  private:
   static constexpr int64_t kLine = 64, kDose = 8, kCapacity = 4;
 

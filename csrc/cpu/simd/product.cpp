@@ -5,10 +5,10 @@
 
 namespace tk::cpu::TK_ISA {
 
-RightOperand::RightOperand(Scratch& scratch, const Matrix& right, bool paired)
+RightOperand::RightOperand(Scratch& scratch, const Matrix& right, bool paired, int64_t block_rows)
     : right_(right),
-      blocks_(right.rows, 2 * kLanes, ceil_div(right.rows, kBlockRows)),
-      room_(Tile::allocate(scratch, least(right.rows, kBlockRows), right.cols)),
+      blocks_(right.rows, 2 * kLanes, ceil_div(right.rows, block_rows)),
+      room_(Tile::allocate(scratch, least(right.rows, block_rows), right.cols)),
       panel_{room_, paired} {}
 
 void RightOperand::multiply(const Matrix& left, const Matrix& start, const Tile& out) {
@@ -24,11 +24,17 @@ void RightOperand::multiply(const Matrix& left, const Matrix& start, const Tile&
   }
 }
 
-void product(Matrix left, Matrix right, Matrix start, Matrix out) {
-  if (out.rows == 0 || out.cols == 0) return;
-  const Partition panels = panels_of(out.cols);
+namespace {
+
+void run_product(Matrix left, Matrix right, Matrix start, Matrix out) {
+  // A left operand that lies the wrong way is copied block by block. A wider panel spreads that
+  // cost, and shorter blocks keep the whole in L2.
+  const int64_t stretch = left.rows_are_dense() ? 1 : 4;
+  const Partition panels(out.cols, stretch > 1 ? kPanelCols : kLanes,
+                         ceil_div(out.cols, stretch * kPanelCols));
+  const int64_t block_rows = stretch > 1 ? 8 * kRowUnit : kBlockRows;
   const Partition blocks =
-      balanced(out.rows, kRowUnit, ceil_div(out.rows, kBlockRows), panels.parts());
+      balanced(out.rows, kRowUnit, ceil_div(out.rows, block_rows), panels.parts());
   parallel(blocks.parts() * panels.parts(), [&](int64_t task) {
     // Neighbouring tasks share a block of the left operand while it is in the last-level cache.
     const Span rows = blocks[task / panels.parts()], cols = panels[task % panels.parts()];
@@ -37,18 +43,25 @@ void product(Matrix left, Matrix right, Matrix start, Matrix out) {
     };
     Scratch scratch;
     const Tile tile = Tile::allocate(scratch, rows.count, cols.count);
-    RightOperand(scratch, right.slice_cols(cols.first, cols.count), uses_pairs(left.dtype))
+    RightOperand(scratch, right.slice_cols(cols.first, cols.count), uses_pairs(left.dtype),
+                 kBlockRows / stretch)
         .multiply(left.slice_rows(rows.first, rows.count), part_of(start), tile);
     write(tile, part_of(out));
   });
 }
 
-void linear(const LinearArgs& args) {
-  if (is_thin(args.input, args.weight)) {
-    return thin_linear(args.input, args.weight, args.bias, args.out);
+}  // namespace
+
+void product(const ProductArgs& args) {
+  const auto& [left, right, start, out] = args;
+  if (out.rows == 0 || out.cols == 0) return;
+  if (is_thin(left, right.transposed())) return thin_linear(left, right.transposed(), start, out);
+  // The operand that is dense along the depth is read in place. If both are, that is the right one:
+  // a layer's weight. So it is for a few tokens too, which could not pay for packing it.
+  if (right.transposed().rows_are_dense() || out.rows <= kPanelCols) {
+    return run_product(right.transposed(), left.transposed(), start.transposed(), out.transposed());
   }
-  const Matrix bias = args.bias.repeat_row(args.out.rows);
-  product(args.weight, args.input.transposed(), bias.transposed(), args.out.transposed());
+  run_product(left, right, start, out);
 }
 
 }  // namespace tk::cpu::TK_ISA

@@ -10,11 +10,11 @@ constexpr int64_t kBlockRows = 1024;
 // Row blocks start on whole strips and on whole vectors.
 constexpr int64_t kRowUnit = 48;
 
-// Multiplies by one [depth, cols] matrix, of at most kPanelCols columns, again and again. The
+// Multiplies by one narrow [depth, cols] matrix again and again. The
 // matrix is packed once if it fits a block.
 class RightOperand {
  public:
-  RightOperand(Scratch& scratch, const Matrix& right, bool paired);
+  RightOperand(Scratch& scratch, const Matrix& right, bool paired, int64_t block_rows = kBlockRows);
   // out = start + left * right. `start` may be absent.
   void multiply(const Matrix& left, const Matrix& start, const Tile& out);
 
@@ -25,8 +25,5 @@ class RightOperand {
   Panel panel_;
   int64_t packed_block_ = -1;
 };
-
-// out = start + left * right, on all threads. `start` may be absent, or be `out`.
-void product(Matrix left, Matrix right, Matrix start, Matrix out);
 
 }  // namespace tk::cpu::TK_ISA

@@ -12,10 +12,6 @@ Span span_of(const View& starts, int64_t sequence, int64_t dense_length) {
 // Folding a scale into the exponent keeps the maximum the maximum only if the scale is positive.
 bool folds_scale(const AttentionArgs& args) { return !args.bias && args.scale > 0; }
 
-Matrix tile_of(const Matrix& m, Span queries, Span keys) {
-  return m.slice_rows(queries.first, queries.count).slice_cols(keys.first, keys.count).transposed();
-}
-
 }  // namespace
 
 Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
@@ -26,8 +22,6 @@ Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
       head_(head),
       queries_(span_of(args.q_starts, sequence, args.query.rows)),
       keys_(span_of(args.k_starts, sequence, args.key.rows)),
-      bias_(args.bias.matrix(batch_, head)),
-      mask_(args.mask.matrix(batch_, head)),
       key_mask_(args.key_mask.matrix(batch_, head)),
       first_key_(0),
       end_key_(keys_.count) {
@@ -49,6 +43,11 @@ Matrix Head::of_keys(const View& view) const {
   if (!view) return view;
   const int64_t group = args_.query.heads / view.heads;
   return view.matrix(batch_, head_ / group).slice_rows(keys_.first, keys_.count);
+}
+
+Matrix Head::tile_of(const View& view, Span queries, Span keys) const {
+  const Matrix rows = view.matrix(batch_, head_).slice_rows(queries.first, queries.count);
+  return rows.slice_cols(keys.first, keys.count).transposed();
 }
 
 Matrix Head::stats() const {
@@ -81,9 +80,9 @@ Tile Head::read_visible(const Matrix& all, Span queries, Span keys, const Tile& 
 }
 
 bool Head::read_mask(Span queries, Span keys, const Tile& room) const {
-  if (!mask_) return true;
+  if (!args_.mask) return true;
   const Tile tile = room.shaped(keys.count, queries.count);
-  read(tile_of(mask_, queries, keys), tile);
+  read(tile_of(args_.mask, queries, keys), tile);
   Vec seen = {};
   for (int64_t i = 0; i < tile.rows * tile.pitch; i += kLanes) {
     seen = max(seen, load(tile.data + i));
@@ -99,13 +98,13 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
   if (!folds_scale(args_)) {
     Scratch scratch;
     const Tile bias = Tile::allocate(scratch, keys.count, queries.count);
-    read(tile_of(bias_, queries, keys), bias);
+    read(tile_of(args_.bias, queries, keys), bias);
     const Vec scale = splat(args_.scale);
     for (int64_t i = 0; i < size; i += kLanes) {
       store(scores.data + i, fma(load(scores.data + i), scale, load(bias.data + i)));
     }
   }
-  if (mask_) {
+  if (args_.mask) {
     for (int64_t i = 0; i < size; i += kLanes) {
       store(scores.data + i, load(allowed + i) > 0 ? load(scores.data + i) : hidden);
     }

@@ -22,6 +22,8 @@ class Head {
   // This head's rows of a tensor that is laid out like the queries, or like the keys.
   Matrix of_queries(const View& view) const;
   Matrix of_keys(const View& view) const;
+  // The [key, query] block of one that is laid out like the scores.
+  Matrix tile_of(const View& view, Span queries, Span keys) const;
   Matrix stats() const;
   TK_INLINE int64_t query_count() const { return queries_.count; }
   TK_INLINE int64_t key_count() const { return keys_.count; }
@@ -49,7 +51,7 @@ class Head {
   const AttentionArgs& args_;
   int64_t batch_, head_;
   Span queries_, keys_;
-  Matrix bias_, mask_, key_mask_;
+  Matrix key_mask_;
   int64_t first_key_, end_key_;  // the keys outside are all padding
   int64_t low_, high_;           // query i sees keys i + low_ to i + high_
 };

@@ -93,7 +93,8 @@ void accumulate(const Tile& input, const Matrix& weight, const Tile& out) {
 
 }  // namespace
 
-void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& bias, const Matrix& out) {
+void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start,
+                 const Matrix& out) {
   if (out.rows == 0) return;
   const int64_t bytes = weight.rows * weight.cols * size_of(weight.dtype);
   const int64_t at_least = ceil_div(out.cols, kMaxOutputs);
@@ -105,7 +106,7 @@ void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& bias, 
     const Tile tokens = Tile::allocate(scratch, input.rows, input.cols);
     const Tile sums = Tile::allocate(scratch, input.rows, outputs.count);
     read(input, tokens);
-    read(bias.repeat_row(input.rows).slice_cols(outputs.first, outputs.count), sums);
+    read(start.slice_cols(outputs.first, outputs.count), sums);
     with_float_element(weight.dtype, [&](auto element) {
       accumulate<decltype(element)>(tokens, weight.slice_rows(outputs.first, outputs.count), sums);
     });

@@ -13,7 +13,7 @@ TK_INLINE bool is_thin(const Matrix& input, const Matrix& weight) {
          (weight.rows_are_dense() || weight.transposed().rows_are_dense());
 }
 
-// out = input * weight^T + bias, on all threads. The dtypes may differ.
-void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& bias, const Matrix& out);
+// out = start + input * weight^T, on all threads. The dtypes may differ.
+void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start, const Matrix& out);
 
 }  // namespace tk::cpu::TK_ISA

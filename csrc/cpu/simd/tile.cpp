@@ -98,6 +98,14 @@ void fill(const Tile& target, float value) {
   }
 }
 
+void scale(const Tile& target, float factor) {
+  const Tile tile = target;
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    for (int64_t c = 0; c < tile.cols; c += kLanes)
+      store(tile.row(r) + c, load(tile.row(r) + c) * factor);
+  }
+}
+
 void read(const Matrix& from, const Tile& to) {
   if (!from) return fill(to, 0);
   const auto read_as = [&](auto element) {

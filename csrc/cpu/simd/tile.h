@@ -33,6 +33,7 @@ struct Tile {
 };
 
 void fill(const Tile& tile, float value);
+void scale(const Tile& tile, float factor);
 // Pads each row with zeros. An absent matrix reads as zeros, and a Bool one as zero or not.
 void read(const Matrix& from, const Tile& to);
 // Writing to an absent matrix does nothing.

@@ -26,13 +26,22 @@ def _normal_cdf(x):
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def activate_with_slope(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
-        y = x * _normal_cdf(x)
+        cdf = _normal_cdf(x)
+        y, slope = x * cdf, cdf + x * 0.39894228 * tl.exp2(x * x * (-0.5 * LOG2E))
     elif ACTIVATION == "gelu_tanh":
-        y = x * _sigmoid(x * (_TANH_LINEAR + _TANH_CUBIC * x * x))
+        s = _sigmoid(x * (_TANH_LINEAR + _TANH_CUBIC * x * x))
+        y, slope = x * s, s + x * s * (1 - s) * (_TANH_LINEAR + 3 * _TANH_CUBIC * x * x)
     elif ACTIVATION == "relu":
-        y = tl.where(x < 0, 0.0, x)  # keeps NaN
+        y, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)  # y keeps NaN
     else:
-        y = x * _sigmoid(x)
-    return y
+        s = _sigmoid(x)
+        y, slope = x * s, s + x * s * (1 - s)
+    return y, slope
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    """The compiler drops the unused slope."""
+    return activate_with_slope(x, ACTIVATION)[0]

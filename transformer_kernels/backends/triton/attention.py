@@ -7,10 +7,18 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
-from .attention_call import RUNTIME_INTEGERS, AttentionCall
+from .attention_call import RUNTIME_INTEGERS, AttentionCall, dense_call, packed_call
 from .dropout import keep_mask
-from .scores import LOG2E, edge_block, find_head, finish_scores, key_blocks, seen_keys
-from .view import load, store, view_of
+from .scores import (
+    LOG2E,
+    edge_block,
+    find_head,
+    finish_scores,
+    key_blocks,
+    row_statistics,
+    seen_keys,
+)
+from .view import load, store
 
 
 @triton.jit
@@ -90,34 +98,26 @@ def attention_forward_kernel(
     inverse = tl.where(empty, 0.0, 1 / row_sum[:, None])
     acc = tl.where(empty, 0.0, acc * (inverse if dropout is None else inverse * dropout.scale))
     store(out, at.batch, at.head, tokens, value_dims, real & (value_dims < VALUE_DIM), acc)
-    first = tl.zeros_like(tokens)
+    first, stats = tl.zeros_like(tokens), row_statistics(stats, masks, heads, queries, 2)
     store(stats, at.batch, at.head, first, tokens, real, tl.where(empty, 0.0, row_max[:, None]))
     store(stats, at.batch, at.head, first + 1, tokens, real, inverse)
 
 
-def _launch(call: AttentionCall, longest: int, out: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
+def _launch(call: AttentionCall, out: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
     if out.numel():
         tile = call.tile("attention_forward")
-        blocks = triton.cdiv(longest, tile.rows)
+        blocks = triton.cdiv(call.longest_query, tile.rows)
         attention_forward_kernel[(call.sequences * out.shape[1] * blocks,)](
-            out=call.view(out), stats=view_of(stats), blocks=blocks, **call.arguments(tile)
+            out=call.view(out), stats=stats, blocks=blocks, **call.arguments(tile)
         )
     return out, stats
 
 
 def attention_forward(*args: Any) -> tuple[Tensor, Tensor]:
     out, stats = outputs.attention_forward(*args)
-    query, key, value, bias, attn_mask, key_mask, *options = args
-    call = AttentionCall(
-        query, key, value, *options, bias=bias, attn_mask=attn_mask, key_mask=key_mask
-    )
-    return _launch(call, query.shape[2], out, stats)
+    return _launch(dense_call(*args), out, stats)
 
 
 def packed_attention_forward(*args: Any) -> tuple[Tensor, Tensor]:
     out, stats = outputs.packed_attention_forward(*args)
-    query, key, value, starts_q, starts_k, seed, max_seqlen_q, _, *options = args
-    call = AttentionCall(
-        query, key, value, seed, *options, cu_seqlens_q=starts_q, cu_seqlens_k=starts_k
-    )
-    return _launch(call, min(max_seqlen_q, query.shape[0]), out, stats)
+    return _launch(packed_call(*args), out, stats)

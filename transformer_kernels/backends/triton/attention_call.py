@@ -26,6 +26,8 @@ class AttentionCall:
     query: Tensor
     key: Tensor
     value: Tensor
+    longest_query: int
+    longest_key: int
     seed: Tensor | None
     scale: float
     left: int
@@ -90,3 +92,18 @@ class AttentionCall:
             "PRECISION": dot_precision(self.query),
             **tile.options(),
         }
+
+
+def dense_call(*args: Any) -> AttentionCall:
+    """From the arguments of attention_forward."""
+    query, key, value, bias, attn_mask, key_mask, *options = args
+    masks: dict[str, Any] = {"bias": bias, "attn_mask": attn_mask, "key_mask": key_mask}
+    return AttentionCall(query, key, value, query.shape[2], key.shape[2], *options, **masks)
+
+
+def packed_call(*args: Any) -> AttentionCall:
+    """From the arguments of packed_attention_forward."""
+    query, key, value, starts_q, starts_k, seed, max_seqlen_q, max_seqlen_k, *options = args
+    longest = min(max_seqlen_q, len(query)), min(max_seqlen_k, len(key))
+    offsets: dict[str, Any] = {"cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k}
+    return AttentionCall(query, key, value, *longest, seed, *options, **offsets)

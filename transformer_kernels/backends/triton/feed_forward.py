@@ -26,6 +26,26 @@ def block_of_program(tokens, units, ROWS: tl.constexpr, COLS: tl.constexpr):
     return first + index % height, index // height
 
 
+@triton.jit
+def multiply(
+    input, weight, second_weight, row, col, tokens, units, features,
+    DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """A block of `input @ weight.T`, and of the same with a second weight if there is one."""
+    first = tl.zeros([row.shape[0], col.shape[1]], tl.float32)
+    second = tl.zeros_like(first)
+    for start in range(0, features, DEPTH):
+        depth = start + tl.arange(0, DEPTH)
+        x = load(input, 0, 0, row, depth[None, :], (row < tokens) & (depth[None, :] < features))
+        in_weight = (col < units) & (depth[:, None] < features)
+        w = load(weight, 0, 0, col, depth[:, None], in_weight)
+        first = tl.dot(x, w, first, input_precision=PRECISION)
+        if second_weight is not None:
+            w = load(second_weight, 0, 0, col, depth[:, None], in_weight)
+            second = tl.dot(x, w, second, input_precision=PRECISION)
+    return first, second
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def hidden_forward_kernel(
     input, w_in, b_in, w_gate, b_gate, hidden, products, dropout, tokens, units, features,
@@ -37,17 +57,7 @@ def hidden_forward_kernel(
     cols = col_block * COLS + tl.arange(0, COLS)
     row, col = rows[:, None], cols[None, :]
 
-    value = tl.zeros([ROWS, COLS], tl.float32)
-    gate = tl.zeros([ROWS, COLS], tl.float32)
-    for start in range(0, features, DEPTH):
-        depth = start + tl.arange(0, DEPTH)
-        x = load(input, 0, 0, row, depth[None, :], (row < tokens) & (depth[None, :] < features))
-        in_weight = (col < units) & (depth[:, None] < features)
-        w = load(w_in, 0, 0, col, depth[:, None], in_weight)
-        value = tl.dot(x, w, value, input_precision=PRECISION)
-        if w_gate is not None:
-            w = load(w_gate, 0, 0, col, depth[:, None], in_weight)
-            gate = tl.dot(x, w, gate, input_precision=PRECISION)
+    value, gate = multiply(input, w_in, w_gate, row, col, tokens, units, features, DEPTH, PRECISION)
 
     inside = (row < tokens) & (col < units)
     if b_in is not None:

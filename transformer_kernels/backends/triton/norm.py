@@ -78,9 +78,11 @@ def add_norm_forward_kernel(
             _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
 
 
-def row_tile(width: int) -> Tile:
-    cols = min(max(triton.next_power_of_2(width), 32), _MAX_BLOCK)
-    return Tile(rows=max(_MIN_TILE // cols, 1), cols=cols, warps=max(cols // 512, 4), stages=1)
+def row_tile(width: int, largest: int) -> Tile:
+    cols = min(max(triton.next_power_of_2(width), 32), largest)
+    return Tile(
+        rows=max(_MIN_TILE // cols, 1), cols=cols, warps=max(16 * cols // largest, 4), stages=1
+    )
 
 
 def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -88,7 +90,7 @@ def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
     input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, _ = args
     if out.numel():
         width = input.shape[-1]
-        count, tile = input.numel() // width, row_tile(width)
+        count, tile = input.numel() // width, row_tile(width, _MAX_BLOCK)
         add_norm_forward_kernel[(triton.cdiv(count, tile.rows),)](
             rows_of(input),
             rows_of(residual),

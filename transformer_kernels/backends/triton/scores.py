@@ -138,3 +138,14 @@ def finish_scores(
         visible = distance.to(tl.uint32) <= (at.high - at.low).to(tl.uint32)
         scores = tl.where(visible, scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def row_statistics(data, masks, heads, queries, COUNT: tl.constexpr):
+    """A view of a dense `[batch, head, COUNT, query]` tensor.
+
+    Were its strides arguments, Triton would compile again as they became multiples of 16.
+    """
+    length = queries.to(tl.int64)
+    batch_stride = length * COUNT * (heads if masks.q_starts is None else 0)
+    return View(data, batch_stride, length * COUNT, length, 1)

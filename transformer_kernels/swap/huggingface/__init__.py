@@ -3,12 +3,14 @@
 from torch import nn
 
 from ..plan import Plan, SkipPadding
-from . import attention, padding
+from . import attention, loss, padding
 from .attention import restore
 
 __all__ = ["extend", "restore"]
 
 
-def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding) -> None:
+def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding, fused_loss: bool) -> None:
     attention.extend(plan, model)
     padding.extend(plan, model, skip_padding)
+    if fused_loss:
+        loss.extend(plan)

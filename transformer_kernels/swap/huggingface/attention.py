@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import (
     AttentionInterface,
@@ -16,13 +17,15 @@ from transformers import (
 from transformers import masking_utils as stock_masks
 
 from ... import functional
-from ..classes import Method, Rule
+from ...functional.routing import can_read
+from ..classes import Method, Rule, author
 from ..plan import Plan
 from . import private
+from .library import is_stock_model
 
 # The families whose masks and arguments the tests have seen. Another may compute with its mask, or
 # pass an argument that changes the scores.
-FAMILIES = frozenset({"bert", "roberta", "xlm-roberta"})
+FAMILIES = frozenset({"bert", "roberta", "xlm-roberta", "gpt2"})
 
 # Eager attention masks with a finite number, so a row with no visible key differs from SDPA's.
 OURS = {"sdpa": "transformer_kernels", "eager": "transformer_kernels_eager"}
@@ -37,10 +40,41 @@ class Packing(NamedTuple):
 
 
 def _mask(stock: str, **arguments: Any) -> Tensor | None:
-    """Padding alone is one row for all queries, which the kernels can skip by."""
-    if arguments.get("mask_function") is stock_masks.bidirectional_mask_function:
+    """Where it can, one row of padding for all queries, which the kernels can skip by.
+
+    Such a row is bool, or float for eager attention. As uint8 it stands for a causal mask too.
+    """
+    pattern = arguments.get("mask_function")
+    if pattern is stock_masks.bidirectional_mask_function:
         arguments["q_length"] = 1
+    elif pattern is stock_masks.causal_mask_function and _is_plain_causal(stock, **arguments):
+        padding, length = arguments["attention_mask"], arguments["kv_length"]
+        if padding is not None:
+            return padding.to(torch.uint8).view(-1, 1, 1, length)
+        if stock == "eager":
+            return torch.ones(1, 1, 1, length, dtype=torch.uint8, device=arguments["device"])
     return AttentionMaskInterface()[stock](**arguments)
+
+
+def _is_plain_causal(
+    stock: str,
+    q_length: int,
+    kv_length: int,
+    attention_mask: Tensor | None = None,
+    **arguments: Any,
+) -> bool:
+    """Whether the mask is top-left causality and padding, with nothing for the stock code to see."""
+    if q_length == 1 or q_length != kv_length or arguments.get("kv_offset"):
+        return False
+    if attention_mask is None:
+        return not (stock == "eager" and _wants_weights())
+    if attention_mask.shape[-1] != kv_length:
+        return False
+    readable = can_read(attention_mask)
+    if stock == "sdpa":
+        return not (readable and attention_mask.all())  # then the stock function drops the mask
+    # A finite mask equals a boolean one only if every query sees some key.
+    return not _wants_weights() and readable and bool(attention_mask[:, 0].all())
 
 
 def _wants_weights() -> bool:
@@ -68,7 +102,7 @@ def _attention(
         )
         return out.unsqueeze(0), None
     if stock == "eager" and _wants_weights():
-        eager = sys.modules[type(module).__module__].eager_attention_forward
+        eager = sys.modules[author(module).__module__].eager_attention_forward
         return eager(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
         )
@@ -77,7 +111,9 @@ def _attention(
     if stock == "sdpa" and attention_mask is None and query.shape[2] > 1:
         asked = kwargs.get("is_causal")
         is_causal = getattr(module, "is_causal", True) if asked is None else asked
-    if stock == "eager" and attention_mask is not None and not attention_mask.is_floating_point():
+    if attention_mask is not None and attention_mask.dtype == torch.uint8:
+        attention_mask, is_causal = attention_mask.view(torch.bool), True
+    elif stock == "eager" and attention_mask is not None and not attention_mask.is_floating_point():
         attention_mask = attention_mask.to(query.dtype)  # eager code adds whatever it is given
     out = functional.attention(
         query, key, value, attention_mask, dropout, is_causal, scale=scaling, enable_gqa=True
@@ -101,7 +137,7 @@ class Attention(Rule):
 
     label = "attention"
 
-    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         return stock(module, *args, **kwargs)
 
     def obstacle(self, module: PreTrainedModel) -> str | None:
@@ -114,6 +150,8 @@ def why_unfit(config: PreTrainedConfig) -> str | None:
         return f"it has not been tested on {config.model_type} models"
     if name not in OURS and name not in STOCK:
         return f"the model was loaded with {name}"
+    if getattr(config, "reorder_and_upcast_attn", False) and name == "eager":
+        return "config.reorder_and_upcast_attn asks for the model's own code"
     if config.output_attentions:
         return "config.output_attentions is set, and such a model saves only with eager attention"
     return None
@@ -130,7 +168,7 @@ def extend(plan: Plan, model: nn.Module) -> None:
         if not isinstance(module, PreTrainedModel) or _wraps_another(module):
             continue
         reason = why_unfit(module.config)
-        if not reason and not type(module).__module__.startswith("transformers.models."):
+        if not reason and not is_stock_model(module):
             reason = "its code is not the transformers library's own"
         if len({private.implementation(config) for config in _configs(module).values()}) > 1:
             reason = reason or "its layers are set to different kinds of attention"

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backends.torch_private import under_transform
-from ...functional.routing import backend
+from ...functional.routing import backend, can_read
 from ..children import qualified_name
-from ..classes import Method, Rule, stock_type, swapped_class
+from ..classes import Method, Rule, author, swapped_class
 from ..plan import Plan, SkipPadding
 from . import attention, private
 
+_WORTHWHILE = 0.97  # in a fuller batch, moving the tokens costs what skipping the rest saves
 _PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
 # Each encoder's class, and the model that it is the body of.
 _ENCODERS = {
@@ -26,11 +26,8 @@ _ENCODERS = {
 _FIRST_TOKEN_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _FIRST_TOKEN_READERS = ("Pooler", "ClassificationHead")
 # Layers that treat each token alone. Any other, such as one that quantises by a whole batch's
-# range, could let padding reach a real token.
-_TOKEN_WISE = frozenset(
-    {nn.Linear, nn.LayerNorm, nn.Embedding, nn.Dropout, nn.Identity}
-    | {nn.ModuleList, nn.ModuleDict, nn.ParameterDict}
-)
+# range, could let padding reach a real token. Containers have nn.Module's forward.
+_TOKEN_WISE = frozenset({nn.Linear, nn.LayerNorm, nn.Embedding, nn.Dropout, nn.Identity, nn.Module})
 _TOKEN_WISE_MODULES = (
     "transformers.activations",
     "torch.nn.modules.activation",
@@ -41,11 +38,12 @@ _TOKEN_WISE_MODULES = (
 
 def _why_padding_matters(root: nn.Module) -> str | None:
     """Why some module under `root` might notice that the padding is gone."""
-    family = type(root).__module__
+    family = author(root).__module__
     for path, module in root.named_modules():
-        if module is root:
+        # Embeddings come before the packing. Gradient checkpointing puts a hook on them.
+        if module is root or "embeddings" in path.split("."):
             continue
-        cls = stock_type(module)
+        cls = author(module)
         if private.has_foreign_hooks(module) or "forward" in vars(module):
             return f"{path} has hooks"
         known = (
@@ -90,15 +88,6 @@ def _run_packed(
     return outputs
 
 
-def _can_wait_for(mask: Tensor) -> bool:
-    """Packed sizes depend on the mask's values, which a graph or a trace cannot hold."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(mask) is not Tensor:
-        return False
-    if under_transform():
-        return False
-    return mask.is_cpu or (mask.is_cuda and not torch.cuda.is_current_stream_capturing())
-
-
 @dataclass(frozen=True)
 class PackedEncoder(Rule):
     label = "skips padding"
@@ -112,7 +101,7 @@ class PackedEncoder(Rule):
     def obstacle(self, module: Any) -> str | None:
         return attention.why_not_ours(module.config) or _why_padding_matters(module)
 
-    def run(self, module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         head = kwargs.pop("tk_head", None)
         mask = kwargs.get("attention_mask")
         wanted = (self.always or head is not None) and len(args) == 1
@@ -120,7 +109,7 @@ class PackedEncoder(Rule):
         if mask is None or real is None:
             return stock(module, *args, **kwargs)
 
-        if _can_wait_for(mask) and not private.captured_outputs():
+        if can_read(mask) and not private.captured_outputs():
             on_host = real.cpu()
             if self._may_pack(module, head, on_host) and _is_padding_alone(
                 mask, real, module.config
@@ -135,7 +124,11 @@ class PackedEncoder(Rule):
         return outputs
 
     def _may_pack(self, encoder: Any, head: nn.Module | None, real: Tensor) -> bool:
-        if real.all() or not real.any() or attention.why_not_ours(encoder.config):
+        if (
+            real.sum() > _WORTHWHILE * real.numel()
+            or not real.any()
+            or attention.why_not_ours(encoder.config)
+        ):
             return False
         if self.always:
             return _why_padding_matters(encoder) is None
@@ -151,7 +144,7 @@ class FirstTokenHead(Rule):
     label = "lets its encoder skip padding"
 
     def obstacle(self, module: Any) -> str | None:
-        name = type(module).__name__
+        name = author(module).__name__
         own_reader = name.endswith("SequenceClassification") and module.base_model.pooler is None
         reader = module.classifier if own_reader else module.base_model.pooler
         kinds = [type(part).__name__ for part in reader.modules()] if reader is not None else []
@@ -159,7 +152,7 @@ class FirstTokenHead(Rule):
             return "its pooler or classification head has been replaced"
         return _why_padding_matters(module)
 
-    def run(self, module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             kwargs["tk_head"] = module
         return stock(module, *args, **kwargs)
@@ -187,7 +180,7 @@ def _survives_packing(cls: Any) -> bool:
 
 
 def _why_unfit(encoder: Any, plan: Plan, body: nn.Module) -> str | None:
-    cls = stock_type(encoder)
+    cls = author(encoder)
     if encoder.config.is_decoder:
         return "the model is a decoder"
     if attention.Attention() not in plan.rules.get(body, []):
@@ -201,8 +194,8 @@ def _why_unfit(encoder: Any, plan: Plan, body: nn.Module) -> str | None:
 
 def _first_token_head(body: nn.Module, plan: Plan) -> nn.Module | None:
     for module in plan.rules:
-        cls = stock_type(module)
-        is_head = cls.__module__ == type(body).__module__ and cls.__name__.endswith(
+        cls = author(module)
+        is_head = cls.__module__ == author(body).__module__ and cls.__name__.endswith(
             _FIRST_TOKEN_HEADS
         )
         if is_head and module.base_model is body and _survives_packing(cls):
@@ -215,7 +208,7 @@ def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding) -> None:
     packed = False
     for body in plan.rules if skip_padding else ():
         encoder: Any = dict(body.named_children()).get("encoder")
-        if qualified_name(stock_type(encoder)) not in _ENCODERS or encoder not in plan.rules:
+        if encoder not in plan.rules or qualified_name(author(encoder)) not in _ENCODERS:
             continue
         reason = _why_unfit(encoder, plan, body)
         head = None if reason or skip_padding is True else _first_token_head(body, plan)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import output_capturing
 
-from ...backends.torch_private import forward_hooks, has_hooks_besides_forward
+from ...backends.torch_private import hooks
 
 
 def implementation(config: Any) -> str:
@@ -23,8 +23,8 @@ def captured_outputs() -> dict[str, Any]:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """Hooks other than those that collect outputs, which stay installed once used."""
-    return has_hooks_besides_forward(module) or any(
-        getattr(hook, "__module__", None) != output_capturing.__name__
-        for hook in forward_hooks(module)
+    """Hooks other than FSDP's and the output collectors, which stay installed once used."""
+    known = (output_capturing.__name__, "torch.distributed.fsdp")
+    return any(
+        not (getattr(hook, "__module__", None) or "").startswith(known) for hook in hooks(module)
     )

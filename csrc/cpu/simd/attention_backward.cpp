@@ -1,0 +1,278 @@
+// Attention's gradients. Each tile of weights is recomputed from the saved row statistics, and one
+// task owns every sum that it adds to, so results repeat bit for bit.
+#include "entries.h"
+#include "scores.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+constexpr int64_t kPanelsPerGroup = 4;
+
+// One panel of queries, in both of the layouts that the products take.
+struct Queries {
+  Span span;
+  Panel query_t, grad_out_t;  // [dim, query]
+  Panel query, grad_out;      // [query, dim]
+  Tile stats;                 // the maximum, 1 / sum, and grad_out . out
+  Tile grad_query_t;
+};
+
+// What a task computes. The sums that it leaves to another task are absent.
+struct Share {
+  Span queries, keys;
+  View grad_query, grad_bias;
+  Tile grad_key, grad_value;  // of `keys`
+};
+
+Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head& head, Span span) {
+  const bool paired = uses_pairs(args.forward.query.dtype);
+  const auto rows_of = [&](const View& view) {
+    return head.of_queries(view).slice_rows(span.first, span.count);
+  };
+  const auto room_for = [&](const Matrix& m) { return Tile::allocate(scratch, m.rows, m.cols); };
+  const auto packed = [&](const Matrix& m) { return pack(m, paired, room_for(m)); };
+  const Matrix query = rows_of(args.forward.query), grad_out = rows_of(args.grad_out);
+
+  const Tile stats = Tile::allocate(scratch, 3, span.count);
+  read(head.stats().slice_cols(span.first, span.count), stats.slice_rows(0, 2));
+  const Tile grad_t = room_for(grad_out.transposed());
+  read(grad_out.transposed(), grad_t);
+  {
+    Scratch passing;
+    const Tile out_t = Tile::allocate(passing, grad_t.rows, grad_t.cols);
+    read(rows_of(args.forward.out).transposed(), out_t);
+    for (int64_t c = 0; c < span.count; c += kLanes) {
+      // Its error reaches every key of the row alike, so it is summed in short runs.
+      Vec dot = {};
+      for (int64_t first = 0; first < out_t.rows; first += 8) {
+        Vec run = {};
+        for (int64_t d = first; d < least(first + 8, out_t.rows); ++d) {
+          run = fma(load(out_t.row(d) + c), load(grad_t.row(d) + c), run);
+        }
+        dot += run;
+      }
+      store(stats.row(2) + c, dot);
+    }
+  }
+  const Tile grad_query_t = room_for(query.transposed());
+  fill(grad_query_t, 0);
+  return {span,          packed(query.transposed()), as_panel(grad_t, paired),
+          packed(query), packed(grad_out),           stats,
+          grad_query_t};
+}
+
+// Turns scores into weights, and copies them to `copy`, which may be the same tile.
+void recompute_weights(const Tile scores, const Tile stats, float exponent_scale, const Tile copy) {
+  for (int64_t c = 0; c < scores.cols; c += kLanes) {
+    const Vec top = load(stats.row(0) + c), inverse = load(stats.row(1) + c);
+    const Ints inside = lane_numbers() < int32_t(scores.cols - c);
+    for (int64_t r = 0; r < scores.rows; ++r) {
+      const Vec weight = exp2((load(scores.row(r) + c) - top) * exponent_scale) * inverse;
+      store(scores.row(r) + c, inside ? weight : Vec{});
+      store(copy.row(r) + c, inside ? weight : Vec{});
+    }
+  }
+}
+
+// Turns the gradient of the dropped weights into that of the scores.
+void through_softmax(const Tile grad, const Tile weights, const Tile dropped, const Tile stats) {
+  for (int64_t c = 0; c < grad.cols; c += kLanes) {
+    const Vec dot = load(stats.row(2) + c);
+    // A key that has all of a row's weight has no gradient. The difference would leave noise.
+    const Vec whole = load(stats.row(1) + c) == 1 ? splat(0.5f) : splat(2);
+    for (int64_t r = 0; r < grad.rows; ++r) {
+      const Vec weight = load(weights.row(r) + c), g = load(grad.row(r) + c);
+      const Vec result = weights.data == dropped.data ? weight * (g - dot)
+                                                      : load(dropped.row(r) + c) * g - weight * dot;
+      store(grad.row(r) + c, weight > whole ? Vec{} : result);
+    }
+  }
+}
+
+// Adds a tile to a float32 [key, query] matrix, which may be one column for all queries.
+void add_to_bias(const Tile& grad, Matrix target) {
+  const bool sum_cols = target.col_stride == 0;
+  target = target.slice_cols(0, sum_cols ? 1 : grad.cols);
+  Scratch scratch;
+  const Tile total = Tile::allocate(scratch, target.rows, target.cols);
+  read(target, total);
+  for (int64_t r = 0; r < grad.rows; ++r) {
+    float* row = total.row(r);
+    for (int64_t c = 0; c < grad.cols; c += kLanes) {
+      const Vec addend = load(grad.row(r) + c);
+      sum_cols ? void(row[0] += sum(addend)) : store(row + c, load(row + c) + addend);
+    }
+  }
+  write(total, target);
+}
+
+void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
+               const Share& share) {
+  const AttentionArgs& forward = args.forward;
+  const bool paired = uses_pairs(forward.query.dtype);
+  const bool needs_scores = share.grad_query || share.grad_bias || share.grad_key.data;
+  Scratch scratch;
+  const Partition panels = panels_of(group.count);
+  Queries all[kPanelsPerGroup];
+  for (int64_t p = 0; p < panels.parts(); ++p) {
+    all[p] = prepare(scratch, args, head, {group.first + panels[p].first, panels[p].count});
+  }
+  const auto room = [&](int64_t cols) { return Tile::allocate(scratch, kKeyBlock, cols); };
+  const Tile key_room = room(forward.key.cols), value_room = room(forward.value.cols);
+  const Tile key_words_room = room(forward.key.cols), value_words_room = room(forward.value.cols);
+  const Tile weight_room = room(kPanelCols), grad_room = room(kPanelCols);
+  const Tile dropped_room = head.dropout ? room(kPanelCols) : weight_room;
+  const Tile spare = room(kPanelCols);
+  Prefetcher idle;
+
+  const Span range = head.key_block(group, share.keys);
+  for (int64_t first = range.first; first < range.end(); first += kKeyBlock) {
+    const Span block = head.key_block(group, {first, least(kKeyBlock, range.end() - first)});
+    if (block.count == 0) continue;
+    const Tile key = head.read_visible(head.of_keys(forward.key), group, block, key_room);
+    const Tile value = head.read_visible(head.of_keys(forward.value), group, block, value_room);
+    const Matrix key_words = as_words(key, paired, key_words_room);
+    const Matrix value_words = as_words(value, paired, value_words_room);
+    const Panel key_panel = as_panel(key, paired);
+
+    for (int64_t p = 0; p < panels.parts(); ++p) {
+      const Queries& q = all[p];
+      const Span seen = head.key_block(q.span, block);
+      if (seen.count == 0 || !head.read_mask(q.span, seen, spare)) continue;
+      const int64_t offset = seen.first - block.first, owned = seen.first - share.keys.first;
+      const Tile weights = weight_room.shaped(seen.count, q.span.count);
+      const Tile dropped = dropped_room.shaped(seen.count, q.span.count);
+      const Tile grad = grad_room.shaped(seen.count, q.span.count);
+
+      multiply_words(key_words.slice_rows(offset, seen.count), q.query_t, weights, Into::Replace,
+                     idle);
+      head.finish_scores(weights, q.span, seen, spare);
+      recompute_weights(weights, q.stats, head.exponent_scale, dropped);
+      head.dropout.apply_to_transposed(dropped, q.span.first, seen.first);
+      if (share.grad_value.data) {
+        multiply_words(as_words(dropped, paired, spare), q.grad_out,
+                       share.grad_value.slice_rows(owned, seen.count), Into::Add, idle);
+      }
+      if (!needs_scores) continue;
+
+      multiply_words(value_words.slice_rows(offset, seen.count), q.grad_out_t, grad, Into::Replace,
+                     idle);
+      through_softmax(grad, weights, dropped, q.stats);
+      if (share.grad_bias) add_to_bias(grad, head.tile_of(share.grad_bias, q.span, seen));
+      if (share.grad_key.data) {
+        multiply_words(as_words(grad, paired, spare), q.query,
+                       share.grad_key.slice_rows(owned, seen.count), Into::Add, idle);
+      }
+      if (share.grad_query) {
+        multiply_words(key_panel.slice_depth(offset, seen.count).as_left(), as_panel(grad, paired),
+                       q.grad_query_t, Into::Add, idle);
+      }
+    }
+  }
+
+  for (int64_t p = 0; share.grad_query && p < panels.parts(); ++p) {
+    const Span span = all[p].span;
+    scale(all[p].grad_query_t, forward.scale);
+    write(all[p].grad_query_t,
+          head.of_queries(share.grad_query).slice_rows(span.first, span.count).transposed());
+  }
+}
+
+enum class Side { Both, Queries, Keys };
+
+// All the query heads that share one head of keys, or one of `parts` cuts of one side of them.
+void run_key_head(const AttentionBackwardArgs& args, int64_t sequence, int64_t key_head,
+                  const View& grad_bias, Side side = Side::Both, int64_t part = 0,
+                  int64_t parts = 1) {
+  const AttentionArgs& forward = args.forward;
+  const int64_t sharers = forward.query.heads / forward.key.heads;
+  const Head lead(forward, sequence, key_head * sharers);
+  Share share = {{0, lead.query_count()}, {0, lead.key_count()}, {}, grad_bias, {}, {}};
+  if (side != Side::Both) {
+    Span& span = side == Side::Queries ? share.queries : share.keys;
+    const Partition cuts(span.count, kPanelCols, parts);
+    if (part >= cuts.parts()) return;
+    span = cuts[part];
+  }
+  Scratch scratch;
+  const auto sums_for = [&](const View& target) {
+    if (!target || side == Side::Queries) return Tile{};
+    const Tile sums = Tile::allocate(scratch, share.keys.count, target.cols);
+    fill(sums, 0);
+    return sums;
+  };
+  share.grad_query = side == Side::Keys ? View{} : args.grad_query;
+  share.grad_key = sums_for(args.grad_key);
+  share.grad_value = sums_for(args.grad_value);
+  if (!share.grad_query && !share.grad_key.data && !share.grad_value.data && !grad_bias) return;
+
+  const int64_t count = share.queries.count;
+  const Partition groups(count, kPanelCols, ceil_div(count, kPanelsPerGroup * kPanelCols));
+  for (int64_t h = 0; h < sharers; ++h) {
+    const Head head(forward, sequence, key_head * sharers + h);
+    for (int64_t g = 0; g < groups.parts(); ++g) {
+      run_group(args, head, {share.queries.first + groups[g].first, groups[g].count}, share);
+    }
+  }
+  const auto finish = [&](const Tile& sums, const View& target) {
+    if (sums.data) write(sums, lead.of_keys(target).slice_rows(share.keys.first, sums.rows));
+  };
+  scale(share.grad_key, forward.scale);
+  finish(share.grad_key, args.grad_key);
+  finish(share.grad_value, args.grad_value);
+}
+
+// Heads that share a slice of the bias take turns in one task. If that leaves threads idle, they
+// are dealt out over several copies of the gradient, which are added up at the end.
+void run_with_bias(const AttentionBackwardArgs& args) {
+  const View& bias = args.grad_bias;
+  const int64_t sequences = bias.batches, key_heads = args.forward.key.heads;
+  const int64_t own_sequences = bias.batch_stride ? sequences : 1;
+  const int64_t own_heads = bias.head_stride ? key_heads : 1;
+  const int64_t slices = own_sequences * own_heads, sharing_heads = key_heads / own_heads;
+  const Partition turns(sequences * key_heads / slices, 1, ceil_div(thread_count(), slices));
+  const int64_t size = own_sequences * (bias.head_stride ? bias.heads : 1) *
+                       (bias.row_stride ? bias.rows : 1) * bias.cols;
+  Scratch scratch;
+  const Tile copies = Tile::allocate(scratch, turns.parts() - 1, size);
+  fill(copies, 0);
+  parallel(slices * turns.parts(), [&](int64_t task) {
+    const int64_t slice = task % slices, copy = task / slices;
+    View target = bias;
+    if (copy > 0) target.data = reinterpret_cast<char*>(copies.row(copy - 1));
+    for (int64_t turn = turns[copy].first; turn < turns[copy].end(); ++turn) {
+      run_key_head(args, slice / own_heads + turn / sharing_heads,
+                   slice % own_heads + turn % sharing_heads, target);
+    }
+  });
+  float* total = reinterpret_cast<float*>(bias.data);
+  for (int64_t copy = 0; copy < copies.rows; ++copy) {
+    int64_t i = 0;
+    for (; i + kLanes <= size; i += kLanes)
+      store(total + i, load(total + i) + load(copies.row(copy) + i));
+    for (; i < size; ++i) total[i] += copies.row(copy)[i];
+  }
+}
+
+}  // namespace
+
+void attention_backward(const AttentionBackwardArgs& args) {
+  const int64_t key_heads = args.forward.key.heads;
+  const int64_t planes = sequence_count(args.forward) * key_heads;
+  if (planes == 0) return;
+  if (args.grad_bias) return run_with_bias(args);
+  if (2 * planes > thread_count()) {
+    return parallel(planes, [&](int64_t plane) {
+      run_key_head(args, plane / key_heads, plane % key_heads, {});
+    });
+  }
+  // Too few heads for the threads: recompute the weights once for each side, and cut both up.
+  const int64_t parts = ceil_div(thread_count(), planes);
+  parallel(2 * planes * parts, [&](int64_t task) {
+    const int64_t plane = task / 2 / parts;
+    run_key_head(args, plane / key_heads, plane % key_heads, {},
+                 task % 2 ? Side::Queries : Side::Keys, task / 2 % parts, parts);
+  });
+}
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,61 @@
+// The norm's gradients in one pass. The statistics are recomputed while the row is in L1.
+#include "dropout.h"
+#include "entries.h"
+#include "norm.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
+  const int64_t width = args.sum.cols;
+  const Dropout dropout(args.dropout, args.seed);
+  Scratch scratch;
+  const float* weight = read_weight(scratch, args.weight, width).data;
+  const RowBuffer sum(scratch, args.sum, width), grad_out(scratch, args.grad_out, width);
+  const RowBuffer grad_sum(scratch, args.grad_sum, width);
+  const Tile grad = Tile::allocate(scratch, 1, width), totals = Tile::allocate(scratch, 2, width);
+  const bool needs_rows = args.grad_input || args.grad_residual;
+  fill(totals, 0);
+
+  for (int64_t r = rows.first; r < rows.end(); ++r) {
+    const float *x = sum.read(r).data, *g = grad_out.read(r).data;
+    const Moments m = moments(x, width, args.eps, args.rms);
+    const auto normal = [&](int64_t c) { return (load(x + c) - m.mean) * m.inverse_deviation; };
+    const auto weighted = [&](int64_t c) { return load(g + c) * load(weight + c); };
+    const Upcoming upcoming[] = {{args.sum, r + 1}, {args.grad_out, r + 1}};
+    for (int64_t c = 0; c < width; c += kLanes) {
+      TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
+      if (!partials) continue;
+      store(totals.row(0) + c, fma(load(g + c), normal(c), load(totals.row(0) + c)));
+      store(totals.row(1) + c, load(g + c) + load(totals.row(1) + c));
+    }
+    if (!needs_rows) continue;
+
+    // What moving the mean and the deviation takes back from each element's own gradient.
+    const float shift = args.rms ? 0 : sum_over_row(width, weighted) / width;
+    const float stretch =
+        sum_over_row(width, [&](int64_t c) { return weighted(c) * normal(c); }) / width;
+    const float* extra = args.grad_sum ? grad_sum.read(r).data : nullptr;
+    const Upcoming targets[] = {{args.grad_input, r + 1}, {args.grad_residual, r + 1}};
+    for (int64_t c = 0; c < width; c += kLanes) {
+      TK_UNROLL for (const Upcoming& next : targets) next.fetch(c);
+      const Vec own = (weighted(c) - shift - normal(c) * stretch) * m.inverse_deviation;
+      store(grad.data + c, extra ? own + load(extra + c) : own);
+    }
+    write(grad, args.grad_residual.slice_rows(r, 1));
+    if (!args.grad_input) continue;
+    dropout.apply_to_rows(grad, r);
+    write(grad, args.grad_input.slice_rows(r, 1));
+  }
+  write(totals, partials);
+}
+
+}  // namespace
+
+void norm_backward(const NormBackwardArgs& args) {
+  const Partition tasks(args.sum.rows, 1, args.partials.heads);
+  parallel(tasks.parts(),
+           [&](int64_t task) { run_rows(args, tasks[task], args.partials.matrix(0, task)); });
+}
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,128 @@
+"""The ops under torch.compile, and torch's own audit of their registrations."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import transformer_kernels as tk
+from transformer_kernels.backends import cuda, ops
+from transformer_kernels.functional import self_check
+
+from .test_cross_entropy import head, on
+from .test_gradients import CALLS, DROPS, F32, call, each_op, seeded_gradients
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "transformer_kernels":
+            self.seen.setdefault(op, args)
+        return op(*args, **(kwargs or {}))
+
+
+def every_op(device):
+    """Each registered op with real arguments."""
+    tensors = on(device, head(F32))
+    with Calls() as calls, tk.backend("native"):
+        for op in CALLS:
+            seeded_gradients(*call(op, device))
+        tk.functional.dropout(torch.randn(4, 9, requires_grad=True))
+        tk.functional.linear(torch.randn(6, 9), torch.randn(4, 9, requires_grad=True))
+        tk.functional.linear_cross_entropy(**tensors, reduction="none").sum().backward()
+        x = torch.randn(5, 5, device=device)
+        ops.product_into(x.clone(), x, x, x)
+        ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1)
+    return calls.seen
+
+
+NAMES = sorted({*cuda.TRITON_OPS, "linear_forward", "dropout_forward"})
+NAMES += ["linear_cross_entropy_forward", "linear_cross_entropy_backward"]
+
+
+def test_the_list_holds_every_op_on_tensors():
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("transformer_k")}
+    assert {n.split("::")[1] for n in registered} == {*NAMES, "burn_cpu", "select_cpu_isa"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(device, name):
+    op = getattr(ops, name).default
+    differentiable = name.endswith("forward")
+    args = [
+        x.detach().requires_grad_(differentiable and x.is_floating_point())
+        if torch.is_tensor(x)
+        else x
+        for x in every_op(device)[op]
+    ]
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def compiled_op(op, compiler, graphs):
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(compiler)(graph, inputs)
+
+    function = getattr(tk.functional, op)
+    return torch.compile(function, fullgraph=True, dynamic=True, backend=counting)
+
+
+@each_op
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_one_graph_serves_every_length(device, monkeypatch, op, compiler):
+    graphs, counts = [], set()
+    compiled = compiled_op(op, compiler, graphs)
+    for tokens in (17, 33, 64):
+        function, leaves = call(op, device, tokens=tokens, dropout=compiler != "inductor")
+        with tk.backend("native"):
+            expected = seeded_gradients(function, leaves)
+            with monkeypatch.context() as patch:
+                patch.setattr(tk.functional, op, compiled)
+                torch.testing.assert_close(
+                    seeded_gradients(function, leaves), expected, rtol=1e-4, atol=1e-4
+                )
+        counts.add(len(graphs))
+    assert len(counts) == 1
+    assert "transformer_kernels" in graphs[0].code
+
+
+def test_inductor_replays_dropout_in_the_backward_pass(device):
+    """With the identity for values, the output is the dropped weights and their gradient its sums."""
+    query = torch.randn(1, 1, 16, 16, device=device)
+    value = torch.eye(16, device=device)[None, None].requires_grad_()
+    attend = torch.compile(
+        lambda v: tk.functional.attention(query, query, v, dropout_p=0.5), fullgraph=True
+    )
+    first, second = attend(value), attend(value)
+    assert not torch.equal(first, second) and 0.3 < (first == 0).float().mean() < 0.7
+    (grad,) = torch.autograd.grad(first.sum(), value)
+    torch.testing.assert_close(grad[0, 0, :, 0], first[0, 0].sum(0))
+
+
+def test_compiled_loss_refuses_a_label_outside_the_vocabulary():
+    tensors = head(F32) | {"target": torch.full((3, 7), 101)}
+    with pytest.raises(RuntimeError, match="outside the vocabulary"):
+        compiled_op("linear_cross_entropy", "aot_eager", [])(**tensors)
+
+
+@pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy"])
+def test_the_gpus_self_check_runs_while_compiling(device, monkeypatch, op):
+    monkeypatch.setattr(self_check, "is_needed", lambda route, lead: route == "native")
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    if device == "cpu":
+        monkeypatch.setattr(cuda, "architecture", lambda index: 0)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(self_check, "CHECKED_ARCHITECTURES", frozenset())
+    function, leaves = call(op, device)
+    monkeypatch.setattr(tk.functional, op, compiled_op(op, "eager", []))
+    function(*leaves)
+    assert list(self_check._verdicts.values()) == [True]

@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+import transformer_kernels as tk
+from transformer_kernels.backends import cross_entropy
+
+from ..support import baselines
+from ..support.accuracy import check_op
+from ..support.layouts import each_layout
+
+pytestmark = pytest.mark.family("cross_entropy")
+each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+
+
+def head(dtype, tokens=(3, 7), width=24, vocabulary=101):
+    tensors = {"input": torch.randn(*tokens, width), "bias": torch.randn(vocabulary)}
+    tensors["weight"] = torch.randn(vocabulary, width) * width**-0.5
+    target = torch.randint(vocabulary, tokens).masked_fill(torch.rand(tokens) < 0.3, -100)
+    return {name: x.to(dtype) for name, x in tensors.items()} | {"target": target}
+
+
+def check(backend, tensors, **options):
+    return check_op(backend, "linear_cross_entropy", **tensors, **options)
+
+
+def on(device, tensors):
+    return {k: x.to(device).requires_grad_(x.is_floating_point()) for k, x in tensors.items()}
+
+
+@pytest.fixture
+def rows_per_chunk(monkeypatch):
+    def choose(rows):
+        monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", {"cpu": 0, "cuda": 0})
+        monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", rows)
+
+    return choose
+
+
+@each_reduction
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_reductions_and_smoothing(backend, dtype, rows_per_chunk, reduction, smoothing):
+    rows_per_chunk(6)
+    check(backend, head(dtype), reduction=reduction, label_smoothing=smoothing)
+
+
+# 8192 is one whole block of the GPU's kernel, and 20,011 is two and an odd tail.
+@pytest.mark.parametrize("vocabulary", [2, 8192, 20011])
+def test_any_vocabulary(backend, dtype, vocabulary):
+    check(backend, head(dtype, (9,), 8, vocabulary) | {"bias": None}, reduction="none")
+
+
+@pytest.mark.parametrize("frozen", [["input"], ["weight"], ["input", "weight", "bias"]], ids=str)
+def test_frozen_operands(backend, frozen):
+    check(backend, head(torch.float32), frozen=frozen)
+
+
+@each_layout
+def test_any_strides(backend, layout):
+    tensors = {name: layout(x) for name, x in head(torch.float32).items()}
+    check(backend, tensors, reduction="none", upstream=layout)
+
+
+def test_ignore_index_inside_the_vocabulary(backend):
+    tensors = head(torch.float32, vocabulary=3)
+    check(backend, tensors | {"target": tensors["target"].clamp(min=0)}, ignore_index=1)
+
+
+def test_large_logits_and_forbidden_labels(backend):
+    tensors = head(torch.float32)
+    tensors["bias"] = torch.cat([tensors["bias"][:90] + 200, torch.full((11,), -torch.inf)])
+    check(backend, tensors | {"target": tensors["target"].clamp(max=89)})
+
+
+def test_error_does_not_grow_with_the_count_of_chunks(backend, rows_per_chunk):
+    tensors = head(torch.bfloat16, (256 if backend.emulated else 2048,), 32, 128)
+    rows_per_chunk(8)
+    check(backend, tensors)
+
+
+def test_ignored_rows_are_dropped_before_the_product(backend):
+    tensors = on(backend.device, head(torch.float32))
+    poison = torch.where(tensors["target"] == -100, torch.nan, 0)[..., None]
+    loss = tk.functional.linear_cross_entropy(**tensors | {"input": tensors["input"] + poison})
+    loss.backward()
+    assert tensors["weight"].grad.isfinite().all()
+    torch.testing.assert_close(loss, baselines.linear_cross_entropy(**tensors))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_gradients_survive_until_the_loss_scale_arrives(backend, reduction):
+    tensors = head(torch.float16, (40,), 8, 30000)
+    check(backend, tensors, reduction=reduction, upstream=lambda grad: grad * 1024)
+
+
+def test_backward_twice_with_different_scales(backend):
+    tensors = on(backend.device, head(torch.float32))
+    loss = tk.functional.linear_cross_entropy(**tensors)
+    first, second = (
+        torch.autograd.grad(loss * k, tensors["weight"], retain_graph=True) for k in (1, 4)
+    )
+    assert torch.equal(first[0] * 4, second[0])
+
+
+@each_reduction
+@pytest.mark.parametrize("tokens", [(8,), (0,)], ids=["all ignored", "no tokens"])
+def test_nothing_to_predict(device, reduction, tokens):
+    tensors = on(device, head(torch.float32, tokens) | {"target": torch.full(tokens, -100)})
+    with tk.backend("native"):
+        loss = tk.functional.linear_cross_entropy(**tensors, reduction=reduction)
+    expected = baselines.linear_cross_entropy(**tensors, reduction=reduction)
+    torch.testing.assert_close(loss, expected, equal_nan=True)
+    loss.sum().backward()
+    assert not any(tensors[name].grad.any() for name in ("input", "weight", "bias"))
+
+
+@pytest.mark.parametrize("label", [101, -1])
+@pytest.mark.parametrize("mode", ["native", "reference"])
+def test_a_label_outside_the_vocabulary(device, mode, label):
+    tensors = on(device, head(torch.float32))
+    tensors["target"][1, 2] = label
+    with tk.backend(mode), pytest.raises(ValueError, match=f"target holds the label {label},"):
+        tk.functional.linear_cross_entropy(**tensors)
+
+
+def test_autocast_with_float32_weights(device):
+    tensors = on(device, head(torch.float32))
+    leaves = [tensors[name] for name in ("input", "weight", "bias")]
+    with torch.autocast(device, torch.bfloat16), tk.backend("native"):
+        losses = [f.linear_cross_entropy(**tensors) for f in (tk.functional, baselines)]
+    ours, theirs = ([loss, *torch.autograd.grad(loss, leaves)] for loss in losses)
+    torch.testing.assert_close(ours, theirs, rtol=0.01, atol=1e-3)

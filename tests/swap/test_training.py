@@ -1,0 +1,229 @@
+"""Training an accelerated model, against the stock one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import transformer_kernels as tk
+
+from ..support.accuracy import assert_accurate
+from ..support.models import NO_DROPOUT, Kernels, assert_same, batch, labelled, pair, run, tiny
+
+MODELS = [
+    "BertForSequenceClassification",
+    "BertForMaskedLM",
+    "RobertaForMaskedLM",
+    "GPT2LMHeadModel",
+]
+LANGUAGE_MODELS = [*MODELS[1:], "BertLMHeadModel"]
+
+
+def training_pair(name, device, attention="sdpa", **options):
+    settings = NO_DROPOUT | ({"is_decoder": True} if name == "BertLMHeadModel" else {})
+    return [model.train() for model in pair(name, device, attention, options, **settings)]
+
+
+def step(model, inputs, **keywords):
+    """The loss and every gradient."""
+    model.zero_grad()
+    loss = model(**inputs, **keywords).loss
+    loss.backward()
+    return {"loss": loss} | {n: x.grad for n, x in model.named_parameters() if x.grad is not None}
+
+
+def native_step(model, inputs, **keywords):
+    with tk.backend("native"), Kernels() as kernels:
+        return step(model, inputs, **keywords), kernels.calls
+
+
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients(device, name, attention, padding):
+    stock, fast = training_pair(name, device, attention)
+    inputs = labelled(name, batch(device, padding))
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs))
+    skips = "Classification" in name and padding == "right"
+    assert kernels["packed_attention_backward" if skips else "attention_backward"] == 2
+    assert kernels["feed_forward_backward"] == 2 and kernels["add_norm_backward"] >= 5
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_checkpointing_replays_dropout_and_skipped_padding(device, name, reentrant):
+    plain = tk.accelerate(tiny(name, device).train())
+    frugal = copy.deepcopy(plain)
+    frugal.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    inputs, results = labelled(name, batch(device)), []
+    for model in (plain, frugal):
+        torch.manual_seed(5)
+        results.append(native_step(model, inputs))
+    assert_same(results[1][0], results[0][0])
+    op = "attention_forward" if "GPT2" in name else "packed_attention_forward"
+    assert [kernels[op] for _, kernels in results] == [2, 4]
+
+
+def test_a_layer_whose_forward_is_swapped_still_checkpoints():
+    model = tk.accelerate(tiny("OPTForCausalLM", ffn_dim=48, word_embed_proj_dim=32).train())
+    model.gradient_checkpointing_enable()
+    calls = []
+    model.model.decoder.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    step(model, labelled("OPT", batch()))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fused_loss", [False, True])
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel"])
+def test_autocast_with_a_loss_scaler(device, name, fused_loss, narrow):
+    stock, fast = training_pair(name, device, fused_loss=fused_loss)
+    inputs = labelled(name, batch(device))
+
+    def gradients(model, dtype):
+        scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=dtype == torch.float16)
+        with torch.autocast(device, dtype, enabled=dtype is not None):
+            loss = model(**inputs).loss
+        scaler.scale(loss).backward()
+        scaler.unscale_(torch.optim.SGD(model.parameters()))
+        return torch.cat([x.grad.flatten() for x in model.parameters()])
+
+    exact = gradients(copy.deepcopy(stock).double(), None)
+    with tk.backend("native"):
+        assert_accurate(gradients(fast, narrow), gradients(stock, narrow), exact)
+
+
+def test_the_scaler_sees_an_overflow(device):
+    _, fast = training_pair("GPT2LMHeadModel", device)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**40)
+    before = copy.deepcopy(fast.state_dict())
+    with torch.autocast(device, torch.float16), tk.backend("native"):
+        loss = fast(**labelled("GPT2", batch(device))).loss
+    scaler.scale(loss).backward()
+    scaler.step(torch.optim.SGD(fast.parameters()))
+    assert_same(fast.state_dict(), before, atol=0, rtol=0)
+
+
+def test_tied_weights_stay_one_parameter_of_an_earlier_optimiser(device):
+    models = [tiny("GPT2LMHeadModel", device, **NO_DROPOUT)]
+    models.append(copy.deepcopy(models[0]))
+    optimisers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+    tk.accelerate(models[1], fused_loss=True)
+    inputs = labelled("GPT2", batch(device))
+    for model, optimiser in zip(models, optimisers, strict=True):
+        step(model, inputs)
+        optimiser.step()
+    assert models[1].lm_head.weight is models[1].transformer.wte.weight
+    assert_same(models[1].state_dict(), models[0].state_dict())
+
+
+def test_gradient_penalty_on_an_eager_model(device):
+    name, results = "BertForSequenceClassification", []
+    inputs = labelled(name, batch(device))
+    for model in training_pair(name, device, "eager"):
+        with tk.backend("native"):
+            weights = list(model.parameters())
+            grads = torch.autograd.grad(model(**inputs).loss, weights, create_graph=True)
+            results.append(torch.autograd.grad(sum(g.square().sum() for g in grads), weights))
+    assert_same(results[1], results[0], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel"])
+def test_compiled_training_at_changing_lengths(device, name, compiler):
+    torch.compiler.reset()
+    stock, fast = training_pair(name, device, fused_loss=True)
+    if "GPT2" in name:
+        fast.loss_type = (
+            "ForCausalLM"  # left unset, the stock code logs a warning, which Dynamo refuses
+        )
+    fast.compile(fullgraph=True, dynamic=True, backend=compiler)
+    for index, longest in enumerate((17, 33)):
+        inputs = labelled(name, batch(device, lengths=(longest, 5, 9))) | {"use_cache": False}
+        with (
+            tk.backend("native"),
+            torch.compiler.set_stance("fail_on_recompile" if index else "default"),
+        ):
+            assert_same(step(fast, inputs), step(stock, inputs))
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_fused_loss(device, name):
+    stock, fast = training_pair(name, device, fused_loss=True)
+    inputs = labelled(name, batch(device))
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs))
+    assert kernels["linear_cross_entropy_forward"] == 1
+    assert fast(**inputs).logits is None
+    assert_same(fast(**inputs, return_dict=False)[0], ours["loss"])
+    assert tk.verify(fast, **inputs).ok
+    del inputs["labels"]
+    assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
+
+
+def test_logits_stay_by_default_and_come_back_with_restore(device):
+    stock, fast = training_pair("GPT2LMHeadModel", device)
+    inputs = labelled("GPT2", batch(device))
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)
+    tk.restore(tk.accelerate(fast, fused_loss=True))
+    assert type(fast.lm_head) is torch.nn.Linear
+    assert torch.equal(fast(**inputs).logits, stock(**inputs).logits)
+
+
+def test_micro_batches_add_up_to_the_whole_batch(device):
+    stock, fast = training_pair("GPT2LMHeadModel", device, fused_loss=True)
+    inputs = labelled("GPT2", batch(device))
+    count = (inputs["labels"][:, 1:] != -100).sum()
+    halves = [{k: x[part] for k, x in inputs.items()} for part in (slice(1), slice(1, None))]
+    first, second = (step(fast, half, num_items_in_batch=count) for half in halves)
+    assert_same({name: first[name] + second[name] for name in first}, step(stock, inputs))
+
+
+def test_labels_that_are_shifted_already(device):
+    stock, fast = training_pair("GPT2LMHeadModel", device, fused_loss=True)
+    inputs = labelled("GPT2", batch(device))
+    inputs["shift_labels"] = inputs["labels"].roll(3, dims=1)
+    assert_same(step(fast, inputs), step(stock, inputs))
+
+
+def smoothed_and_weighted(logits, labels, vocab_size, **_):
+    losses = F.cross_entropy(
+        logits.view(-1, vocab_size), labels.view(-1), reduction="none", label_smoothing=0.2
+    )
+    return (losses * torch.linspace(0, 1, len(losses), device=losses.device)).mean()
+
+
+def reads_the_logits(logits, labels, **_):
+    penalty = torch.logsumexp(2 * logits[:, :-1], dim=-1).mean() + (logits / 3).softmax(-1).max()
+    return penalty + F.cross_entropy(logits.transpose(1, 2), labels)
+
+
+@pytest.mark.parametrize(
+    ("loss_function", "fused"), [(smoothed_and_weighted, 1), (reads_the_logits, 0)]
+)
+def test_a_users_own_loss_function(device, loss_function, fused):
+    stock, fast = training_pair("GPT2LMHeadModel", device, fused_loss=True)
+    stock.loss_function = fast.loss_function = loss_function
+    inputs = labelled("GPT2", batch(device))
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs))
+    assert kernels["linear_cross_entropy_backward"] == fused
+
+
+def test_a_hook_on_the_head_gets_real_logits(device):
+    models = training_pair("BertForMaskedLM", device, fused_loss=True)
+    for model in models:
+        model.cls.register_forward_hook(lambda module, args, out: torch.Tensor.flip(out, [-1]))
+    inputs = labelled("BertForMaskedLM", batch(device))
+    assert_same(step(models[1], inputs), step(models[0], inputs))
+    assert "fused loss is off: cls has hooks" in str(tk.explain(models[1]))
+
+
+@pytest.mark.parametrize("model", [lambda: tiny("BertModel"), lambda: torch.nn.LayerNorm(3)])
+def test_fused_loss_needs_a_language_model(model):
+    with pytest.raises(ValueError, match="fused_loss=True needs"):
+        tk.accelerate(model(), fused_loss=True)

@@ -1,0 +1,91 @@
+"""The fused loss's plan, the same on every device: a chunk of logits at a time, in one buffer.
+
+A row whose target is outside the vocabulary counts as ignored. Gradients are summed in float32.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import outputs
+from .extension import NAMESPACE, ops
+
+# Each chunk rereads the whole weight and its gradient, so a chunk must hold many rows.
+CHUNK_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
+MIN_CHUNK_ROWS = 256
+# Probabilities over a large vocabulary are below float16's normal range until they are scaled.
+_FLOAT16_BOOST = 2.0**14
+
+
+def _run(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    label_smoothing: float,
+    factors: Tensor,
+    grads: Sequence[Tensor],
+) -> Tensor:
+    """Returns each row's loss. Fills the gradients of `losses @ factors` that are not empty."""
+    tokens, vocabulary = input.shape[0], weight.shape[0]
+    grad_input, grad_weight, grad_bias = (x if x.numel() else None for x in grads)
+    wanted = [x for x in grads if x.numel()]
+    if tokens == 0:
+        for grad in wanted:
+            grad.zero_()
+        return factors.new_empty(0)
+
+    pitch = -(-vocabulary // 64) * 64  # cuBLAS is slow on rows that are not aligned
+    most = max(CHUNK_BYTES[input.device.type] // (pitch * input.element_size()), MIN_CHUNK_ROWS)
+    rows = -(-tokens // -(-tokens // most))  # equal chunks
+    buffer = input.new_empty(rows, pitch)[:, :vocabulary]
+    boost = _FLOAT16_BOOST if input.dtype == torch.float16 else 1.0
+    factors = factors * boost
+    if grad_bias is not None:
+        grad_bias.zero_()
+
+    losses = []
+    for first in range(0, tokens, rows):
+        chunk = slice(first, first + rows)
+        x = input[chunk]
+        logits = buffer[: len(x)]
+        ops.product_into(logits, x, weight.T, None if bias is None else bias.expand_as(logits))
+        multiples = factors[chunk] if wanted else None
+        losses.append(ops.cross_entropy_rows(logits, target[chunk], multiples, label_smoothing))
+        if grad_input is not None:
+            ops.product_into(grad_input[chunk], logits, weight, None)
+        if grad_weight is not None:
+            ops.product_into(grad_weight, logits.T, x, grad_weight if first else None)
+        if grad_bias is not None:
+            total = grad_bias.unsqueeze(0)
+            ops.product_into(total, x.new_ones(1, len(x)), logits, total)
+    for grad in wanted if boost != 1 else ():
+        grad.div_(boost)
+    return torch.cat(losses)
+
+
+def linear_cross_entropy_forward(*args: Any) -> tuple[Tensor, ...]:
+    _, *grads = outputs.linear_cross_entropy_forward(*args)
+    input, weight, bias, target, label_smoothing, reduce, _ = args
+    ones = input.new_ones(len(target), dtype=torch.float32)
+    losses = _run(input, weight, bias, target, label_smoothing, ones, grads)
+    return losses.sum() if reduce else losses, *grads
+
+
+def linear_cross_entropy_backward(*args: Any) -> tuple[Tensor, ...]:
+    grads = outputs.linear_cross_entropy_backward(*args)
+    grad_losses, input, weight, bias, target, label_smoothing, _ = args
+    # The logits' gradient is held in their dtype, so a loss scale must stay out of it.
+    largest = torch.nn.functional.pad(
+        grad_losses.abs(), (0, 1), value=torch.finfo(torch.float32).tiny
+    ).max()
+    _run(input, weight, bias, target, label_smoothing, grad_losses / largest, grads)
+    return tuple(grad.mul_(largest) for grad in grads)
+
+
+_library = torch.library.Library(NAMESPACE, "IMPL")
+for _op in (linear_cross_entropy_forward, linear_cross_entropy_backward):
+    for _device in ("CPU", "CUDA"):
+        _library.impl(_op.__name__, _op, _device)

@@ -1,0 +1,81 @@
+"""The hidden layer's gradient, with the activation's derivative and the bias sums in its epilogue."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import outputs
+from . import tiles
+from .activations import activate_with_slope
+from .dropout import drop, dropout_of
+from .feed_forward import block_of_program, multiply
+from .view import dot_precision, load, store, view_of
+
+
+@triton.jit
+def _store_gradient(grad_products, partials, index, row_block, row, col, tokens, units, grad):
+    store(grad_products, 0, index, row, col, (row < tokens) & (col < units), grad)
+    if partials is not None:
+        total = tl.sum(grad, axis=0, keep_dims=True)
+        store(partials, 0, row_block, tl.zeros_like(col) + index, col, col < units, total)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def hidden_backward_kernel(
+    grad_out, w_out_t, products, grad_products, hidden, partials, dropout, tokens, units, features,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    row_block, col_block = block_of_program(tokens, units, ROWS, COLS)
+    rows = row_block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, col = rows[:, None], (col_block * COLS + tl.arange(0, COLS))[None, :]
+    inside = (row < tokens) & (col < units)
+    if grad_products is not None:
+        grad = multiply(
+            grad_out, w_out_t, None, row, col, tokens, units, features, DEPTH, PRECISION
+        )[0]
+
+    factor = drop(tl.full([ROWS, COLS], 1.0, tl.float32), dropout, 0, rows, col_block * COLS)
+    pre = load(products, 0, 0, row, col, inside).to(tl.float32)
+    gate = load(products, 0, 1, row, col, inside).to(tl.float32) if GATED else pre
+    value, slope = activate_with_slope(gate, ACTIVATION)
+    if hidden is not None:
+        store(hidden, 0, 0, row, col, inside, value * factor * pre if GATED else value * factor)
+    if grad_products is not None:
+        grad *= factor
+        first = grad * value if GATED else grad * slope
+        _store_gradient(grad_products, partials, 0, row_block, row, col, tokens, units, first)
+        if GATED:
+            second = grad * pre * slope
+            _store_gradient(grad_products, partials, 1, row_block, row, col, tokens, units, second)
+
+
+def feed_forward_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    grad_products, hidden, grad_biases = outputs.feed_forward_backward(*args)
+    grad_out, w_out, products, seed, activation, dropout_p, _ = args
+    count, tokens, units = products.shape
+    if products.numel() == 0:
+        return grad_products, hidden, grad_biases.zero_()
+    tile = tiles.for_feed_forward("hidden_backward", grad_out, count == 2)
+    blocks = triton.cdiv(tokens, tile.rows)
+    partials = grad_biases.new_empty(blocks, count, units) if grad_biases.numel() else None
+    hidden_backward_kernel[(blocks * triton.cdiv(units, tile.cols),)](
+        *map(view_of, (grad_out.reshape(tokens, w_out.shape[0]), w_out.T, products)),
+        *(view_of(x if x.numel() else None) for x in (grad_products, hidden)),
+        view_of(partials),
+        dropout_of(dropout_p, seed),
+        tokens,
+        units,
+        w_out.shape[0],
+        ACTIVATION=activation,
+        GATED=count == 2,
+        DEPTH=tile.depth,
+        PRECISION=dot_precision(grad_out),
+        **tile.options(),
+    )
+    if partials is not None:
+        torch.sum(partials, dim=0, out=grad_biases)
+    return grad_products, hidden, grad_biases

@@ -1,0 +1,63 @@
+"""Autograd for the norms. It saves the sum alone: the statistics are cheaper to recompute."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import reference
+from ..backends import ops
+from ..reference.dropout import drop_rows
+from . import gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    input, residual, weight, _, seed, ctx.eps, ctx.rms, ctx.dropout_p, keep_sum, _ = inputs
+    if not keep_sum:
+        if residual is not None or ctx.dropout_p:
+            raise ValueError("keep_sum must be True for the gradients of a sum")
+        ctx.mark_non_differentiable(output[1])
+    ctx.input_dtype = input.dtype
+    ctx.save_for_backward(output[1] if keep_sum else input, weight, seed)
+
+
+def _differentiable(ctx: Any, grad_out: Tensor, grad_sum: Tensor | None) -> Sequence[Tensor | None]:
+    total, weight, seed = ctx.saved_tensors
+
+    def plain(total: Tensor, weight: Tensor | None) -> Tensor:
+        if ctx.rms:
+            return reference.rms_norm(total, total.shape[-1:], weight, ctx.eps)
+        return reference.layer_norm(total, total.shape[-1:], weight, None, ctx.eps)
+
+    total = total if total.requires_grad else total.detach().requires_grad_()
+    grad, grad_weight = gradients.through(plain, (total, weight), grad_out)
+    assert grad is not None
+    grad = grad if grad_sum is None else grad + grad_sum
+    grad_bias = grad_out.sum_to_size(total.shape[-1:])
+    return drop_rows(grad, ctx.dropout_p, seed), grad, grad_weight, grad_bias
+
+
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_sum: Tensor | None
+) -> Sequence[Tensor | None]:
+    if gradients.is_differentiated_again() and grad_out is not None:
+        return _differentiable(ctx, grad_out, grad_sum)
+    if grad_out is None:  # only the sum was used
+        assert grad_sum is not None
+        return drop_rows(grad_sum, ctx.dropout_p, ctx.saved_tensors[2]), grad_sum
+
+    total, weight, seed = ctx.saved_tensors
+    for_input, for_residual, for_weight, for_bias = ctx.needs_input_grad[:4]
+    # With no dropout and no cast between them, one tensor is the gradient of both.
+    same = not ctx.dropout_p and ctx.input_dtype == total.dtype
+    needs = (for_input and not same, for_residual or (for_input and same), for_weight or for_bias)
+    dtype = str(ctx.input_dtype).removeprefix("torch.")
+    grad_input, grad_residual, affine = ops.add_norm_backward.default(
+        grad_out, grad_sum, total, weight, seed, ctx.eps, ctx.rms, ctx.dropout_p, dtype,
+        gradients.as_bits(needs),
+    )  # fmt: skip
+    return grad_residual if same else grad_input, grad_residual, *(affine if needs[2] else ())
+
+
+gradients.register("add_norm_forward", _save, _backward)
+gradients.refuse("add_norm_backward")

@@ -1,0 +1,77 @@
+"""What a class's own code does with `self`, read from its bytecode."""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import CodeType
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _methods(cls: type) -> Iterator[CodeType]:
+    """All that can run after construction, less torch's own."""
+    for base in cls.__mro__:
+        for name, member in vars(base).items() if not base.__module__.startswith("torch.") else ():
+            function = inspect.unwrap(member) if inspect.isfunction(member) else None
+            if inspect.isfunction(function) and name != "__init__":
+                yield from _nested(function.__code__)
+
+
+def _finds_its_base_by_type(cls: type) -> bool:
+    """As `super(type(self), self)` does, which would recurse for ever in a subclass."""
+    for code in _methods(cls):
+        steps = [step.argval for step in dis.get_instructions(code) if "LOAD" in step.opname]
+        for index, name in enumerate(steps):
+            if name == "super" and steps[index + 1 : index + 3] in (
+                ["type", "self"],
+                ["self", "__class__"],
+            ):
+                return True
+    return False
+
+
+@functools.cache
+def why_not_subclassable(cls: type) -> str | None:
+    # The libraries' hooks must run: transformers' moves checkpointing to the outermost forward.
+    for base in cls.__mro__:
+        known = base.__module__.partition(".")[0] in ("builtins", "typing", "torch", "transformers")
+        if "__init_subclass__" in vars(base) and not known:
+            return "its class keeps track of its subclasses"
+    return "its code calls super() with its own type" if _finds_its_base_by_type(cls) else None
+
+
+def _is_call_target(step: dis.Instruction) -> bool:
+    # From Python 3.12 on, a flag on LOAD_ATTR takes the place of LOAD_METHOD.
+    return step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr
+
+
+@functools.cache
+def only_called(cls: type, method: str) -> frozenset[str]:
+    """The attributes that the method, and the methods that it names, only call or read from.
+
+    A stand-in for one of these cannot be stored, compared or used as a key.
+    """
+    called, escaped, pending, seen = set(), set(), [method], {method}
+    while pending:
+        function = inspect.unwrap(getattr(cls, pending.pop()))
+        for code in _nested(function.__code__):
+            for step, after in itertools.pairwise(dis.get_instructions(code)):
+                if step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    continue
+                if _is_call_target(step):
+                    called.add(step.argval)
+                elif (
+                    after.opname not in ("LOAD_ATTR", "LOAD_METHOD") or after.argval == "__class__"
+                ):
+                    escaped.add(step.argval)
+                if step.argval not in seen and inspect.isfunction(getattr(cls, step.argval, None)):
+                    seen.add(step.argval)
+                    pending.append(step.argval)
+    return frozenset(called - escaped)
