@@ -70,7 +70,8 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
             230,
             [
                 [*bench, "--json", str(results / f"{name}-bert.json")],
-                [*op_bench, *(["-k", "norm"] if rehearse else [])],
+                [*bench, "--train", "--json", str(results / f"{name}-bert-train.json")],
+                [*op_bench, *(["-k", "layer_norm and bf16"] if rehearse else [])],
             ],
         ),
     }

@@ -22,6 +22,15 @@ def test_bench_checks_times_and_saves(folder, tmp_path, capsys):
     assert all(row["speed_up"] == row["stock_ms"] / row["ours_ms"] for row in rows)
 
 
+def test_bench_trains_and_reports_memory(tmp_path, capsys):
+    tiny("GPT2LMHeadModel").save_pretrained(tmp_path)
+    options = ["--train", "--fused-loss", "--batch", "2x9-200", "--seconds", "0"]
+    assert main(["bench", str(tmp_path), *options, "--json", str(tmp_path / "out.json")]) == 0
+    assert "peak MB" in capsys.readouterr().out
+    saved = json.loads((tmp_path / "out.json").read_text())["rows"][0]["saved_mb"]
+    assert 0 < saved["ours"] < saved["stock"]
+
+
 def test_verify_builds_a_model_from_its_config_alone(folder, tmp_path, capsys):
     (tmp_path / "model.safetensors").unlink()
     assert main(["verify", folder, "--random-weights", "--head", "masked-lm"]) == 0

@@ -61,13 +61,12 @@ def test_no_instruction_set_shares_a_function_with_another():
 @pytest.mark.parametrize("length", [4096, pytest.param(16384, marks=pytest.mark.slow)])
 def test_attention_needs_under_100_mb_beyond_its_operands(length):
     code = f"""
-import re, torch, transformer_kernels as tk
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+import torch, transformer_kernels as tk
+from transformer_kernels.bench.memory import peak_bytes
 query, key, value = torch.randn(3, 1, 12, {length}, 64)
-before = peak()
 with tk.backend("native"):
-    out = tk.functional.attention(query, key, value)
-print(peak() - before - out.nbytes)
+    peak = peak_bytes(lambda: tk.functional.attention(query, key, value), query.device)
+print(peak - query.nbytes)  # the output's size
 """
     assert int(python(code)) < 100e6 * length / 16384
 

@@ -43,7 +43,8 @@ def _load(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     print(
         f"{arguments.model}: {type(model).__name__}, {arguments.dtype}, {machine.hardware(device)}"
     )
-    return model, {"skip_padding": SKIP_PADDING[arguments.skip_padding]}
+    skip_padding = SKIP_PADDING[arguments.skip_padding]
+    return model, {"skip_padding": skip_padding, "fused_loss": arguments.fused_loss}
 
 
 def _shapes(arguments: argparse.Namespace, model: Any, defaults: list[str]) -> list[Shape]:
@@ -57,12 +58,16 @@ def _bench(arguments: argparse.Namespace) -> int:
     print(model_bench.HEADER)
     rows = []
     for shape in _shapes(arguments, model, DEFAULT_SHAPES[model.device.type]):
-        rows.append(model_bench.measure(model, shape, arguments.seconds, **options))
+        rows.append(
+            model_bench.measure(model, shape, arguments.seconds, arguments.train, **options)
+        )
         print(model_bench.format_row(rows[-1]), flush=True)
     if arguments.json:
         result = {
             "model": arguments.model,
-            "head": arguments.head,
+            "class": type(model).__name__,
+            "train": arguments.train,
+            **options,
             "dtype": arguments.dtype,
             "hardware": machine.hardware(model.device),
             "versions": machine.versions(),
@@ -78,7 +83,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     print(explain(accelerate(model, **options)))
     ok = True
     for shape in _shapes(arguments, model, ["2x64", "4x5-96"]):
-        result = verify(model, **models.make_batch(model, shape))
+        result = verify(model, **models.make_batch(model, shape, labels=arguments.fused_loss))
         print(f"\nBatch {shape}\n{result}")
         ok &= result.ok
     print("\nThe answers are the same." if ok else "\nThe answers DIFFER.")
@@ -111,13 +116,15 @@ def _parser() -> argparse.ArgumentParser:
             action="store_true",
             help="build the model from its config alone; a model type such as bert also works",
         )
-        add("--head", choices=models.HEADS, default="classifier")
+        add("--head", choices=models.HEADS, help="default: a classifier on an encoder, else an LM")
         add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
         add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
         add("--skip-padding", choices=SKIP_PADDING, default="auto")
+        add("--fused-loss", action="store_true")
         if name != "info":
             add("--batch", type=_shape, action="append", help="8x128, or ragged as 8x16-256")
         if name == "bench":
+            add("--train", action="store_true", help="forward and backward, with dropout")
             add("--seconds", type=float, default=8, help="of timing for each batch")
             add("--json", type=Path, help="also write the results to this file")
     return parser

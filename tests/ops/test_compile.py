@@ -96,7 +96,7 @@ def test_one_graph_serves_every_length(device, monkeypatch, op, compiler):
 
 
 def test_inductor_replays_dropout_in_the_backward_pass(device):
-    """With the identity for values, the output is the dropped weights and their gradient its sums."""
+    """With the identity for values, the output is the dropped weights themselves."""
     query = torch.randn(1, 1, 16, 16, device=device)
     value = torch.eye(16, device=device)[None, None].requires_grad_()
     attend = torch.compile(

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import transformer_kernels as tk
 from transformer_kernels.backends import ops
+from transformer_kernels.bench.memory import saved_bytes
 
 from ..support import baselines
 from ..support.accuracy import check_op, place
@@ -118,27 +119,17 @@ def test_no_gradient_is_computed_for_a_frozen_input(op, most):
     assert len(produced.sizes) == most
 
 
-def saved_bytes(function, leaves):
-    storages = {}
-
-    def note(x):
-        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        out = function(*leaves)
-    known = {x.untyped_storage().data_ptr() for x in (*leaves, out)}
-    return sum(size for address, size in storages.items() if address not in known)
-
-
 @pytest.mark.parametrize(
     ("op", "floats_per_token"),
-    [("attention", 2 * 2 * 2), ("add_norm", 40), ("feed_forward", 2 * 40)],
+    [("attention", 2 * 2 * (16 + 2)), ("add_norm", 40), ("feed_forward", 2 * 40)],
 )
 def test_little_is_saved_beyond_the_operands(device, op, floats_per_token):
+    function, leaves = call(op, device, tokens=50)
     seed_bytes = 8
     with tk.backend("native"):
-        assert saved_bytes(*call(op, device, tokens=50)) == 50 * 4 * floats_per_token + seed_bytes
+        assert (
+            saved_bytes(lambda: function(*leaves), leaves) == 50 * 4 * floats_per_token + seed_bytes
+        )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -99,7 +99,7 @@ def losses_of_training(name, accelerated, dropout, seed, steps):
     model = tiny(name, initializer_range=0.1, **({} if dropout else NO_DROPOUT)).train()
     if accelerated:
         tk.accelerate(model, fused_loss=True)
-    # With a smaller eps, training is chaotic: stock eager and stock SDPA part ways within 200 steps.
+    # With a smaller eps, training is chaotic: stock eager and SDPA part ways within 200 steps.
     optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3, eps=1e-4)
     data = torch.Generator().manual_seed(0)
     torch.manual_seed(seed)

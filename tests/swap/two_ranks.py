@@ -1,4 +1,4 @@
-"""Run by torchrun on two gloo ranks: each takes half a batch, and must get the whole's gradients."""
+"""Run by torchrun on two gloo ranks: each takes half a batch, and gets the whole's gradients."""
 
 import copy
 

@@ -15,6 +15,7 @@ HEADS = {
     "classifier": "AutoModelForSequenceClassification",
     "masked-lm": "AutoModelForMaskedLM",
     "causal-lm": "AutoModelForCausalLM",
+    "seq2seq-lm": "AutoModelForSeq2SeqLM",
     "none": "AutoModel",
 }
 
@@ -41,8 +42,14 @@ def _config(transformers: Any, name: str, random_weights: bool) -> Any:
         ) from error
 
 
+def _usual_head(transformers: Any, config: Any) -> str:
+    if getattr(config, "is_encoder_decoder", False):
+        return "seq2seq-lm"
+    return "classifier" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal-lm"
+
+
 def load(
-    name: str, head: str, random_weights: bool, dtype: torch.dtype, device: torch.device
+    name: str, head: str | None, random_weights: bool, dtype: torch.dtype, device: torch.device
 ) -> Any:
     """With `random_weights` only the config is read, and `name` may also be a model type."""
     try:
@@ -52,6 +59,7 @@ def load(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _config(transformers, name, random_weights)
+    head = head or _usual_head(transformers, config)
     auto = getattr(transformers, HEADS[head])
     torch.manual_seed(0)  # a checkpoint may lack the head's weights
     try:
@@ -99,7 +107,7 @@ def longest_input(model: Any) -> int:
     return positions if reserved is None else positions - reserved - 1
 
 
-def make_batch(model: Any, shape: Shape) -> dict[str, Tensor]:
+def make_batch(model: Any, shape: Shape, labels: bool = False) -> dict[str, Tensor]:
     if shape.length > longest_input(model):
         raise LoadError(
             f"the batch {shape} is longer than the model's {longest_input(model)} tokens"
@@ -110,15 +118,34 @@ def make_batch(model: Any, shape: Shape) -> dict[str, Tensor]:
     ids = torch.randint(min(4, vocabulary - 1), vocabulary, shape[:2], generator=generator)
     mask = torch.arange(shape.length) < torch.tensor(shape.lengths)[:, None]
     ids = ids.masked_fill(~mask, getattr(model.config, "pad_token_id", None) or 0)
-    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    if getattr(model.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = ids
+    if labels:
+        inputs["labels"] = _labels(model, ids, mask, generator)
+    return {name: x.to(model.device) for name, x in inputs.items()}
 
 
-def encoder_flops(model: Any, shape: Shape) -> float:
-    """The arithmetic that an encoder's layers need for the real tokens."""
-    weights = sum(
-        module.weight.numel()
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and ".layer." in name
-    )
-    per_score = 4 * model.config.num_hidden_layers * model.config.hidden_size
-    return sum(2.0 * weights * n + per_score * n * n for n in shape.lengths) if weights else 0.0
+def _labels(model: Any, ids: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+    kind = type(model).__name__
+    if kind.endswith("SequenceClassification"):
+        return ids[:, 0] % model.config.num_labels
+    if model.get_output_embeddings() is None:
+        raise LoadError("training needs a head with a loss: choose one with --head")
+    if kind.endswith("MaskedLM"):
+        mask = mask & (torch.rand(ids.shape, generator=generator) < 0.15)
+        mask[:, 0] = True
+    return ids.masked_fill(~mask, -100)
+
+
+def forward_flops(model: Any, shape: Shape) -> float:
+    """The arithmetic that the real tokens need. Zero for a model that is not counted."""
+    config, head = model.config, model.get_output_embeddings()
+    if getattr(config, "is_encoder_decoder", False) or type(model).__name__.endswith("MaskedLM"):
+        return 0.0
+    layers = [m for m in model.base_model.modules() if isinstance(m, torch.nn.ModuleList)][:1]
+    weights = sum(x.numel() for m in layers for x in m.parameters() if x.dim() == 2)
+    weights += 0 if head is None else head.weight.numel()
+    # A language model is causal, and so needs half of the scores.
+    per_score = (4 if head is None else 2) * config.num_hidden_layers * config.hidden_size
+    return sum(2.0 * weights * n + per_score * n * n for n in shape.lengths)

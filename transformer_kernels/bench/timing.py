@@ -23,7 +23,7 @@ def race(
 ) -> dict[str, float]:
     """Each rival's median seconds. They take turns, so a drift in speed touches all alike."""
     for function in rivals.values():
-        for _ in range(2):
+        if _seconds(function, device) < 1:
             _seconds(function, device)
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     deadline = time.perf_counter() + seconds

@@ -58,9 +58,10 @@ def _fold_block(
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def attention_forward_kernel(
     query, key, value, out, stats, masks, dropout,
-    heads, group, blocks, queries, keys, left, right, bottom_right, scale,
-    FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr,
+    heads, blocks, queries, keys, left, right, bottom_right, scale,
+    GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     # Last queries first: under a causal mask they are the longest programs.
     plane, first_row = tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * ROWS
@@ -80,7 +81,7 @@ def attention_forward_kernel(
     start, inner_start, inner_stop, edges = key_blocks(at, first_row, ROWS, COLS)
     for first_col in range(inner_start, inner_stop, COLS):
         state = _fold_block(
-            state, q, key, value, masks, dropout, at, at.head // group, plane, rows,
+            state, q, key, value, masks, dropout, at, at.head // GROUP, plane, rows,
             tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), scale,
             False, FOLD, DIM, VALUE_DIM, PRECISION,
         )  # fmt: skip
@@ -89,7 +90,7 @@ def attention_forward_kernel(
         seen = seen_keys(masks, at, edge + tl.arange(0, COLS), first_row, first_row + ROWS)
         if masks.key_mask is None or tl.max(seen.to(tl.int32)) > 0:
             state = _fold_block(
-                state, q, key, value, masks, dropout, at, at.head // group, plane, rows,
+                state, q, key, value, masks, dropout, at, at.head // GROUP, plane, rows,
                 edge, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
             )  # fmt: skip
 

@@ -76,8 +76,8 @@ def _differentiate(
 
 @triton.jit
 def _grad_scores(
-    q, grad, row_stats, key, value, masks, dropout, at, key_head, plane, rows, first_col, seen, scale,
-    EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    q, grad, row_stats, key, value, masks, dropout, at, key_head, plane, rows, first_col, seen,
+    scale, EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """`[queries, keys]` for one block of keys, and those keys."""
@@ -92,7 +92,8 @@ def _grad_scores(
     grad_weights = tl.dot(grad, tl.trans(v), input_precision=PRECISION)
     row_max, inverse, dot = row_stats
     grad_scores = _differentiate(
-        scores, grad_weights, row_max[:, None], inverse[:, None], dot[:, None], keep, dropout, scale, EDGE, FOLD
+        scores, grad_weights, row_max[:, None], inverse[:, None], dot[:, None], keep, dropout,
+        scale, EDGE, FOLD,
     )[1]  # fmt: skip
     return grad_scores, k
 
@@ -100,9 +101,10 @@ def _grad_scores(
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def query_backward_kernel(
     query, key, value, out, grad_out, stats, dots, grad_query, masks, dropout,
-    heads, group, blocks, queries, keys, left, right, bottom_right, scale,
-    FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr,
+    heads, blocks, queries, keys, left, right, bottom_right, scale,
+    GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Also writes `dots`, which the other two kernels read."""
     stats = row_statistics(stats, masks, heads, queries, 2)
@@ -125,7 +127,7 @@ def query_backward_kernel(
         start, inner_start, inner_stop, edges = key_blocks(at, first_row, ROWS, COLS)
         for first_col in range(inner_start, inner_stop, COLS):
             grad_scores, k = _grad_scores(
-                q, grad, row_stats, key, value, masks, dropout, at, at.head // group, plane, rows,
+                q, grad, row_stats, key, value, masks, dropout, at, at.head // GROUP, plane, rows,
                 tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), scale,
                 False, FOLD, DIM, VALUE_DIM, PRECISION,
             )  # fmt: skip
@@ -135,7 +137,7 @@ def query_backward_kernel(
             seen = seen_keys(masks, at, edge + tl.arange(0, COLS), first_row, first_row + ROWS)
             if masks.key_mask is None or tl.max(seen.to(tl.int32)) > 0:
                 grad_scores, k = _grad_scores(
-                    q, grad, row_stats, key, value, masks, dropout, at, at.head // group, plane,
+                    q, grad, row_stats, key, value, masks, dropout, at, at.head // GROUP, plane,
                     rows, edge, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
                 )  # fmt: skip
                 acc = tl.dot(grad_scores.to(k.dtype), k, acc, input_precision=PRECISION)
@@ -178,20 +180,21 @@ def _add_queries(
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def key_backward_kernel(
     query, key, value, grad_out, stats, dots, grad_key, grad_value, masks, dropout,
-    heads, group, blocks, queries, keys, left, right, bottom_right, scale,
-    FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr,
+    heads, blocks, queries, keys, left, right, bottom_right, scale,
+    GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     stats = row_statistics(stats, masks, heads, queries, 2)
     dots = row_statistics(dots, masks, heads, queries, 1)
-    plane, first_col = tl.program_id(0) // blocks * group, tl.program_id(0) % blocks * COLS
+    plane, first_col = tl.program_id(0) // blocks * GROUP, tl.program_id(0) % blocks * COLS
     batch, first_head = plane // heads, plane % heads
     lead = find_head(masks, batch, first_head, queries, keys, left, right, bottom_right)
     if first_col >= lead.keys:
         return
-    cols, key_head = first_col + tl.arange(0, COLS), first_head // group
+    cols, key_head = first_col + tl.arange(0, COLS), first_head // GROUP
     sums = (tl.zeros([COLS, DIM_BLOCK], tl.float32), tl.zeros([COLS, VALUE_BLOCK], tl.float32))
-    for member in range(group):
+    for member in range(GROUP):
         at = find_head(masks, batch, first_head + member, queries, keys, left, right, bottom_right)
         seen = seen_keys(masks, at, cols, 0, at.queries)
         k = _load_rows(key, at, key_head, at.k_start + cols, seen, DIM, DIM_BLOCK)
@@ -229,10 +232,11 @@ def key_backward_kernel(
 @triton.jit(do_not_specialize=[*RUNTIME_INTEGERS, "col_blocks", "own_heads", "sharers"])
 def bias_backward_kernel(
     query, key, value, grad_out, stats, dots, grad_bias, masks, dropout,
-    heads, group, blocks, col_blocks, own_heads, sharers, queries, keys, left, right, bottom_right,
+    heads, blocks, col_blocks, own_heads, sharers, queries, keys, left, right, bottom_right,
     scale, SUM_ROWS: tl.constexpr,
-    FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr,
+    GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One block of one slice of the bias, summed over the `sharers` heads that it is added to."""
     stats = row_statistics(stats, masks, heads, queries, 2)
@@ -252,11 +256,12 @@ def bias_backward_kernel(
         at = find_head(masks, batch, head, queries, keys, left, right, bottom_right)
         seen = seen_keys(masks, at, cols, first_row, first_row + ROWS)
         if tl.max(seen.to(tl.int32)) > 0:
+            row_max, inverse = _load_stat(stats, at, 0, rows), _load_stat(stats, at, 1, rows)
             total += _grad_scores(
                 _load_rows(query, at, head, rows, real, DIM, DIM_BLOCK),
                 _load_rows(grad_out, at, head, rows, real, VALUE_DIM, VALUE_BLOCK),
-                (_load_stat(stats, at, 0, rows), _load_stat(stats, at, 1, rows), _load_stat(dots, at, 0, rows)),
-                key, value, masks, dropout, at, head // group, batch * heads + head, rows,
+                (row_max, inverse, _load_stat(dots, at, 0, rows)),
+                key, value, masks, dropout, at, head // GROUP, batch * heads + head, rows,
                 first_col, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
             )[0]  # fmt: skip
     if SUM_ROWS:
@@ -313,12 +318,17 @@ def _launch(
     query_backward_kernel[(call.sequences * call.query.shape[1] * blocks,)](
         **saved, out=call.view(out), grad_query=grad_query, blocks=blocks, **call.arguments(tile)
     )
-    if grad_key is not None or grad_value is not None:
-        tile = call.tile("key_backward")
-        blocks = triton.cdiv(call.longest_key, tile.cols)
-        key_backward_kernel[(call.sequences * call.key.shape[1] * blocks,)](
-            **saved, grad_key=grad_key, grad_value=grad_value, blocks=blocks, **call.arguments(tile)
-        )
+    # For a large head, the two sums do not fit the registers together.
+    apart = max(call.key.shape[-1], call.value.shape[-1]) > 64
+    for keys, values in (
+        [(grad_key, None), (None, grad_value)] if apart else [(grad_key, grad_value)]
+    ):
+        if keys is not None or values is not None:
+            tile = call.tile("key_backward")
+            blocks = triton.cdiv(call.longest_key, tile.cols)
+            key_backward_kernel[(call.sequences * call.key.shape[1] * blocks,)](
+                **saved, grad_key=keys, grad_value=values, blocks=blocks, **call.arguments(tile)
+            )
     if len(grads) > 3 and grads[3].numel():
         _launch_bias(call, saved, grads[3])
     return grads

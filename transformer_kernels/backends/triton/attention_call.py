@@ -13,7 +13,7 @@ from .scores import Masks
 from .view import View, dot_precision, view_of
 
 # Lengths never become compile-time constants, or each new one would compile again.
-RUNTIME_INTEGERS = ["heads", "group", "blocks", "queries", "keys", "left", "right", "bottom_right"]
+RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bottom_right"]
 MAX_LENGTH = 1 << 28  # positions and reaches are added in 32 bits
 
 
@@ -76,7 +76,7 @@ class AttentionCall:
             ),
             "dropout": dropout_of(self.dropout_p, self.seed),
             "heads": self.query.shape[1],
-            "group": self.query.shape[1] // self.key.shape[1],
+            "GROUP": self.query.shape[1] // self.key.shape[1],
             "queries": queries,
             "keys": keys,
             "left": endless if self.left < 0 else min(self.left, endless),

@@ -1,4 +1,4 @@
-"""The hidden layer's gradient, with the activation's derivative and the bias sums in its epilogue."""
+"""The hidden layer's gradient, with the activation's derivative and the bias sums fused in."""
 
 from typing import Any
 

@@ -63,7 +63,7 @@ def _is_plain_causal(
     attention_mask: Tensor | None = None,
     **arguments: Any,
 ) -> bool:
-    """Whether the mask is top-left causality and padding, with nothing for the stock code to see."""
+    """Whether the mask is top-left causality and padding, and only our function will see it."""
     if q_length == 1 or q_length != kv_length or arguments.get("kv_offset"):
         return False
     if attention_mask is None:
