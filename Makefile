@@ -11,7 +11,7 @@ RUN := PATH="$(BIN):$$PATH"
 PYTEST := $(RUN) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-full bench bench-ops lint format gpu-check gpu-rehearse clean
+.PHONY: build test test-full bench figures bench-ops lint format gpu-check gpu-rehearse clean
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -30,6 +30,9 @@ test-full: build
 
 bench: build
 	$(RUN) python -m transformer_kernels bench $(MODEL) $(ARGS)
+
+figures: build
+	$(RUN) python benchmarks/figures.py $(ARGS)
 
 bench-ops: build
 	$(RUN) python -m pytest -q benchmarks $(ARGS)

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 import transformer_kernels as tk
+from transformer_kernels.bench.memory import saved_bytes
 
-from ..support.models import run
+from ..support.models import Kernels, run
 
 pytestmark = pytest.mark.slow
 CHECKPOINTS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"]
@@ -37,3 +38,77 @@ def test_classifier_skips_padding(name, weights):
     inputs = texts(transformers.AutoTokenizer.from_pretrained(name))
     assert run(tk.accelerate(model), inputs)[1]["packed_attention_forward"] == 12
     assert (result := tk.verify(model, **inputs)).ok, result
+
+
+def stock_and_fast(auto, name):
+    return [
+        f(auto.from_pretrained(name, dtype=torch.float32)) for f in (lambda m: m, tk.accelerate)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("auto", "name"),
+    [
+        (transformers.AutoModelForCausalLM, "openai-community/openai-gpt"),
+        (transformers.AutoModelForCausalLM, "openai-community/gpt2"),
+        (transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (transformers.AutoModelForSeq2SeqLM, "google-t5/t5-small"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_generates_the_same_text(auto, name):
+    stock, fast = stock_and_fast(auto, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = dict(
+        tokenizer("translate English to German: The house is small.", return_tensors="pt")
+    )
+    with Kernels() as kernels:
+        ours = fast.generate(**inputs, max_new_tokens=8, do_sample=False)
+    assert kernels.calls["attention_forward"] and kernels.calls["feed_forward_forward"]
+    assert torch.equal(ours, stock.generate(**inputs, max_new_tokens=8, do_sample=False))
+    assert (result := tk.verify(fast, **inputs, labels=inputs["input_ids"])).ok, result
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("google/vit-base-patch16-224", lambda: {"pixel_values": torch.randn(1, 3, 224, 224)}),
+        (
+            "openai/whisper-tiny",
+            lambda: {
+                "input_features": torch.randn(1, 80, 3000),
+                "decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363, 440]]),
+            },
+        ),
+    ],
+    ids=["ViT", "Whisper"],
+)
+def test_images_and_speech(name, inputs):
+    model, given = tk.accelerate(transformers.AutoModel.from_pretrained(name)), inputs()
+    kernels = run(model, given)[1]
+    assert kernels["attention_forward"] == 12 and kernels["feed_forward_forward"] in (8, 12)
+    assert (result := tk.verify(model, **given)).ok, result
+
+
+@pytest.mark.parametrize("skip_padding", ["auto", True])
+def test_sentence_transformers(skip_padding):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    sentences = ["A short one.", "A rather longer sentence, " * 9, "Hi"]
+    expected = model.encode(sentences)
+    with Kernels() as kernels, tk.backend("native"):
+        ours = tk.accelerate(model, skip_padding=skip_padding).encode(sentences)
+    assert (
+        kernels.calls["packed_attention_forward" if skip_padding is True else "attention_forward"]
+        == 6
+    )
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_gpt2_saves_a_quarter_of_the_bytes_for_its_backward_pass():
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").train()
+    tokens = torch.randint(50257, (1, 1024))
+    stock = saved_bytes(lambda: model(tokens, labels=tokens), model.parameters())
+    tk.accelerate(model, fused_loss=True)
+    assert saved_bytes(lambda: model(tokens, labels=tokens), model.parameters()) <= stock / 4

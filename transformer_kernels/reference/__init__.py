@@ -4,8 +4,11 @@ from .attention import attention, packed_attention
 from .cross_entropy import linear_cross_entropy
 from .feed_forward import feed_forward, linear
 from .norm import add_norm, layer_norm, rms_norm
+from .transformer import Transformer, TransformerConfig
 
 __all__ = [
+    "Transformer",
+    "TransformerConfig",
     "add_norm",
     "attention",
     "feed_forward",

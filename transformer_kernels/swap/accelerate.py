@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from .classes import stock_type, swapped_class, unswapped_class
+from ..nn.drop_in import stock_type
+from .classes import swapped_class, unswapped_class
 from .plan import SkipPadding, is_huggingface, make_plan
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,7 +38,7 @@ def accelerate(
     # All that can fail comes before the first change.
     plan = make_plan(model, skip_padding, fused_loss)
     classes = {m: swapped_class(stock_type(m), tuple(rules)) for m, rules in plan.rules.items()}
-    if not any(plan.rules.values()):
+    if not any(plan.rules.values()) and len(plan.rules) == len(list(model.modules())):
         warnings.warn(
             f"accelerate found nothing to swap in this {type(model).__name__}: see tk.explain",
             stacklevel=2,

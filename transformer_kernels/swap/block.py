@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..backends.torch_private import child_names
-from . import children
-from .classes import Method, Rule, Unfit, stock_type
+from ..nn import children
+from ..nn.drop_in import stock_type
+from .classes import Method, Rule, Unfit
 from .trace import Add, Argument, Drop, Normalise, Project, Trace
 
 Reader = Callable[[Any], Any]
@@ -92,8 +93,14 @@ class Block(Rule):
         given = (*args, *(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs))
         parts = self._read(module)
         complete = len(given) == len(self.parameters) == len(args) + len(kwargs)
-        if isinstance(parts, str) or not complete or not all(map(_is_dense, given)):
+        if isinstance(parts, str) or not complete or not all(map(children.is_dense, given)):
             return stock(module, *args, **kwargs)
+
+        if (
+            len({part.weight.dtype for part in parts.values() if isinstance(part, children.Linear)})
+            > 1
+        ):
+            return stock(module, *args, **kwargs)  # T5 in float16 keeps its last projection wide
 
         out = self.project(given[self.input], parts)
         rate, norm = parts[self.ending.dropout] or 0.0, parts[self.ending.norm]
@@ -107,10 +114,6 @@ class Block(Rule):
         return functional.add_norm(
             out, residual, norm.weight, norm.bias, eps=eps, dropout_p=rate, rms=norm.rms
         )
-
-
-def _is_dense(x: object) -> bool:
-    return isinstance(x, Tensor) and not x.is_nested and x.is_floating_point()
 
 
 def common_fields(module: nn.Module, method: str, trace: Trace) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from ..nn.drop_in import STOCK
+
 Method = Callable[..., Any]
 
 
@@ -42,17 +44,13 @@ class Rule:
         return ()
 
 
-_SWAPS: dict[type, type] = {}  # from each generated class to its stock one
-
-
-def stock_type(module: object) -> type:
-    return _SWAPS.get(type(module), type(module))
+_GENERATED: set[type] = set()
 
 
 def author(module: nn.Module) -> Any:
     """The class whose `forward` the module runs, beneath ours and any that FSDP derived."""
     for cls in type(module).__mro__:
-        derived = cls in _SWAPS or cls.__module__.startswith("torch.distributed.fsdp")
+        derived = cls in _GENERATED or cls.__module__.startswith("torch.distributed.fsdp")
         if "forward" in vars(cls) and not derived:
             return cls
     return nn.Module
@@ -107,7 +105,8 @@ def _generate(base: type, rules: tuple[Rule, ...], *stock_methods: Method) -> An
     members = {hook.__name__: hook for hook in (__reduce_ex__, __prepare_scriptable__)}
     members |= {rule.method: _swapped_method(base, rule.method, rules) for rule in rules}
     cls = subclass_in_disguise(base, {**members, "_tk_rules": rules})
-    _SWAPS[cls] = base
+    _GENERATED.add(cls)
+    STOCK[cls] = base
     return cls
 
 
@@ -120,9 +119,9 @@ def swapped_class(base: type, rules: tuple[Rule, ...]) -> Any:
 
 def unswapped_class(cls: type) -> Any:
     """FSDP and parametrizations derive classes at run time, so ours may sit among the bases."""
-    if cls in _SWAPS:
-        return _SWAPS[cls]
-    if not any(base in _SWAPS for base in cls.__mro__):
+    if cls in _GENERATED:
+        return STOCK[cls]
+    if not any(base in _GENERATED for base in cls.__mro__):
         return cls
     return type(cls)(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), dict(vars(cls)))
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from . import children
+from ..nn import children
 from .accelerate import require_module
 from .classes import rules_of
 from .plan import make_plan
+from .recognise import is_ours
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ def explain(model: nn.Module) -> Report:
     covered = set()  # modules whose work a parent's rule does
     for path, module in model.named_modules():
         swapped, left = [], []
+        if is_ours(module):
+            swapped.append("a tk.nn layer")
+            covered |= set(filter(children.is_linear, module.children()))
+            covered.add(children.find(module, "out_proj"))
         for rule in rules_of(module):
             if obstacle := rule.obstacle(module):
                 left.append(f"{rule.label} is off: {obstacle}")

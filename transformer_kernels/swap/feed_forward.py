@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import functional
-from . import children
+from ..nn import children
 from .block import Block, Reader, common_fields, match_ending
 from .trace import Activate, Argument, Drop, Multiply, Project, Trace
 

@@ -7,8 +7,9 @@ from typing import Literal
 
 from torch import nn
 
+from ..nn.drop_in import stock_type
 from . import recognise
-from .classes import Rule, rules_of, stock_type
+from .classes import Rule, rules_of
 
 SkipPadding = bool | Literal["auto"]
 
@@ -35,6 +36,8 @@ def make_plan(
     for module in model.modules():
         if rules_of(module) and stock_type(module) is type(module):
             continue  # another library has derived its own class from ours
+        if recognise.is_ours(module):
+            continue
         plan.rules[module], reason = recognise.rules_for(module)
         plan.reasons[module] = [f"not fused: {reason}"] if reason else []
     if is_huggingface(model):

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..backends.torch_private import member
-from . import children, source
-from .classes import Method, Rule, alias, stock_type
+from ..nn import children
+from ..nn.drop_in import stock_type
+from . import source
+from .classes import Method, Rule, alias
 
 
 class _Projection:

@@ -1,19 +1,31 @@
 """Chooses the rules for one module by what its code does, never by its name."""
 
 import contextlib
+import functools
 
 import torch
 from torch import nn
 
 from ..backends.torch_private import child_names
 from ..functional.routing import backend
-from . import children, dropout, feed_forward, norm, projections, residual_norm, source
+from ..nn import children
+from ..nn.drop_in import stock_type
+from . import (
+    dropout,
+    feed_forward,
+    inline_feed_forward,
+    projections,
+    residual_norm,
+    rms_norm,
+    source,
+    torch_layers,
+)
 from .block import Block
-from .classes import Method, Rule, Unfit, stock_type
+from .classes import Method, Rule, Unfit
 from .trace import trace
 
-# Hugging Face layers whose feed-forward spans two children join them in this method.
-_CHUNK_METHOD = "feed_forward_chunk"
+# Hugging Face layers that can cut their feed-forward into chunks keep it in one of these methods.
+_CHUNK_METHODS = ("feed_forward_chunk", "ff_chunk")
 _WIDTH = 8
 _confirmed: dict[tuple[Method, Block, tuple[type, ...]], bool] = {}
 
@@ -60,24 +72,30 @@ def _block_rule(module: nn.Module, method: str) -> Block:
     return rule
 
 
+def is_ours(module: nn.Module) -> bool:
+    """Whether the module is one of `tk.nn`, and so fused as it is."""
+    return any(cls.__module__.startswith("transformer_kernels.nn.") for cls in type(module).__mro__)
+
+
 def rules_for(module: nn.Module) -> tuple[list[Rule], str | None]:
     """The module's rules, and why it is not fused as a whole if it has projections and is not."""
     if "forward" in vars(module):
         return [], f"it {children.why_not_plain(module)}"
-    if children.is_norm(module) and not children.is_patched(stock_type(module)):
-        return [norm.Norm()], None
     if stock_type(module) is nn.Dropout and not children.is_patched(nn.Dropout):
         return [dropout.Dropout()], None
     if obstacle := source.why_not_subclassable(stock_type(module)):
         return [], obstacle
+    for kind in (torch_layers, rms_norm, inline_feed_forward):
+        if rule := kind.match(module):
+            return [rule], None
     rules: list[Rule] = []
     reason = None
-    if hasattr(module, _CHUNK_METHOD):
+    for method in filter(functools.partial(hasattr, module), _CHUNK_METHODS):
         with contextlib.suppress(Unfit):
-            rules.append(_block_rule(module, _CHUNK_METHOD))
+            rules.append(_block_rule(module, method))
     if any(map(children.is_linear, module.children())) or isinstance(module, nn.Sequential):
         try:
             rules.append(_block_rule(module, "forward"))
         except Unfit as unfit:
             reason = str(unfit)
-    return rules + projections.rules_for(module), reason
+    return rules + projections.rules_for(module), None if rules else reason

@@ -1,11 +1,17 @@
-"""What a class's own code does with `self`, read from its bytecode."""
+"""What a class's own code does with `self`, read from its source and its bytecode."""
 
+import ast
+import copy
 import dis
 import functools
+import hashlib
 import inspect
 import itertools
+import re
+import textwrap
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
+from typing import Any
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -71,7 +77,62 @@ def only_called(cls: type, method: str) -> frozenset[str]:
                     after.opname not in ("LOAD_ATTR", "LOAD_METHOD") or after.argval == "__class__"
                 ):
                     escaped.add(step.argval)
-                if step.argval not in seen and inspect.isfunction(getattr(cls, step.argval, None)):
+                if step.argval not in seen and is_method(cls, step.argval):
                     seen.add(step.argval)
                     pending.append(step.argval)
     return frozenset(called - escaped)
+
+
+def is_method(cls: type, name: str) -> bool:
+    return inspect.isfunction(getattr(cls, name, None))
+
+
+@functools.cache
+def _parse(function: Any) -> ast.FunctionDef | None:
+    try:
+        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):  # installed with no source, or a lambda
+        return None
+    return node if isinstance(node, ast.FunctionDef) else None
+
+
+def _definition(cls: type, method: str) -> ast.FunctionDef | None:
+    """Only transformers' own decorators are looked through: another could change the result."""
+    function = getattr(cls, method)
+    while hasattr(function, "__wrapped__"):
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+            return None
+        function = function.__wrapped__
+    return _parse(function)
+
+
+def statements(cls: type, method: str) -> str:
+    """The method's body in a standard form, with no comments. Empty if it cannot be read."""
+    node = _definition(cls, method)
+    body = [] if node is None else node.body[ast.get_docstring(node) is not None :]
+    return "\n".join(map(ast.unparse, body))
+
+
+def digest(cls: type, method: str) -> str:
+    """Tells whether a written rule meets the code that it was written for."""
+    return hashlib.sha256(statements(cls, method).encode()).hexdigest()[:16]
+
+
+# `if <a test of types and dtypes>: x = x.to(self.layer.weight.dtype)`
+_CAST = re.compile(
+    r"if (?:isinstance\(self\.\w+\.weight, torch\.Tensor\)|[\w.]+\.dtype != [\w.]+|[() ]|and)+:\n"
+    r"    (\w+) = \1\.to\(self\.\w+\.weight\.dtype\)"
+)
+
+
+def without_casts(function: Any) -> Any:
+    """The function less its casts to a layer's dtype, which do nothing when all layers share one."""
+    node = _parse(function) if inspect.isfunction(function) and not function.__closure__ else None
+    kept = [] if node is None else [x for x in node.body if not _CAST.fullmatch(ast.unparse(x))]
+    if node is None or len(kept) == len(node.body):
+        return function
+    shorter = copy.copy(node)
+    shorter.body = kept
+    module = compile(ast.Module([shorter], []), "<without casts>", "exec")
+    code = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+    return FunctionType(code, function.__globals__)

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..backends.torch_private import child_names
-from . import children
-from .classes import Unfit, stock_type
+from ..nn import children
+from ..nn.drop_in import stock_type
+from . import source
+from .classes import Unfit
 
 
 class Symbol:
@@ -145,6 +147,7 @@ def _run(module: nn.Module, method: str, stand_in: _StandIn, *args: Any, **kwarg
         for name in child_names(module):
             x = getattr(stand_in, name)(x)
         return x
+    function = source.without_casts(function)
     _require_straight_line(function)
     return function(stand_in, *args, **kwargs)
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..plan import Plan, SkipPadding
-from . import attention, loss, padding
+from . import attention, gpt_attention, loss, padding
 from .attention import restore
 
 __all__ = ["extend", "restore"]
@@ -11,6 +11,7 @@ __all__ = ["extend", "restore"]
 
 def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding, fused_loss: bool) -> None:
     attention.extend(plan, model)
+    gpt_attention.extend(plan)
     padding.extend(plan, model, skip_padding)
     if fused_loss:
         loss.extend(plan)

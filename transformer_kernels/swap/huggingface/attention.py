@@ -4,9 +4,8 @@ import copy
 import functools
 import sys
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import (
     AttentionInterface,
@@ -14,71 +13,30 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers import masking_utils as stock_masks
 
 from ... import functional
-from ...functional.routing import can_read
+from ...nn.packing import Packing
 from ..classes import Method, Rule, author
 from ..plan import Plan
-from . import private
+from . import masks, private
 from .library import is_stock_model
 
 # The families whose masks and arguments the tests have seen. Another may compute with its mask, or
 # pass an argument that changes the scores.
-FAMILIES = frozenset({"bert", "roberta", "xlm-roberta", "gpt2"})
+FAMILIES = frozenset(
+    {"bert", "roberta", "xlm-roberta", "distilbert", "gpt2", "llama", "bart", "marian", "t5"}
+    | {"whisper", "vit", "patchtst", "time_series_transformer"}
+)
 
 # Eager attention masks with a finite number, so a row with no visible key differs from SDPA's.
 OURS = {"sdpa": "transformer_kernels", "eager": "transformer_kernels_eager"}
 STOCK = {ours: stock for stock, ours in OURS.items()}
 
 
-class Packing(NamedTuple):
-    """Travels down to the attention function as the keyword `tk_packing`."""
-
-    offsets: Tensor
-    longest: int
-
-
-def _mask(stock: str, **arguments: Any) -> Tensor | None:
-    """Where it can, one row of padding for all queries, which the kernels can skip by.
-
-    Such a row is bool, or float for eager attention. As uint8 it stands for a causal mask too.
-    """
-    pattern = arguments.get("mask_function")
-    if pattern is stock_masks.bidirectional_mask_function:
-        arguments["q_length"] = 1
-    elif pattern is stock_masks.causal_mask_function and _is_plain_causal(stock, **arguments):
-        padding, length = arguments["attention_mask"], arguments["kv_length"]
-        if padding is not None:
-            return padding.to(torch.uint8).view(-1, 1, 1, length)
-        if stock == "eager":
-            return torch.ones(1, 1, 1, length, dtype=torch.uint8, device=arguments["device"])
-    return AttentionMaskInterface()[stock](**arguments)
-
-
-def _is_plain_causal(
-    stock: str,
-    q_length: int,
-    kv_length: int,
-    attention_mask: Tensor | None = None,
-    **arguments: Any,
-) -> bool:
-    """Whether the mask is top-left causality and padding, and only our function will see it."""
-    if q_length == 1 or q_length != kv_length or arguments.get("kv_offset"):
-        return False
-    if attention_mask is None:
-        return not (stock == "eager" and _wants_weights())
-    if attention_mask.shape[-1] != kv_length:
-        return False
-    readable = can_read(attention_mask)
-    if stock == "sdpa":
-        return not (readable and attention_mask.all())  # then the stock function drops the mask
-    # A finite mask equals a boolean one only if every query sees some key.
-    return not _wants_weights() and readable and bool(attention_mask[:, 0].all())
-
-
-def _wants_weights() -> bool:
-    return any("attentions" in name for name in private.captured_outputs())
+def _wants_weights(kwargs: dict[str, Any]) -> bool:
+    """Some models pass the request down, and the others collect the weights with hooks."""
+    collected = any("attentions" in name for name in private.captured_outputs())
+    return collected or bool(kwargs.get("output_attentions"))
 
 
 def _attention(
@@ -95,13 +53,10 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, length, dim]` and returns `[batch, length, heads, dim]`."""
     if tk_packing is not None:
-        offsets, longest = tk_packing
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-        out = functional.packed_attention(
-            q, k, v, offsets, offsets, longest, longest, dropout_p=dropout, scale=scaling
-        )
-        return out.unsqueeze(0), None
-    if stock == "eager" and _wants_weights():
+        return tk_packing.attend(q, k, v, dropout_p=dropout, scale=scaling).unsqueeze(0), None
+    if stock == "eager" and _wants_weights(kwargs):
+        attention_mask = masks.for_eager_code(attention_mask, query, key)
         eager = sys.modules[author(module).__module__].eager_attention_forward
         return eager(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
@@ -111,19 +66,25 @@ def _attention(
     if stock == "sdpa" and attention_mask is None and query.shape[2] > 1:
         asked = kwargs.get("is_causal")
         is_causal = getattr(module, "is_causal", True) if asked is None else asked
-    if attention_mask is not None and attention_mask.dtype == torch.uint8:
-        attention_mask, is_causal = attention_mask.view(torch.bool), True
-    elif stock == "eager" and attention_mask is not None and not attention_mask.is_floating_point():
-        attention_mask = attention_mask.to(query.dtype)  # eager code adds whatever it is given
+    bias = kwargs.get("position_bias")
+    mask, says_causal = masks.decode(stock, attention_mask, bias, query.dtype)
     out = functional.attention(
-        query, key, value, attention_mask, dropout, is_causal, scale=scaling, enable_gqa=True
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        is_causal or says_causal,
+        scale=scaling,
+        enable_gqa=True,
+        bias=bias,
     )
     return out.transpose(1, 2).contiguous(), None
 
 
 for _stock, _ours in OURS.items():
     AttentionInterface.register(_ours, functools.partial(_attention, _stock))
-    AttentionMaskInterface.register(_ours, functools.partial(_mask, _stock))
+    AttentionMaskInterface.register(_ours, functools.partial(masks.encode, _stock))
 
 
 def why_not_ours(config: PreTrainedConfig) -> str | None:
@@ -172,6 +133,8 @@ def extend(plan: Plan, model: nn.Module) -> None:
             reason = "its code is not the transformers library's own"
         if len({private.implementation(config) for config in _configs(module).values()}) > 1:
             reason = reason or "its layers are set to different kinds of attention"
+        if module.config.model_type == "openai-gpt":
+            continue  # it has a rule of its own
         if reason:
             plan.reasons[module].append(f"attention: {reason}")
             continue
@@ -191,7 +154,7 @@ def extend(plan: Plan, model: nn.Module) -> None:
 
 
 def _wraps_another(model: PreTrainedModel) -> bool:
-    """Whether the model is a head on another, which holds the attention layers."""
+    """Whether the model only holds others, which hold the attention layers."""
     return any(isinstance(child, PreTrainedModel) for child in model.children())
 
 

@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 
 from ... import functional
 from ...functional import autocast
-from .. import children
-from ..classes import Method, Rule, author, rules_of, stock_type
+from ...nn import children
+from ...nn.drop_in import stock_type
+from ..classes import Method, Rule, author, rules_of
 from ..plan import Plan
 from ..projections import Projections
 from .library import is_stock_model

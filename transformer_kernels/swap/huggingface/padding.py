@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...functional.routing import backend, can_read
-from ..children import qualified_name
+from ...nn.children import qualified_name
+from ...nn.packing import Packing, is_worth_packing
 from ..classes import Method, Rule, author, swapped_class
 from ..plan import Plan, SkipPadding
-from . import attention, private
+from . import attention, masks, private
 
-_WORTHWHILE = 0.97  # in a fuller batch, moving the tokens costs what skipping the rest saves
 _PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
 # Each encoder's class, and the model that it is the body of.
 _ENCODERS = {
@@ -68,23 +67,17 @@ def _is_padding_alone(mask: Tensor, real: Tensor, config: Any) -> bool:
     """A user's own mask may also weigh the real keys."""
     if mask.is_floating_point():
         return not mask.requires_grad and not (mask[:, 0, 0] * real).nan_to_num().any()
-    return mask.dtype == torch.bool and attention.STOCK[private.implementation(config)] == "sdpa"
+    is_sdpa = attention.STOCK[private.implementation(config)] == "sdpa"
+    return mask.dtype == masks.PADDING or (mask.dtype == torch.bool and is_sdpa)
 
 
 def _run_packed(
     encoder: nn.Module, stock: Method, hidden: Tensor, real: Tensor, kwargs: dict[str, Any]
 ) -> Any:
-    """`real` is on the CPU, so nothing here waits for the GPU."""
-    lengths = real.sum(dim=1)
-    offsets = F.pad(lengths.cumsum(0), (1, 0)).int().to(hidden.device)
-    tokens = real.flatten().nonzero().squeeze(1).to(hidden.device)
-    flat = hidden.flatten(0, 1)
-    packing = attention.Packing(offsets, int(lengths.max()))
+    packing = Packing.of(real, hidden)
     kwargs = {**kwargs, "attention_mask": None, "tk_packing": packing}
-    outputs = stock(encoder, flat.index_select(0, tokens).unsqueeze(0), **kwargs)
-    packed = outputs.last_hidden_state.squeeze(0)
-    spread = packed.new_zeros(flat.shape).index_copy_(0, tokens, packed)
-    outputs.last_hidden_state = spread.view(hidden.shape)
+    outputs = stock(encoder, packing.pack(hidden).unsqueeze(0), **kwargs)
+    outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state.squeeze(0))
     return outputs
 
 
@@ -124,11 +117,7 @@ class PackedEncoder(Rule):
         return outputs
 
     def _may_pack(self, encoder: Any, head: nn.Module | None, real: Tensor) -> bool:
-        if (
-            real.sum() > _WORTHWHILE * real.numel()
-            or not real.any()
-            or attention.why_not_ours(encoder.config)
-        ):
+        if not is_worth_packing(real) or attention.why_not_ours(encoder.config):
             return False
         if self.always:
             return _why_padding_matters(encoder) is None

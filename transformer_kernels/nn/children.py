@@ -12,7 +12,12 @@ from torch import Tensor, nn
 
 from ..backends.torch_private import constant_when_compiling, has_hooks, member
 from ..reference.norm import default_rms_eps
-from .classes import stock_type
+from .drop_in import stock_type
+
+
+def is_dense(x: object) -> bool:
+    """An ordinary tensor: not nested, not a subclass and not a tracer's proxy."""
+    return type(x) in (Tensor, nn.Parameter) and not x.is_nested  # type: ignore[attr-defined]
 
 
 def qualified_name(cls: type) -> str:

@@ -1,0 +1,256 @@
+"""Each supported family, in inference and training, and the docs' table of them."""
+
+import copy
+import functools
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import transformer_kernels as tk
+from transformer_kernels.bench.families import FAMILIES, build, inputs_for
+
+from ..support.accuracy import assert_accurate
+from ..support.models import Kernels, assert_same, run, tiny
+from ..support.servers import ROOT
+from .test_training import native_step, step
+
+SMALL = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 50}
+SEQ2SEQ = {"d_model": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+SEQ2SEQ |= {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "vocab_size": 50, "init_std": 0.2}
+FORECAST = {"context_length": 32, "prediction_length": 8}
+SETTINGS = dict.fromkeys(FAMILIES, SMALL | {"initializer_range": 0.2}) | {
+    "DistilBERT": SMALL | {"hidden_dim": 48, "initializer_range": 0.2},
+    "Llama": SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2},
+    "BART": SEQ2SEQ,
+    "Marian": SEQ2SEQ,
+    "T5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_heads": 2, "vocab_size": 50},
+    "Whisper": SEQ2SEQ | {"max_source_positions": 20, "begin_suppress_tokens": None},
+    "ViT": SMALL | {"image_size": 48, "initializer_range": 0.2},
+    "PatchTST": FORECAST | {"d_model": 32, "ffn_dim": 48, "init_std": 0.2},
+    "TimeSeriesTransformer": FORECAST | {"init_std": 0.2},
+}
+each_family = pytest.mark.parametrize("name", FAMILIES)
+each_attention = pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
+
+
+def family_pair(name, device, attention=None, options=None, **settings):
+    """In eval mode, which has gradients too, and no dropout."""
+    stock = build(name, **SETTINGS[name] | settings, attn_implementation=attention).to(device)
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.05)
+    return stock, tk.accelerate(copy.deepcopy(stock), **(options or {}))
+
+
+def tensors_of(outputs):
+    return {key: x for key, x in outputs.items() if isinstance(x, (torch.Tensor, tuple))}
+
+
+@each_family
+@each_attention
+@pytest.mark.parametrize("left", [False, True], ids=["right", "left"])
+def test_outputs_loss_and_gradients(device, name, attention, left):
+    stock, fast = family_pair(name, device, attention)
+    inputs = inputs_for(stock, 3, 14, left)
+    assert_same(tensors_of(run(fast, inputs)[0]), tensors_of(stock(**inputs)), atol=1e-4)
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs), atol=1e-4)
+    assert kernels["feed_forward_backward"] >= 2
+
+
+@each_family
+@each_attention
+def test_hidden_states_and_attention_weights(device, name, attention):
+    stock, fast = family_pair(name, device, attention)
+    inputs = inputs_for(stock, 3, 14) | {"output_hidden_states": True, "output_attentions": True}
+    ours = tensors_of(run(fast, inputs)[0])
+    assert any("hidden_states" in key for key in ours)
+    assert_same(ours, tensors_of(stock(**inputs)), atol=1e-4)
+
+
+@each_family
+@pytest.mark.parametrize("autocast", [False, True], ids=["cast", "autocast"])
+def test_bfloat16(device, name, autocast):
+    if name == "TimeSeriesTransformer" and not autocast:
+        pytest.skip("the stock model does not run in bfloat16")
+    stock, fast = (m if autocast else m.bfloat16() for m in family_pair(name, device))
+    inputs = inputs_for(stock, 8, 14) | {"output_hidden_states": True}
+    wide = {
+        key: x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+        for key, x in inputs.items()
+    }
+
+    def last_state(model, given):
+        outputs = run(model, given)[0]
+        return next(x for key, x in outputs.items() if key.endswith("hidden_states"))[-1]
+
+    exact = last_state(copy.deepcopy(stock).float(), wide)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        assert_accurate(last_state(fast, inputs), last_state(stock, inputs), exact)
+
+
+@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "BART", "Marian", "T5", "Whisper"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str
+)
+def test_generation(device, name, options):
+    if name == "GPT-1" and "cache_implementation" in options:
+        pytest.skip("it has no cache")
+    stock, fast = family_pair(name, device)
+    given = inputs_for(stock, 3, 8, left=not stock.config.is_encoder_decoder)
+    inputs = {k: x for k, x in given.items() if k != "labels" and not k.startswith("decoder")}
+    options = options | {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
+    with tk.backend("native"):
+        assert torch.equal(fast.generate(**inputs, **options), stock.generate(**inputs, **options))
+
+
+@pytest.mark.parametrize("name", ["BART", "Whisper", "T5", "DistilBERT"])
+def test_dropout_stays_where_it_was(name):
+    """A rate of 1 makes dropout exact."""
+    rate = {"T5": "dropout_rate", "DistilBERT": "dropout"}.get(name, "activation_dropout")
+    others = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+    stock, fast = (m.train() for m in family_pair(name, "cpu", **others | {rate: 1.0}))
+    inputs = inputs_for(stock, 3, 14)
+    outputs, kernels = run(fast, inputs)
+    assert kernels["feed_forward_forward"]
+    assert_same(outputs.logits, stock(**inputs).logits)
+
+
+def test_gated_t5(device):
+    stock, fast = family_pair("T5", device, feed_forward_proj="gated-gelu")
+    inputs = inputs_for(stock, 3, 14)
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs), atol=1e-4)
+    assert kernels["feed_forward_backward"] == 4
+
+
+def test_t5_in_float16_keeps_its_wide_projection(device):
+    models = family_pair("T5", device)
+    for model in models:
+        for name, module in model.half().named_modules():
+            if name.endswith(".wo"):
+                module.float().weight.data *= 3e4
+    inputs = inputs_for(models[0], 3, 14)
+    stock, ours = (run(model, inputs)[0].logits for model in models)
+    assert stock.isfinite().all()
+    assert_same(ours, stock, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["Llama", "T5"])
+def test_a_written_out_norm_keeps_its_dtype_and_order_of_rounding(device, name, given, weight):
+    stock = next(
+        m for m in build(name, **SETTINGS[name]).modules() if hasattr(m, "variance_epsilon")
+    )
+    nn.init.normal_(stock.to(device, weight).weight)
+    x = torch.randn(256, 32, device=device, dtype=given)
+    with Kernels() as kernels:
+        ours, theirs = tk.accelerate(copy.deepcopy(stock))(x), stock(x)
+    assert kernels.calls["add_norm_forward"] == 1 and ours.dtype == theirs.dtype
+    # Another order of rounding would move a quarter of the values by a whole bfloat16 step.
+    assert ((ours - theirs).abs() > 1e-5).float().mean() < 0.002
+
+
+def test_lora_on_an_inline_feed_forward_is_not_bypassed():
+    import peft
+
+    models = []
+    for model in family_pair("BART", "cpu"):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["fc1"], init_lora_weights=False)
+        models.append(peft.get_peft_model(model, config).eval())
+    inputs = inputs_for(models[0].base_model.model, 3, 14)
+    assert_same(run(models[1], inputs)[0].logits, models[0](**inputs).logits, atol=1e-4)
+
+
+class Residuals(TorchDispatchMode):
+    fused = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.fused |= op.__name__ == "add_norm_forward.default" and args[1] is not None
+        return op(*args, **(kwargs or {}))
+
+
+@functools.cache
+def documented():
+    lines = (ROOT / "docs/models.md").read_text().splitlines()
+    rows = [
+        re.split(r"\s*\|\s*", line)[1:-1] for line in lines if re.search(r"\| (yes|no) \|$", line)
+    ]
+    return {name: [cell == "yes" for cell in cells] for name, *cells in rows}
+
+
+def fuses_its_loss(name):
+    model = build(name, **SETTINGS[name])
+    if type(model).__name__.endswith("SequenceClassification"):
+        inputs = inputs_for(model, 3, 14)
+        model = tiny(
+            type(model).__name__.replace("SequenceClassification", "MaskedLM"), hidden_dim=48
+        )
+        inputs["labels"] = inputs["input_ids"]
+    else:
+        inputs = inputs_for(model, 3, 14)
+    expected = step(model, inputs)
+    try:
+        tk.accelerate(model, fused_loss=True)
+    except ValueError:
+        return False
+    ours, kernels = native_step(model, inputs)
+    assert_same(ours, expected, atol=1e-4)
+    return kernels["linear_cross_entropy_forward"] > 0
+
+
+@each_family
+def test_the_docs_table_is_true(name):
+    assert documented().keys() == FAMILIES.keys()
+    stock, fast = family_pair(name, "cpu")
+    with Residuals() as residuals:
+        kernels = native_step(fast, inputs_for(stock, 3, 14))[1]
+    assert documented()[name] == [
+        kernels["attention_backward"] + kernels["packed_attention_backward"] > 0,
+        kernels["add_norm_backward"] > 0,
+        residuals.fused,
+        kernels["feed_forward_backward"] > 0,
+        kernels["packed_attention_backward"] > 0,
+        fuses_its_loss(name),
+    ]
+
+
+class HandRolledGPT(nn.Module):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ln1, self.ln2 = nn.LayerNorm(32), nn.LayerNorm(32)
+            self.attention = nn.MultiheadAttention(32, 4, batch_first=True)
+            self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Dropout(0))
+
+        def forward(self, x):
+            mask = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
+            h = self.ln1(x)
+            x = x + self.attention(h, h, h, attn_mask=mask, need_weights=False)[0]
+            return x + self.mlp(self.ln2(x))
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 32), nn.Linear(32, 50)
+        self.blocks = nn.Sequential(self.Block(), self.Block())
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embedding(tokens)))
+
+
+def test_a_hand_rolled_gpt(device):
+    stock, tokens = HandRolledGPT().to(device), torch.randint(50, (3, 11), device=device)
+    fast = tk.accelerate(copy.deepcopy(stock))
+    with tk.backend("native"), Kernels() as kernels:
+        ours, theirs = (
+            torch.autograd.grad(m(tokens).square().mean(), list(m.parameters()))
+            for m in (fast, stock)
+        )
+    assert_same(ours, theirs)
+    counts = [kernels.calls[f"{op}_backward"] for op in ("attention", "add_norm", "feed_forward")]
+    assert counts == [2, 4, 2]

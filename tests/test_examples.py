@@ -1,0 +1,42 @@
+"""The examples run, on less work, and reach their point."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from .support.servers import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def output_of(name, folder, *arguments):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_translate(tmp_path):
+    output = output_of("translate", tmp_path, "--steps", "30")
+    reference, fused = map(float, re.findall(r"final loss (\S+)", output))
+    assert fused == pytest.approx(reference, rel=0.02) and fused < 3
+    assert output.count("->") == 5 and (tmp_path / "translate-loss.png").exists()
+
+
+def test_search(tmp_path):
+    output = output_of("search", tmp_path, "--texts", "96")
+    assert float(re.search(r"difference: (\S+)", output)[1]) < 1e-5
+    assert re.search("astronomy.*telescope", output) and re.search("music.*violin", output)
+
+
+def test_fine_tune(tmp_path):
+    output = output_of("fine_tune", tmp_path, "--steps", "25")
+    assert int(re.search(r"adjectives: (\d+)%", output)[1]) >= 80
+
+
+def test_the_readmes_example():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "feed-forward" in done.stdout and done.stdout.rstrip().endswith("ok")

@@ -1,0 +1,87 @@
+"""A model of each supported family from its config, with a batch for it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Family(NamedTuple):
+    model: str  # a class of transformers
+    real: dict[str, Any]  # settings besides the config's defaults, at a real width
+
+
+_TEXT = {"vocab_size": 8000}
+_SEQ2SEQ = {"d_model": 512, "encoder_attention_heads": 8, "decoder_attention_heads": 8}
+_SEQ2SEQ |= {"encoder_ffn_dim": 2048, "decoder_ffn_dim": 2048, **_TEXT}
+_FORECAST = {"context_length": 256, "prediction_length": 24}
+FAMILIES = {
+    "BERT": Family("BertForSequenceClassification", _TEXT),
+    "RoBERTa": Family("RobertaForSequenceClassification", _TEXT),
+    "DistilBERT": Family("DistilBertForSequenceClassification", _TEXT),
+    "GPT-1": Family("OpenAIGPTLMHeadModel", _TEXT),
+    "GPT-2": Family("GPT2LMHeadModel", _TEXT),
+    "Llama": Family(
+        "LlamaForCausalLM",
+        {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
+        | {"num_key_value_heads": 3, **_TEXT},
+    ),
+    "BART": Family("BartForConditionalGeneration", _SEQ2SEQ),
+    "Marian": Family("MarianMTModel", _SEQ2SEQ),
+    "T5": Family("T5ForConditionalGeneration", _TEXT),
+    "Whisper": Family("WhisperForConditionalGeneration", {"max_source_positions": 300, **_TEXT}),
+    "ViT": Family("ViTForImageClassification", {}),
+    "PatchTST": Family(
+        "PatchTSTForPrediction",
+        {"num_input_channels": 7, "patch_length": 16, "patch_stride": 8, **_FORECAST},
+    ),
+    "TimeSeriesTransformer": Family(
+        "TimeSeriesTransformerForPrediction", {"num_time_features": 2, **_FORECAST}
+    ),
+}
+_LAYER_COUNTS = ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers")
+_TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}
+
+
+def build(name: str, layers: int = 2, **settings: Any) -> Any:
+    """With random weights, in eval mode. `settings` replace the family's own."""
+    import transformers
+
+    cls = getattr(transformers, FAMILIES[name].model)
+    counts = {key: layers for key in _LAYER_COUNTS if hasattr(cls.config_class(), key)}
+    return cls(cls.config_class(**FAMILIES[name].real | counts | _TOKENS | settings)).eval()
+
+
+def inputs_for(model: Any, batch: int, length: int, left: bool = False) -> dict[str, Tensor]:
+    """With labels. Text has lengths from half to all of `length`; the others use the config's."""
+    config, kind = model.config, model.config.model_type
+    inputs: dict[str, Tensor] = {}
+    if kind == "vit":
+        inputs["pixel_values"] = torch.randn(batch, 3, config.image_size, config.image_size)
+        inputs["labels"] = torch.arange(batch) % 2
+    elif kind == "patchtst":
+        for name, steps in (("past", config.context_length), ("future", config.prediction_length)):
+            inputs[f"{name}_values"] = torch.randn(batch, steps, config.num_input_channels)
+    elif kind == "time_series_transformer":
+        history = config.context_length + max(config.lags_sequence)
+        for name, steps in (("past", history), ("future", config.prediction_length)):
+            inputs[f"{name}_values"] = torch.randn(batch, steps)
+            inputs[f"{name}_time_features"] = torch.randn(batch, steps, config.num_time_features)
+        inputs["past_observed_mask"] = torch.ones(batch, history)
+    else:
+        real = torch.arange(length) < torch.linspace(length, length / 2, batch)[:, None]
+        real = real.flip(1) if left else real
+        ids = torch.randint(3, config.vocab_size, real.shape).masked_fill(~real, 1)
+        classifies = type(model).__name__.endswith("Classification")
+        inputs["labels"] = torch.arange(batch) % 2 if classifies else ids.masked_fill(~real, -100)
+        if kind == "whisper":
+            frames = 2 * config.max_source_positions
+            inputs["input_features"] = torch.randn(batch, config.num_mel_bins, frames)
+        else:
+            inputs |= {"input_ids": ids, "attention_mask": real.long()}
+        if getattr(config, "is_encoder_decoder", False):
+            inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": real.long()}
+    return {
+        name: x.to(model.device, model.dtype if x.is_floating_point() else None)
+        for name, x in inputs.items()
+    }

@@ -1,0 +1,36 @@
+"""Which of our classes stands for which of torch's.
+
+A drop-in's `forward` uses nothing that torch's class lacks, so `accelerate` can run it on that too.
+"""
+
+import functools
+from typing import Any, TypeVar
+
+from torch import nn
+
+Class = TypeVar("Class", bound=type)
+
+DROP_INS: dict[type, Any] = {}  # from torch's class to ours
+STOCK: dict[type, type] = {}  # from ours, and from those that `accelerate` generates
+
+
+def stock_type(module: object) -> type:
+    return STOCK.get(type(module), type(module))
+
+
+def drop_in(cls: Class) -> Class:
+    """Registers a subclass of a torch layer. The layers that its constructor makes become ours."""
+    stock = cls.__mro__[1]
+    DROP_INS[stock], STOCK[cls] = cls, stock
+
+    @functools.wraps(stock.__init__)  # type: ignore[misc]
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        stock.__init__(self, *args, **kwargs)  # type: ignore[misc]
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, nn.Module)]
+        users_own = {module for x in given for module in x.modules()}
+        for module in self.modules():
+            if type(module) in DROP_INS and module not in users_own:
+                module.__class__ = DROP_INS[type(module)]
+
+    cls.__init__ = __init__  # type: ignore[misc]
+    return cls

@@ -1,0 +1,91 @@
+"""A feed-forward that is three statements in the middle of a layer, as in BART and Whisper.
+
+The layer's own code runs. For one call its first projection, activation and dropout pass their
+input on, and its second projection is the whole fused block.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from ..nn import children
+from ..nn.drop_in import stock_type
+from . import source
+from .classes import Method, Rule, alias
+
+_PATTERN = re.compile(
+    r"^(?P<x>\w+) = self\.(?P<activation>\w+)\(self\.(?P<first>\w+)\((?P=x)\)\)\n"
+    r"(?P=x) = nn\.functional\.dropout\((?P=x), p=self\.(?P<rate>\w+), training=self\.training\)\n"
+    r"(?P=x) = self\.(?P<last>\w+)\((?P=x)\)$",
+    re.MULTILINE,
+)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class InlineFeedForward(Rule):
+    label = "feed-forward"
+
+    first: str
+    activation: str
+    rate: str
+    last: str
+
+    def covers(self) -> tuple[str, ...]:
+        return (self.first, self.activation, self.last)
+
+    def _read(self, module: nn.Module) -> list[Any]:
+        readers = (children.read_linear, children.read_activation, children.read_linear)
+        return [
+            read(children.find(module, name))
+            for read, name in zip(readers, self.covers(), strict=True)
+        ]
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        for name, part in zip(self.covers(), self._read(module), strict=True):
+            if part is None:
+                return f"{name} {children.why_not_plain(children.find(module, name))}"
+        return None
+
+    def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo cannot trace an alias, and fuses the activation itself.
+        first, activation, last = (
+            [None] * 3 if torch.compiler.is_compiling() else self._read(module)
+        )
+        if first is None or activation is None or last is None:
+            return stock(module, *args, **kwargs)
+        rate = getattr(module, self.rate) if module.training else 0.0
+
+        def fused(x: Tensor) -> Tensor:
+            return functional.feed_forward(x, *first, *last, activation=activation, dropout_p=rate)
+
+        stand_ins = {self.first: _unchanged, self.activation: _unchanged, self.rate: 0.0}
+        return stock(alias(module, {**stand_ins, self.last: fused}), *args, **kwargs)
+
+
+def match(module: nn.Module) -> InlineFeedForward | None:
+    cls = stock_type(module)
+    code = source.statements(cls, "forward")
+    found = _PATTERN.search(code)
+    if found is None:
+        return None
+    rule = InlineFeedForward(*found.group("first", "activation", "rate", "last"))
+    # Nothing else may meet a stand-in: no other statement, and no other method or function.
+    names = [*rule.covers(), rule.rate]
+    others = re.findall(r"\bself\b(?:\.(\w+))?", code[: found.start()] + code[found.end() :])
+    if any(not name or name in names or source.is_method(cls, name) for name in others):
+        return None
+    first, activation, last = (children.find(module, name) for name in rule.covers())
+    fits = (
+        children.is_linear(first)
+        and children.is_linear(last)
+        and children.activation_name(activation)
+    )
+    return rule if fits and not hasattr(cls, "__del__") else None
