@@ -32,7 +32,10 @@ def compare(work: str, stock, ours, seconds: float = 0.5, weigh: bool = False) -
     times = timing.race(rivals, CPU, seconds)
     row = {"work": work, "stock_ms": times["stock"] * 1e3, "ours_ms": times["ours"] * 1e3}
     if weigh:
-        row["peak_mb"] = {name: memory.peak_bytes(run, CPU) / 1e6 for name, run in rivals.items()}
+        row["peak_mb"] = {
+            name: min(memory.peak_bytes(run, CPU) for _ in range(3)) / 1e6
+            for name, run in rivals.items()
+        }
     return row
 
 

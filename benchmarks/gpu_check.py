@@ -56,7 +56,7 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
             ],
         ),
         "ops": Stage(420, [[*ops, *(few if rehearse else [])]]),
-        "models": Stage(180, [[*PYTEST, "tests/swap", "-m", "not slow", *workers]]),
+        "models": Stage(180, [[*PYTEST, "tests/swap", "tests/nn", "-m", "not slow", *workers]]),
         "sanitizer": Stage(
             200,
             [

@@ -35,13 +35,20 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # The quick run gives an emulated backend one dtype of each test, a different one each time.
+    # In the quick run only the first backend takes every dtype. The others take one for each test,
+    # in turn, and the interpreter takes every other turn.
     turns = {}
     for item in items:
-        params = getattr(item, "callspec", None) and item.callspec.params
-        if params and "dtype" in params and getattr(params.get("backend"), "emulated", False):
-            case = (item.function, *(repr(x) for key, x in params.items() if key != "dtype"))
-            if params["dtype"] != DTYPES[turns.setdefault(case, len(turns)) % len(DTYPES)]:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = params.get("backend")
+        if "dtype" in params and backend not in (None, next(iter(BACKENDS.values()))):
+            case = (
+                item.function,
+                *(repr(x) for key, x in params.items() if key not in ("dtype", "backend")),
+            )
+            turn = turns.setdefault(case, len(turns))
+            skips = backend.name == "triton_interpreter" and turn % 2
+            if skips or params["dtype"] != DTYPES[turn % len(DTYPES)]:
                 item.add_marker(pytest.mark.slow)
 
 

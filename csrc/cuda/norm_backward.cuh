@@ -10,7 +10,8 @@ namespace tk::cuda {
 constexpr int kMaxBackwardChunks = 2;
 
 template <int N, bool Packed>
-__global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const NormBackwardArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, Packed&& N == 1 ? 2 : 1)
+    norm_backward_kernel(const NormBackwardArgs args) {
   const int64_t width = args.sum.cols;
   const Matrix partials = args.partials.matrix(0, blockIdx.x);
   const bool needs_rows = args.grad_input || args.grad_residual;
@@ -50,6 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const NormBa
     pass([&](auto slice) {
       // A row that does not fit the registers keeps its partial sums in memory.
       if (!Packed && partials) {
+#pragma unroll
         for (int k = 0; k < 2; ++k) {
           slice.each([&](int n, int i) { totals[k][n][i] = 0; });
           if (row == blockIdx.x) continue;
@@ -63,6 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward_kernel(const NormBa
         g[n][i] = (g[n][i] * weight - shift - normal * stretch) * inverse_deviation;
       });
       if (!Packed && partials) {
+#pragma unroll
         for (int k = 0; k < 2; ++k) slice.write(partials, k, totals[k]);
       }
       if (!needs_rows) return;

@@ -40,7 +40,7 @@ def make(request, device):
 
 
 def compare(pair, *args, **kwargs):
-    """Outputs, and the gradients of weights, inputs and float masks. Returns our kernels' counts."""
+    """Outputs, and the gradients of weights, inputs and float masks. Counts our kernels."""
     device = next(pair[0].parameters()).device
     moved = {
         id(x): x.to(device)
@@ -318,3 +318,24 @@ def test_the_samples_that_ship_with_torch():
     assert done.returncode == 0, done.stderr[-3000:]
     modules, ops = map(int, done.stdout.split())
     assert modules > 500 and ops > 30
+
+
+def test_a_users_own_attention_gets_torchs_float_masks(make):
+    class Biased(nn.MultiheadAttention):
+        def forward(self, *args, attn_mask, **kwargs):
+            return super().forward(
+                *args, attn_mask=attn_mask + attn_mask.new_ones(7).cumsum(0), **kwargs
+            )
+
+    pair = make(lambda source: source.TransformerEncoderLayer(32, 4, 48, 0.0))
+    for layer in pair:
+        layer.self_attn.__class__ = Biased
+    compare(pair, tokens(False, 7), causal(7).bool())
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscript_gets_stock_classes_and_leaves_ours(make, device):
+    stock, ours = encoders(make, norm=True)
+    classes, x = [type(module) for module in ours.modules()], tokens(True, 7).to(device)
+    assert_same(torch.jit.script(ours)(x), stock(x))
+    assert [type(module) for module in ours.modules()] == classes

@@ -1,4 +1,4 @@
-"""Runs the samples that ship with torch. Importing them freezes torch's flags, so this is a script."""
+"""Runs the samples that ship with torch, as a script: importing them freezes torch's flags."""
 
 import warnings
 

@@ -186,3 +186,12 @@ def test_self_check_warns_once_about_a_broken_kernel(fault):
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         assert not any(self_check.verdict(trial, torch.device("cpu"), ()) for _ in range(2))
     assert len(caught) == 1
+
+
+def test_self_check_keeps_off_autograds_threads():
+    """One of them may be waiting for it, as under reentrant checkpointing."""
+
+    def trial(samples):
+        return [torch.ones(1) + torch.autograd.is_multithreading_enabled()], [torch.ones(1)]
+
+    assert self_check.verdict(trial, torch.device("cpu"), ())

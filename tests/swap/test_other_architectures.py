@@ -19,7 +19,8 @@ VISION = "beit clip_vision_model convnext deit dinov2 siglip_vision_model swin"
 ARCHITECTURES = f"{TEXT} {SEQ2SEQ} {VISION}".split()
 
 SIZES = {
-    64: "intra_bottleneck_size hidden_size d_model embedding_size emb_dim word_embed_proj_dim true_hidden_size pooler_hidden_size",
+    64: "intra_bottleneck_size hidden_size d_model embedding_size emb_dim word_embed_proj_dim "
+    "true_hidden_size pooler_hidden_size",
     48: "intermediate_size d_ff ffn_dim n_inner dff encoder_ffn_dim decoder_ffn_dim",
     4: "num_attention_heads encoder_attention_heads decoder_attention_heads num_key_value_heads",
     2: "num_hidden_layers encoder_layers decoder_layers num_decoder_layers",

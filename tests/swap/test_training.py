@@ -1,5 +1,6 @@
 """Training an accelerated model, against the stock one."""
 
+import contextlib
 import copy
 
 import pytest
@@ -64,6 +65,13 @@ def test_checkpointing_replays_dropout_and_skipped_padding(device, name, reentra
     assert_same(results[1][0], results[0][0])
     op = "attention_forward" if "GPT2" in name else "packed_attention_forward"
     assert [kernels[op] for _, kernels in results] == [2, 4]
+
+
+def test_reentrant_checkpointing_on_the_default_route(device):
+    stock, fast = training_pair("GPT2LMHeadModel", device)
+    fast.gradient_checkpointing_enable({"use_reentrant": True})
+    inputs = labelled("GPT2", batch(device))
+    assert_same(step(fast, inputs), step(stock, inputs))
 
 
 def test_a_layer_whose_forward_is_swapped_still_checkpoints():
@@ -209,9 +217,26 @@ def test_a_users_own_loss_function(device, loss_function, fused):
     stock, fast = training_pair("GPT2LMHeadModel", device, fused_loss=True)
     stock.loss_function = fast.loss_function = loss_function
     inputs = labelled("GPT2", batch(device))
-    ours, kernels = native_step(fast, inputs)
+    with contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="had no effect"):
+        ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs))
     assert kernels["linear_cross_entropy_backward"] == fused
+
+
+@pytest.mark.parametrize("name", ["GPT2DoubleHeadsModel", "OPTForCausalLM"])
+def test_fused_loss_through_slices_and_copies(name):
+    stock, fast = pair(name, options={"fused_loss": True}, ffn_dim=48, word_embed_proj_dim=32)
+    inputs = labelled(name, batch())
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs))
+    assert kernels["linear_cross_entropy_forward"] == 1
+
+
+def test_logits_are_returned_when_no_loss_was_computed():
+    stock, fast = pair("BertForPreTraining", options={"fused_loss": True})
+    inputs = labelled("Masked", batch())  # it wants next_sentence_label too
+    with pytest.warns(UserWarning, match="had no effect"):
+        assert_same(fast(**inputs).to_tuple(), stock(**inputs).to_tuple())
 
 
 def test_a_hook_on_the_head_gets_real_logits(device):

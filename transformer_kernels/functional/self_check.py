@@ -65,7 +65,10 @@ _verdicts: dict[tuple[Any, ...], bool] = {}
 
 def _fault(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str | None:
     try:
-        for ours, expected in zip(*trial(Samples(device), *variant), strict=True):
+        # The caller may be autograd's own thread for this device, rerunning a checkpoint.
+        with torch.autograd.set_multithreading_enabled(False):
+            outcome = trial(Samples(device), *variant)
+        for ours, expected in zip(*outcome, strict=True):
             error = (ours.float() - expected.float()).abs().max() / expected.float().abs().max()
             if not error <= _TOLERANCE:
                 return f"its relative error was {error:.2g}"

@@ -131,7 +131,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(dim=1) if average_attn_weights else weights
             weights = weights if batched else weights.squeeze(0)
         else:
-            added = added if added is None or added.dtype == q.dtype else added.to(query.dtype)
+            added = None if added is None else added.to(q.dtype)
             out = functional.attention(q, k, v, visible, rate, is_causal, bias=added)
         out = project_out(self, out.transpose(1, 2).movedim(0, batch_axis))
         return out if batched else out.squeeze(0), weights

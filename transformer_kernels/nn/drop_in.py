@@ -18,6 +18,19 @@ def stock_type(module: object) -> type:
     return STOCK.get(type(module), type(module))
 
 
+def __prepare_scriptable__(module: nn.Module) -> nn.Module:
+    """TorchScript compiles source code, so it is handed stock classes on the same weights."""
+    cls: Any = stock_type(module)
+    stock = object.__new__(cls)
+    vars(stock).update(vars(module))
+    for name, value in vars(module).items():
+        if isinstance(value, dict):  # TorchScript replaces children in place
+            vars(stock)[name] = value.copy()
+    for name, child in module.named_children():
+        stock.add_module(name, __prepare_scriptable__(child))
+    return stock
+
+
 def drop_in(cls: Class) -> Class:
     """Registers a subclass of a torch layer. The layers that its constructor makes become ours."""
     stock = cls.__mro__[1]
@@ -33,4 +46,5 @@ def drop_in(cls: Class) -> Class:
                 module.__class__ = DROP_INS[type(module)]
 
     cls.__init__ = __init__  # type: ignore[misc]
+    cls.__prepare_scriptable__ = __prepare_scriptable__  # type: ignore[attr-defined]
     return cls

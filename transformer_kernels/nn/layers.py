@@ -1,4 +1,4 @@
-"""The encoder and decoder layers. Children that are not plain are called, as torch's slow path does."""
+"""The encoder and decoder layers. Children that are not plain are called, as torch does."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import functional
 from . import children
-from .drop_in import drop_in
+from .drop_in import drop_in, stock_type
 from .feed_forward import run_feed_forward
 
 Sublayer = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]  # with its dropout and its norm
@@ -18,7 +18,7 @@ _BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
 
 
 def has_stock_blocks(layer: nn.Module, stock: type) -> bool:
-    """Subclasses often override these methods of torch's, and then torch's forward must call them."""
+    """Subclasses often override these methods, and then torch's forward must call them."""
     for name in _BLOCKS:
         if name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(
             stock, name, None
@@ -87,6 +87,14 @@ def _attention(
     return attend
 
 
+def _for_attention(module: nn.Module, mask: Tensor | None, src: Tensor) -> Tensor | None:
+    """torch's encoder layer hands on float masks, and a user's own attention may add to them."""
+    ours = stock_type(module) is nn.MultiheadAttention and children.is_undisturbed(module)
+    if mask is None or mask.dtype != torch.bool or ours:
+        return mask
+    return torch.zeros_like(mask, dtype=src.dtype).masked_fill_(mask, -torch.inf)
+
+
 def encode(layer: Any, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
     feed = functools.partial(_feed_forward, layer)
     sublayers = [(attend, layer.dropout1, layer.norm1), (feed, layer.dropout2, layer.norm2)]
@@ -116,8 +124,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         stock = nn.TransformerEncoderLayer
         if has_stock_blocks(self, stock):
             if children.is_dense(src):
-                attend = _attention(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-                return encode(self, src, attend)
+                mask = _for_attention(self.self_attn, src_mask, src)
+                padding = _for_attention(self.self_attn, src_key_padding_mask, src)
+                return encode(self, src, _attention(self.self_attn, None, mask, padding, is_causal))
             unmasked = src_mask is None and src_key_padding_mask is None and not is_causal
             if type(src) is Tensor and src.is_nested and unmasked:
                 return _encode_nested(self, src)

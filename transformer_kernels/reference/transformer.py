@@ -53,7 +53,7 @@ class TransformerConfig:
 
 
 def sinusoidal_positions(positions: Tensor, width: int) -> Tensor:
-    """Sines in the even features and cosines in the odd, at wavelengths from 2 pi to 10,000 x 2 pi."""
+    """Sines in the even features and cosines in the odd, at wavelengths of 2 pi to 20,000 pi."""
     rates = 10_000 ** (-torch.arange(0, width, 2, device=positions.device) / width)
     angles = positions.unsqueeze(-1) * rates
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
@@ -208,7 +208,7 @@ class Transformer(nn.Module):
     def greedy_decode(
         self, source: Tensor | None, prompt: Tensor, end_id: int, max_new_tokens: int
     ) -> Tensor:
-        """Extends `prompt`, which is padded on the left if at all. Rows that have ended get padding."""
+        """Extends `prompt`, which may be padded on the left. Rows that have ended get padding."""
         memory, tokens = self._encode(source), prompt
         ended = torch.zeros(len(prompt), dtype=torch.bool, device=prompt.device)
         for _ in range(max_new_tokens):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from ..nn.drop_in import STOCK
+from ..nn.drop_in import STOCK, __prepare_scriptable__
 
 Method = Callable[..., Any]
 
@@ -96,13 +96,9 @@ def _generate(base: type, rules: tuple[Rule, ...], *stock_methods: Method) -> An
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         return (rebuild, (base, rules), self.__getstate__())
 
-    def __prepare_scriptable__(self: Any) -> Any:
-        """TorchScript compiles source code, so it is handed the stock class on the same state."""
-        stock: Any = object.__new__(base)
-        vars(stock).update(vars(self))
-        return getattr(stock, "__prepare_scriptable__", lambda: stock)()
-
-    members = {hook.__name__: hook for hook in (__reduce_ex__, __prepare_scriptable__)}
+    members: dict[str, Any] = {
+        hook.__name__: hook for hook in (__reduce_ex__, __prepare_scriptable__)
+    }
     members |= {rule.method: _swapped_method(base, rule.method, rules) for rule in rules}
     cls = subclass_in_disguise(base, {**members, "_tk_rules": rules})
     _GENERATED.add(cls)

@@ -120,13 +120,14 @@ def digest(cls: type, method: str) -> str:
 
 # `if <a test of types and dtypes>: x = x.to(self.layer.weight.dtype)`
 _CAST = re.compile(
-    r"if (?:isinstance\(self\.\w+\.weight, torch\.Tensor\)|[\w.]+\.dtype != [\w.]+|[() ]|and)+:\n"
+    r"if (?:isinstance\(self\.\w+\.weight, torch\.Tensor\)"
+    r"|[\w.]+\.dtype != [\w.]+|[() ]|and)+:\n"
     r"    (\w+) = \1\.to\(self\.\w+\.weight\.dtype\)"
 )
 
 
 def without_casts(function: Any) -> Any:
-    """The function less its casts to a layer's dtype, which do nothing when all layers share one."""
+    """The function less its casts to a layer's dtype, which do nothing if all layers share it."""
     node = _parse(function) if inspect.isfunction(function) and not function.__closure__ else None
     kept = [] if node is None else [x for x in node.body if not _CAST.fullmatch(ast.unparse(x))]
     if node is None or len(kept) == len(node.body):

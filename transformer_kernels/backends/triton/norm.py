@@ -79,7 +79,7 @@ def add_norm_forward_kernel(
 
 
 def row_tile(width: int, largest: int) -> Tile:
-    cols = min(max(triton.next_power_of_2(width), 32), largest)
+    cols = max(triton.next_power_of_2(width), 32) if width <= largest else largest // 2
     return Tile(
         rows=max(_MIN_TILE // cols, 1), cols=cols, warps=max(16 * cols // largest, 4), stages=1
     )

@@ -19,7 +19,7 @@ _KNOWN = "330cce5d1b0ebdf7"  # the digest of the code that the tests have seen
 
 
 def _every_query_sees_a_key(mask: Tensor | None) -> bool:
-    """The stock code gives later keys a score of -10,000. That hides them only beside a real key."""
+    """The stock code gives later keys a score of -10,000. Only a real key outweighs that."""
     return mask is None or (can_read(mask) and bool((mask[..., 0] == 0).all()))
 
 

@@ -5,8 +5,8 @@ always does, and its call of `F.cross_entropy` becomes `linear_cross_entropy`.
 """
 
 import inspect
-import operator
 import threading
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,81 +23,12 @@ from ..classes import Method, Rule, author, rules_of
 from ..plan import Plan
 from ..projections import Projections
 from .library import is_stock_model
-
-
-class Logits:
-    """`linear(hidden, weight, bias)`, not computed yet. Any use but the loss's computes it."""
-
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.dtype, self.device = dtype, hidden.device
-        self.shape = torch.Size((*hidden.shape[:-1], weight.shape[0]))
-
-    def compute(self) -> Tensor:
-        return functional.linear(self.hidden, self.weight, self.bias).to(self.dtype)
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def float(self) -> "Logits":
-        return Logits(self.hidden, self.weight, self.bias, torch.float32)
-
-    def view(self, *shape: Any) -> Any:
-        if len(shape) < 2 or shape[-1] != self.shape[-1]:
-            return self.compute().view(*shape)
-        hidden = self.hidden.reshape(*shape[:-1], self.hidden.shape[-1])
-        return Logits(hidden, self.weight, self.bias, self.dtype)
-
-    reshape = view
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.compute(), name)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is F.cross_entropy and _is_plain_loss(*args, **kwargs):
-            logits, target = args
-            options = {name: kwargs[name] for name in _LOSS_OPTIONS if name in kwargs}
-            loss = functional.linear_cross_entropy(
-                logits.hidden, logits.weight, target, bias=logits.bias, **options
-            )
-            return loss if autocast.is_on(loss) else loss.to(logits.dtype)
-        return function(*_computed(args), **{key: _computed(x) for key, x in kwargs.items()})
-
-
-def _computed(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_computed, value))
-    return value.compute() if isinstance(value, Logits) else value
-
-
-for _name in ("getitem", "add", "sub", "mul", "truediv", "neg", "matmul"):
-    _operator = getattr(operator, _name)
-    setattr(Logits, f"__{_name}__", lambda *args, _run=_operator: _run(*_computed(args)))
-    setattr(Logits, f"__r{_name}__", lambda *args, _run=_operator: _run(*_computed(args[::-1])))
-
-_LOSS_OPTIONS = ("ignore_index", "reduction", "label_smoothing")
-
-
-def _is_plain_loss(*args: Any, **kwargs: Any) -> bool:
-    """One label a row, and no class weights."""
-    if len(args) != 2 or any(
-        x is not None for key, x in kwargs.items() if key not in _LOSS_OPTIONS
-    ):
-        return False
-    logits, target = args
-    return isinstance(logits, Logits) and len(logits.shape) == 2 and target.dtype == torch.int64
+from .logits import Logits
 
 
 class _Call(threading.local):
     waiting_head: nn.Module | None = None
+    losses: list[Tensor]
 
 
 _call = _Call()
@@ -114,7 +45,7 @@ class WaitingHead(Rule):
         if _call.waiting_head is not module:
             return functional.linear(args[0], weight, bias)
         hidden, weight, bias = autocast.narrow(args[0], weight, bias)
-        return Logits(hidden, weight, bias, hidden.dtype)
+        return Logits(hidden, weight, bias, hidden.dtype, _call.losses)
 
 
 @dataclass(frozen=True)
@@ -149,11 +80,12 @@ class FusedLoss(Rule):
             or (take_over and (positional or not self.masked))
         ):
             return stock(module, *args, **kwargs)
-        _call.waiting_head = children.find(module, self.head)
+        losses: list[Tensor] = []
+        _call.waiting_head, _call.losses = children.find(module, self.head), losses
         try:
             outputs = stock(module, *args, **({**kwargs, "labels": None} if take_over else kwargs))
         finally:
-            _call.waiting_head = None
+            _call.waiting_head, _call.losses = None, []
 
         fields = dict(enumerate(outputs)) if isinstance(outputs, tuple) else dict(outputs.items())
         if take_over:
@@ -163,6 +95,14 @@ class FusedLoss(Rule):
                 **fields,
             }
         kept: dict[Any, Any] = {key: x for key, x in fields.items() if not isinstance(x, Logits)}
+        if not losses:
+            kept = {key: x.compute() if isinstance(x, Logits) else x for key, x in fields.items()}
+            if not torch.compiler.is_compiling():
+                warnings.warn(
+                    f"fused_loss had no effect on this call of {type(module).__name__}: its code "
+                    "did not pass the logits straight to a cross-entropy",
+                    stacklevel=2,
+                )
         return tuple(kept.values()) if isinstance(outputs, tuple) else type(outputs)(**kept)
 
 

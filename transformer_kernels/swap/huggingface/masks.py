@@ -1,7 +1,7 @@
 """The masks that travel from transformers' mask function to our attention function.
 
 Where it can, a mask is one row of padding for all queries, `[batch, 1, 1, keys]`, which the kernels
-can skip by. Two dtypes that no user passes mark such a row as ours.
+can skip by. Two dtypes that SDPA refuses mark such a row as ours.
 """
 
 from typing import Any
@@ -16,6 +16,10 @@ from ...reference.attention import band_mask
 
 PADDING = torch.int8
 CAUSAL_AND_PADDING = torch.uint8
+
+
+def _is_ours(mask: Tensor) -> bool:
+    return mask.dtype in (PADDING, CAUSAL_AND_PADDING) and mask.shape[1:3] == (1, 1)
 
 
 def _is_exact(padding: Tensor | None, causal: bool, finite: bool) -> bool:
@@ -53,7 +57,7 @@ def decode(
     """The mask as `tk.functional.attention` takes it, and whether it is causal besides."""
     if mask is None or mask.is_floating_point():
         return mask, False
-    if mask.dtype in (PADDING, CAUSAL_AND_PADDING):
+    if _is_ours(mask):
         causal = mask.dtype == CAUSAL_AND_PADDING
         return None if causal and mask.shape[-1] == 1 else mask.bool(), causal
     if stock == "eager":
@@ -65,7 +69,7 @@ def decode(
 
 def for_eager_code(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
     """The mask as the stock eager function takes it."""
-    if mask is None or mask.dtype not in (PADDING, CAUSAL_AND_PADDING):
+    if mask is None or not _is_ours(mask):
         return mask
     causal = mask.dtype == CAUSAL_AND_PADDING
     visible = mask.bool() & band_mask(query.shape[2], key.shape[2], causal, None, "top_left", query)

@@ -1,0 +1,117 @@
+"""Logits that are not computed yet, so that a model's own loss code can be left as it is."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import functional
+from ...functional import autocast
+
+_LOSS_OPTIONS = ("ignore_index", "reduction", "label_smoothing")
+
+
+class Logits:
+    """`linear(hidden, weight, bias)`. Passed to `F.cross_entropy`, it becomes the fused loss.
+
+    It stays lazy through what models do on the way there. Any other use computes it.
+    """
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        losses: list[Tensor],
+    ) -> None:
+        self.hidden, self.weight, self.bias = hidden, weight, bias
+        self.dtype, self.device = dtype, hidden.device
+        self.shape = torch.Size((*hidden.shape[:-1], weight.shape[0]))
+        self.losses = losses  # the fused ones, made from these logits or from any derived from them
+
+    def compute(self) -> Tensor:
+        return functional.linear(self.hidden, self.weight, self.bias).to(self.dtype)
+
+    def _of(self, hidden: Tensor) -> "Logits":
+        return Logits(hidden, self.weight, self.bias, self.dtype, self.losses)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def float(self) -> "Logits":
+        return Logits(self.hidden, self.weight, self.bias, torch.float32, self.losses)
+
+    def contiguous(self) -> "Logits":
+        return self
+
+    def view(self, *shape: Any) -> Any:
+        if len(shape) < 2 or shape[-1] != self.shape[-1]:
+            return self.compute().reshape(*shape)
+        return self._of(self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
+
+    reshape = view
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if all(part is Ellipsis or isinstance(part, (slice, int)) for part in parts):
+            reaches_the_labels = len(parts) == len(self.shape) or Ellipsis in parts
+            if not reaches_the_labels or parts[-1] == slice(None):
+                return self._of(self.hidden[index])
+        return self.compute()[index]
+
+    def __add__(self, other: Any) -> Any:
+        labels = self.shape[-1]
+        if not (isinstance(other, Tensor) and other.shape in ((labels,), (1, labels))):
+            return self.compute() + _computed(other)
+        bias = other.flatten() if self.bias is None else other.flatten() + self.bias
+        dtype = torch.promote_types(self.dtype, other.dtype)
+        return Logits(self.hidden, self.weight, bias.to(self.weight.dtype), dtype, self.losses)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.compute(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.cross_entropy or not _is_plain_loss(*args, **kwargs):
+            return function(*_computed(args), **{key: _computed(x) for key, x in kwargs.items()})
+        logits, target = args
+        options = {name: kwargs[name] for name in _LOSS_OPTIONS if name in kwargs}
+        loss = functional.linear_cross_entropy(
+            logits.hidden, logits.weight, target, bias=logits.bias, **options
+        )
+        logits.losses.append(loss)
+        return loss if autocast.is_on(loss) else loss.to(logits.dtype)
+
+
+def _computed(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_computed, value))
+    return value.compute() if isinstance(value, Logits) else value
+
+
+def _is_plain_loss(*args: Any, **kwargs: Any) -> bool:
+    """One label a row, and no class weights."""
+    others = [x for key, x in kwargs.items() if key not in _LOSS_OPTIONS]
+    if len(args) != 2 or any(x is not None for x in others):
+        return False
+    logits, target = args
+    return isinstance(logits, Logits) and len(logits.shape) == 2 and target.dtype == torch.int64
+
+
+def _define_arithmetic(name: str) -> None:
+    run = getattr(operator, name)
+    if name != "add":
+        setattr(Logits, f"__{name}__", lambda *args: run(*_computed(args)))
+    setattr(Logits, f"__r{name}__", lambda *args: run(*_computed(args[::-1])))
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "neg", "matmul"):
+    _define_arithmetic(_name)
