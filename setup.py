@@ -129,7 +129,8 @@ class BuildWithNinja(build_ext):
         return super().get_ext_filename(name)
 
     def build_extension(self, extension: Extension) -> None:
-        folder = Path(self.build_temp)
+        # Not build_temp, which an editable install throws away.
+        folder = CSRC.parent / "build" / f"temp.{sys.implementation.cache_tag}"
         script = folder / "build.ninja"
         if extension.name != OPS:
             extension.depends = [str(script), "csrc/cpu/processor.h"]  # the script has the flags
