@@ -47,7 +47,8 @@ def test_a_write_to_an_input_is_seen():
     backend = next(iter(BACKENDS.values()))
     with pytest.raises(AssertionError, match="input was written to"):  # noqa: SIM117
         with redirected(["linear_forward"], scribble), tk.backend("native"):
-            check_op(backend, "linear", input=torch.ones(2, 2), weight=torch.ones(2, 2))
+            tensors = {"input": torch.ones(2, 2), "weight": torch.ones(2, 2)}
+            check_op(backend, "linear", frozen=list(tensors), **tensors)
 
 
 @triton.jit

@@ -92,7 +92,7 @@ def test_one_graph_serves_every_length(device, monkeypatch, op, compiler):
                 )
         counts.add(len(graphs))
     assert len(counts) == 1
-    assert "transformer_kernels" in graphs[0].code
+    assert "transformer_kernels" in graphs[-1].code
 
 
 def test_inductor_replays_dropout_in_the_backward_pass(device):

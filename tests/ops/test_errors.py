@@ -181,7 +181,7 @@ def test_every_tensor_of_the_other_ops_is_checked(name, checker):
     args = every_op("cpu")[op]
     for index, x in enumerate(args):
         if torch.is_tensor(x):
-            too_long = torch.cat([x, x[:1]])
+            too_long = torch.cat([x, x, x[:1]])
             with pytest.raises(ValueError):
                 (op if checker == "C++" else getattr(outputs, name))(
                     *args[:index], too_long, *args[index + 1 :]
