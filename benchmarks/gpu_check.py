@@ -36,6 +36,7 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
     ]
     few = ["-k", "test_every_option_at_once or test_bad_offsets or (test_add_norm and bf16)"]
     ops = [*PYTEST, "tests/ops", *backends, *workers]
+    models = [*PYTEST, "tests/swap", "tests/nn", "-m", "not slow", *workers]
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
     ours_only = (
         [] if rehearse else ["--kernel-name", "kns=ward_kernel", "--kernel-name", "kns=2tk4cuda"]
@@ -55,8 +56,13 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
                 [sys.executable, "-c", with_nvcc],
             ],
         ),
-        "ops": Stage(420, [[*ops, *(few if rehearse else [])]]),
-        "models": Stage(180, [[*PYTEST, "tests/swap", "tests/nn", "-m", "not slow", *workers]]),
+        # The sample comes first, so that running out of time still leaves a verdict on every kind.
+        "ops": Stage(
+            420, [[*ops, "-m", marks, *(few if rehearse else [])] for marks in ("not slow", "slow")]
+        ),
+        "models": Stage(
+            180, [[*models, *(["-k", "default_route or base_sizes"] if rehearse else [])]]
+        ),
         "sanitizer": Stage(
             200,
             [

@@ -15,7 +15,7 @@ CHECKPOINTS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"]
 
 def texts(tokenizer):
     sentences = ["The capital of France is {}.", "{}!", "She opened the {} and walked in. " * 9]
-    filled = [sentence.format(tokenizer.mask_token) for sentence in sentences]
+    filled = [sentence.replace("{}", tokenizer.mask_token) for sentence in sentences]
     return dict(tokenizer(filled, padding=True, return_tensors="pt"))
 
 
