@@ -19,7 +19,7 @@ def output_of(name, folder, *arguments):
 
 
 def test_translate(tmp_path):
-    output = output_of("translate", tmp_path, "--steps", "80")
+    output = output_of("translate", tmp_path, "--steps", "100")
     reference, fused = map(float, re.findall(r"final loss (\S+)", output))
     assert fused == pytest.approx(reference, rel=0.02) and fused < 3
     assert output.count("->") == 5 and (tmp_path / "translate-loss.png").exists()

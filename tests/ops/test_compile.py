@@ -8,6 +8,7 @@ import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
 from transformer_kernels.functional import self_check
 
+from .test_attention import heads
 from .test_cross_entropy import head, on
 from .test_gradients import CALLS, DROPS, F32, call, each_op, seeded_gradients
 
@@ -106,6 +107,13 @@ def test_inductor_replays_dropout_in_the_backward_pass(device):
     assert not torch.equal(first, second) and 0.3 < (first == 0).float().mean() < 0.7
     (grad,) = torch.autograd.grad(first.sum(), value)
     torch.testing.assert_close(grad[0, 0, :, 0], first[0, 0].sum(0))
+
+
+def test_torchs_route_compiles_too():
+    tensors = heads(torch.float64, 9, count=4, key_count=2)
+    options = {"enable_gqa": True, "is_causal": True, "align": "bottom_right"}
+    out = compiled_op("attention", "aot_eager", [])(**tensors, **options)
+    torch.testing.assert_close(out, tk.reference.attention(**tensors, **options))
 
 
 def test_compiled_loss_refuses_a_label_outside_the_vocabulary():

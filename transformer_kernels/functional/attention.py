@@ -153,7 +153,7 @@ def _route(
     flags = (
         attn_mask is not None,
         key_mask is not None,
-        self_check.flag(options.dropout_p > 0),
+        routing.flag(options.dropout_p > 0),
         gradients.are_needed(query, key, value, bias),
     )
     return self_check.route_after(

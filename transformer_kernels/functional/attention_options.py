@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backends import checks
 from ..reference.attention import Alignment, Window
+from .routing import flag
 
 Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
 
@@ -24,7 +25,7 @@ class Options(NamedTuple):
         """Whether the band is what SDPA's `is_causal` means."""
         if self.left >= 0 or self.right != 0 or self.scale <= 0:  # SDPA scales its -inf too
             return False
-        return not self.bottom_right or bool(queries == keys)
+        return not self.bottom_right or flag(queries == keys)
 
     def as_keywords(self) -> dict[str, Any]:
         """The same options as `tk.reference` takes them."""

@@ -66,7 +66,7 @@ def feed_forward(
     work = routing.Work(input.dtype, math.prod(input.shape[:-1]), checks.features(input))
     route = routing.choose("feed_forward", tensors, None if dropout_p else work)
     if self_check.is_needed(route, input) and activation in ACTIVATIONS:
-        variant = (input.dtype, activation, w_gate is not None, self_check.flag(dropout_p > 0))
+        variant = (input.dtype, activation, w_gate is not None, routing.flag(dropout_p > 0))
         route = self_check.route_after(_trial, input, *variant, gradients.are_needed(*tensors))
 
     if route == "native":

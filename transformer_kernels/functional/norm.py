@@ -57,7 +57,7 @@ def _route(
         dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
         flags = (
             rms,
-            self_check.flag(dropout_p > 0),
+            routing.flag(dropout_p > 0),
             gradients.are_needed(input, residual, weight, bias),
         )
         return self_check.route_after(_trial, input, *dtypes, width, *flags)

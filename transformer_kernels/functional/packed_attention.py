@@ -74,7 +74,7 @@ def packed_attention(
     )
     if self_check.is_needed(route, query):
         sizes = [self_check.size_class(x.shape[2], checks.MAX_HEAD_SIZE) for x in (query, value)]
-        flags = (self_check.flag(dropout_p > 0), gradients.are_needed(query, key, value))
+        flags = (routing.flag(dropout_p > 0), gradients.are_needed(query, key, value))
         route = self_check.route_after(_trial, query, query.dtype, *sizes, *flags)
     rest = (max_seqlen_q, max_seqlen_k, options)
     if route == "native":

@@ -95,6 +95,12 @@ def _gpu_obstacle(op: str, device_index: int) -> str | None:
     return None if cuda.HAS_TRITON else "Triton is not installed"
 
 
+@constant_when_compiling
+def _is_exporting() -> bool:
+    """Run for real: traced, torch 2.11's is true under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def _obstacle(op: str, tensors: Sequence[Tensor | None]) -> str | None:
     """Why no kernel of ours can take this call."""
     lead = tensors[0]
@@ -106,7 +112,7 @@ def _obstacle(op: str, tensors: Sequence[Tensor | None]) -> str | None:
             continue
         if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
             return "it takes ordinary dense tensors"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         return "an exported model holds standard ops only"
     if under_transform():
         return "it does not run under torch.func or forward-mode differentiation"
@@ -144,3 +150,8 @@ def can_read(x: Tensor) -> bool:
     if under_transform():
         return False
     return x.is_cpu or (x.is_cuda and not torch.cuda.is_current_stream_capturing())
+
+
+def flag(condition: object) -> bool:
+    """A plain bool. `bool()` would leave a comparison of sizes or rates symbolic when compiling."""
+    return True if condition else False  # noqa: SIM210

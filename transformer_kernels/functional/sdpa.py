@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..backends.torch_private import under_transform
 from ..reference.attention import band_mask
 from .attention_options import Masks, Options
+from .routing import flag
 
 
 def _in_dtype(bias: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,7 +45,7 @@ def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opti
     if bias is not None:
         bias = _in_dtype(bias, query.dtype)
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
-    grouped = bool(query.shape[1] != key.shape[1])
+    grouped = flag(query.shape[1] != key.shape[1])
     arguments = (query, key, value, mask, options.dropout_p, is_causal)
     if under_transform():  # only this backend has forward-mode derivatives
         with sdpa_kernel(SDPBackend.MATH):

@@ -112,11 +112,6 @@ def route_after(trial: Trial, lead: Tensor, *variant: Any) -> routing.Route:
     return "native" if _passes(trial, lead.device, *variant) else "torch"
 
 
-def flag(condition: object) -> bool:
-    """A plain bool. `bool()` would leave a comparison of sizes or rates symbolic when compiling."""
-    return True if condition else False  # noqa: SIM210
-
-
 def dtype_of(x: Tensor | None) -> torch.dtype | None:
     return None if x is None else x.dtype
 
