@@ -1,7 +1,7 @@
 """The arguments that all attention kernels take, for dense and for packed batches."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,16 @@ from .view import View, dot_precision, view_of
 # Lengths never become compile-time constants, or each new one would compile again.
 RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bottom_right"]
 MAX_LENGTH = 1 << 28  # positions and reaches are added in 32 bits
+
+
+class _PackedMasks(NamedTuple):
+    """Masks in another order. Triton 3.6 loses a nested stride of 1 unless a None follows it."""
+
+    q_starts: View | None
+    k_starts: View | None
+    bias: None = None
+    attn_mask: None = None
+    key_mask: None = None
 
 
 def _as_bytes(mask: Tensor | None) -> View | None:
@@ -56,6 +66,12 @@ class AttentionCall:
         head_block = triton.next_power_of_2(max(self.query.shape[-1], self.value.shape[-1]))
         return tiles.for_attention(kernel, self.query, head_block, extras)
 
+    def _masks(self) -> Masks | _PackedMasks:
+        if self.cu_seqlens_q is not None:
+            return _PackedMasks(view_of(self.cu_seqlens_q), view_of(self.cu_seqlens_k))
+        attn_mask, key_mask = _as_bytes(self.attn_mask), _as_bytes(self.key_mask)
+        return Masks(view_of(self.bias), attn_mask, key_mask, None, None)
+
     def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
         queries, keys = self.length(self.query), self.length(self.key)
         for name, length in (("query", queries), ("key", keys)):
@@ -67,13 +83,7 @@ class AttentionCall:
             "query": self.view(self.query),
             "key": self.view(self.key),
             "value": self.view(self.value),
-            "masks": Masks(
-                view_of(self.bias),
-                _as_bytes(self.attn_mask),
-                _as_bytes(self.key_mask),
-                view_of(self.cu_seqlens_q),
-                view_of(self.cu_seqlens_k),
-            ),
+            "masks": self._masks(),
             "dropout": dropout_of(self.dropout_p, self.seed),
             "heads": self.query.shape[1],
             "GROUP": self.query.shape[1] // self.key.shape[1],
