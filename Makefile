@@ -53,7 +53,7 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py --results $(RESULTS) $(STAGES)
 
 gpu-rehearse: $(VENV)/installed
-	$(RUN) python benchmarks/gpu_check.py --rehearse --results build/rehearsal $(STAGES)
+	$(RUN) python benchmarks/gpu_check.py --rehearse --results build/rehearsal/gpu-check $(STAGES)
 
 clean:
 	rm -rf build transformer_kernels/*.so

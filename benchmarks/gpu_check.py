@@ -27,24 +27,20 @@ class Stage(NamedTuple):
     environment: dict[str, str] = {}  # noqa: RUF012
 
 
-def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
-    """Correctness first. Each limit is under 8 minutes, and all add up to under 20."""
-    workers = ["-n", str(min(len(os.sched_getaffinity(0)), 14)), "--dist", "worksteal"]
-    backends = [
-        "--backends",
-        "triton_interpreter,cuda_fibers" if rehearse else "gpu,gpu_triton_norm",
-    ]
-    few = ["-k", "test_every_option_at_once or test_bad_offsets or (test_add_norm and bf16)"]
-    ops = [*PYTEST, "tests/ops", *backends, *workers]
+def stages(results: Path, rehearse: bool) -> dict[str, Stage]:
+    """Correctness first. Each limit is under 8 minutes, and all add up to under 25."""
+    workers = ["-n", str(min(len(os.sched_getaffinity(0)), 16)), "--dist", "worksteal"]
+    backends = "triton_interpreter,cuda_fibers" if rehearse else "gpu,gpu_triton_norm"
+    # A few tests that between them launch every kernel.
+    names = ["every_option_at_once", "bad_offsets", "test_add_norm", "unused_slots and nan"]
+    names += ["test_dropout_uses_the_reference_mask and gated", "test_reduction"]
+    few = ["-k", f"({' or '.join(f'({name})' for name in names)}) and not fp32 and not fp16"]
+    ops = [*PYTEST, "tests/ops", "--backends", backends]
     models = [*PYTEST, "tests/swap", "tests/nn", "-m", "not slow", *workers]
-    sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
-    ours_only = (
-        [] if rehearse else ["--kernel-name", "kns=ward_kernel", "--kernel-name", "kns=2tk4cuda"]
-    )
-    sanitized = [*PYTEST, "tests/ops", *backends, *few]
-    bench = [sys.executable, "-m", "transformer_kernels", "bench", "bert", "--random-weights"]
-    bench += ["--batch", "2x4-8", "--seconds", "0"] if rehearse else ["--seconds", "2"]
-    op_bench = [*PYTEST, "benchmarks", f"--benchmark-json={results / f'{name}-ops.json'}"]
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1"]
+    sanitizer += ["--kernel-name", "kns=ward_kernel", "--kernel-name", "kns=2tk4cuda"]
+    tools = [[]] if rehearse else [sanitizer, [*sanitizer, "--tool=racecheck"]]
+    suite = [sys.executable, "-m", "benchmarks.suite", "--results", str(results.parent)]
     with_nvcc = (
         "from transformer_kernels.backends import cuda; assert cuda.NVCC_OPS, 'no nvcc found'"
     )
@@ -56,30 +52,17 @@ def stages(results: Path, name: str, rehearse: bool) -> dict[str, Stage]:
                 [sys.executable, "-c", with_nvcc],
             ],
         ),
-        # The sample comes first, so that running out of time still leaves a verdict on every kind.
-        "ops": Stage(
-            420, [[*ops, "-m", marks, *(few if rehearse else [])] for marks in ("not slow", "slow")]
-        ),
+        "ops": Stage(450, [[*ops, *workers, *(few if rehearse else [])]]),
         "models": Stage(
-            180, [[*models, *(["-k", "default_route or base_sizes"] if rehearse else [])]]
+            200, [[*models, *(["-k", "default_route or base_sizes"] if rehearse else [])]]
         ),
         "sanitizer": Stage(
             200,
-            [
-                [*sanitizer, *ours_only, *sanitized],
-                [*sanitizer, *([] if rehearse else ["--tool=racecheck"]), *ours_only, *sanitized],
-            ],
+            [[*tool, *ops, *few] for tool in tools],
             # One allocation for each tensor, or an overrun would land in torch's own pool.
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         ),
-        "benchmarks": Stage(
-            230,
-            [
-                [*bench, "--json", str(results / f"{name}-bert.json")],
-                [*bench, "--train", "--json", str(results / f"{name}-bert-train.json")],
-                [*op_bench, *(["-k", "layer_norm and bf16"] if rehearse else [])],
-            ],
-        ),
+        "benchmarks": Stage(450, [[*suite, *(["-k", "decode"] if rehearse else [])]]),
     }
 
 
@@ -145,7 +128,7 @@ def main() -> int:
         name, card = f"sm_{major}{minor}", torch.cuda.get_device_name()
         environment["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}"
     results = arguments.results.resolve()
-    every = stages(results, name, arguments.rehearse)
+    every = stages(results, arguments.rehearse)
     if unknown := set(arguments.stages) - set(every):
         parser.error(f"no stage is named {unknown.pop()}: choose from {', '.join(every)}")
     # The other stages need the build, and it takes seconds when nothing has changed.

@@ -37,8 +37,38 @@ def test_members():
     layer = nn.Linear(1, 1)
     chain = nn.Sequential(layer, layer)
     assert torch_private.child_names(chain) == ("0", "1")
-    assert torch_private.member(chain, "1") is layer
-    assert torch_private.member(layer, "weight") is layer.weight
+    assert torch_private.child(chain, "1") is layer
+    weight, bias = torch_private.weight_and_bias(layer)
+    assert weight is layer.weight and bias is layer.bias
+
+
+def test_tables_of_hooks_are_bookkeeping_and_children_are_not():
+    tables = {name for name, x in vars(nn.Identity()).items() if isinstance(x, dict)}
+    others = {name for name in tables if not torch_private.is_bookkeeping(name)}
+    assert others == {"_parameters", "_buffers", "_modules"}
+
+
+def test_an_ops_entry_below_autograd():
+    entry, tensors = torch_private.entry_of(torch.ops.transformer_kernels.linear_forward.default)
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch_private.BelowAutograd():
+        assert not entry(x, x, None).requires_grad
+    assert tensors == 3 and entry(x, x, None).requires_grad
+
+
+def test_writes_are_counted_in_inference_mode_too():
+    x = torch.ones(1)
+    with torch.inference_mode():
+        x.add_(1)
+    assert torch_private.version_of(x) == 1
+
+
+def test_every_move_passes_through_one_method():
+    moves = []
+    spy = type("Spy", (nn.Module,), {torch_private.CONVERTS_TENSORS: lambda *args: moves.append(1)})
+    for move in (nn.Module.cpu, nn.Module.half, lambda module: module.to("meta")):
+        move(spy())
+    assert len(moves) == 3
 
 
 def test_transforms_are_seen():

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from .bench import machine, model_bench, models
+from .bench import generation, machine, model_bench, models
 from .bench.models import Shape
 from .swap import accelerate, explain, verify
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SKIP_PADDING = {"auto": "auto", "yes": True, "no": False}
 DEFAULT_SHAPES = {"cpu": ["1x32", "8x128", "8x16-256"], "cuda": ["1x128", "32x512", "32x102-512"]}
+DEFAULT_PROMPTS = ["1x32", "4x8-32"]
 
 
 def _shape(text: str) -> Shape:
@@ -44,7 +45,11 @@ def _load(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         f"{arguments.model}: {type(model).__name__}, {arguments.dtype}, {machine.hardware(device)}"
     )
     skip_padding = SKIP_PADDING[arguments.skip_padding]
-    return model, {"skip_padding": skip_padding, "fused_loss": arguments.fused_loss}
+    return model, {
+        "skip_padding": skip_padding,
+        "fused_loss": arguments.fused_loss,
+        "cuda_graphs": arguments.cuda_graphs,
+    }
 
 
 def _shapes(arguments: argparse.Namespace, model: Any, defaults: list[str]) -> list[Shape]:
@@ -55,13 +60,14 @@ def _shapes(arguments: argparse.Namespace, model: Any, defaults: list[str]) -> l
 
 def _bench(arguments: argparse.Namespace) -> int:
     model, options = _load(arguments)
-    print(model_bench.HEADER)
+    kind: Any = generation if arguments.generate else model_bench
+    work = arguments.new_tokens if arguments.generate else arguments.train
+    defaults = DEFAULT_PROMPTS if arguments.generate else DEFAULT_SHAPES[model.device.type]
+    print(kind.HEADER)
     rows = []
-    for shape in _shapes(arguments, model, DEFAULT_SHAPES[model.device.type]):
-        rows.append(
-            model_bench.measure(model, shape, arguments.seconds, arguments.train, **options)
-        )
-        print(model_bench.format_row(rows[-1]), flush=True)
+    for shape in _shapes(arguments, model, defaults):
+        rows.append(kind.measure(model, shape, arguments.seconds, work, **options))
+        print(kind.format_row(rows[-1]), flush=True)
     if arguments.json:
         result = {
             "model": arguments.model,
@@ -121,10 +127,14 @@ def _parser() -> argparse.ArgumentParser:
         add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
         add("--skip-padding", choices=SKIP_PADDING, default="auto")
         add("--fused-loss", action="store_true")
+        add("--cuda-graphs", action="store_true")
         if name != "info":
             add("--batch", type=_shape, action="append", help="8x128, or ragged as 8x16-256")
         if name == "bench":
-            add("--train", action="store_true", help="forward and backward, with dropout")
+            either = command.add_mutually_exclusive_group().add_argument
+            either("--train", action="store_true", help="forward and backward, with dropout")
+            either("--generate", action="store_true", help="greedy generation from each batch")
+            add("--new-tokens", type=int, default=64, help="for --generate")
             add("--seconds", type=float, default=8, help="of timing for each batch")
             add("--json", type=Path, help="also write the results to this file")
     return parser

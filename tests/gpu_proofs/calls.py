@@ -35,6 +35,20 @@ def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
     _attend("attention", (*_heads(dtype, dim, length), *masks, SEED, *options), needs)
 
 
+def decode(dtype, dim, features=(), keys=320, queries=1, bias_dtype=None):
+    query, cache = (
+        torch.empty(2, 8, queries, dim, dtype=dtype),
+        torch.empty(2, 2, keys, dim, dtype=dtype),
+    )
+    masks = {
+        "bias": torch.empty(queries, keys, 8, dtype=bias_dtype or dtype).permute(2, 0, 1)[None],
+        "mask": torch.empty(2, 1, queries, keys, dtype=torch.bool),
+        "padding": torch.empty(2, 1, 1, keys, dtype=torch.bool),
+    }
+    given = (mask if name in features else None for name, mask in masks.items())
+    launch_triton("attention_forward", query, cache, cache, *given, None, 0.125, -1, 0, True, 0.0)
+
+
 def packed_attention(dtype, dim, features=(), length=320, needs=0):
     x = torch.empty(length, 4, dim, dtype=dtype)
     starts = torch.tensor([0, 1, length], dtype=torch.int32)

@@ -15,7 +15,8 @@ TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA", 100: "UTC.*MMA|HMMA"}
 DTYPES = {"16bit": [torch.bfloat16, torch.float16], "fp32": [torch.float32]}
 FEATURES = {
     "plain": [(), ("padding",)],
-    "extras": [("bias",), ("mask", "padding"), ("dropout", "padding")],
+    "dropout": [("dropout", "padding")],
+    "scored": [("bias",), ("mask", "padding")],
 }
 EVERYTHING = ("bias", "mask", "padding", "dropout")
 
@@ -46,7 +47,7 @@ def assert_fast(launch, architecture):
 
 def test_each_architecture_has_a_table_with_the_same_cases():
     assert TABLES["query_backward"][90].keys() == TABLES["key_backward"][90].keys()
-    assert TABLES["hidden_backward"][90].keys() == TABLES["hidden_forward"][90].keys()
+    assert TABLES["hidden_backward"][90].keys() <= TABLES["hidden_forward"][90].keys()
     for tables in TABLES.values():
         assert tables.keys() == SHARED_MEMORY.keys()
         assert len({tuple(table) for table in tables.values()}) == 1
@@ -59,11 +60,12 @@ def check_attention(architecture, case, needs):
         with compiling_for(architecture) as launches:
             for index, features in enumerate(FEATURES[kind] if architecture in (80, 90) else []):
                 calls.attention(dtypes[index % 2], dim, features, needs=needs)
-            calls.packed_attention(dtypes[0], dim, ("dropout",) * (kind == "extras"), needs=needs)
+            if kind != "scored":
+                calls.packed_attention(dtypes[0], dim, FEATURES[kind][0], needs=needs)
         for launch in launches:
             assert_fast(launch, architecture)
     with compiling_for(architecture):  # the most shared memory that this entry can need
-        features = EVERYTHING if kind == "extras" else ("padding",)
+        features = EVERYTHING if kind == "scored" else FEATURES[kind][-1]
         calls.attention(dtypes[-1], dim, features, bias_dtype=torch.float32, needs=needs)
 
 
@@ -74,7 +76,7 @@ def check_attention(architecture, case, needs):
         [
             (80, "16bit d64 plain"),
             (86, "fp32 d64 plain"),
-            (90, "16bit d64 extras"),
+            (90, "16bit d64 dropout"),
             (100, "16bit d256 plain"),
         ],
     ),
@@ -91,14 +93,40 @@ def test_attention_backward(architecture, case):
     check_attention(architecture, case, needs=calls.ALL)
 
 
+@pytest.mark.parametrize(("architecture", "case"), entries("decode", [(90, "16bit d64 few")]))
+def test_decode(architecture, case):
+    precision, head, kind = case.split()
+    dim, dtypes, queries = int(head[1:]), DTYPES[precision], {"few": 1, "many": 16}[kind]
+    with compiling_for(architecture) as launches:
+        calls.decode(dtypes[0], dim, ("padding",), queries=queries)
+        calls.decode(dtypes[-1], dim, EVERYTHING, queries=queries, bias_dtype=torch.float32)
+    assert [x.kernel.name for x in launches[:2]] == [
+        "decode_forward_kernel",
+        "merge_forward_kernel",
+    ]
+    if precision == "16bit" and dim <= 128 and architecture in (80, 90):
+        listing = disassemble(launches[0].kernel)
+        assert listing.count("HG?MMA") and listing.count(r"LDGSTS\..*128")
+        assert listing.stack_bytes == 0
+
+
+@pytest.mark.parametrize("features", [(), ("padding",), ("bias", "mask", "padding")], ids=str)
+def test_a_growing_cache_compiles_nothing_new(features):
+    with compiling_for(90) as launches:
+        for keys in (*range(2, 50), 255, 256, 257, 512, 1024, 1025, 16384):
+            calls.decode(torch.bfloat16, 64, features, keys)
+    assert len({launch.kernel.hash for launch in launches}) == 2
+    assert launches[-2].grid > launches[0].grid  # so the keys came to be split
+
+
 @each_pass
 @pytest.mark.parametrize(("architecture", "case"), entries("hidden_forward", [(90, "16bit plain")]))
 def test_feed_forward(architecture, case, needs):
-    precision, kind = case.split()
-    dtypes = DTYPES[precision]
+    precision, kind, *short = case.split()
+    dtypes, options = DTYPES[precision], {"needs": needs, "length": 100 if short else 320}
     with compiling_for(architecture) as launches:
-        calls.feed_forward(dtypes[0], kind == "gated", "gelu", needs=needs)
-        calls.feed_forward(dtypes[-1], kind == "gated", "silu", training=True, needs=needs)
+        calls.feed_forward(dtypes[0], kind == "gated", "gelu", **options)
+        calls.feed_forward(dtypes[-1], kind == "gated", "silu", training=True, **options)
     if precision == "16bit":
         for launch in launches:
             assert_fast(launch, architecture)
@@ -178,7 +206,7 @@ def test_tf32_follows_torchs_setting(request, precision):
 @pytest.mark.parametrize("needs", [0, pytest.param(calls.ALL, marks=SLOW)])
 def test_fifty_lengths_compile_a_few_kernels(needs):
     with compiling_for(90) as launches:
-        for length in range(2, 52):
+        for length in range(17, 67):
             calls.attention(torch.bfloat16, 64, ("padding",), length, needs=needs)
             calls.packed_attention(torch.bfloat16, 64, (), length, needs=needs)
             calls.feed_forward(torch.bfloat16, False, length=length, needs=needs)
@@ -192,6 +220,7 @@ def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis(needs):
     with compiling_for(90) as launches:
         calls.attention(torch.float16, 64, EVERYTHING, bias_dtype=torch.float32, needs=needs)
         calls.packed_attention(torch.bfloat16, 64, needs=needs)
+        calls.decode(torch.bfloat16, 64, ("padding",))
         calls.feed_forward(torch.bfloat16, False, needs=needs)
         calls.add_norm(torch.bfloat16, 768, needs=needs)
         calls.cross_entropy(torch.bfloat16, needs=needs)

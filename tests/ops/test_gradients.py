@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import transformer_kernels as tk
 from transformer_kernels.backends import ops
 from transformer_kernels.bench.memory import saved_bytes
+from transformer_kernels.functional import routing
 
 from ..support import baselines
 from ..support.accuracy import check_op, place
@@ -143,7 +144,8 @@ def test_dropout_replays_under_checkpointing(device, op, reentrant):
     assert all(torch.equal(x.grad, grad) for x, grad in zip(leaves, expected, strict=True))
 
 
-def test_auto_keeps_dropout_and_deterministic_runs_on_our_kernels(device):
+def test_auto_keeps_dropout_and_deterministic_runs_on_our_kernels(device, monkeypatch):
+    monkeypatch.setitem(routing.CPU_ROUTES, "attention", (F32,))
     tensors = {k: x.to(device).requires_grad_() for k, x in heads(F32, 2, 9).items()}
     with Kernels() as kernels:
         tk.functional.attention(**tensors)

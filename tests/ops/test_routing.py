@@ -29,7 +29,7 @@ def kernels_of(function):
 
 
 def test_modes_nest_and_end():
-    norm = functools.partial(tk.functional.layer_norm, torch.randn(4, 8), (8,))
+    norm = functools.partial(tk.functional.rms_norm, torch.randn(4, 8), (8,))
     with tk.backend("reference"):
         with tk.backend("native"):
             assert kernels_of(norm) == ["add_norm_forward"]
@@ -46,7 +46,7 @@ def test_blocks_in_two_threads_may_end_in_any_order():
     thread.join()
     with tk.backend("reference"):
         first.__exit__(None, None, None)
-    assert kernels_of(lambda: tk.functional.layer_norm(torch.randn(4, 8), (8,)))
+    assert kernels_of(lambda: tk.functional.rms_norm(torch.randn(4, 8), (8,)))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,8 @@ def test_only_cards_with_a_passing_report_skip_the_self_check():
 
 BF16 = torch.bfloat16
 TRIALS = {
-    "attention": (BF16, 32, 16, torch.float32, True, True, True, True),
+    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, False),
+    "attention decode": (BF16, 32, 16, torch.float32, True, True, False, False, True),
     "packed_attention": (BF16, 16, 16, True, True),
     "norm": (BF16, torch.float32, torch.float32, 767, False, True, True),
     "feed_forward": (BF16, "relu", True, True, True),
@@ -165,7 +166,7 @@ TRIALS = {
 
 
 def trial_of(op):
-    return importlib.import_module(f"transformer_kernels.functional.{op}")._trial
+    return importlib.import_module(f"transformer_kernels.functional.{op.split()[0]}")._trial
 
 
 @pytest.mark.parametrize("op", TRIALS)

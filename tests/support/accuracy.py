@@ -90,6 +90,11 @@ def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
 
     placed = {key: place(x, backend.device) for key, x in arguments.items()}
     draws = [run_all(placed)]
+    if backend.device == "cuda":
+        # A second call replays the first one's launches, on other addresses. A race would show too.
+        moved = {key: place(x, backend.device) for key, x in arguments.items()}
+        for key, x in _run(getattr(tk.functional, name), moved, frozen, upstream).items():
+            assert torch.equal(x, draws[0][0][key]), f"{key} does not repeat"
     for key, x in arguments.items():
         if torch.is_tensor(x):
             assert torch.equal(_bits(placed[key]).cpu(), _bits(x)), f"{key} was written to"

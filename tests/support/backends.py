@@ -84,6 +84,7 @@ def _interpreted():
         interpreting(),
         widening_products(),
         mock.patch.object(cuda, "architecture", lambda index: 90),
+        mock.patch.object(cuda, "multiprocessors", lambda index: 8),
         redirected(cuda.TRITON_OPS, cuda.launch_triton),
     ):
         yield

@@ -36,13 +36,20 @@ def architecture(device_index: int) -> int:
 
 
 @functools.cache
+def multiprocessors(device_index: int) -> int:
+    return torch.cuda.get_device_properties(device_index).multi_processor_count
+
+
+@functools.cache
 def _launcher(op: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"{__package__}.triton.{TRITON_OPS[op]}"), op)
 
 
 def launch_triton(op: str, *args: Any) -> Any:
-    # Triton launches on the current device, whichever the tensors are on.
-    with torch.cuda.device(args[0].get_device()):
+    device = args[0].get_device()
+    if device < 0 or device == torch.cuda.current_device():
+        return _launcher(op)(*args)
+    with torch.cuda.device(device):  # Triton launches on the current one, wherever the tensors are
         return _launcher(op)(*args)
 
 

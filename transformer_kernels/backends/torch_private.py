@@ -1,5 +1,6 @@
 """Every use of a private torch API. tests/test_private_apis.py fails when one moves."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,16 @@ Function = TypeVar("Function", bound=Callable)
 CUDA_AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
 )
+
+
+CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
+
+BelowAutograd = torch._C._AutoDispatchBelowAutograd  # a context in which ops skip autograd's layer
+
+
+def entry_of(op: Any) -> tuple[Callable[..., Any], int]:
+    """An op's C function, and how many of its arguments are tensors."""
+    return op._op, sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
 
 
 def under_transform() -> bool:
@@ -32,36 +43,69 @@ def child_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(module._modules)
 
 
-def member(module: Any, name: str) -> Any:
-    """`getattr(module, name, None)`, in a third of the time for a child or a parameter."""
-    if isinstance(module, nn.Module):
-        if name in module._modules:
-            return module._modules[name]
-        if name in module._parameters:
-            return module._parameters[name]
-    return getattr(module, name, None)
+def child(module: Any, name: str) -> Any:
+    """`getattr(module, name, None)`, in a tenth of the time for a child module."""
+    found = module._modules.get(name) if isinstance(module, nn.Module) else None
+    return getattr(module, name, None) if found is None else found
 
 
-def _hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """As quickly, if they are parameters. None for one that the module lacks."""
+    own = module._parameters
+    return (
+        own["weight"] if "weight" in own else getattr(module, "weight", None),
+        own["bias"] if "bias" in own else getattr(module, "bias", None),
+    )
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
     return (
         module._forward_hooks,
         module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
         _module._global_forward_hooks,
         _module._global_forward_pre_hooks,
-        _module._global_backward_hooks,
-        _module._global_backward_pre_hooks,
     )
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a module's attribute is one of torch's tables of hooks."""
+    return name.startswith("_") and "_hooks" in name
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module would run a hook, its own or a global one."""
-    return any(_hook_tables(module))
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
 
 
 def hooks(module: nn.Module) -> list[Callable]:
-    return [hook for table in _hook_tables(module) for hook in table.values()]
+    backward = (
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        _module._global_backward_hooks,
+        _module._global_backward_pre_hooks,
+    )
+    return [hook for table in (*forward_hook_tables(module), *backward) for hook in table.values()]
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How often the tensor has been written to in place."""
+    return x._version
+
+
+def leave_graph_pool(device_index: int, pool: Any) -> None:
+    """Does the allocator's part of ending a capture, if torch did not get that far."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+        torch._C._cuda_releasePool(device_index, pool)
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

@@ -30,8 +30,9 @@ def hardware(device: torch.device) -> str:
     return f"{processor()}, {torch.get_num_threads()} threads, {extension.CPU_ISA}"
 
 
-def versions() -> dict[str, str]:
-    packages = {name: _version(name) for name in ("transformer-kernels", "triton", "transformers")}
+def versions(*others: str) -> dict[str, str]:
+    names = ("transformer-kernels", "triton", "transformers", *others)
+    packages = {name: _version(name) for name in names}
     return {"python": platform.python_version(), "torch": torch.__version__, **packages}
 
 

@@ -29,7 +29,7 @@ class Row:
     saved_mb: dict[str, float] | None = None
 
 
-class _VendorCalls(TorchFunctionMode):
+class VendorCalls(TorchFunctionMode):
     """Notes where a route of ours hands the work to torch's kernel."""
 
     KINDS: ClassVar = {
@@ -48,20 +48,19 @@ class _VendorCalls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _infer(model: Any, inputs: dict[str, Any]) -> object:
+def infer(model: Any, inputs: dict[str, Any]) -> object:
     with torch.inference_mode():
         return model(**inputs)
 
 
-def _gradients(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
-    return torch.autograd.grad(
-        model(**inputs).loss, list(model.parameters()), materialize_grads=True
-    )
+def gradients(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    weights = [x for x in model.parameters() if x.requires_grad]
+    return torch.autograd.grad(model(**inputs).loss, weights, materialize_grads=True)
 
 
 def _gradients_agree(stock: Any, ours: Any, inputs: dict[str, Any]) -> bool:
     """In eval mode, since the two draw different dropout masks."""
-    pairs = list(zip(_gradients(ours, inputs), _gradients(stock, inputs), strict=True))
+    pairs = list(zip(gradients(ours, inputs), gradients(stock, inputs), strict=True))
     error = sum((a - b).float().square().sum() for a, b in pairs)
     size = sum(b.float().square().sum() for _, b in pairs)
     return bool(error <= size * (1e-3 if stock.dtype == torch.float32 else 0.2) ** 2)
@@ -73,13 +72,13 @@ def measure(stock: Any, shape: Shape, seconds: float, train: bool = False, **opt
     inputs = make_batch(stock, shape, labels=train)
     same_answers = verify(models["ours"], **inputs).ok
     same_answers &= not train or _gradients_agree(stock, models["ours"], inputs)
-    step = _gradients if train else _infer
+    step = gradients if train else infer
     rivals: dict[str, Any] = {
         name: functools.partial(step, model.train(train), inputs) for name, model in models.items()
     }
     probe = timing.peak_probe(stock.dtype, stock.device)
     times = timing.race(rivals | ({"peak": probe[0]} if probe else {}), stock.device, seconds)
-    with _VendorCalls() as vendor:
+    with VendorCalls() as vendor:
         rivals["ours"]()
 
     peak_mb = saved_mb = None

@@ -1,5 +1,6 @@
 """Times rivals in one run, and measures the processor's peak beside them."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,29 +9,66 @@ import torch
 
 from ..backends import extension, ops
 
+Rivals = Mapping[str, Callable[[], object]]
 
-def _seconds(function: Callable[[], object], device: torch.device) -> float:
+_LAP_SECONDS = 0.005  # a shorter call is repeated, so that waiting for the device does not count
+
+
+def seconds_of(function: Callable[[], object], device: torch.device, calls: int = 1) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda device: None
     wait(device)
     start = time.perf_counter()
-    function()
+    for _ in range(calls):
+        function()
     wait(device)
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / calls
 
 
-def race(
-    rivals: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
-) -> dict[str, float]:
-    """Each rival's median seconds. They take turns, so a drift in speed touches all alike."""
-    for function in rivals.values():
-        if _seconds(function, device) < 1:
-            _seconds(function, device)
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
-    deadline = time.perf_counter() + seconds
-    while min(map(len, samples.values())) < 5 or time.perf_counter() < deadline:
-        for name, function in rivals.items():
-            samples[name].append(_seconds(function, device))
-    return {name: statistics.median(times) for name, times in samples.items()}
+class Race:
+    """The rivals take turns, so a drift in the machine's speed touches all alike."""
+
+    def __init__(self, rivals: Rivals, device: torch.device, warm: bool = False) -> None:
+        self._rivals, self._device = rivals, device
+        self._samples: dict[str, list[float]] = {name: [] for name in rivals}
+        self._calls = dict.fromkeys(rivals, 1)
+        self._round_seconds = 0.0
+        for name in rivals:
+            # Graphs are captured on the second or third call.
+            once = self.lap(name)
+            for _ in range(0 if warm or once > 1 else 3):
+                once = self.lap(name)
+            self._calls[name] = max(int(_LAP_SECONDS / once), 1)
+            self._round_seconds += once * self._calls[name]
+            if not (warm and once > _LAP_SECONDS):
+                self._samples[name].clear()
+
+    def rounds_in(self, seconds: float) -> int:
+        least = 2 if self._round_seconds > 2 else 5
+        return max(int(seconds / self._round_seconds), least)
+
+    def lap(self, name: str) -> float:
+        self._samples[name].append(seconds_of(self._rivals[name], self._device, self._calls[name]))
+        return self._samples[name][-1]
+
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self._samples.items()}
+
+
+def race(rivals: Rivals, device: torch.device, seconds: float) -> dict[str, float]:
+    """Each rival's median seconds for one call."""
+    contest = Race(rivals, device)
+    for _ in range(contest.rounds_in(seconds)):
+        for name in rivals:
+            contest.lap(name)
+    return contest.medians()
+
+
+@functools.cache
+def bandwidth_probe(device: torch.device, only_reads: bool) -> tuple[Callable[[], object], float]:
+    """A rival that reads or copies far more than any cache holds, and the bytes that it moves."""
+    both = torch.rand(2, 1 << 26, device=device)
+    source, target = both
+    return (both.sum if only_reads else lambda: target.copy_(source)), both.nbytes
 
 
 def peak_probe(

@@ -1,6 +1,5 @@
 """The fused ops as functions. Each checks its arguments and chooses a route for every call."""
 
-from . import attention_gradients, feed_forward_gradients, norm_gradients  # noqa: F401
 from .attention import attention
 from .cross_entropy import linear_cross_entropy
 from .dropout import dropout

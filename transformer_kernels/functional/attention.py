@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import checks, ops
+from ..backends import checks
 from ..reference.attention import Alignment, Window, per_score
 from ..reference.dropout import draw_seed
 from . import autocast, gradients, routing, sdpa, self_check
-from .attention_gradients import with_reference
+from .attention_gradients import attention_forward, with_reference
 from .attention_options import (
     Masks,
     Options,
     head_size_limit,
-    may_use_sdpa,
     options_of,
     refuse_groups,
+    sdpa_is_better,
 )
 
 
@@ -29,6 +29,15 @@ def _fold(x: Any, batch: tuple[int, ...]) -> Any:
     if math.prod(x.shape[:-3]) == 1:
         return x.reshape(1, *inner)
     return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _are_plain_heads(query: torch.Size, key: torch.Size, value: torch.Size, grouped: bool) -> bool:
+    """Whether the shapes are four-dimensional and need no broadcasting."""
+    if not (len(query) == len(key) == len(value) == 4 and query[0] == key[0] == value[0]):
+        return False
+    heads, key_heads = query[1], key[1]
+    in_groups = grouped and 0 < key_heads < heads and heads % key_heads == 0
+    return key_heads == value[1] and (heads == key_heads or in_groups)
 
 
 def _broadcast(
@@ -62,6 +71,12 @@ def _broadcast(
     return query.expand(-1, heads, -1, -1), key, value, (*batch, heads)[: rank and None]
 
 
+def _is_padding(mask: Any, query: Tensor, scores: tuple[int, ...]) -> bool:
+    """The commonest mask, which needs no sorting."""
+    one_row = len(scores) == 4 and mask.shape == (scores[0], 1, 1, scores[3])
+    return one_row and mask.dtype == torch.bool and mask.device == query.device
+
+
 def _sort_masks(
     query: Tensor,
     scores: tuple[int, ...],
@@ -70,6 +85,8 @@ def _sort_masks(
     bias: Tensor | None,
 ) -> Masks:
     """Sorts the user's masks by kind, each four-dimensional."""
+    if bias is None and key_mask is None and _is_padding(attn_mask, query, scores):
+        return None, None, attn_mask
     checks.operand("bias", bias, query)
     checks.broadcasts("bias", bias, scores)
     if key_mask is not None:
@@ -100,9 +117,7 @@ def _with_kernel(*args: Any) -> Tensor:
         # Keys that no query sees are padding: the kernels skip them and never read their garbage.
         seen = attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
         key_mask = seen if key_mask is None else seen & key_mask
-    return ops.attention_forward.default(
-        query, key, value, bias, attn_mask, key_mask, seed, *options
-    )[0]
+    return attention_forward(query, key, value, bias, attn_mask, key_mask, seed, *options)[0]
 
 
 def _trial(
@@ -115,17 +130,19 @@ def _trial(
     has_key_mask: bool,
     dropout: bool,
     training: bool,
+    decoding: bool,
 ) -> self_check.Outcome:
-    query, key = samples.normal(dtype, 2, 2, 160, dim), samples.normal(dtype, 2, 1, 288, dim)
-    value = samples.normal(dtype, 2, 1, 288, value_dim)
+    queries, keys = (3, 544) if decoding else (160, 288)
+    query, key = samples.normal(dtype, 2, 2, queries, dim), samples.normal(dtype, 2, 1, keys, dim)
+    value = samples.normal(dtype, 2, 1, keys, value_dim)
     key_mask = None
     if has_key_mask:
         # One sequence has holes, and the other takes the loop that tests no edges.
-        key_mask = samples.mask(True, 2, 1, 1, 288)
-        key_mask[1] = torch.arange(288, device=samples.device) < 270  # type: ignore[index]
+        key_mask = samples.mask(True, 2, 1, 1, keys)
+        key_mask[1] = torch.arange(keys, device=samples.device) < 270  # type: ignore[index]
     bias, attn_mask = (
-        samples.normal(bias_dtype, 1, 2, 160, 288),
-        samples.mask(has_mask, 1, 1, 160, 288),
+        samples.normal(bias_dtype, 1, 2, queries, keys),
+        samples.mask(has_mask, 1, 1, queries, keys),
     )
     options = Options(dim**-0.5, -1, 0, True, 0.25 * dropout)
     operands = (query, key, value, bias)
@@ -134,27 +151,31 @@ def _trial(
     )
 
 
-def _route(
+def _settle(
     query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options
 ) -> routing.Route:
     bias, attn_mask, key_mask = masks
-    queries, dim = query.shape[2:]
-    banded = options.left >= 0 or options.right >= 0
-    masked = any(x is not None for x in masks) or (
-        banded and not options.is_plain_causal(queries, key.shape[2])
+    batch, heads, queries, _ = query.shape
+    keys, decoding = key.shape[2], routing.flag(queries <= checks.DECODE_QUERIES)
+    banded = (options.left >= 0 or options.right >= 0) and not options.is_plain_causal(
+        queries, keys
     )
-    work = routing.Work(query.dtype, queries, dim, masked) if may_use_sdpa(options) else None
-    route = routing.choose(
-        "attention", (query, key, value, *masks), work, head_size_limit(query, value)
-    )
-    if not self_check.is_needed(route, query):
-        return route
+    if bias is not None or attn_mask is not None:
+        kind = "scored"
+    else:
+        kind = "padded" if banded or key_mask is not None else "dense"
+    training = gradients.are_needed(query, key, value, bias)
+    if sdpa_is_better(query, kind, batch * heads * queries * keys, options, training, decoding):
+        return "torch"
+    if not self_check.is_needed(query):
+        return "native"
     sizes = [self_check.size_class(x.shape[3], checks.MAX_HEAD_SIZE) for x in (query, value)]
     flags = (
         attn_mask is not None,
         key_mask is not None,
         routing.flag(options.dropout_p > 0),
-        gradients.are_needed(query, key, value, bias),
+        training,
+        decoding,
     )
     return self_check.route_after(
         _trial, query, query.dtype, *sizes, self_check.dtype_of(bias), *flags
@@ -191,24 +212,27 @@ def attention(
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
     """
     query, key, value = autocast.narrow(query, key, value)
-    leading: tuple[int, ...] = query.shape[:2]
-    if not (
-        query.dim() == key.dim() == value.dim() == 4 and leading == key.shape[:2] == value.shape[:2]
-    ):
+    leading = None  # the output's leading shape, if the operands have to be broadcast
+    if not _are_plain_heads(query.shape, key.shape, value.shape, enable_gqa):
         query, key, value, leading = _broadcast(query, key, value, enable_gqa)
-    options = options_of(query, scale, is_causal, window, align, dropout_p)
+    batch, heads, queries, dim = query.shape
+    options = options_of(dim, scale, is_causal, window, align, dropout_p)
     masks: Masks = (None, None, None)
     if attn_mask is not None or key_mask is not None or bias is not None:
-        scores = (*leading, query.shape[2], key.shape[2])
+        scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
         masks = _sort_masks(query, scores, attn_mask, key_mask, bias)
 
-    route = _route(query, key, value, masks, options)
+    limit = head_size_limit(dim, value.shape[3])
+    route = routing.choose("attention", (query, key, value, *masks), limit)
+    if route == "either":
+        route = _settle(query, key, value, masks, options)
     if route == "native":
-        out = _with_kernel(query, key, value, *masks, draw_seed(dropout_p, query.device), options)
+        seed = draw_seed(dropout_p, query.device) if dropout_p else None
+        out = _with_kernel(query, key, value, *masks, seed, options)
     else:
         checks.heads(query, key, value, 4)
         if route == "torch":
             out = sdpa.dense(query, key, value, masks, options)
         else:
             out = with_reference(query, key, value, *masks, None, options)
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    return out if leading is None else out.reshape(*leading, *out.shape[2:])

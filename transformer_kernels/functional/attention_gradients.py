@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
-from ..backends import ops
 from . import gradients
 from .attention_options import Options
 
@@ -35,7 +34,7 @@ def _dense(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
     saved = ctx.saved_tensors
     if not gradients.is_differentiated_again():
         needs = gradients.as_bits(ctx.needs_input_grad)
-        return ops.attention_backward.default(grad_out, *saved, *ctx.scalars, needs)
+        return attention_backward(grad_out, *saved, *ctx.scalars, needs)
     rest = (*saved[6:], Options(*ctx.scalars))
     return gradients.through(lambda *x: with_reference(*x, *rest), saved[2:6], grad_out)
 
@@ -44,12 +43,16 @@ def _packed(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
     saved = ctx.saved_tensors
     if not gradients.is_differentiated_again():
         needs = gradients.as_bits(ctx.needs_input_grad)
-        return ops.packed_attention_backward.default(grad_out, *saved, *ctx.scalars, needs)
+        return packed_attention_backward(grad_out, *saved, *ctx.scalars, needs)
     rest = (*saved[5:], *ctx.scalars[:2], Options(*ctx.scalars[2:]))
     return gradients.through(lambda *x: packed_with_reference(*x, *rest), saved[2:5], grad_out)
 
 
-gradients.register("attention_forward", lambda ctx, x, out: _save(ctx, x, out, 7), _dense)
-gradients.register("packed_attention_forward", lambda ctx, x, out: _save(ctx, x, out, 6), _packed)
-gradients.refuse("attention_backward")
-gradients.refuse("packed_attention_backward")
+attention_forward = gradients.register(
+    "attention_forward", lambda ctx, x, out: _save(ctx, x, out, 7), _dense
+)
+packed_attention_forward = gradients.register(
+    "packed_attention_forward", lambda ctx, x, out: _save(ctx, x, out, 6), _packed
+)
+attention_backward = gradients.refuse("attention_backward")
+packed_attention_backward = gradients.refuse("packed_attention_backward")

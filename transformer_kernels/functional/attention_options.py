@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends import checks
 from ..reference.attention import Alignment, Window
-from .routing import flag
+from .routing import flag, pays_on_gpu
 
 Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
 
@@ -39,14 +39,15 @@ class Options(NamedTuple):
 
 
 def options_of(
-    query: Tensor,
+    dim: int,
     scale: float | None,
     is_causal: bool,
     window: Window | None,
     align: Alignment,
     dropout_p: float,
 ) -> Options:
-    checks.dropout_rate(dropout_p)
+    if dropout_p:
+        checks.dropout_rate(dropout_p)
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"align must be 'top_left' or 'bottom_right', not {align!r}")
     left = right = -1
@@ -57,21 +58,26 @@ def options_of(
                 f"window must be (left, right), each None or a count of keys, not {window!r}"
             )
         left, right = (-1 if reach is None else reach for reach in window)
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    scale = (dim or 1) ** -0.5 if scale is None else scale
     return Options(scale, left, 0 if is_causal else right, align == "bottom_right", dropout_p)
 
 
-def may_use_sdpa(options: Options) -> bool:
-    """Its kernels round the dropout rate, and their backward passes need not repeat."""
-    repeatable = torch.is_grad_enabled() and torch.are_deterministic_algorithms_enabled()
-    return not (options.dropout_p or repeatable)
+def sdpa_is_better(
+    query: Tensor, kind: str, scores: int, options: Options, training: bool, decoding: bool
+) -> bool:
+    # Its kernels round the dropout rate, and their backward passes need not repeat.
+    if options.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):
+        return False
+    if query.is_cpu:
+        return training or not decoding
+    dim = query.shape[-1]
+    head = "d64" if dim <= 64 else "d128" if dim <= 128 else "d256"
+    use = " training" if training else " decode" if decoding else ""
+    return not pays_on_gpu("attention", query, f"{head} {kind}{use}", scores)
 
 
-def head_size_limit(query: Tensor, value: Tensor) -> str | None:
-    if (
-        1 <= query.shape[-1] <= checks.MAX_HEAD_SIZE
-        and 1 <= value.shape[-1] <= checks.MAX_HEAD_SIZE
-    ):
+def head_size_limit(dim: int, value_dim: int) -> str | None:
+    if 1 <= dim <= checks.MAX_HEAD_SIZE and 1 <= value_dim <= checks.MAX_HEAD_SIZE:
         return None
     return f"it takes head sizes 1 to {checks.MAX_HEAD_SIZE}"
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 
 def is_on(x: Tensor) -> bool:
-    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
-    return device is not None and torch.is_autocast_enabled(device)
+    return (
+        torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled()
+    )
 
 
 def narrow(*tensors: Any) -> tuple[Any, ...]:

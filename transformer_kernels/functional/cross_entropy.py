@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import checks, ops
+from ..backends import checks
 from ..backends.torch_private import assert_on_device
 from . import autocast, gradients, routing, self_check
 from .linear import as_rows
@@ -39,9 +39,7 @@ def _with_kernel(
     # A sum's gradients are known up to one factor, so they are made now, while the logits exist.
     # That saves a fourth product. A row's own upstream gradient has to be waited for.
     needs = gradients.as_bits(reduce and gradients.are_needed(x) for x in (input, weight, bias))
-    return ops.linear_cross_entropy_forward.default(
-        input, weight, bias, target, smoothing, reduce, needs
-    )[0]
+    return linear_cross_entropy_forward(input, weight, bias, target, smoothing, reduce, needs)[0]
 
 
 def _trial(samples: self_check.Samples, dtype: torch.dtype, training: bool) -> self_check.Outcome:
@@ -86,7 +84,9 @@ def linear_cross_entropy(
     input, weight, bias = autocast.narrow(input, weight, bias)
     checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
     route = routing.choose("cross_entropy", (input, weight, bias, target))
-    if self_check.is_needed(route, input):
+    if route == "either" and not self_check.is_needed(input):
+        route = "native"
+    if route == "either":
         route = self_check.route_after(
             _trial, input, input.dtype, gradients.are_needed(input, weight, bias)
         )
@@ -132,10 +132,8 @@ def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:
     if ctx.reduce and needs & ctx.ready == needs:
         return [grad * grad_loss for grad in ready]
     grad_losses = grad_loss.expand(target.shape)
-    return ops.linear_cross_entropy_backward.default(
-        grad_losses, input, weight, bias, *options, needs
-    )
+    return linear_cross_entropy_backward(grad_losses, input, weight, bias, *options, needs)
 
 
-gradients.register("linear_cross_entropy_forward", _save, _backward)
-gradients.refuse("linear_cross_entropy_backward")
+linear_cross_entropy_forward = gradients.register("linear_cross_entropy_forward", _save, _backward)
+linear_cross_entropy_backward = gradients.refuse("linear_cross_entropy_backward")

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import checks, ops
+from ..backends import checks
 from ..reference.dropout import draw_seed, drop_rows
 from . import gradients, routing
 
@@ -20,7 +20,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         return F.dropout(input, p)
     route = routing.choose("dropout", (input,))
     if route == "native":
-        return ops.dropout_forward.default(input, draw_seed(p, input.device), p)
+        return dropout_forward(input, draw_seed(p, input.device), p)
     return F.dropout(input, p) if route == "torch" else drop_rows(input, p, None)
 
 
@@ -30,7 +30,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad_out: Tensor) -> Sequence[Tensor]:
-    return [ops.dropout_forward.default(grad_out, *ctx.saved_tensors, ctx.dropout_p)]
+    return [dropout_forward(grad_out, *ctx.saved_tensors, ctx.dropout_p)]
 
 
-gradients.register("dropout_forward", _save, _backward)
+dropout_forward = gradients.register("dropout_forward", _save, _backward)

@@ -1,22 +1,30 @@
 """The feed-forward block, plain and gated."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import checks, ops
+from ..backends import checks
 from ..reference.dropout import draw_seed
 from ..reference.feed_forward import ACTIVATIONS, hidden_layer
 from . import autocast, gradients, routing, self_check
-from .feed_forward_gradients import with_reference
+from .feed_forward_gradients import feed_forward_forward, with_reference
 
 
 def _with_kernel(*args: Any) -> Tensor:
     """Takes the op's arguments, less the last."""
-    return ops.feed_forward_forward.default(*args, gradients.are_needed(*args[:7]))[0]
+    return feed_forward_forward(*args, gradients.are_needed(*args[:7]))[0]
+
+
+def _with_torch(tensors: Sequence[Any], activation: str, dropout_p: float) -> Tensor:
+    input, w_in, b_in, w_gate, b_gate, w_out, b_out = tensors
+    checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
+    hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
+    return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
 
 
 def _trial(
@@ -41,6 +49,22 @@ def _trial(
     return samples.compare(_with_kernel, with_reference, training, operands, *options)
 
 
+def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routing.Route:
+    input, gated, training = tensors[0], tensors[3] is not None, gradients.are_needed(*tensors)
+    *leading, features = input.shape or (0,)
+    tokens = math.prod(leading)
+    if input.is_cpu:
+        return "native" if dropout_p or tokens <= routing.FEW_ROWS else "torch"
+    width = "narrow" if features <= 1024 else "medium" if features <= 2048 else "wide"
+    kind = f"{width} {'gated' if gated else 'plain'}{' training' if training else ''}"
+    if not (dropout_p or routing.pays_on_gpu("feed_forward", input, kind, tokens)):
+        return "torch"
+    if not self_check.is_needed(input) or activation not in ACTIVATIONS:
+        return "native"
+    variant = (input.dtype, activation, gated, routing.flag(dropout_p > 0), training)
+    return self_check.route_after(_trial, input, *variant)
+
+
 def feed_forward(
     input: Tensor,
     w_in: Tensor,
@@ -62,17 +86,12 @@ def feed_forward(
     """
     checks.dropout_rate(dropout_p)
     tensors = autocast.narrow(input, w_in, b_in, w_gate, b_gate, w_out, b_out)
-    input, w_in, b_in, w_gate, b_gate, w_out, b_out = tensors
-    work = routing.Work(input.dtype, math.prod(input.shape[:-1]), checks.features(input))
-    route = routing.choose("feed_forward", tensors, None if dropout_p else work)
-    if self_check.is_needed(route, input) and activation in ACTIVATIONS:
-        variant = (input.dtype, activation, w_gate is not None, routing.flag(dropout_p > 0))
-        route = self_check.route_after(_trial, input, *variant, gradients.are_needed(*tensors))
-
+    route = routing.choose("feed_forward", tensors)
+    if route == "either":
+        route = _settle(tensors, activation, dropout_p)
     if route == "native":
         return _with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
-    checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
     if route == "reference":
+        checks.feed_forward(*tensors, activation)
         return with_reference(*tensors, None, activation, dropout_p)
-    hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
-    return F.linear(F.dropout(hidden, dropout_p), w_out, b_out)
+    return _with_torch(tensors, activation, dropout_p)

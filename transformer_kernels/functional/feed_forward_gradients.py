@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
-from ..backends import ops
 from . import gradients
 from .linear import as_rows, input_gradient, weight_gradient
 
@@ -38,7 +37,7 @@ def _backward(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
         ctx.needs_input_grad[:7]
     )
     needs = (for_input or for_w_in or for_w_gate, for_w_out, for_b_in or for_b_gate)
-    grad_products, hidden, grad_biases = ops.feed_forward_backward.default(
+    grad_products, hidden, grad_biases = feed_forward_backward(
         grad_out, w_out, products, seed, ctx.activation, ctx.dropout_p, gradients.as_bits(needs)
     )
     grad_w_out = weight_gradient(grad_out, hidden, w_out) if for_w_out else None
@@ -61,5 +60,5 @@ def _backward(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
     )
 
 
-gradients.register("feed_forward_forward", _save, _backward)
-gradients.refuse("feed_forward_backward")
+feed_forward_forward = gradients.register("feed_forward_forward", _save, _backward)
+feed_forward_backward = gradients.refuse("feed_forward_backward")

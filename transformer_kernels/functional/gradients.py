@@ -6,11 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..backends.extension import NAMESPACE
+from ..backends import ops
+from ..backends.torch_private import BelowAutograd, entry_of
+
+Op = Callable[..., Any]
 
 
 def are_needed(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
 
 
 def as_bits(flags: Iterable[bool]) -> int:
@@ -45,7 +52,37 @@ def through(
     return [next(grads) if x is not None and x.requires_grad else None for x in inputs]
 
 
-def register(op: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -> Op:
+    """Registers the formula, and returns the op with a shorter way in for eager calls.
+
+    The registered way passes through Python twice, which doubles the cost of a small call.
+    """
+    op = getattr(ops, name).default
+    torch.library.register_autograd(op, backward, setup_context=setup_context)
+
+    entry, tensors = entry_of(op)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        with BelowAutograd():
+            output = entry(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    formula: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*args)
+        if torch.is_grad_enabled() and are_needed(*args[:tensors]):
+            return formula.apply(*args)
+        with BelowAutograd():
+            return entry(*args)
+
+    return call
+
+
+def register(name: str, save: Callable[..., None], backward: Op) -> Op:
     """`backward` takes the gradients of the op's results, None where there is none."""
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -56,13 +93,13 @@ def register(op: str, save: Callable[..., None], backward: Callable[..., Any]) -
         arrived = any(grad is not None for grad in grads)
         return where_needed(ctx, backward(ctx, *grads) if arrived else ())
 
-    torch.library.register_autograd(f"{NAMESPACE}::{op}", run, setup_context=setup_context)
+    return _with_formula(name, setup_context, run)
 
 
-def refuse(op: str) -> None:
+def refuse(name: str) -> Op:
     """For a backward op, which autograd would otherwise take for a constant."""
 
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(f"{op} has no derivative: differentiate the op that it serves")
+        raise RuntimeError(f"{name} has no derivative: differentiate the op that it serves")
 
-    torch.library.register_autograd(f"{NAMESPACE}::{op}", backward)
+    return _with_formula(name, lambda ctx, inputs, output: None, backward)

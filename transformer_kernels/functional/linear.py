@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import checks, ops
+from ..backends import checks
 from . import autocast, gradients, routing
 
 
@@ -16,17 +16,18 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.is_cuda or input.is_nested:  # cuBLAS is our kernel for a plain product
         return F.linear(input, weight, bias)
     input, weight, bias = tensors = autocast.narrow(input, weight, bias)
-    if routing.choose("linear", tensors, routing.Work(input.dtype)) == "native":
-        return ops.linear_forward.default(input, weight, bias)
+    if routing.choose("linear", tensors) == "native":
+        return linear_forward(input, weight, bias)
     checks.layer(("weight", "bias"), weight, bias, input, checks.features(input))
     return F.linear(input, weight, bias)
 
 
 def _product(input: Tensor, weight: Tensor) -> Tensor:
     """For a backward pass, whose forward pass has settled that the kernels can run."""
-    if input.is_cuda or routing.prefers_torch("linear", input, routing.Work(input.dtype)):
+    left_to_torch = routing.current_mode() == "auto" and input.dtype in routing.CPU_ROUTES["linear"]
+    if input.is_cuda or left_to_torch:
         return F.linear(input, weight)
-    return ops.linear_forward.default(input, weight, None)
+    return linear_forward(input, weight, None)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -60,4 +61,4 @@ def _backward(ctx: Any, grad_out: Tensor) -> Sequence[Tensor | None]:
     )
 
 
-gradients.register("linear_forward", _save, _backward)
+linear_forward = gradients.register("linear_forward", _save, _backward)

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
-from ..backends import checks, ops
+from ..backends import checks
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
 from ..reference.norm import default_rms_eps
 from . import autocast, gradients, routing, self_check
+from .norm_gradients import add_norm_forward
+
+_SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 15, 1 << 22  # elements
 
 
 def _trial(
@@ -30,7 +33,7 @@ def _trial(
     p, seed = 0.25 * dropout, samples.seed
 
     def ours(*x: Any) -> Tensor:
-        return ops.add_norm_forward(*x, seed, 1e-5, rms, p, True, False)[0]
+        return add_norm_forward(*x, seed, 1e-5, rms, p, True, False)[0]
 
     def plain(x: Tensor, residual: Tensor | None, weight: Any, bias: Any) -> Any:
         residual = torch.zeros_like(x) if residual is None else residual
@@ -48,20 +51,18 @@ def _route(
     dropout_p: float = 0.0,
 ) -> routing.Route:
     route = routing.choose("norm", (input, residual, weight, bias))
-    if self_check.is_needed(route, input):
-        checks.add_norm(input, residual, weight, bias)
-        # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
-        width = self_check.size_class(input.shape[-1], 1 << 15)
-        width = 768 if 512 < input.shape[-1] <= 768 else width
-        width -= 0 if input.shape[-1] % 8 == 0 else 1
-        dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
-        flags = (
-            rms,
-            routing.flag(dropout_p > 0),
-            gradients.are_needed(input, residual, weight, bias),
-        )
-        return self_check.route_after(_trial, input, *dtypes, width, *flags)
-    return route
+    if route != "either":
+        return route
+    if not self_check.is_needed(input):
+        return "native"
+    checks.add_norm(input, residual, weight, bias)
+    # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
+    width = self_check.size_class(input.shape[-1], 1 << 15)
+    width = 768 if 512 < input.shape[-1] <= 768 else width
+    width -= 0 if input.shape[-1] % 8 == 0 else 1
+    dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
+    flags = (rms, routing.flag(dropout_p > 0), gradients.are_needed(input, residual, weight, bias))
+    return self_check.route_after(_trial, input, *dtypes, width, *flags)
 
 
 def _autocast_widens(input: Tensor, rms: bool) -> bool:
@@ -79,7 +80,7 @@ def _norm(
     if input.is_nested:
         return _norm_with_torch(input, shape, weight, bias, eps, rms)
     rank = len(shape)
-    if rank == 0 or input.shape[-rank:] != tuple(shape):
+    if rank == 0 or (*input.shape,)[-rank:] != tuple(shape):
         raise ValueError(
             f"normalized_shape is {list(shape)}, and must be the end of input's {list(input.shape)}"
         )
@@ -93,9 +94,7 @@ def _norm(
     route = _route(input, None, weight, bias, rms)
     if route == "native":
         widen = _autocast_widens(input, rms)
-        return ops.add_norm_forward.default(
-            input, None, weight, bias, None, eps, rms, 0.0, False, widen
-        )[0]
+        return add_norm_forward(input, None, weight, bias, None, eps, rms, 0.0, False, widen)[0]
     checks.add_norm(input, None, weight, bias)
     if route == "torch":
         return _norm_with_torch(input, shape, weight, bias, eps, rms)
@@ -122,6 +121,19 @@ def _norm_with_torch(
     return reference.layer_norm(input, shape, weight, bias, eps)
 
 
+def _is_too_small_to_gain(input: Tensor) -> bool:
+    """torch's LayerNorm is one kernel too, and it is the cheaper to call."""
+    if (
+        routing.current_mode() != "auto"
+        or torch.compiler.is_compiling()
+        or type(input) is not Tensor
+    ):
+        return False
+    return not torch.jit.is_tracing() and input.numel() < (
+        _SMALL_ON_CPU if input.is_cpu else _SMALL_ON_GPU
+    )
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -130,6 +142,12 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
+    if _is_too_small_to_gain(input):
+        # Anything that torch refuses gets our own checks, and perhaps our kernel.
+        try:
+            return torch.layer_norm(input, normalized_shape, weight, bias, eps)
+        except RuntimeError:
+            pass
     return _norm(input, normalized_shape, weight, bias, eps, rms=False)
 
 
@@ -175,7 +193,7 @@ def add_norm(
     if route == "native":
         seed, widen = draw_seed(dropout_p, input.device), _autocast_widens(input, rms)
         keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias)
-        out, total = ops.add_norm_forward.default(
+        out, total = add_norm_forward(
             input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, widen
         )
         return (out, total) if return_sum else out

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
-from ..backends import ops
 from ..reference.dropout import drop_rows
 from . import gradients
 
@@ -52,12 +51,12 @@ def _backward(
     same = not ctx.dropout_p and ctx.input_dtype == total.dtype
     needs = (for_input and not same, for_residual or (for_input and same), for_weight or for_bias)
     dtype = str(ctx.input_dtype).removeprefix("torch.")
-    grad_input, grad_residual, affine = ops.add_norm_backward.default(
+    grad_input, grad_residual, affine = add_norm_backward(
         grad_out, grad_sum, total, weight, seed, ctx.eps, ctx.rms, ctx.dropout_p, dtype,
         gradients.as_bits(needs),
     )  # fmt: skip
     return grad_residual if same else grad_input, grad_residual, *(affine if needs[2] else ())
 
 
-gradients.register("add_norm_forward", _save, _backward)
-gradients.refuse("add_norm_backward")
+add_norm_forward = gradients.register("add_norm_forward", _save, _backward)
+add_norm_backward = gradients.refuse("add_norm_backward")

@@ -1,21 +1,22 @@
 """Attention on sequences that lie end to end, with no padding."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import checks, ops
+from ..backends import checks
 from ..reference.attention import Alignment, Window
 from ..reference.dropout import draw_seed
 from . import autocast, gradients, routing, sdpa, self_check
-from .attention_gradients import packed_with_reference
-from .attention_options import Options, head_size_limit, may_use_sdpa, options_of, refuse_groups
+from .attention_gradients import packed_attention_forward, packed_with_reference
+from .attention_options import Options, head_size_limit, options_of, refuse_groups, sdpa_is_better
 
 
 def _with_kernel(*args: Any) -> Tensor:
     """Takes the op's six tensors and two lengths, then the Options."""
-    return ops.packed_attention_forward.default(*args[:-1], *args[-1])[0]
+    return packed_attention_forward(*args[:-1], *args[-1])[0]
 
 
 def _trial(
@@ -37,6 +38,18 @@ def _trial(
         Options(dim**-0.5, -1, -1, False, 0.25 * dropout),
     )
     return samples.compare(_with_kernel, packed_with_reference, training, operands, *rest)
+
+
+def _settle(query: Tensor, key: Tensor, value: Tensor, options: Options) -> routing.Route:
+    training = gradients.are_needed(query, key, value)
+    # SDPA needs the sequences padded again, so it cannot win by a cheaper call.
+    if sdpa_is_better(query, "padded", sys.maxsize, options, training, decoding=False):
+        return "torch"
+    if not self_check.is_needed(query):
+        return "native"
+    sizes = [self_check.size_class(x.shape[2], checks.MAX_HEAD_SIZE) for x in (query, value)]
+    dropout = routing.flag(options.dropout_p > 0)
+    return self_check.route_after(_trial, query, query.dtype, *sizes, dropout, training)
 
 
 def packed_attention(
@@ -63,23 +76,21 @@ def packed_attention(
     """
     query, key, value = autocast.narrow(query, key, value)
     tensors = (query, key, value, cu_seqlens_q, cu_seqlens_k)
-    checks.packed_attention(*tensors)
-    if not enable_gqa and key.shape[1] != query.shape[1]:
-        refuse_groups(query.shape[1], "key", key.shape[1])
-    options = options_of(query, scale, is_causal, window, align, dropout_p)
+    if not query.dim() == key.dim() == value.dim() == 3:
+        checks.packed_attention(*tensors)
+    _, heads, dim = query.shape
+    if not enable_gqa and key.shape[1] != heads:
+        refuse_groups(heads, "key", key.shape[1])
+    options = options_of(dim, scale, is_causal, window, align, dropout_p)
 
-    work = routing.Work(query.dtype, max_seqlen_q, query.shape[2], masked=True)
-    route = routing.choose(
-        "attention", tensors, work if may_use_sdpa(options) else None, head_size_limit(query, value)
-    )
-    if self_check.is_needed(route, query):
-        sizes = [self_check.size_class(x.shape[2], checks.MAX_HEAD_SIZE) for x in (query, value)]
-        flags = (routing.flag(dropout_p > 0), gradients.are_needed(query, key, value))
-        route = self_check.route_after(_trial, query, query.dtype, *sizes, *flags)
+    route = routing.choose("attention", tensors, head_size_limit(dim, value.shape[2]))
+    if route == "either":
+        route = _settle(query, key, value, options)
     rest = (max_seqlen_q, max_seqlen_k, options)
     if route == "native":
         return _with_kernel(*tensors, draw_seed(dropout_p, query.device), *rest)
 
+    checks.packed_attention(*tensors)
     if route == "reference" or (query.is_cpu and routing.can_read(cu_seqlens_q)):
         checks.offsets("q", cu_seqlens_q, query.shape[0], max_seqlen_q)
         checks.offsets("k", cu_seqlens_k, key.shape[0], max_seqlen_k)

@@ -1,18 +1,24 @@
 """Who computes a call: our kernel, torch's own ops or the reference."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..backends import cuda, extension
+from ..backends import capture, cuda, extension
 from ..backends.checks import KERNEL_DTYPES
 from ..backends.torch_private import constant_when_compiling, under_transform
 
 Mode = Literal["auto", "native", "reference"]
-Route = Literal["native", "torch", "reference"]
+Route = Literal["native", "torch", "reference", "either"]  # the op settles "either" by its sizes
+
+
+_DENSE, _STRIDED = (Tensor, nn.Parameter), torch.strided
 
 
 class _Setting:
@@ -44,45 +50,44 @@ def backend(mode: Mode) -> Iterator[None]:
         _setting.mode = ["auto", *_open_blocks.values()][-1]
 
 
-def is_auto() -> bool:
-    return _setting.mode == "auto"
+def current_mode() -> Mode:
+    return _setting.mode
 
 
-class Work(NamedTuple):
-    """What the routing table may read."""
-
-    dtype: torch.dtype
-    rows: int = 0  # tokens, or for attention the queries of one sequence
-    width: int = 0  # features, or the head size
-    masked: bool = False  # by more than causality
-
-
-def _torch_has_matrix_unit(work: Work) -> bool:
-    """AMX, and Arm's 16-bit instructions, which our kernels do not use."""
+def _dtypes_left_to_torch(op: str) -> tuple[torch.dtype, ...]:
+    """On the CPU. Measured on AMD, where MKL is slow. The others follow published figures."""
+    if op == "linear" and extension.CPU_VENDOR != "amd":
+        return KERNEL_DTYPES
+    # AMX, and Arm's 16-bit instructions, which our kernels do not use.
     if extension.CPU_VENDOR == "arm":
-        return work.dtype != torch.float32
-    return extension.CPU_HAS_AMX and work.dtype == torch.bfloat16
+        return (torch.bfloat16, torch.float16)
+    return (torch.bfloat16,) if extension.CPU_HAS_AMX else ()
 
 
-# When "auto" prefers torch's kernel. The CPU rows were measured on AMD processors, where MKL is
-# slow. The others follow published figures until `make gpu-check` has measured them.
-_TORCH_IS_FASTER: dict[tuple[str, str], Callable[[Work], bool]] = {
-    ("attention", "cpu"): lambda work: (
-        (work.rows < 4 and not work.masked) or _torch_has_matrix_unit(work)
-    ),
-    ("linear", "cpu"): lambda work: extension.CPU_VENDOR != "amd",
-    ("feed_forward", "cpu"): _torch_has_matrix_unit,
-    ("attention", "cuda"): lambda work: (
-        not work.masked or (work.dtype == torch.float32 and work.rows >= 16)
-    ),
-    ("feed_forward", "cuda"): lambda work: (
-        work.dtype == torch.float32 or work.rows < 512 or work.width > 2048
-    ),
-}
+# Calls in these dtypes may be faster on torch's kernels, unless their rows are few.
+CPU_ROUTES = {op: _dtypes_left_to_torch(op) for op in ("attention", "linear", "feed_forward")}
+FEW_ROWS = 4  # for which the time goes to reading weights
+
+# By architecture, op and case: the size from which our GPU kernel is faster, if it ever
+# is. The tuning script writes an architecture's table, and "default" follows published figures.
+ROUTES_PATH = Path(__file__).with_name("routes.json")
+ROUTES = json.loads(ROUTES_PATH.read_text())
+
+
+@constant_when_compiling
+def _size_that_pays(op: str, device_index: int, wide: bool, kind: str) -> int | None:
+    case = f"{'fp32' if wide else '16bit'} {kind}"
+    measured = ROUTES.get(str(cuda.architecture(device_index)), {}).get(op, {})
+    return measured[case] if case in measured else ROUTES["default"][op].get(case)
 
 
 @constant_when_compiling
 def _gpu_obstacle(op: str, device_index: int) -> str | None:
+    return _why_not_on(op, device_index)
+
+
+@functools.cache
+def _why_not_on(op: str, device_index: int) -> str | None:
     if torch.version.hip:
         return "the kernels are for NVIDIA GPUs"
     architecture = cuda.architecture(device_index)
@@ -101,16 +106,13 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _obstacle(op: str, tensors: Sequence[Tensor | None]) -> str | None:
+def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
     """Why no kernel of ours can take this call."""
     lead = tensors[0]
-    assert lead is not None
     if lead.dtype not in KERNEL_DTYPES:
         return f"it takes float32, bfloat16 and float16, not {lead.dtype}"
     for x in tensors:
-        if x is None:
-            continue
-        if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
+        if x is not None and (type(x) not in _DENSE or x.is_nested or x.layout != _STRIDED):
             return "it takes ordinary dense tensors"
     if _is_exporting() or torch.jit.is_tracing():
         return "an exported model holds standard ops only"
@@ -123,24 +125,25 @@ def _obstacle(op: str, tensors: Sequence[Tensor | None]) -> str | None:
     return f"it runs on CPUs and NVIDIA GPUs, not on {lead.device.type}"
 
 
-def choose(
-    op: str, tensors: Sequence[Tensor | None], work: Work | None = None, limit: str | None = None
-) -> Route:
-    """`work` is None if torch has no fused op for the call. `limit` is a reason of the op's own."""
+def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
+    """`limit` is a reason of the op's own why its kernel cannot run."""
     mode = _setting.mode
     if mode == "reference":
         return "reference"
-    obstacle = limit or _obstacle(op, tensors)
-    if mode == "native":
-        if obstacle:
+    if obstacle := limit or _obstacle(op, tensors):
+        if mode == "native":
             raise RuntimeError(f"the {op} kernel cannot run: {obstacle}")
-        return "native"
-    return "torch" if obstacle or (work and prefers_torch(op, tensors[0], work)) else "native"
+        return "torch"
+    lead = tensors[0]
+    if mode == "auto" and (lead.is_cuda or lead.dtype in CPU_ROUTES.get(op, ())):
+        return "either"
+    return "native"
 
 
-def prefers_torch(op: str, lead: Any, work: Work) -> bool:
-    rule = _TORCH_IS_FASTER.get((op, "cpu" if lead.is_cpu else "cuda"))
-    return rule is not None and is_auto() and rule(work)
+def pays_on_gpu(op: str, lead: Tensor, kind: str, size: int) -> bool:
+    """`kind` is a case of routes.json less its precision. `size` counts tokens, or scores."""
+    least = _size_that_pays(op, lead.get_device(), lead.dtype == torch.float32, kind)
+    return least is not None and flag(size >= least)
 
 
 def can_read(x: Tensor) -> bool:
@@ -149,7 +152,7 @@ def can_read(x: Tensor) -> bool:
         return False
     if under_transform():
         return False
-    return x.is_cpu or (x.is_cuda and not torch.cuda.is_current_stream_capturing())
+    return (x.is_cpu or x.is_cuda) and not capture.is_under_way()
 
 
 def flag(condition: object) -> bool:

@@ -34,9 +34,9 @@ def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opti
     if key_mask is not None:
         mask = key_mask if mask is None else mask & key_mask
     is_causal = bias is None and mask is None and options.is_plain_causal(queries, keys)
-    if is_causal:
+    if is_causal and queries < keys:
         key, value = key[:, :, :queries], value[:, :, :queries]
-    elif options.left >= 0 or options.right >= 0:
+    elif not is_causal and (options.left >= 0 or options.right >= 0):
         keywords = options.as_keywords()
         band = band_mask(queries, keys, False, keywords["window"], keywords["align"], query)
         mask = band[None, None] if mask is None else mask & band

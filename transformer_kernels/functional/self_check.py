@@ -13,7 +13,7 @@ from ..backends.torch_private import constant_when_compiling
 from . import routing
 
 # Those with a passing report in benchmarks/results/gpu-check.
-CHECKED_ARCHITECTURES: frozenset[int] = frozenset()
+CHECKED_ARCHITECTURES: frozenset[int] = frozenset({90})
 
 # Far above rounding, TF32's included, and far below what a broken kernel gives.
 _TOLERANCE = 0.03
@@ -96,15 +96,18 @@ def verdict(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> boo
 
 @constant_when_compiling
 def _passes(trial: Trial, device: torch.device, *variant: Any) -> bool:
-    if cuda.architecture(device.index) in CHECKED_ARCHITECTURES:
-        return True
     if (trial, device, variant) not in _verdicts and torch.cuda.is_current_stream_capturing():
         return False
     return verdict(trial, device, variant)
 
 
-def is_needed(route: routing.Route, lead: Tensor) -> bool:
-    return lead.is_cuda and route == "native" and routing.is_auto()
+@constant_when_compiling
+def _is_checked(device_index: int) -> bool:
+    return cuda.architecture(device_index) in CHECKED_ARCHITECTURES
+
+
+def is_needed(lead: Tensor) -> bool:
+    return lead.is_cuda and not _is_checked(lead.get_device())
 
 
 def route_after(trial: Trial, lead: Tensor, *variant: Any) -> routing.Route:

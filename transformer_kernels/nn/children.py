@@ -4,13 +4,14 @@ That is what keeps LoRA, hooks, and quantised or sharded layers from being bypas
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends.torch_private import constant_when_compiling, has_hooks, member
+from ..backends.torch_private import child, constant_when_compiling, has_hooks, weight_and_bias
 from ..reference.norm import default_rms_eps
 from .drop_in import stock_type
 
@@ -27,16 +28,19 @@ def qualified_name(cls: type) -> str:
 
 def find(module: nn.Module, path: str) -> Any:
     """None if nothing is there any more."""
-    found: Any = module
-    for name in path.split(".") if path else ():
-        found = member(found, name)
-    return found
+    if "." not in path:
+        return child(module, path) if path else module
+    first, _, rest = path.partition(".")
+    return find(child(module, first), rest)
 
 
 @constant_when_compiling
 def is_patched(cls: Any) -> bool:
     """Whether the class's `forward` was written somewhere else."""
-    return getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__
+    forward = cls.forward
+    return (
+        type(forward) is not FunctionType or forward.__globals__.get("__name__") != cls.__module__
+    )
 
 
 def is_undisturbed(module: nn.Module) -> bool:
@@ -58,26 +62,24 @@ class Linear(NamedTuple):
 
 def is_conv1d(module: object) -> bool:
     """GPT's projection, whose weight is [in, out]."""
-    return qualified_name(type(module)) == "transformers.pytorch_utils.Conv1D"
+    cls = type(module)
+    return cls.__name__ == "Conv1D" and cls.__module__ == "transformers.pytorch_utils"
 
 
 def is_linear(module: object) -> bool:
     return stock_type(module) is nn.Linear or is_conv1d(module)
 
 
-def weights_of(module: nn.Module) -> Linear:
-    weight = member(module, "weight")
-    return Linear(weight if isinstance(module, nn.Linear) else weight.t(), member(module, "bias"))
-
-
 def read_linear(module: Any) -> Linear | None:
-    if not (is_linear(module) and is_undisturbed(module)):
+    upright = stock_type(module) is nn.Linear
+    if not ((upright or is_conv1d(module)) and is_undisturbed(module)):
         return None
-    weight, bias = member(module, "weight"), member(module, "bias")
+    weight, bias = weight_and_bias(module)
     if not (are_ordinary(weight, bias) and weight.is_floating_point() and weight.dim() == 2):
         return None
-    layer = Linear(weight if isinstance(module, nn.Linear) else weight.t(), bias)
-    return layer if bias is None or bias.shape == layer.weight.shape[:1] else None
+    if bias is not None and bias.shape != (weight.shape[0 if upright else 1],):
+        return None
+    return Linear(weight if upright else weight.t(), bias)
 
 
 class Norm(NamedTuple):
@@ -99,8 +101,10 @@ def read_norm(module: Any) -> Norm | None:
     if not (is_norm(module) and is_undisturbed(module) and len(module.normalized_shape) == 1):
         return None
     rms = isinstance(module, nn.RMSNorm)
-    norm = Norm(member(module, "weight"), None if rms else member(module, "bias"), module.eps, rms)
-    return norm if are_ordinary(norm.weight, norm.bias) else None
+    weight, bias = weight_and_bias(module)
+    return (
+        Norm(weight, None if rms else bias, module.eps, rms) if are_ordinary(weight, bias) else None
+    )
 
 
 def is_dropout(module: object) -> bool:
@@ -162,3 +166,11 @@ def why_not_plain(module: Any) -> str:
     if is_linear(module) and is_patched(type(module)):
         return "has a patched class"
     return f"is a {qualified_name(type(module))}"
+
+
+def first_not_plain(module: nn.Module, readers: dict[str, Callable[[Any], Any]]) -> str | None:
+    """Says which of the children at these paths cannot be read, and why."""
+    for path, read in readers.items():
+        if read(find(module, path)) is None:
+            return f"{path} {why_not_plain(find(module, path))}"
+    return None

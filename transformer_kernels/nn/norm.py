@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from .. import functional
+from ..backends.torch_private import weight_and_bias
 from .children import is_dense
 from .drop_in import drop_in
 
@@ -12,7 +13,7 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not is_dense(input):
             return nn.LayerNorm.forward(self, input)
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return functional.layer_norm(input, self.normalized_shape, *weight_and_bias(self), self.eps)
 
 
 @drop_in

@@ -63,6 +63,9 @@ class Block(Rule):
         """Everything up to and including the last projection."""
         raise NotImplementedError
 
+    def mixes_dtypes(self, parts: dict[str | None, Any]) -> bool:
+        return False
+
     def covers(self) -> tuple[str, ...]:
         return (*(path for path, _ in self.leaves() if path), *(path for path, _ in self.inlined))
 
@@ -90,22 +93,20 @@ class Block(Rule):
         return f"{path or 'it'} {children.why_not_plain(children.find(module, path))}"
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-        given = (*args, *(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs))
+        given = args
+        if kwargs:
+            given += tuple(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs)
         parts = self._read(module)
         complete = len(given) == len(self.parameters) == len(args) + len(kwargs)
         if isinstance(parts, str) or not complete or not all(map(children.is_dense, given)):
             return stock(module, *args, **kwargs)
-
-        if (
-            len({part.weight.dtype for part in parts.values() if isinstance(part, children.Linear)})
-            > 1
-        ):
-            return stock(module, *args, **kwargs)  # T5 in float16 keeps its last projection wide
+        if self.mixes_dtypes(parts):
+            return stock(module, *args, **kwargs)
 
         out = self.project(given[self.input], parts)
         rate, norm = parts[self.ending.dropout] or 0.0, parts[self.ending.norm]
         if self.ending.residual is None:
-            return functional.dropout(out, rate)
+            return functional.dropout(out, rate) if rate else out
         residual = given[self.ending.residual]
         if residual.shape != out.shape:  # it broadcasts, and dropout must come first
             out, residual = torch.broadcast_tensors(functional.dropout(out, rate), residual)

@@ -20,7 +20,7 @@ class Unfit(Exception):
 class Rule:
     """A faster way to run one method. Rules hold no tensors and no modules, only paths to them."""
 
-    label: ClassVar[str]
+    label: ClassVar[str]  # empty for a rule that only assists another
     drops_logits: ClassVar[bool] = False
 
     @property

@@ -16,4 +16,4 @@ class Dropout(Rule):
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or type(args[0]) is not Tensor or module.inplace:
             return stock(module, *args, **kwargs)
-        return functional.dropout(args[0], module.p, module.training)
+        return functional.dropout(args[0], module.p) if module.training else args[0]

@@ -56,7 +56,7 @@ def explain(model: nn.Module) -> Report:
         for rule in rules_of(module):
             if obstacle := rule.obstacle(module):
                 left.append(f"{rule.label} is off: {obstacle}")
-            else:
+            elif rule.label:
                 swapped.append(rule.label)
                 covered |= {children.find(module, child) for child in rule.covers()}
         if module not in covered:

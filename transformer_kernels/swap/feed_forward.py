@@ -29,6 +29,12 @@ class FeedForward(Block):
         yield self.hidden_dropout, children.read_dropout
         yield from Block.leaves(self)
 
+    def mixes_dtypes(self, parts: dict[str | None, Any]) -> bool:
+        """T5 in float16 keeps its last projection wide."""
+        dtype = parts[self.first].weight.dtype
+        others = parts[self.gate or self.first], parts[self.ending.projection]
+        return others[0].weight.dtype != dtype or others[1].weight.dtype != dtype
+
     def project(self, x: Tensor, parts: dict[str | None, Any]) -> Tensor:
         first, last = parts[self.first], parts[self.ending.projection]
         w_gate, b_gate = parts[self.gate] or (None, None)

@@ -41,24 +41,17 @@ class InlineFeedForward(Rule):
     def covers(self) -> tuple[str, ...]:
         return (self.first, self.activation, self.last)
 
-    def _read(self, module: nn.Module) -> list[Any]:
-        readers = (children.read_linear, children.read_activation, children.read_linear)
-        return [
-            read(children.find(module, name))
-            for read, name in zip(readers, self.covers(), strict=True)
-        ]
-
     def obstacle(self, module: nn.Module) -> str | None:
-        for name, part in zip(self.covers(), self._read(module), strict=True):
-            if part is None:
-                return f"{name} {children.why_not_plain(children.find(module, name))}"
-        return None
+        readers = (children.read_linear, children.read_activation, children.read_linear)
+        return children.first_not_plain(module, dict(zip(self.covers(), readers, strict=True)))
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo cannot trace an alias, and fuses the activation itself.
-        first, activation, last = (
-            [None] * 3 if torch.compiler.is_compiling() else self._read(module)
-        )
+        if torch.compiler.is_compiling():
+            return stock(module, *args, **kwargs)
+        first = children.read_linear(children.find(module, self.first))
+        activation = children.read_activation(children.find(module, self.activation))
+        last = children.read_linear(children.find(module, self.last))
         if first is None or activation is None or last is None:
             return stock(module, *args, **kwargs)
         rate = getattr(module, self.rate) if module.training else 0.0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
-from ..backends.torch_private import member
+from ..backends.torch_private import child, weight_and_bias
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
@@ -19,12 +19,12 @@ from .classes import Method, Rule, alias
 
 
 class _Projection:
-    """Stands in for a plain child during its parent's call."""
+    """Stands in for a child during its parent's call."""
 
     __slots__ = ("_child",)
 
-    def __init__(self, child: nn.Module) -> None:
-        self._child = child
+    def __init__(self, module: nn.Module) -> None:
+        self._child = module
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -34,9 +34,9 @@ class _Projection:
         return getattr(self._child, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
-            return self._child(*args, **kwargs)
-        return functional.linear(args[0], *children.weights_of(self._child))
+        usual = len(args) == 1 and type(args[0]) is Tensor and not kwargs
+        layer = children.read_linear(self._child) if usual else None
+        return self._child(*args, **kwargs) if layer is None else functional.linear(args[0], *layer)
 
 
 @dataclass(frozen=True)
@@ -52,27 +52,24 @@ class Projections(Rule):
         return self.names
 
     def obstacle(self, module: nn.Module) -> str | None:
-        for name in self.names:
-            child = getattr(module, name, None)
-            if children.read_linear(child) is None:
-                return f"{name} {children.why_not_plain(child)}"
-        return None
+        return children.first_not_plain(module, dict.fromkeys(self.names, children.read_linear))
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler chooses its own products
             return stock(module, *args, **kwargs)
         stand_ins = {}
         for name in self.names:
-            child = member(module, name)
-            layer = children.read_linear(child)
-            if layer is not None and layer.weight.is_cpu:
-                stand_ins[name] = _Projection(child)
+            found = child(module, name)
+            if children.is_linear(found):
+                if getattr(weight_and_bias(found)[0], "is_cuda", True):  # cuBLAS is ours there too
+                    break
+                stand_ins[name] = _Projection(found)
         return stock(alias(module, stand_ins) if stand_ins else module, *args, **kwargs)
 
 
 def rules_for(module: nn.Module) -> list[Rule]:
     cls: Any = stock_type(module)
-    names = [name for name, child in module.named_children() if children.is_linear(child)]
+    names = [name for name, found in module.named_children() if children.is_linear(found)]
     # torch's own layers are matched by exact class too, and an alias would run a finaliser.
     if not names or cls.__module__.startswith("torch.") or hasattr(cls, "__del__"):
         return []

@@ -31,11 +31,8 @@ class TorchLayer(Rule):
         return ("out_proj", "linear1", "linear2")
 
     def obstacle(self, module: nn.Module) -> str | None:
-        for name in ("linear1", "linear2"):
-            child = children.find(module, name)
-            if child is not None and children.read_linear(child) is None:
-                return f"{name} {children.why_not_plain(child)}"
-        return None
+        names = [name for name in ("linear1", "linear2") if children.find(module, name) is not None]
+        return children.first_not_plain(module, dict.fromkeys(names, children.read_linear))
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         return DROP_INS[self.stock].forward(module, *args, **kwargs)

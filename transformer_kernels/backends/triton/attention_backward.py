@@ -12,226 +12,168 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
-from .attention_call import RUNTIME_INTEGERS, AttentionCall, dense_call, packed_call
-from .dropout import keep_mask
-from .scores import (
-    LOG2E,
-    edge_block,
-    find_head,
-    finish_scores,
-    key_blocks,
-    row_statistics,
-    seen_keys,
-    split_range,
+from .attention_call import (
+    RUNTIME_INTEGERS,
+    AttentionCall,
+    dense_call,
+    packed_call,
+    with_dense_bias,
 )
-from .view import load, store, view_of
+from .replay import launch, replayed
+from .score_gradients import (
+    ALIGN,
+    differentiate,
+    load_terms,
+    make_terms,
+    store_terms,
+    with_dropout_scale,
+)
+from .scores import edge_block, find_head, key_blocks, row_statistics, seen_keys, split_range
+from .view import blocks_in, load_rows, store, store_rows, view_of
 
 
 @triton.jit
-def _load_rows(view, at, head, tokens, inside, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    dims = tl.arange(0, BLOCK)[None, :]
-    return load(view, at.batch, head, tokens[:, None], dims, inside[:, None] & (dims < DIM))
-
-
-@triton.jit
-def _store_rows(view, at, head, tokens, inside, block, DIM: tl.constexpr):
-    dims = tl.arange(0, block.shape[1])[None, :]
-    store(view, at.batch, head, tokens[:, None], dims, inside[:, None] & (dims < DIM), block)
-
-
-@triton.jit
-def _load_stat(view, at, index, rows):
-    """A query past the end gets an inverse sum of zero, and so no weight."""
-    return load(
-        view, at.batch, at.head, tl.zeros_like(rows) + index, at.q_start + rows, rows < at.queries
-    )
-
-
-@triton.jit
-def _differentiate(
-    scores,
-    grad_weights,
-    row_max,
-    inverse,
-    dot,
-    keep,
-    dropout,
-    scale,
-    EDGE: tl.constexpr,
-    FOLD: tl.constexpr,
-):
-    """The dropped weights, and the scores' gradient. `dot` is each row's grad_out . out."""
-    weights = tl.exp2((scores - row_max) * (scale * LOG2E if FOLD else LOG2E)) * inverse
-    if dropout is None:
-        dropped = weights
-        grad_scores = weights * (grad_weights - dot)
-    else:
-        dropped = tl.where(keep, weights * dropout.scale, 0.0)
-        grad_scores = dropped * grad_weights - weights * dot
-    if EDGE:
-        # A key that has all of a row's weight has no gradient. The difference would leave noise.
-        grad_scores = tl.where(weights > tl.where(inverse == 1, 0.5, 2.0), 0.0, grad_scores)
-    return dropped, grad_scores
-
-
-@triton.jit
-def _grad_scores(
-    q, grad, row_stats, key, value, masks, dropout, at, key_head, plane, rows, first_col, seen,
-    scale, EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PRECISION: tl.constexpr,
+def _add_keys(
+    acc, q, grad, terms, key, value, masks, dropout, at, key_head, plane, first_row, first_col,
+    seen, scale, EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`[queries, keys]` for one block of keys, and those keys."""
-    cols = first_col + tl.arange(0, seen.shape[0])
-    k = _load_rows(key, at, key_head, at.k_start + cols, seen, DIM, q.shape[1])
-    v = _load_rows(value, at, key_head, at.k_start + cols, seen, VALUE_DIM, grad.shape[1])
-    products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    scores = finish_scores(
-        products, masks, at, rows[:, None], cols[None, :], seen[None, :], scale, EDGE, FOLD
-    )
-    keep = True if dropout is None else keep_mask(dropout, plane, rows, first_col, seen.shape[0])
-    grad_weights = tl.dot(grad, tl.trans(v), input_precision=PRECISION)
-    row_max, inverse, dot = row_stats
-    grad_scores = _differentiate(
-        scores, grad_weights, row_max[:, None], inverse[:, None], dot[:, None], keep, dropout,
-        scale, EDGE, FOLD,
+    k = load_rows(key, at.batch, key_head, at.k_start + first_col, seen, DIM, q.shape[1])
+    v = load_rows(value, at.batch, key_head, at.k_start + first_col, seen, VALUE_DIM, grad.shape[1])
+    grad_scores = differentiate(
+        q, k, v, grad, terms, masks, dropout, at, plane, first_row, first_col, seen, scale,
+        EDGE, FOLD, False, PRECISION,
     )[1]  # fmt: skip
-    return grad_scores, k
+    return tl.dot(grad_scores.to(k.dtype), k, acc, input_precision=PRECISION)
 
 
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def query_backward_kernel(
-    query, key, value, out, grad_out, stats, dots, grad_query, masks, dropout,
+    query, key, value, out, grad_out, stats, terms, grad_query, masks, dropout,
     heads, blocks, queries, keys, left, right, bottom_right, scale,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `dots`, which the other two kernels read."""
-    stats = row_statistics(stats, masks, heads, queries, 2)
-    dots = row_statistics(dots, masks, heads, queries, 1)
+    """Also writes `terms`, which the other two kernels read."""
     plane, first_row = tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * ROWS
     at = find_head(masks, plane // heads, plane % heads, queries, keys, left, right, bottom_right)
     if first_row >= at.queries:
         return
     rows = first_row + tl.arange(0, ROWS)
-    tokens, real = at.q_start + rows, rows < at.queries
-    grad = _load_rows(grad_out, at, at.head, tokens, real, VALUE_DIM, VALUE_BLOCK)
-    o = _load_rows(out, at, at.head, tokens, real, VALUE_DIM, VALUE_BLOCK)
-    dot = tl.sum(grad.to(tl.float32) * o.to(tl.float32), axis=1)
-    store(dots, at.batch, at.head, tl.zeros_like(rows), tokens, real, dot)
+    first, real = at.q_start + first_row, rows < at.queries
+    grad = load_rows(grad_out, at.batch, at.head, first, real, VALUE_DIM, VALUE_BLOCK)
+    o = load_rows(out, at.batch, at.head, first, real, VALUE_DIM, VALUE_BLOCK)
+    row_stats = row_statistics(stats, masks, heads, queries)
+    own = make_terms(row_stats, dropout, at, rows, grad, o, scale, FOLD)
+    store_terms(terms, masks, at, heads, first_row, own)
 
     if grad_query is not None:
-        q = _load_rows(query, at, at.head, tokens, real, DIM, DIM_BLOCK)
-        row_stats = (_load_stat(stats, at, 0, rows), _load_stat(stats, at, 1, rows), dot)
+        q = load_rows(query, at.batch, at.head, first, real, DIM, DIM_BLOCK)
         acc = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
         start, inner_start, inner_stop, edges = key_blocks(at, first_row, ROWS, COLS)
         for first_col in range(inner_start, inner_stop, COLS):
-            grad_scores, k = _grad_scores(
-                q, grad, row_stats, key, value, masks, dropout, at, at.head // GROUP, plane, rows,
-                tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), scale,
+            acc = _add_keys(
+                acc, q, grad, own, key, value, masks, dropout, at, at.head // GROUP, plane,
+                first_row, tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), scale,
                 False, FOLD, DIM, VALUE_DIM, PRECISION,
             )  # fmt: skip
-            acc = tl.dot(grad_scores.to(k.dtype), k, acc, input_precision=PRECISION)
         for index in range(edges):
             edge = edge_block(index, start, inner_start, inner_stop, COLS)
             seen = seen_keys(masks, at, edge + tl.arange(0, COLS), first_row, first_row + ROWS)
             if masks.key_mask is None or tl.max(seen.to(tl.int32)) > 0:
-                grad_scores, k = _grad_scores(
-                    q, grad, row_stats, key, value, masks, dropout, at, at.head // GROUP, plane,
-                    rows, edge, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
+                acc = _add_keys(
+                    acc, q, grad, own, key, value, masks, dropout, at, at.head // GROUP, plane,
+                    first_row, edge, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
                 )  # fmt: skip
-                acc = tl.dot(grad_scores.to(k.dtype), k, acc, input_precision=PRECISION)
-        _store_rows(grad_query, at, at.head, tokens, real, acc * scale, DIM)
+        acc *= with_dropout_scale(scale, dropout)
+        store_rows(grad_query, at.batch, at.head, first, real, acc, DIM)
 
 
 @triton.jit
 def _add_queries(
-    sums, k, v, query, grad_out, stats, dots, grad_key, grad_value, masks, dropout, at, plane,
-    rows, first_col, seen, scale,
+    sums, k, v, query, grad_out, terms, grad_key, grad_value, masks, dropout, at, heads, plane,
+    first_row, first_col, seen, scale,
     EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Adds one block of queries to the keys' sums. Scores are `[keys, queries]` here."""
     key_sum, value_sum = sums
-    cols, real = first_col + tl.arange(0, k.shape[0]), rows < at.queries
-    q = _load_rows(query, at, at.head, at.q_start + rows, real, DIM, k.shape[1])
-    grad = _load_rows(grad_out, at, at.head, at.q_start + rows, real, VALUE_DIM, v.shape[1])
-    products = tl.dot(k, tl.trans(q), input_precision=PRECISION)
-    scores = finish_scores(
-        products, masks, at, rows[None, :], cols[:, None], seen[:, None], scale, EDGE, FOLD
-    )
-    keep = (
-        True
-        if dropout is None
-        else tl.trans(keep_mask(dropout, plane, rows, first_col, k.shape[0]))
-    )
-    dropped, grad_scores = _differentiate(
-        scores, tl.dot(v, tl.trans(grad), input_precision=PRECISION),
-        _load_stat(stats, at, 0, rows)[None, :], _load_stat(stats, at, 1, rows)[None, :],
-        _load_stat(dots, at, 0, rows)[None, :], keep, dropout, scale, EDGE, FOLD,
+    first = at.q_start + first_row
+    real = first_row + tl.arange(0, ROWS) < at.queries if EDGE else tl.full([ROWS], True, tl.int1)
+    q = load_rows(query, at.batch, at.head, first, real, DIM, k.shape[1])
+    grad = load_rows(grad_out, at.batch, at.head, first, real, VALUE_DIM, v.shape[1])
+    kept, grad_scores = differentiate(
+        q, k, v, grad, load_terms(terms, masks, at, heads, first_row, ROWS), masks, dropout, at,
+        plane, first_row, first_col, seen, scale, EDGE, FOLD, TRANSPOSED, PRECISION,
     )  # fmt: skip
+    kept, grad_scores = kept.to(q.dtype), grad_scores.to(q.dtype)
+    if not TRANSPOSED:
+        kept, grad_scores = tl.trans(kept), tl.trans(grad_scores)
     if grad_value is not None:
-        value_sum = tl.dot(dropped.to(q.dtype), grad, value_sum, input_precision=PRECISION)
+        value_sum = tl.dot(kept, grad, value_sum, input_precision=PRECISION)
     if grad_key is not None:
-        key_sum = tl.dot(grad_scores.to(q.dtype), q, key_sum, input_precision=PRECISION)
+        key_sum = tl.dot(grad_scores, q, key_sum, input_precision=PRECISION)
     return key_sum, value_sum
 
 
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def key_backward_kernel(
-    query, key, value, grad_out, stats, dots, grad_key, grad_value, masks, dropout,
+    query, key, value, grad_out, terms, grad_key, grad_value, masks, dropout,
     heads, blocks, queries, keys, left, right, bottom_right, scale,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    stats = row_statistics(stats, masks, heads, queries, 2)
-    dots = row_statistics(dots, masks, heads, queries, 1)
     plane, first_col = tl.program_id(0) // blocks * GROUP, tl.program_id(0) % blocks * COLS
     batch, first_head = plane // heads, plane % heads
     lead = find_head(masks, batch, first_head, queries, keys, left, right, bottom_right)
     if first_col >= lead.keys:
         return
     cols, key_head = first_col + tl.arange(0, COLS), first_head // GROUP
+    first = lead.k_start + first_col
     sums = (tl.zeros([COLS, DIM_BLOCK], tl.float32), tl.zeros([COLS, VALUE_BLOCK], tl.float32))
     for member in range(GROUP):
-        at = find_head(masks, batch, first_head + member, queries, keys, left, right, bottom_right)
+        at = lead
+        if GROUP > 1:
+            head = first_head + member
+            at = find_head(masks, batch, head, queries, keys, left, right, bottom_right)
         seen = seen_keys(masks, at, cols, 0, at.queries)
-        k = _load_rows(key, at, key_head, at.k_start + cols, seen, DIM, DIM_BLOCK)
-        v = _load_rows(value, at, key_head, at.k_start + cols, seen, VALUE_DIM, VALUE_BLOCK)
+        k = load_rows(key, batch, key_head, first, seen, DIM, DIM_BLOCK)
+        v = load_rows(value, batch, key_head, first, seen, VALUE_DIM, VALUE_BLOCK)
         last_col, count = first_col + COLS - 1, tl.sum(seen.to(tl.int32))
-        end = tl.where(count > 0, tl.minimum(last_col - at.low + 1, at.queries), 0)
         start, inner_start, inner_stop, edges = split_range(
             first_col - at.high,
-            end,
+            tl.where(count > 0, tl.minimum(last_col - at.low + 1, at.queries), 0),
             last_col - at.high,
-            first_col - at.low + 1,
+            tl.minimum(first_col - at.low + 1, at.queries),
             count == COLS,
             ROWS,
         )
         for first_row in range(inner_start, inner_stop, ROWS):
             sums = _add_queries(
-                sums, k, v, query, grad_out, stats, dots, grad_key, grad_value, masks, dropout, at,
-                plane + member, tl.multiple_of(first_row, ROWS) + tl.arange(0, ROWS), first_col,
-                tl.full([COLS], True, tl.int1), scale, False, FOLD, DIM, VALUE_DIM, PRECISION,
+                sums, k, v, query, grad_out, terms, grad_key, grad_value, masks, dropout, at, heads,
+                plane + member, tl.multiple_of(first_row, ROWS), first_col, seen, scale,
+                False, FOLD, DIM, VALUE_DIM, ROWS, TRANSPOSED, PRECISION,
             )  # fmt: skip
         for index in range(edges):
             edge = edge_block(index, start, inner_start, inner_stop, ROWS)
             sums = _add_queries(
-                sums, k, v, query, grad_out, stats, dots, grad_key, grad_value, masks, dropout, at,
-                plane + member, edge + tl.arange(0, ROWS), first_col,
-                seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
+                sums, k, v, query, grad_out, terms, grad_key, grad_value, masks, dropout, at, heads,
+                plane + member, edge, first_col, seen, scale,
+                True, FOLD, DIM, VALUE_DIM, ROWS, TRANSPOSED, PRECISION,
             )  # fmt: skip
-    tokens, real = lead.k_start + cols, cols < lead.keys
+    real = cols < lead.keys
     if grad_key is not None:
-        _store_rows(grad_key, lead, key_head, tokens, real, sums[0] * scale, DIM)
+        key_sum = sums[0] * with_dropout_scale(scale, dropout)
+        store_rows(grad_key, batch, key_head, first, real, key_sum, DIM)
     if grad_value is not None:
-        _store_rows(grad_value, lead, key_head, tokens, real, sums[1], VALUE_DIM)
+        value_sum = sums[1] if dropout is None else sums[1] * dropout.scale
+        store_rows(grad_value, batch, key_head, first, real, value_sum, VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=[*RUNTIME_INTEGERS, "col_blocks", "own_heads", "sharers"])
 def bias_backward_kernel(
-    query, key, value, grad_out, stats, dots, grad_bias, masks, dropout,
+    query, key, value, grad_out, terms, grad_bias, masks, dropout,
     heads, blocks, col_blocks, own_heads, sharers, queries, keys, left, right, bottom_right,
     scale, SUM_ROWS: tl.constexpr,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -239,60 +181,51 @@ def bias_backward_kernel(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One block of one slice of the bias, summed over the `sharers` heads that it is added to."""
-    stats = row_statistics(stats, masks, heads, queries, 2)
-    dots = row_statistics(dots, masks, heads, queries, 1)
     index, first_col = tl.program_id(0) // col_blocks, tl.program_id(0) % col_blocks * COLS
-    row_block, own_batch, own_head = (
-        index % blocks,
-        index // blocks // own_heads,
-        index // blocks % own_heads,
-    )
+    row_block, own_slice = index % blocks, index // blocks
+    own_batch, own_head = own_slice // own_heads, own_slice % own_heads
     first_row, sharing_heads = row_block * ROWS, heads // own_heads
     rows, cols = first_row + tl.arange(0, ROWS), first_col + tl.arange(0, COLS)
-    real = rows < queries
+    real, part = rows < queries, (first_col, tl.minimum(first_col + COLS, keys))
     total = tl.zeros([ROWS, COLS], tl.float32)
-    for turn in range(sharers):
+    in_band = bottom_right * (keys - queries) + first_row - first_col
+    in_band = (in_band + ROWS + right > 0) & (in_band - left < COLS)
+    for turn in range(tl.where(in_band, sharers, 0)):
         batch, head = own_batch + turn // sharing_heads, own_head + turn % sharing_heads
-        at = find_head(masks, batch, head, queries, keys, left, right, bottom_right)
-        seen = seen_keys(masks, at, cols, first_row, first_row + ROWS)
-        if tl.max(seen.to(tl.int32)) > 0:
-            row_max, inverse = _load_stat(stats, at, 0, rows), _load_stat(stats, at, 1, rows)
-            total += _grad_scores(
-                _load_rows(query, at, head, rows, real, DIM, DIM_BLOCK),
-                _load_rows(grad_out, at, head, rows, real, VALUE_DIM, VALUE_BLOCK),
-                (row_max, inverse, _load_stat(dots, at, 0, rows)),
-                key, value, masks, dropout, at, head // GROUP, batch * heads + head, rows,
-                first_col, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
-            )[0]  # fmt: skip
+        at = find_head(masks, batch, head, queries, keys, left, right, bottom_right, part)
+        if masks.key_mask is None or at.first_key < at.end_key:
+            seen = seen_keys(masks, at, cols, first_row, first_row + ROWS)
+            total += differentiate(
+                load_rows(query, batch, head, first_row, real, DIM, DIM_BLOCK),
+                load_rows(key, batch, head // GROUP, first_col, seen, DIM, DIM_BLOCK),
+                load_rows(value, batch, head // GROUP, first_col, seen, VALUE_DIM, VALUE_BLOCK),
+                load_rows(grad_out, batch, head, first_row, real, VALUE_DIM, VALUE_BLOCK),
+                load_terms(terms, masks, at, heads, first_row, ROWS),
+                masks, dropout, at, batch * heads + head, first_row, first_col, seen, scale,
+                True, FOLD, False, PRECISION,
+            )[1]  # fmt: skip
+    if dropout is not None:
+        total *= dropout.scale
     if SUM_ROWS:
-        store(
-            grad_bias,
-            own_batch,
-            own_head,
-            tl.zeros_like(cols) + row_block,
-            cols,
-            cols < keys,
-            tl.sum(total, axis=0),
-        )
+        store(grad_bias, own_batch, own_head, row_block, cols, cols < keys, tl.sum(total, axis=0))
     else:
-        inside = real[:, None] & (cols[None, :] < keys)
+        inside = real[:, None] & (cols[None, :] < masks.width)
         store(grad_bias, own_batch, own_head, rows[:, None], cols[None, :], inside, total)
 
 
-def _launch_bias(call: AttentionCall, saved: dict[str, Any], grad_bias: Tensor) -> None:
-    if grad_bias.shape[3] == 1:  # the same for every key, so it moves no weight
-        grad_bias.zero_()
-        return
-    tile = call.tile("bias_backward")
+def _launch_bias(call: AttentionCall, saved: dict[str, Any], grad_bias: Tensor) -> Tensor:
+    """A bias that is one row for all queries gets a row for each block of them."""
+    tile = call.tile("bias_backward", "scored")
     batches, heads, queries, _ = call.query.shape
-    keys, (own_batches, own_heads, own_rows, _) = call.key.shape[2], grad_bias.shape
-    blocks, col_blocks = triton.cdiv(queries, tile.rows), triton.cdiv(keys, tile.cols)
-    # A bias that is one row for all queries gets a row for each block of them, added up below.
-    shape = (own_batches, own_heads, blocks if own_rows == 1 else queries, keys)
-    sums = grad_bias if shape == grad_bias.shape else grad_bias.new_empty(shape)
-    bias_backward_kernel[(own_batches * own_heads * blocks * col_blocks,)](
+    own_batches, own_heads, own_rows, keys = grad_bias.shape
+    blocks, col_blocks = blocks_in(queries, tile.rows), blocks_in(keys, tile.cols)
+    if own_rows == 1:
+        grad_bias = grad_bias.new_empty(own_batches, own_heads, blocks, keys)
+    launch(
+        bias_backward_kernel,
+        own_batches * own_heads * blocks * col_blocks,
         **saved,
-        grad_bias=view_of(sums),
+        grad_bias=view_of(grad_bias),
         blocks=blocks,
         col_blocks=col_blocks,
         own_heads=own_heads,
@@ -300,45 +233,80 @@ def _launch_bias(call: AttentionCall, saved: dict[str, Any], grad_bias: Tensor) 
         SUM_ROWS=own_rows == 1,
         **call.arguments(tile),
     )
-    if sums is not grad_bias:
-        torch.sum(sums, dim=2, keepdim=True, out=grad_bias)
+    return grad_bias
 
 
 def _launch(
     call: AttentionCall, grad_out: Tensor, out: Tensor, stats: Tensor, grads: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...]:
+    """Returns the gradients, and then its scratch space, which is empty if there was no work."""
     if call.query.numel() == 0 or call.key.numel() == 0:
-        return tuple(grad.zero_() for grad in grads)
+        return (*grads, stats.new_empty(0))
     grad_query, grad_key, grad_value = (call.view(x if x.numel() else None) for x in grads[:3])
-    dots = torch.empty_like(stats[..., :1, :], memory_format=torch.contiguous_format)
-    saved = {"grad_out": call.view(grad_out), "stats": stats.contiguous(), "dots": dots}
+    heads = call.query.shape[1]
+    groups = stats.numel() // (2 * heads * ALIGN.value) + call.sequences
+    terms = stats.new_empty(groups, heads, 3, ALIGN.value)
+    saved = {"grad_out": call.view(grad_out), "terms": terms}
 
     tile = call.tile("query_backward")
-    blocks = triton.cdiv(call.longest_query, tile.rows)
-    query_backward_kernel[(call.sequences * call.query.shape[1] * blocks,)](
-        **saved, out=call.view(out), grad_query=grad_query, blocks=blocks, **call.arguments(tile)
+    blocks = blocks_in(call.longest_query, tile.rows)
+    launch(
+        query_backward_kernel,
+        call.sequences * heads * blocks,
+        **saved,
+        out=call.view(out),
+        stats=stats,
+        grad_query=grad_query,
+        blocks=blocks,
+        **call.arguments(tile),
     )
+    tile = call.tile("key_backward")
+    blocks = blocks_in(call.longest_key, tile.cols)
     # For a large head, the two sums do not fit the registers together.
-    apart = max(call.key.shape[-1], call.value.shape[-1]) > 64
-    for keys, values in (
-        [(grad_key, None), (None, grad_value)] if apart else [(grad_key, grad_value)]
-    ):
+    apart = [(grad_key, None), (None, grad_value)]
+    for keys, values in apart if tile.split == 2 else [(grad_key, grad_value)]:
         if keys is not None or values is not None:
-            tile = call.tile("key_backward")
-            blocks = triton.cdiv(call.longest_key, tile.cols)
-            key_backward_kernel[(call.sequences * call.key.shape[1] * blocks,)](
-                **saved, grad_key=keys, grad_value=values, blocks=blocks, **call.arguments(tile)
+            launch(
+                key_backward_kernel,
+                call.sequences * call.key.shape[1] * blocks,
+                **saved,
+                grad_key=keys,
+                grad_value=values,
+                blocks=blocks,
+                TRANSPOSED=not tile.depth,
+                **call.arguments(tile),
             )
-    if len(grads) > 3 and grads[3].numel():
-        _launch_bias(call, saved, grads[3])
-    return grads
+    if len(grads) > 3 and grads[3].numel() and grads[3].shape[3] > 1:
+        grads = (*grads[:3], _launch_bias(call, saved, grads[3]))
+    return (*grads, terms)
 
 
-def attention_backward(*args: Any) -> tuple[Tensor, ...]:
+@replayed
+def _dense(*args: Any) -> tuple[Tensor, ...]:
     grads = outputs.attention_backward(*args)
     return _launch(dense_call(*args[3:-1]), args[0], args[1], args[2], grads)
 
 
-def packed_attention_backward(*args: Any) -> tuple[Tensor, ...]:
+@replayed
+def _packed(*args: Any) -> tuple[Tensor, ...]:
     grads = outputs.packed_attention_backward(*args)
     return _launch(packed_call(*args[3:-1]), args[0], args[1], args[2], grads)
+
+
+def _gradients(launcher: Any, args: tuple[Any, ...]) -> list[Tensor]:
+    *grads, terms = launcher(args[0], args[1], args[2].contiguous(), *args[3:])
+    return grads if terms.numel() else [grad.zero_() for grad in grads]
+
+
+def attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    *grads, grad_bias = _gradients(_dense, with_dense_bias(args, 6))
+    if grad_bias.numel():
+        if grad_bias.shape[3] == 1:  # the same for every key, so it moves no weight
+            grad_bias.zero_()
+        elif grad_bias.shape != args[6].shape:
+            grad_bias = torch.sum(grad_bias, dim=2, keepdim=True)
+    return *grads, grad_bias
+
+
+def packed_attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(_gradients(_packed, args))

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from ..checks import DECODE_QUERIES
 from . import tiles
 from .dropout import dropout_of
 from .scores import Masks
-from .view import View, dot_precision, view_of
+from .view import View, block_size, dot_precision, view_of
 
 # Lengths never become compile-time constants, or each new one would compile again.
 RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bottom_right"]
@@ -24,6 +24,7 @@ class _PackedMasks(NamedTuple):
     k_starts: View | None
     bias: None = None
     attn_mask: None = None
+    width: None = None
     key_mask: None = None
 
 
@@ -54,6 +55,10 @@ class AttentionCall:
     def sequences(self) -> int:
         return self.query.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.numel() - 1
 
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.key.shape[1]
+
     def length(self, x: Tensor) -> int:
         return x.shape[2 if self.cu_seqlens_q is None else 0]
 
@@ -61,16 +66,19 @@ class AttentionCall:
         """A packed tensor is one batch that all sequences share."""
         return view_of(x if x is None or self.cu_seqlens_q is None else x.transpose(0, 1))
 
-    def tile(self, kernel: str) -> tiles.Tile:
-        extras = self.bias is not None or self.attn_mask is not None or self.dropout_p > 0
-        head_block = triton.next_power_of_2(max(self.query.shape[-1], self.value.shape[-1]))
-        return tiles.for_attention(kernel, self.query, head_block, extras)
+    def tile(self, kernel: str, kind: str | None = None) -> tiles.Tile:
+        if kind is None:
+            scored = self.bias is not None or self.attn_mask is not None
+            kind = "scored" if scored else "dropout" if self.dropout_p else "plain"
+        head_block = block_size(max(self.query.shape[-1], self.value.shape[-1]), 64)
+        return tiles.look_up(kernel, self.query, f"d{head_block} {kind}")
 
     def _masks(self) -> Masks | _PackedMasks:
         if self.cu_seqlens_q is not None:
             return _PackedMasks(view_of(self.cu_seqlens_q), view_of(self.cu_seqlens_k))
         attn_mask, key_mask = _as_bytes(self.attn_mask), _as_bytes(self.key_mask)
-        return Masks(view_of(self.bias), attn_mask, key_mask, None, None)
+        width = None if self.bias is None and attn_mask is None else self.longest_key
+        return Masks(view_of(self.bias), attn_mask, width, key_mask, None, None)
 
     def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
         queries, keys = self.length(self.query), self.length(self.key)
@@ -86,7 +94,7 @@ class AttentionCall:
             "masks": self._masks(),
             "dropout": dropout_of(self.dropout_p, self.seed),
             "heads": self.query.shape[1],
-            "GROUP": self.query.shape[1] // self.key.shape[1],
+            "GROUP": self.group,
             "queries": queries,
             "keys": keys,
             "left": endless if self.left < 0 else min(self.left, endless),
@@ -97,11 +105,20 @@ class AttentionCall:
             "FOLD": self.bias is None and self.scale > 0,
             "DIM": dim,
             "VALUE_DIM": value_dim,
-            "DIM_BLOCK": max(triton.next_power_of_2(dim), 16),
-            "VALUE_BLOCK": max(triton.next_power_of_2(value_dim), 16),
+            "DIM_BLOCK": block_size(dim),
+            "VALUE_BLOCK": block_size(value_dim),
             "PRECISION": dot_precision(self.query),
             **tile.options(),
         }
+
+
+def with_dense_bias(args: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    """T5's bias has its heads innermost. Every sequence reads it, so one copy soon pays."""
+    bias = args[index]
+    if bias is None or bias.dim() != 4 or bias.stride(3) == 1 or 0 in bias.stride():
+        return args
+    worthwhile = bias.shape[2] > DECODE_QUERIES and bias.shape[0] < args[0].shape[0]
+    return (*args[:index], bias.contiguous(), *args[index + 1 :]) if worthwhile else args
 
 
 def dense_call(*args: Any) -> AttentionCall:

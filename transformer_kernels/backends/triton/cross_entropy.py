@@ -8,11 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
+from . import tiles
+from .replay import launch, replayed
 from .scores import LOG2E
-from .tiles import Tile
 from .view import load, pointers, store, view_of
-
-_TILE = Tile(rows=1, cols=8192, warps=16, stages=1)
 
 
 @triton.jit
@@ -35,9 +34,9 @@ def _fold(state, x, inside):
 
 
 @triton.jit
-def _gradient(x, cols, top, total, label, counts, factor, smoothing, width):
-    wanted = tl.where(cols == label, 1 - smoothing, 0.0) + smoothing / width
-    return tl.where(counts, (tl.exp2((x - top) * LOG2E) * (1 / total) - wanted) * factor, 0.0)
+def _gradient(x, top, multiple, offset):
+    """Of a logit that is not the label's."""
+    return tl.exp2((x - top) * LOG2E) * multiple - offset
 
 
 @triton.jit
@@ -69,29 +68,38 @@ def cross_entropy_forward_kernel(
 
     if factors is not None:
         factor = tl.load(pointers(factors, 0, 0, zero, row))
+        multiple, offset = factor / total, factor * smoothing / width
         tl.debug_barrier()  # every thread has read what is about to be overwritten
         for start in range(0, whole, COLS):
             cols = start + tl.arange(0, COLS)
-            x = _load_logits(logits, row, cols, width, True)
-            grad = _gradient(x, cols, top, total, label, counts, factor, smoothing, width)
-            store(logits, 0, 0, row, cols, None, grad)
-        x = _load_logits(logits, row, tail, width, False)
-        grad = _gradient(x, tail, top, total, label, counts, factor, smoothing, width)
-        store(logits, 0, 0, row, tail, tail < width, grad)
+            grad = _gradient(_load_logits(logits, row, cols, width, True), top, multiple, offset)
+            store(logits, 0, 0, row, cols, None, tl.where(counts, grad, 0.0))
+        grad = _gradient(_load_logits(logits, row, tail, width, False), top, multiple, offset)
+        store(logits, 0, 0, row, tail, tail < width, tl.where(counts, grad, 0.0))
+        tl.debug_barrier()  # the label's own gradient is written last
+        share = tl.exp2((wanted - top) * LOG2E) / total - (1 - smoothing) - smoothing / width
+        store(logits, 0, 0, row, label, counts, share * factor)
+
+
+@replayed
+def _rows(*args: Any) -> tuple[Tensor, ...]:
+    losses = outputs.cross_entropy_rows(*args)
+    logits, target, factors, label_smoothing = args
+    if logits.numel():
+        launch(
+            cross_entropy_forward_kernel,
+            len(losses),
+            *map(view_of, (logits, target, factors, losses)),
+            logits.shape[1],
+            label_smoothing,
+            **tiles.look_up("cross_entropy", logits, "rows").options(),
+        )
+    return (losses,)
 
 
 def cross_entropy_rows(*args: Any) -> Tensor:
-    losses = outputs.cross_entropy_rows(*args)
-    logits, target, factors, label_smoothing = args
-    if logits.numel() == 0:
-        return losses.zero_()
-    cross_entropy_forward_kernel[(len(losses),)](
-        *map(view_of, (logits, target, factors, losses)),
-        logits.shape[1],
-        label_smoothing,
-        **_TILE.options(),
-    )
-    return losses
+    (losses,) = _rows(*args)
+    return losses if args[0].numel() else losses.zero_()
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:

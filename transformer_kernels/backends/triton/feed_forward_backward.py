@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,23 +10,24 @@ from .. import outputs
 from . import tiles
 from .activations import activate_with_slope
 from .dropout import drop, dropout_of
-from .feed_forward import block_of_program, multiply
-from .view import dot_precision, load, store, view_of
+from .feed_forward import block_of_program, multiply, product_options
+from .replay import launch, replayed
+from .view import blocks_in, load, mergeable, store, view_of
 
 
 @triton.jit
 def _store_gradient(grad_products, partials, index, row_block, row, col, tokens, units, grad):
     store(grad_products, 0, index, row, col, (row < tokens) & (col < units), grad)
     if partials is not None:
-        total = tl.sum(grad, axis=0, keep_dims=True)
-        store(partials, 0, row_block, tl.zeros_like(col) + index, col, col < units, total)
+        total = tl.sum(tl.where(row < tokens, grad, 0.0), axis=0, keep_dims=True)
+        store(partials, 0, row_block, index, col, col < units, total)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def hidden_backward_kernel(
     grad_out, w_out_t, products, grad_products, hidden, partials, dropout, tokens, units, features,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     row_block, col_block = block_of_program(tokens, units, ROWS, COLS)
     rows = row_block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -35,7 +35,7 @@ def hidden_backward_kernel(
     inside = (row < tokens) & (col < units)
     if grad_products is not None:
         grad = multiply(
-            grad_out, w_out_t, None, row, col, tokens, units, features, DEPTH, PRECISION
+            grad_out, w_out_t, None, row, col, tokens, units, features, DEPTH, EVEN, PRECISION
         )[0]
 
     factor = drop(tl.full([ROWS, COLS], 1.0, tl.float32), dropout, 0, rows, col_block * COLS)
@@ -53,29 +53,33 @@ def hidden_backward_kernel(
             _store_gradient(grad_products, partials, 1, row_block, row, col, tokens, units, second)
 
 
-def feed_forward_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    grad_products, hidden, grad_biases = outputs.feed_forward_backward(*args)
+@replayed
+def _launch(*args: Any) -> tuple[Tensor, ...]:
+    """The biases' gradients come back as a partial sum for each block of tokens."""
+    grad_products, hidden, partials = outputs.feed_forward_backward(*args)
     grad_out, w_out, products, seed, activation, dropout_p, _ = args
     count, tokens, units = products.shape
-    if products.numel() == 0:
-        return grad_products, hidden, grad_biases.zero_()
-    tile = tiles.for_feed_forward("hidden_backward", grad_out, count == 2)
-    blocks = triton.cdiv(tokens, tile.rows)
-    partials = grad_biases.new_empty(blocks, count, units) if grad_biases.numel() else None
-    hidden_backward_kernel[(blocks * triton.cdiv(units, tile.cols),)](
-        *map(view_of, (grad_out.reshape(tokens, w_out.shape[0]), w_out.T, products)),
-        *(view_of(x if x.numel() else None) for x in (grad_products, hidden)),
-        view_of(partials),
-        dropout_of(dropout_p, seed),
-        tokens,
-        units,
-        w_out.shape[0],
-        ACTIVATION=activation,
-        GATED=count == 2,
-        DEPTH=tile.depth,
-        PRECISION=dot_precision(grad_out),
-        **tile.options(),
-    )
-    if partials is not None:
-        torch.sum(partials, dim=0, out=grad_biases)
-    return grad_products, hidden, grad_biases
+    tile = tiles.look_up("hidden_backward", grad_out, "gated" if count == 2 else "plain")
+    blocks = blocks_in(tokens, tile.rows)
+    if partials.dim() == 2:
+        partials = partials.new_empty(blocks, count, units)
+    if products.numel():
+        launch(
+            hidden_backward_kernel,
+            blocks * blocks_in(units, tile.cols),
+            *map(view_of, (grad_out.view(tokens, w_out.shape[0]), w_out.T, products)),
+            *(view_of(x if x.numel() else None) for x in (grad_products, hidden, partials)),
+            dropout_of(dropout_p, seed),
+            tokens,
+            units,
+            w_out.shape[0],
+            ACTIVATION=activation,
+            GATED=count == 2,
+            **product_options(tile, grad_out),
+        )
+    return grad_products, hidden, partials
+
+
+def feed_forward_backward(*args: Any) -> tuple[Tensor, ...]:
+    *results, partials = _launch(mergeable(args[0]), *args[1:])
+    return *results, partials.sum(0) if partials.dim() == 3 else partials

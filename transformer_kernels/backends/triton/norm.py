@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .. import outputs
 from .dropout import drop, dropout_of
+from .replay import launch, replayed
 from .tiles import Tile
-from .view import load, load_vector, rows_of, store, view_of
+from .view import block_size, blocks_in, load, load_vector, mergeable, rows_of, store, view_of
 
 _MAX_BLOCK = 8192  # a wider row does not stay in registers, and is read once per pass
 _MIN_TILE = 1024  # narrow rows share a program
@@ -79,25 +80,28 @@ def add_norm_forward_kernel(
 
 
 def row_tile(width: int, largest: int) -> Tile:
-    cols = max(triton.next_power_of_2(width), 32) if width <= largest else largest // 2
+    cols = block_size(width, 32) if width <= largest else largest // 2
     return Tile(
         rows=max(_MIN_TILE // cols, 1), cols=cols, warps=max(16 * cols // largest, 4), stages=1
     )
 
 
-def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
+@replayed
+def _forward(*args: Any) -> tuple[Tensor, ...]:
     out, total = outputs.add_norm_forward(*args)
-    input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, _ = args
+    input, residual, weight, bias, seed, eps, rms, dropout_p, _, _ = args
     if out.numel():
         width = input.shape[-1]
         count, tile = input.numel() // width, row_tile(width, _MAX_BLOCK)
-        add_norm_forward_kernel[(triton.cdiv(count, tile.rows),)](
+        launch(
+            add_norm_forward_kernel,
+            blocks_in(count, tile.rows),
             rows_of(input),
             rows_of(residual),
             view_of(weight),
             view_of(bias),
             rows_of(out),
-            rows_of(total if keep_sum else None),
+            rows_of(total),
             dropout_of(dropout_p, seed),
             count,
             width,
@@ -108,3 +112,7 @@ def add_norm_forward(*args: Any) -> tuple[Tensor, Tensor]:
             **tile.options(),
         )
     return out, total
+
+
+def add_norm_forward(*args: Any) -> tuple[Tensor, ...]:
+    return _forward(*map(mergeable, args[:2]), *args[2:])

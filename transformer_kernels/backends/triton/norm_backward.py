@@ -5,7 +5,6 @@ A program takes every n-th block of rows, and leaves one float32 partial sum for
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +12,8 @@ from torch import Tensor
 from .. import outputs
 from .dropout import drop, dropout_of
 from .norm import row_tile
-from .view import load, load_vector, rows_of, store, view_of
+from .replay import launch, replayed
+from .view import blocks_in, load, load_vector, mergeable, rows_of, store, view_of
 
 _MAX_PARTS = 1024
 _MAX_BLOCK = 4096  # four rows' worth of values are live at once
@@ -121,28 +121,35 @@ def add_norm_backward_kernel(
         _store_partials(partials, 0, width, (for_weight, for_bias), False)
 
 
-def add_norm_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    grad_input, grad_residual, grad_affine = outputs.add_norm_backward(*args)
+@replayed
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    """The last result has a partial sum for each program."""
+    grad_input, grad_residual, partials = outputs.add_norm_backward(*args)
     grad_out, grad_sum, total, weight, seed, eps, rms, dropout_p, _, _ = args
-    if total.numel() == 0:
-        return grad_input, grad_residual, grad_affine.zero_()
     width = total.shape[-1]
-    count, tile = total.numel() // width, row_tile(width, _MAX_BLOCK)
-    parts = min(triton.cdiv(count, 4 * tile.rows), _MAX_PARTS)
-    partials = grad_affine.new_empty(parts, 2, width) if grad_affine.numel() else None
-    add_norm_backward_kernel[(parts,)](
-        *map(rows_of, (grad_out, grad_sum, total)),
-        view_of(weight),
-        *(rows_of(x if x.numel() else None) for x in (grad_input, grad_residual)),
-        view_of(partials),
-        dropout_of(dropout_p, seed),
-        count,
-        width,
-        eps,
-        RMS=rms,
-        FITS=width <= tile.cols,
-        **tile.options(),
-    )
-    if partials is not None:
-        torch.sum(partials, dim=0, out=grad_affine)
-    return grad_input, grad_residual, grad_affine
+    count, tile = total.numel() // max(width, 1), row_tile(width, _MAX_BLOCK)
+    parts = min(blocks_in(count, 4 * tile.rows), _MAX_PARTS)
+    if partials.dim() == 2:
+        partials = partials.new_empty(parts, 2, width)
+    if parts:
+        launch(
+            add_norm_backward_kernel,
+            parts,
+            *map(rows_of, (grad_out, grad_sum, total)),
+            view_of(weight),
+            *map(rows_of, (grad_input, grad_residual)),
+            view_of(partials if partials.numel() else None),
+            dropout_of(dropout_p, seed),
+            count,
+            width,
+            eps,
+            RMS=rms,
+            FITS=width <= tile.cols,
+            **tile.options(),
+        )
+    return grad_input, grad_residual, partials
+
+
+def add_norm_backward(*args: Any) -> tuple[Tensor, ...]:
+    *grads, partials = _backward(*map(mergeable, args[:3]), *args[3:])
+    return *grads, partials.sum(0) if partials.dim() == 3 else partials

@@ -14,6 +14,9 @@ _SCAN = tl.constexpr(512)  # keys of the padding mask per step of the search for
 class Masks(NamedTuple):
     bias: View | None
     attn_mask: View | None
+    width: (
+        int | None
+    )  # of those two. Where Triton sees a multiple of 16, it loads them 16 bytes wide.
     key_mask: View | None
     q_starts: View | None
     k_starts: View | None
@@ -48,18 +51,18 @@ def _span(starts, batch, length):
 
 
 @triton.jit
-def find_head(masks, batch, head, queries, keys, left, right, bottom_right):
+def find_head(masks, batch, head, queries, keys, left, right, bottom_right, part=None):
+    """With `part`, a range of keys, those outside it count as padding."""
     q_start, queries = _span(masks.q_starts, batch, queries)
     k_start, keys = _span(masks.k_starts, batch, keys)
-    first_key = tl.zeros_like(keys)
-    end_key = keys
-    real_keys = keys
+    first, end = (tl.zeros_like(keys), keys) if part is None else part
+    first_key, end_key, real_keys = first, end, end - first
     if masks.key_mask is not None:
-        first_key, end_key, real_keys = keys, first_key, first_key
-        for start in range(0, keys, _SCAN):
+        first_key, end_key, real_keys = end, first, tl.zeros_like(keys)
+        for start in range(first, end, _SCAN):
             cols = start + tl.arange(0, _SCAN)
-            real = load(masks.key_mask, batch, head, tl.zeros_like(cols), cols, cols < keys) != 0
-            first_key = tl.minimum(first_key, tl.min(tl.where(real, cols, keys)))
+            real = load(masks.key_mask, batch, head, 0, cols, cols < end) != 0
+            first_key = tl.minimum(first_key, tl.min(tl.where(real, cols, end)))
             end_key = tl.maximum(end_key, tl.max(tl.where(real, cols + 1, 0)))
             real_keys += tl.sum(real.to(tl.int32))
     solid = real_keys == end_key - first_key
@@ -112,7 +115,7 @@ def seen_keys(masks, at, cols, first_row, end_row):
     end = tl.minimum(at.end_key, tl.minimum(end_row, at.queries) + at.high)
     seen = (cols >= first) & (cols < end)
     if masks.key_mask is not None:
-        seen = load(masks.key_mask, at.batch, at.head, tl.zeros_like(cols), cols, seen) != 0
+        seen = load(masks.key_mask, at.batch, at.head, 0, cols, seen) != 0
     return seen
 
 
@@ -125,27 +128,36 @@ def finish_scores(
     With FOLD the scale is left to the exponent. Without, a bias is added in natural units, where
     the lowest float does not overflow.
     """
-    inside = (rows < at.queries) & seen
     scores = products if FOLD else products * scale
-    if masks.bias is not None:
-        scores += load(masks.bias, at.batch, at.head, rows, cols, inside).to(tl.float32)
-    if masks.attn_mask is not None:
-        allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, inside) != 0
-        scores = tl.where(allowed, scores, float("-inf"))
+    if masks.width is not None:
+        inside = (rows < at.queries) & (cols < masks.width)
+        if masks.bias is not None:
+            scores += load(masks.bias, at.batch, at.head, rows, cols, inside).to(tl.float32)
+        if masks.attn_mask is not None:
+            allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, inside) != 0
+            scores = tl.where(allowed, scores, float("-inf"))
     if EDGE:
-        # One unsigned comparison tests both edges, once unseen keys are moved far to the left.
-        distance = tl.where(seen, cols - at.low, -(1 << 30)) - rows
-        visible = distance.to(tl.uint32) <= (at.high - at.low).to(tl.uint32)
+        # One unsigned comparison tests both edges. A thread holds few of the block's rows and many
+        # of its columns, so the bounds are worked out for the rows.
+        if rows.shape[0] == 1:
+            count = tl.where(seen, at.high - at.low + 1, 0)
+            visible = (rows - (cols - at.high)).to(tl.uint32) < count.to(tl.uint32)
+        else:
+            first = tl.maximum(rows + at.low, at.first_key)
+            count = tl.maximum(tl.minimum(rows + at.high + 1, at.end_key) - first, 0)
+            visible = (cols - first).to(tl.uint32) < count.to(tl.uint32)
+            if masks.key_mask is not None:
+                visible &= seen
         scores = tl.where(visible, scores, float("-inf"))
     return scores
 
 
 @triton.jit
-def row_statistics(data, masks, heads, queries, COUNT: tl.constexpr):
-    """A view of a dense `[batch, head, COUNT, query]` tensor.
+def row_statistics(data, masks, heads, queries):
+    """A view of a dense `[batch, head, 2, query]` tensor.
 
     Were its strides arguments, Triton would compile again as they became multiples of 16.
     """
     length = queries.to(tl.int64)
-    batch_stride = length * COUNT * (heads if masks.q_starts is None else 0)
-    return View(data, batch_stride, length * COUNT, length, 1)
+    batch_stride = length * 2 * (heads if masks.q_starts is None else 0)
+    return View(data, batch_stride, length * 2, length, 1)

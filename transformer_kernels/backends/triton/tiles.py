@@ -1,6 +1,7 @@
 """The tile tables. tiles.json maps kernel, architecture and case to a tile."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,14 +19,17 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     depth: int = 0  # of a matrix product's step; attention takes the whole head
+    split: int = 1  # programs for each multiprocessor, or for key_backward the count of launches
+    registers: int = 0  # a cap for each thread, which lets more programs share a multiprocessor
 
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, int | None]:
         """The launch arguments that every kernel takes."""
         return {
             "ROWS": self.rows,
             "COLS": self.cols,
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.registers or None,
             "enable_fp_fusion": True,  # not the default in every Triton
         }
 
@@ -38,19 +42,18 @@ TABLES = {
     for kernel, architectures in json.loads(PATH.read_text()).items()
 }
 # A card with no table of its own takes the one that needs the least shared memory.
-_SMALLEST = 86
+SMALLEST = 86
 
 
-def _look_up(kernel: str, lead: Tensor, case: str) -> Tile:
+def save() -> None:
+    """Writes the tables as they now are, a tile to a line."""
+    text = json.dumps(TABLES, indent=2)
+    PATH.write_text(
+        re.sub(r"\[([^]]*)]", lambda tile: f"[{' '.join(tile[1].split())}]", text) + "\n"
+    )
+
+
+def look_up(kernel: str, lead: Tensor, case: str) -> Tile:
     tables = TABLES[kernel]
-    table = tables.get(cuda.architecture(lead.get_device()), tables[_SMALLEST])
+    table = tables.get(cuda.architecture(lead.get_device()), tables[SMALLEST])
     return table[f"{'fp32' if lead.dtype == torch.float32 else '16bit'} {case}"]
-
-
-def for_attention(kernel: str, query: Tensor, head_block: int, extras: bool) -> Tile:
-    """`extras` are a bias, a full mask or dropout, which each hold another tile of scores."""
-    return _look_up(kernel, query, f"d{max(head_block, 64)} {'extras' if extras else 'plain'}")
-
-
-def for_feed_forward(kernel: str, input: Tensor, gated: bool) -> Tile:
-    return _look_up(kernel, input, "gated" if gated else "plain")

@@ -1,6 +1,6 @@
 """Strided operands, and how kernels load and store their blocks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,9 +26,26 @@ def view_of(x: Tensor | None) -> View | None:
     return View(x, *[0] * (4 - x.dim()), *strides)
 
 
+def mergeable(x: Any) -> Any:
+    """Copies `[..., features]` if its leading dimensions do not merge into one."""
+    if x is None or x.is_contiguous():
+        return x
+    return x.reshape(-1, x.shape[-1]).view(x.shape)
+
+
 def rows_of(x: Tensor | None) -> View | None:
-    """`[..., features]`, not empty, as a matrix."""
-    return None if x is None else view_of(x.reshape(-1, x.shape[-1]))
+    """A mergeable tensor as a matrix. An empty one is absent."""
+    return view_of(x.view(-1, x.shape[-1])) if x is not None and x.numel() else None
+
+
+def blocks_in(size: int, step: int) -> int:
+    """`triton.cdiv` takes thirty times as long."""
+    return -(-size // step)
+
+
+def block_size(size: int, least: int = 16) -> int:
+    """The power of two that holds `size`."""
+    return max(1 << (size - 1).bit_length(), least)
 
 
 def dot_precision(x: Tensor) -> str:
@@ -42,7 +59,7 @@ def pointers(view, batch, head, rows, cols):
     start = (
         tl.cast(batch, tl.int64) * view.batch_stride + tl.cast(head, tl.int64) * view.head_stride
     )
-    offsets = rows.to(tl.int64) * view.row_stride + cols.to(tl.int64) * view.col_stride
+    offsets = tl.cast(rows, tl.int64) * view.row_stride + tl.cast(cols, tl.int64) * view.col_stride
     return view.data + start + offsets
 
 
@@ -55,6 +72,28 @@ def load(view, batch, head, rows, cols, inside):
 def store(view, batch, head, rows, cols, inside, block):
     target = pointers(view, batch, head, rows, cols)
     tl.store(target, block.to(view.data.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _row_block(view, batch, head, first, inside, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    # In a loop only the scalar part of these pointers changes.
+    rows, dims = tl.arange(0, inside.shape[0])[:, None], tl.arange(0, BLOCK)[None, :]
+    corner = pointers(view, batch, head, first, 0)
+    offsets = rows.to(tl.int64) * view.row_stride + dims.to(tl.int64) * view.col_stride
+    return corner + offsets, inside[:, None] & (dims < DIM)
+
+
+@triton.jit
+def load_rows(view, batch, head, first, inside, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """The rows from `first` on, one for each flag of `inside`, padded to `BLOCK` columns."""
+    source, mask = _row_block(view, batch, head, first, inside, DIM, BLOCK)
+    return tl.load(source, mask=mask, other=0)
+
+
+@triton.jit
+def store_rows(view, batch, head, first, inside, block, DIM: tl.constexpr):
+    target, mask = _row_block(view, batch, head, first, inside, DIM, block.shape[1])
+    tl.store(target, block.to(view.data.dtype.element_ty), mask=mask)
 
 
 @triton.jit

@@ -1,0 +1,184 @@
+"""Every row of the suite, at sizes for a GPU or for a few CPU cores."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from transformer_kernels.bench.families import FAMILIES
+from transformer_kernels.bench.models import Shape
+
+from . import model_cases as models
+from . import op_cases as ops
+from .contest import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
+
+PASSES = {False: "forward", True: "forward and backward"}
+STEPS = {False: "inference", True: "training"}
+MAIN = "bf16" if ON_GPU else "fp32"
+OTHERS = ("fp16", "fp32") if ON_GPU else ("bf16",)
+USUAL = (64, 12, 512, 64) if ON_GPU else (4, 12, 512, 64)
+TOKENS = USUAL[0] * USUAL[2]
+
+
+def _sizes(*sizes: int) -> str:
+    return " x ".join(map(str, sizes))
+
+
+def _attention() -> Iterator[Case]:
+    variants = [("", USUAL, dtype, {}) for dtype in (MAIN, *OTHERS)]
+    for length in (128, 1024, 4096) if ON_GPU else (128, 2048):
+        variants.append(("", (TOKENS // length, 12, length, 64), MAIN, {}))
+    variants += [
+        ("", (TOKENS // 1024, 8, 1024, 128), MAIN, {}),
+        (", causal", (TOKENS // 1024, 12, 1024, 64), MAIN, {"causal": True}),
+        (", half padding", USUAL, MAIN, {"padded": True}),
+        (", half padding, dropout", USUAL, MAIN, {"padded": True, "dropout_p": 0.1}),
+        (", dropout", USUAL, MAIN, {"dropout_p": 0.1}),
+        (", learned bias", USUAL, MAIN, {"biased": True}),
+        # AlphaFold's row attention: every sequence of an alignment adds the same pair bias.
+        (
+            ", pair bias, half padding",
+            (TOKENS // 128, 8, 256, 32),
+            MAIN,
+            {"biased": True, "padded": True},
+        ),
+    ]
+    for label, shape, dtype, options in variants:
+        for train in (True,) if "dropout_p" in options else PASSES:
+            build = partial(ops.attention, DTYPES[dtype], train, shape, **options)
+            work = f"{_sizes(*shape)}{label}, {dtype}, {PASSES[train]}"
+            yield Case("attention", work, build, shape == USUAL and dtype == MAIN)
+
+
+def _decoding() -> Iterator[Case]:
+    shapes = [(1, 32, 1, 128, 8), (1, 32, 16, 128, 8), (1, 12, 1, 64, 12)]
+    for *shape, key_heads in shapes + [(1, 32, 1, 128, 32), (8, 32, 1, 128, 8)] * ON_GPU:
+        work = f"{_sizes(*shape)} on {key_heads} heads of 16384 keys, {MAIN}"
+        build = partial(ops.decode, DTYPES[MAIN], tuple(shape), key_heads, 16384)
+        yield Case("decode", work, build, shape[2] == 1)
+    products = [(1, 768, 3072, False), (1, 768, 3072, True), (1, 768, 50257, False)]
+    products += [(4, 768, 3072, False), (4, 768, 3072, True)]
+    for dtype in () if ON_GPU else (MAIN, *OTHERS):
+        for *sizes, conv1d in products:
+            work = f"{_sizes(*sizes)}, {'Conv1D' if conv1d else 'Linear'}, {dtype}"
+            yield Case("few_rows", work, partial(ops.few_rows, DTYPES[dtype], *sizes, conv1d))
+
+
+def _norms() -> Iterator[Case]:
+    rows = 131072 if ON_GPU else 8192
+    variants = [("LayerNorm", rows, 768, dtype, {}) for dtype in (MAIN, OTHERS[-1])]
+    variants += [
+        ("LayerNorm", rows // 4, 4096, MAIN, {}),
+        ("RMSNorm", rows // 4, 4096, MAIN, {"rms": True}),
+        ("add + LayerNorm", rows, 768, MAIN, {"dropout_p": 0.0}),
+        ("dropout + add + LayerNorm", rows, 768, MAIN, {"dropout_p": 0.1}),
+    ]
+    for label, *sizes, dtype, options in variants:
+        for train in (True,) if options.get("dropout_p") else PASSES:
+            build = partial(ops.norm, DTYPES[dtype], train, *sizes, **options)
+            work = f"{label} {_sizes(*sizes)}, {dtype}, {PASSES[train]}"
+            yield Case("norm", work, build, "dropout" in label)
+
+
+def _products() -> Iterator[Case]:
+    tokens = 16384 if ON_GPU else 1024
+    variants = [("GELU", tokens, 768, 3072, dtype) for dtype in (MAIN, OTHERS[0])]
+    variants += [("GELU", tokens // 8, 768, 3072, MAIN), ("SwiGLU", tokens, 576, 1536, MAIN)]
+    variants += [("SwiGLU", 4096, 4096, 11008, MAIN)] * ON_GPU
+    for label, *sizes, dtype in variants:
+        for train in PASSES:
+            build = partial(ops.feed_forward, DTYPES[dtype], train, *sizes, label == "SwiGLU")
+            work = f"{label} {_sizes(*sizes)}, {dtype}, {PASSES[train]}"
+            yield Case(
+                "feed_forward",
+                work,
+                build,
+                (label, sizes[0], dtype, train) == ("GELU", tokens, MAIN, False),
+            )
+    for sizes in [(16384, 768, 50257), (4096, 2048, 128256)] if ON_GPU else [(512, 768, 50257)]:
+        for train in PASSES:
+            work = f"{_sizes(*sizes)}, {MAIN}, {PASSES[train]}"
+            yield Case("loss", work, partial(ops.loss, DTYPES[MAIN], train, *sizes))
+
+
+def _scaling() -> Iterator[Case]:
+    """Forward and backward. Each op's first row is its usual size."""
+    batch, length = (32, 512) if ON_GPU else (1, 512)
+    sizes = [
+        ("attention", ops.attention, [(b, 12, n, 64)])
+        for b, n in ((batch, length), (10 * batch, length), (batch, 10 * length))
+    ]
+    for name, build, tokens, rest in (
+        ("add + LayerNorm", partial(ops.norm, dropout_p=0.0), 65536 if ON_GPU else 4096, [768]),
+        ("feed-forward", ops.feed_forward, batch * length, [768, 3072]),
+        ("loss", ops.loss, 4096 if ON_GPU else 256, [768, 50257]),
+    ):
+        sizes += [(name, build, [n, *rest]) for n in (tokens, 10 * tokens)]
+    for name, build, given in sizes:
+        label = _sizes(*(given[0] if name == "attention" else given))
+        rival = OWN_KERNEL if ON_GPU and name == "attention" else OURS
+        yield Case(
+            "scaling",
+            f"{name} {label}",
+            partial(ops.alone, rival, build, DTYPES[MAIN], True, *given),
+        )
+
+
+def _model(
+    name: str, train: bool, batch: str, dtype: str = MAIN, quick: bool = False, **options
+) -> Case:
+    size = Shape.parse(batch).batch if name.startswith("ViT") else Shape.parse(batch)
+    work = ", ".join([name, str(size), dtype, *options])
+    build = partial(
+        models.training if train else models.inference, name, DTYPES[dtype], batch, **options
+    )
+    return Case(STEPS[train], work, build, quick)
+
+
+def _models() -> Iterator[Case]:
+    if ON_GPU:
+        yield _model("BERT-base", False, "1x128", quick=True, cuda_graphs=True)
+        yield _model("BERT-base", False, "1x128")
+        yield _model("BERT-base", False, "32x512")
+        yield from (_model("BERT-base", train, "32x102-512") for train in STEPS)
+        yield _model("GPT-2", True, "16x1024", fused_loss=True)
+    else:
+        for dtype in (MAIN, *OTHERS):
+            for batch in ("1x32", "1x128", "8x128", "8x16-256"):
+                yield _model("BERT-base", False, batch, dtype, (batch, dtype) == ("1x128", MAIN))
+        yield _model("BERT-base", True, "8x16-256")
+        yield _model("GPT-2", True, "1x512", fused_loss=True)
+
+    batch, length = (32, 512) if ON_GPU else (2, 128)
+    for train in STEPS:
+        for name in ("RoBERTa-base", "GPT-1", "GPT-2", "ViT-base", "T5-small"):
+            if (name, train) != ("GPT-2", True):
+                case = _model(
+                    name, train, f"{batch * (4 if ON_GPU and 'ViT' in name else 1)}x{length}"
+                )
+                yield (
+                    case
+                    if ON_GPU
+                    else case._replace(build=partial(ops.only, (EAGER, OURS), case.build))
+                )
+        for name, build in (
+            ("reference Transformer", models.reference_transformer),
+            ("nn.Transformer", models.torch_transformer),
+        ):
+            work = f"{name}, {_sizes(batch, length)}, {MAIN}"
+            yield Case(STEPS[train], work, partial(build, DTYPES[MAIN], train, batch, length))
+
+    for name in ("GPT-2", "SmolLM2-135M"):
+        work = f"{name}, 32 + 64 tokens, {MAIN}"
+        yield Case("generation", work, partial(models.greedy, name, DTYPES[MAIN], "1x32", 64))
+    tokens = 32768 if ON_GPU else 2048
+    for length in (32, 128, 512, 2048, 8192)[: None if ON_GPU else -1]:
+        dtype = "fp16" if ON_GPU else MAIN  # cuDNN's fastest LSTM
+        work = f"{_sizes(tokens // length, length)}, {dtype}"
+        yield Case("lstm", work, partial(models.beside_lstm, DTYPES[dtype], tokens, length))
+    for name in FAMILIES:
+        for train in STEPS:
+            sizes = (32, 256) if ON_GPU else (2 if name == "ViT" else 4, 64)
+            build = partial(models.family, name, DTYPES[MAIN], train, *sizes)
+            yield Case("families", f"{name}, {MAIN}, {STEPS[train]}", build)
+
+
+CASES = [*_attention(), *_decoding(), *_norms(), *_products(), *_scaling(), *_models()]

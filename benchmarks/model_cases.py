@@ -1,0 +1,205 @@
+"""Contests of whole models. A CPU loads real checkpoints, and a GPU needs no network."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import transformer_kernels as tk
+from transformer_kernels.bench import families, generation, memory, models
+from transformer_kernels.bench.model_bench import gradients, infer
+from transformer_kernels.bench.models import Shape
+from transformer_kernels.swap.verify import twin
+
+from . import runtimes
+from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
+from .op_peers import compiled
+
+# Each model's checkpoint, and what its family needs to be of that size.
+_SMOL = {"vocab_size": 49152, "tie_word_embeddings": True, "layers": 30}
+MODELS = {
+    "BERT-base": ("google-bert/bert-base-uncased", "BERT", {"vocab_size": 30522}),
+    "RoBERTa-base": (None, "RoBERTa", {"vocab_size": 50265, "max_position_embeddings": 514}),
+    "GPT-1": (None, "GPT-1", {"vocab_size": 40478}),
+    "GPT-2": ("openai-community/gpt2", "GPT-2", {"vocab_size": 50257}),
+    "ViT-base": (None, "ViT", {}),
+    "T5-small": (None, "T5", {"vocab_size": 32128, "layers": 6}),
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "Llama", _SMOL),
+}
+_DEPTH = 10  # a model's results may be this many times as far apart as one op's
+
+
+def load(name: str, dtype: torch.dtype) -> Any:
+    checkpoint, family, settings = MODELS[name]
+    if checkpoint and not ON_GPU:
+        return models.load(checkpoint, None, False, dtype, DEVICE)
+    with DEVICE:
+        return families.build(family, **{"layers": 12, **settings}).to(dtype)
+
+
+def _batch(model: Any, shape: Shape, labels: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs, and what the work amounts to."""
+    if model.main_input_name != "input_ids":
+        inputs = families.inputs_for(model, shape.batch, shape.length)
+        pixels = {"pixel_values": inputs["pixel_values"]}
+        return inputs if labels else pixels, {"items": (shape.batch, "images")}
+    inputs: dict[str, Any] = models.make_batch(model, shape, labels)
+    if shape.shortest == shape.length and ON_GPU:
+        del inputs["attention_mask"]  # compile could not leave out a mask that hides nothing
+    if getattr(model.config, "use_cache", False) and model.can_generate():
+        inputs["use_cache"] = False
+    flops = models.forward_flops(model, shape) * (3 if labels else 1)
+    return inputs, {"items": (sum(shape.lengths), "tokens"), "flops": flops}
+
+
+def _torch_rivals(stock: nn.Module, train: bool, **options: Any) -> dict[str, Callable[[], Any]]:
+    rivals = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(twin(stock), **options)}
+    if ON_GPU:
+        rivals["compile"] = lambda: compiled(twin(stock))
+        if not train:
+            rivals["compile with graphs"] = lambda: compiled(twin(stock), mode="reduce-overhead")
+    elif not train:
+        rivals["compile with freezing"] = lambda: compiled(twin(stock), options={"freezing": True})
+    return rivals
+
+
+def _one_by_one(run: Callable[[dict], Tensor], inputs: dict[str, Tensor], shape: Shape) -> Entry:
+    rows = [{k: x[i : i + 1, :n] for k, x in inputs.items()} for i, n in enumerate(shape.lengths)]
+    return Entry(lambda: [run(row) for row in rows])
+
+
+def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Contest:
+    stock, shape = load(name, dtype), Shape.parse(batch)
+    inputs, facts = _batch(stock, shape, labels=False)
+
+    def in_torch(make: Callable[[], Any]) -> Callable[[dict], Tensor]:
+        model = make()
+        return torch.no_grad()(lambda given: model(**given).logits)
+
+    makers = {
+        k: functools.partial(in_torch, make)
+        for k, make in _torch_rivals(stock, False, **options).items()
+    }
+    if name == "BERT-base" and not ON_GPU:
+        makers |= runtimes.classifiers(name, dtype, functools.partial(load, name))
+    makers = {rival: functools.cache(make) for rival, make in makers.items()}
+    rivals = {
+        k: lambda make=make: Entry(functools.partial(make(), inputs)) for k, make in makers.items()
+    }
+    if shape.shortest < shape.length:
+        # compile would start again for each length.
+        for rival in [k for k in makers if k != OURS and not k.startswith("compile")]:
+            rivals[f"{rival}, unpadded"] = lambda k=rival: _one_by_one(makers[k](), inputs, shape)
+    return Contest(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
+
+
+def training(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Contest:
+    """Forward and backward, with the model's own dropout."""
+    stock = load(name, dtype).train()
+    inputs, facts = _batch(stock, Shape.parse(batch), labels=True)
+    makers = {k: functools.cache(make) for k, make in _torch_rivals(stock, True, **options).items()}
+    rivals = {
+        rival: lambda make=make: Entry(functools.partial(gradients, make(), inputs))
+        for rival, make in makers.items()
+    }
+    saved = {
+        k: lambda k=k: memory.saved_bytes(lambda: makers[k]()(**inputs), stock.parameters())
+        for k in (EAGER, OURS)
+    }
+    return Contest(rivals, dtype, random=True, saved=saved, **facts)
+
+
+def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contest:
+    stock, shape = load(name, dtype), Shape.parse(batch)
+    prompts = generation.make_prompts(stock, shape)
+
+    def entry(model: Any, **options: Any) -> Entry:
+        run = functools.partial(generation.generate, model, prompts, new_tokens, **options)
+        # In 16 bits, rounding decides between near-equal logits and the texts then part.
+        return Entry(run, lambda tokens: tokens[:, -new_tokens:])
+
+    static = {"cache_implementation": "static"}
+    rivals = {EAGER: lambda: entry(stock)}
+    if ON_GPU:
+        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock), cuda_graphs=True), **static)
+        rivals["ours without graphs"] = lambda: entry(tk.accelerate(twin(stock)))
+        rivals["compile with graphs"] = lambda: entry(twin(stock), **static)
+    else:
+        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock)))
+        rivals["CTranslate2"] = lambda: runtimes.generator(MODELS[name][0], prompts, new_tokens)
+    items = (shape.batch * new_tokens, "tokens")
+    return Contest(
+        rivals, dtype, items=items, tolerance=0, random=dtype != torch.float32, weighed=()
+    )
+
+
+def _step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Entry:
+    return Entry(lambda: torch.autograd.grad(loss(model), list(model.parameters())))
+
+
+def reference_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+    """The base model of "Attention is all you need", in plain PyTorch and on our ops."""
+    config = tk.reference.TransformerConfig(8000)
+    tokens = torch.randint(1, 8000, (batch, length), device=DEVICE)
+
+    def entry(ops: Any, wrap: Callable[[Any], Any] = lambda run: run) -> Entry:
+        torch.manual_seed(0)
+        with DEVICE:
+            model = tk.reference.Transformer(config, ops).to(dtype).train(train)
+        if train:
+            loss = wrap(model.loss)
+            return _step(model, lambda _: loss(tokens, tokens))
+        return Entry(torch.no_grad()(functools.partial(wrap(model), tokens, tokens)))
+
+    rivals = {"plain PyTorch": lambda: entry(None), OURS: lambda: entry(tk.functional)}
+    return Contest(rivals, dtype, items=(tokens.numel(), "tokens"), tolerance=_DEPTH, random=train)
+
+
+def torch_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+    stock = nn.Transformer(batch_first=True, device=DEVICE, dtype=dtype).train(train)
+    x, target = torch.randn(2, batch, length, 512, device=DEVICE, dtype=dtype)
+    causal = {"tgt_mask": stock.generate_square_subsequent_mask(length, DEVICE, dtype)}
+    inputs = {"src": x, "tgt": x, "tgt_is_causal": True, **causal}
+
+    def entry(make: Callable[[], Any]) -> Entry:
+        if train:
+            return _step(make(), lambda model: (model(**inputs) * target).sum())
+        return Entry(functools.partial(infer, make(), inputs))
+
+    makers = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(twin(stock))}
+    rivals = {name: functools.partial(entry, make) for name, make in makers.items()}
+    return Contest(rivals, dtype, items=(batch * length, "tokens"), tolerance=_DEPTH, random=train)
+
+
+def beside_lstm(dtype: torch.dtype, tokens: int, length: int) -> Contest:
+    """A training step of four layers of width 512, each with as many weights as an LSTM's."""
+    where = {"batch_first": True, "device": DEVICE, "dtype": dtype}
+    layer = nn.TransformerEncoderLayer(512, 8, 1024, dropout=0.0, **where)
+    stock = nn.TransformerEncoder(layer, 4)
+    x, target = torch.randn(2, tokens // length, length, 512, device=DEVICE, dtype=dtype)
+    encode = lambda model: (model(x) * target).sum()  # noqa: E731
+    rivals = {
+        EAGER: lambda: _step(stock, encode),
+        OURS: lambda: _step(tk.accelerate(twin(stock)), encode),
+        "LSTM": lambda: _step(nn.LSTM(512, 512, 4, **where), lambda m: (m(x)[0] * target).sum()),
+    }
+    return Contest(rivals, dtype, items=(tokens, "tokens"), tolerance=100, unlike=("LSTM",))
+
+
+def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+    """Two layers at a real width, on a padded batch."""
+    with DEVICE:
+        stock = families.build(name).train(train)
+    # The stock forecaster runs in bfloat16 only under autocast.
+    cast = name != "TimeSeriesTransformer"
+    inputs = families.inputs_for(stock.to(dtype) if cast else stock, batch, length)
+    autocast = torch.autocast(DEVICE.type, dtype, enabled=not cast and dtype != torch.float32)
+
+    def entry(model: Any) -> Entry:
+        run = autocast(gradients if train else lambda *args: infer(*args).loss)
+        return Entry(functools.partial(run, model, inputs))
+
+    rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(twin(stock)))}
+    return Contest(rivals, dtype, tolerance=_DEPTH, random=train)

@@ -1,0 +1,76 @@
+"""Runs the suite, and stores its rows in this hardware's file of benchmarks/results.
+
+Nothing else should run on the machine meanwhile. Other arguments, such as -k, go to pytest.
+"""
+
+import argparse
+import fcntl
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from transformer_kernels.bench import machine
+
+from . import report
+from .cases import CASES
+from .contest import DEVICE, ON_GPU
+
+_PEERS = ("onnxruntime", "openvino", "ctranslate2", "liger-kernel", "flash-attn")
+
+
+def _measure(options: list[str], shards: int, folder: Path) -> bool:
+    command = [sys.executable, "-m", "pytest", "benchmarks", "-qs", "--tb=short", *options]
+    command += ["-p", "no:cacheprovider", "--benchmark-quiet", "-W", "ignore"]
+    # Each shard has a core, so it has no use for a pool of compilers.
+    environment = os.environ | ({"TORCHINDUCTOR_COMPILE_THREADS": "1"} if shards > 1 else {})
+    processes = []
+    for index in range(shards):
+        with (folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            own = [f"--benchmark-json={folder / f'{index}.json'}"]
+            own += ["--shard", *map(str, (index, shards, lock.fileno()))] * (shards > 1)
+            processes.append(
+                subprocess.Popen(
+                    command + own, cwd=report.ROOT, env=environment, pass_fds=[lock.fileno()]
+                )
+            )
+    codes = [process.wait() for process in processes]
+    return all(code in (0, 5) for code in codes)  # 5: a shard had no rows
+
+
+def _store(folder: Path, results: Path) -> dict:
+    """Rows that were not run again stay, if they were measured with the same versions."""
+    hardware = machine.hardware(DEVICE)
+    path = results / f"{re.sub(r'[^a-z0-9]+', '-', hardware.lower()).strip('-')}.json"
+    stored = {"hardware": hardware, "versions": machine.versions(*_PEERS)}
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    rows = earlier["rows"] if stored.items() <= earlier.items() else []
+    for shard in folder.glob("*.json"):
+        runs = json.loads(shard.read_text() or "{}").get("benchmarks", [])
+        rows += [{"group": run["group"], **run["extra_info"]} for run in runs if run["extra_info"]]
+    latest = {(row["group"], row["work"]): row for row in rows}
+    stored["rows"] = [latest[case[:2]] for case in CASES if case[:2] in latest]
+    results.mkdir(parents=True, exist_ok=True)
+    report.save(stored, path)
+    return stored
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=report.RESULTS)
+    usual = min(len(os.sched_getaffinity(0)), 15) if ON_GPU else 1
+    parser.add_argument("--shards", type=int, default=usual, help="processes that prepare rows")
+    arguments, options = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        passed = _measure(options, arguments.shards, Path(folder))
+        stored = _store(Path(folder), arguments.results)
+    print(report.tables(stored))
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sweeps tiles and routes, and writes the tables that the library reads."""

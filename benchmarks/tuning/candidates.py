@@ -1,0 +1,167 @@
+"""For each entry of the tile tables: the tiles to try, and the launches to try them on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_kernels.backends import outputs
+from transformer_kernels.backends.triton.tiles import Tile
+
+Launch = tuple[str, tuple[Any, ...]]  # an op and its arguments
+
+
+def _tiles(text: str, **fields: Any) -> list[Tile]:
+    """Words of rows, columns, warps and stages, then perhaps `r` and a cap on registers."""
+    parts = (word.partition("r") for word in text.split())
+    return [
+        Tile(*map(int, sizes.split(",")), registers=int(cap or 0), **fields)
+        for sizes, _, cap in parts
+    ]
+
+
+_OVER_KEYS = {
+    "d64": "128,64,4,3 128,64,4,2 128,128,4,2 128,64,8,3 128,64,8,3r128 128,128,8,3 128,32,8,3r128 "
+    "64,64,4,3 64,64,4,3r168 64,64,4,2r128 64,128,4,2 64,128,4,2r168 64,32,4,3r128 128,32,4,3",
+    "d128": "128,64,8,3 128,128,8,2 128,32,8,3 64,64,4,3 64,64,4,2 64,128,4,2 64,32,4,3",
+    "d256": "128,32,8,2 128,64,8,2 64,32,4,2 64,32,8,1",
+}
+_OVER_QUERIES = {
+    "d64": "64,128,8,2 64,128,8,3 32,128,8,3 32,128,4,3 64,64,4,2 64,64,4,3 64,64,4,2r168 "
+    "32,64,4,3 32,64,4,3r168 32,64,4,3r128",
+    "d128": "32,128,8,3 64,128,8,2 32,64,4,3 64,64,4,2",
+    "d256": "16,64,8,1 32,128,8,2 32,64,4,2",
+}
+
+
+def tiles_for(kernel: str, case: str) -> list[Tile]:
+    precision, kind, *_ = case.split()
+    if kernel == "cross_entropy":
+        return _tiles(
+            "1,2048,4,1 1,4096,4,1 1,4096,8,1 1,8192,8,1 1,8192,16,1 1,8192,16,1r64 1,16384,32,1"
+        )
+    if kernel == "decode":
+        sizes = (
+            "16,32,4,2 16,64,4,2 16,64,8,2"
+            if precision == "fp32"
+            else (
+                "16,64,4,3 16,128,4,2 16,128,4,3 16,64,2,3 16,32,1,3 64,64,4,3"
+                if case.endswith("few")
+                else "64,64,4,3 64,128,4,2 32,64,4,3 64,32,4,3"
+            )
+        )
+        return [tile for split in (1, 2, 4) for tile in _tiles(sizes, split=split)]
+    if precision == "fp32":
+        return []  # torch's own kernels are faster without tensor cores
+    if kernel in ("attention_forward", "query_backward"):
+        return _tiles(_OVER_KEYS[kind])
+    if kernel == "key_backward":
+        splits = {"d64": [1], "d128": [1, 2], "d256": [2]}[kind]
+        extra = _tiles("64,64,4,2 64,64,4,3 128,64,8,2 64,128,8,2", depth=1) * (
+            kind == "d64" and "plain" not in case
+        )
+        return extra + [
+            tile for split in splits for tile in _tiles(_OVER_QUERIES[kind], split=split)
+        ]
+    if kernel == "bias_backward":
+        return _tiles("64,64,4,1 64,64,4,2 64,64,4,3 128,64,8,2 128,64,8,3 64,128,4,2 64,32,4,2")
+    if case.endswith("short"):
+        return [
+            t for depth in (64, 128) for t in _tiles("64,32,4,4 64,64,4,4 32,32,4,4", depth=depth)
+        ]
+    wide = "128,128,8,3r128 128,128,4,3 128,256,8,3 128,128,8,4 " * (kind == "plain")
+    return _tiles(wide + "128,64,4,3 128,64,8,4r128 64,128,4,3 128,128,8,3 64,64,4,4", depth=64)
+
+
+class Operands:
+    """On the CPU they are only compiled for, so few rows will do."""
+
+    def __init__(self, case: str, device: torch.device) -> None:
+        self._dtype = torch.float32 if case.startswith("fp32") else torch.bfloat16
+        self._device, self._real = device, device.type == "cuda"
+        self._seed = torch.tensor([1], device=device)
+
+    def _normal(self, *shape: int) -> Tensor:
+        x = torch.empty(shape, dtype=self._dtype, device=self._device)
+        return x.normal_() if self._real else x
+
+    def _attention(
+        self, needs: int, dim: int, kind: str, length: int, padded: bool, right: int
+    ) -> Launch:
+        batch, heads = 16384 // length if self._real else 2, 1024 // max(dim, 85)
+        q, k, v = (self._normal(batch, length, heads, dim).transpose(1, 2) for _ in "qkv")
+        shortest = length // 5 if right < 0 else length
+        lengths = torch.linspace(shortest, length, batch, device=self._device).view(-1, 1, 1, 1)
+        real = torch.arange(length, device=self._device) < lengths if padded else None
+        bias = self._normal(1, heads, length, length) if kind == "scored" else None
+        options = (dim**-0.5, -1, right, False, 0.1 * (kind == "dropout"))
+        arguments = (q, k, v, bias, None, real, self._seed, *options)
+        if not needs:
+            return "attention_forward", arguments
+        run = torch.ops.transformer_kernels if self._real else outputs
+        out, stats = run.attention_forward(*arguments)
+        return "attention_backward", (
+            self._normal(batch, length, heads, dim).transpose(1, 2),
+            out,
+            stats,
+            *arguments,
+            needs,
+        )
+
+    def _decode(self, dim: int, queries: int, batch: int, keys: int) -> Launch:
+        k, v = (self._normal(batch, 8, keys, dim) for _ in "kv")
+        used = torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=self._device)
+        options = (dim**-0.5, -1, 0, True, 0.0)
+        return "attention_forward", (
+            self._normal(batch, 32, queries, dim),
+            k,
+            v,
+            None,
+            None,
+            used,
+            None,
+            *options,
+        )
+
+    def _feed_forward(self, backward: bool, gated: bool, tokens: int, keep: bool) -> Launch:
+        x = self._normal(tokens if self._real else min(tokens, 320), 768)
+        weight, bias = self._normal(3072, 768) / 28, self._normal(3072)
+        activation = "silu" if gated else "gelu"
+        if backward:
+            products = self._normal(1 + gated, len(x), 3072)
+            return "feed_forward_backward", (
+                x,
+                weight.view(768, 3072),
+                products,
+                None,
+                activation,
+                0.0,
+                7,
+            )
+        gate = (weight.flip(0), bias) if gated else (None, None)
+        # The second product is not ours, so it is made small.
+        last = (weight.view(768, 3072)[:8], None)
+        return "feed_forward_forward", (x, weight, bias, *gate, *last, None, activation, 0.0, keep)
+
+    def launches(self, kernel: str, case: str) -> list[Launch]:
+        _, kind, *rest = case.split()
+        if kernel == "cross_entropy":
+            rows = 4096 if self._real else 2
+            target = torch.arange(rows, device=self._device)
+            logits = self._normal(rows, 50304)[:, :50257]
+            return [("cross_entropy_rows", (logits, target, torch.ones_like(target).float(), 0.0))]
+        if kernel.startswith("hidden"):
+            backward, gated = kernel.endswith("backward"), kind == "gated"
+            sizes = [(128, False)] if rest else [(12000, True), (12000, False)][: 2 - backward]
+            return [self._feed_forward(backward, gated, *size) for size in sizes]
+        dim = int(kind[1:])
+        if kernel == "decode":
+            queries = 1 if rest == ["few"] else 16
+            return [
+                self._decode(dim, queries, *size) for size in ((2, 16384), (16, 4096), (2, 1024))
+            ]
+        needs = {"query_backward": 1, "key_backward": 6, "bias_backward": 8}.get(kernel, 0)
+        # Padded, and causal. Plain attention is also tried with no mask at all.
+        variants = [(512, rest != ["scored"], -1), (1024, rest != ["scored"], 0)]
+        variants += [(512, False, -1), (1024, False, -1)] * (rest == ["plain"] and dim == 64)
+        return [self._attention(needs, dim, rest[0], *variant) for variant in variants]

@@ -1,0 +1,148 @@
+"""Attention for a few queries against a long cache.
+
+A program takes one part of the keys and all the query heads that share them, so each key is read
+once. A second kernel merges the parts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import cuda
+from ..checks import DECODE_QUERIES
+from .attention_call import RUNTIME_INTEGERS, AttentionCall
+from .replay import launch
+from .scores import LOG2E, Head, Masks, find_head, row_statistics
+from .softmax import fold_keys, write_rows
+from .view import View, block_size, blocks_in, load
+
+_MAX_SPLITS = tl.constexpr(64)
+_MIN_SPLIT_KEYS = 256  # for fewer, merging costs more than splitting saves
+_EXTRA = tl.constexpr(4)  # floats after a part's sums: its maximum and weight, and room to align
+
+
+def _disguise(view: View | None) -> View | None:
+    """A mask's strides grow with the cache, and Triton compiles anew for 1 and multiples of 16."""
+    return None if view is None else View(view.data, *(2 * stride + 3 for stride in view[1:]))
+
+
+@triton.jit
+def _reveal(view):
+    return View(
+        view.data, (view.batch_stride >> 1) - 1, (view.head_stride >> 1) - 1,
+        (view.row_stride >> 1) - 1, (view.col_stride >> 1) - 1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=[*RUNTIME_INTEGERS, "splits", "split_keys"])
+def decode_forward_kernel(
+    query, key, value, out, stats, parts, masks, dropout,
+    heads, blocks, splits, split_keys, queries, keys, left, right, bottom_right, scale,
+    GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    PRECISION: tl.constexpr,
+):  # fmt: skip
+    masks = Masks(
+        None if masks.bias is None else _reveal(masks.bias),
+        None if masks.attn_mask is None else _reveal(masks.attn_mask),
+        None if masks.bias is None and masks.attn_mask is None else keys,
+        None if masks.key_mask is None else _reveal(masks.key_mask),
+        None,
+        None,
+    )
+    index, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    plane, split = index // splits * GROUP, index % splits
+    batch, first_head = plane // heads, plane % heads
+    part = (split * split_keys, tl.minimum((split + 1) * split_keys, keys))
+    at = find_head(masks, batch, first_head, queries, keys, left, right, bottom_right, part)
+
+    # Each row of the block is one query of one of the group's heads.
+    pairs = block * ROWS + tl.arange(0, ROWS)
+    rows, head = pairs // GROUP, first_head + (pairs % GROUP)[:, None]
+    real, dims = rows[:, None] < queries, tl.arange(0, DIM_BLOCK)[None, :]
+    q = load(query, batch, head, rows[:, None], dims, real & (dims < DIM))
+    scored = Head(
+        batch, head, at.q_start, queries, at.k_start, keys, at.first_key, at.end_key, at.solid,
+        at.low, at.high,
+    )  # fmt: skip
+    state = fold_keys(
+        q, key, value, masks, dropout, at, scored, first_head // GROUP, plane, rows, 0, scale,
+        FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
+    )  # fmt: skip
+
+    if splits == 1:
+        row_stats = row_statistics(stats, masks, heads, queries)
+        write_rows(state, out, row_stats, dropout, batch, head, rows[:, None], real, VALUE_DIM)
+    else:
+        row = (batch * heads + head).to(tl.int64) * queries + rows[:, None]
+        target = parts + (row * splits + split) * (VALUE_BLOCK + _EXTRA)
+        tl.store(target + tl.arange(0, VALUE_BLOCK)[None, :], state[0], real)
+        tl.store(target + VALUE_BLOCK, state[1][:, None], real)
+        tl.store(target + VALUE_BLOCK + 1, state[2][:, None], real)
+
+
+@triton.jit(do_not_specialize=["heads", "queries", "splits"])
+def merge_forward_kernel(
+    parts, out, stats, heads, queries, splits, unit,
+    VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, split = tl.program_id(0), tl.arange(0, _MAX_SPLITS)[:, None]
+    source = parts + (row.to(tl.int64) * splits + split) * (VALUE_BLOCK + _EXTRA)
+    sums = tl.load(source + tl.arange(0, VALUE_BLOCK)[None, :], split < splits, other=0)
+    maxima = tl.load(source + VALUE_BLOCK, split < splits, other=float("-inf"))
+    weights = tl.load(source + VALUE_BLOCK + 1, split < splits, other=0)
+
+    top = tl.max(maxima, axis=0)
+    decay = tl.exp2((maxima - tl.where(top == float("-inf"), 0.0, top)[None, :]) * unit)
+    state = (tl.sum(sums * decay, axis=0, keep_dims=True), top, tl.sum(weights * decay, axis=0))
+    plane, token = row // queries, tl.zeros([1, 1], tl.int32) + row % queries
+    stats = row_statistics(stats, Masks(None, None, None, None, None, None), heads, queries)
+    write_rows(state, out, stats, None, plane // heads, plane % heads, token, token >= 0, VALUE_DIM)
+
+
+def serves(call: AttentionCall) -> bool:
+    if call.cu_seqlens_q is not None or call.longest_query > DECODE_QUERIES or call.dropout_p:
+        return False
+    # The heads of a group are served together, so they must skip the same keys.
+    return call.key_mask is None or call.key_mask.shape[1] == 1 or call.group == 1
+
+
+def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
+    """Returns its scratch space."""
+    batch, heads, queries, value_dim = out.shape
+    tile = call.tile("decode", "many" if call.group * queries > 16 else "few")
+    blocks, keys = blocks_in(call.group * queries, tile.rows), max(call.longest_key, 1)
+    programs = batch * call.key.shape[1] * blocks
+    slots = tile.split * cuda.multiprocessors(out.get_device())
+    wanted = max(min(slots // programs, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS.value), 1)
+    split_keys = blocks_in(blocks_in(keys, wanted), tile.cols) * tile.cols
+    splits = blocks_in(keys, split_keys)
+
+    rows, block = batch * heads * queries if splits > 1 else 0, block_size(value_dim)
+    parts = out.new_empty(rows, splits, block + _EXTRA.value, dtype=torch.float32)
+    arguments = call.arguments(tile)
+    bias, attn_mask, _, key_mask, *_ = arguments["masks"]
+    arguments["masks"] = Masks(*map(_disguise, (bias, attn_mask, None, key_mask, None, None)))
+    results = {"out": call.view(out), "stats": stats, "parts": parts, "splits": splits}
+    launch(
+        decode_forward_kernel,
+        programs * splits,
+        **results,
+        blocks=blocks,
+        split_keys=split_keys,
+        **arguments,
+    )
+    # Also with no rows to merge, so that nothing is compiled when the cache has grown.
+    launch(
+        merge_forward_kernel,
+        rows,
+        **results,
+        heads=heads,
+        queries=queries,
+        unit=LOG2E.value * (call.scale if arguments["FOLD"] else 1.0),
+        VALUE_DIM=value_dim,
+        VALUE_BLOCK=block,
+        num_warps=8 if block > 64 else 4,
+    )
+    return parts

@@ -1,0 +1,117 @@
+"""Everything that a captured graph takes for granted: about the call, and about the model."""
+
+import operator
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends.torch_private import forward_hook_tables, is_bookkeeping
+from ...functional.routing import current_mode
+
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+
+
+class Uncapturable(Exception):
+    """The message is the reason that `explain` gives."""
+
+
+def _settings(device: torch.device) -> Hashable:
+    """The global switches that choose a kernel or a dtype."""
+    cuda = torch.backends.cuda
+    return (
+        current_mode(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        (cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+    )
+
+
+class Call:
+    """Calls with equal keys run the same kernels.
+
+    `inputs` are copied in for each replay. A cache is updated where it lies, so the addresses of
+    its tensors are part of the key, and a graph need not keep it alive.
+    """
+
+    def __init__(self, arguments: Any, device: torch.device) -> None:
+        self.arguments, self._device = arguments, device
+        self.inputs: list[Tensor] = []
+        self.caches: list[Any] = []
+        described = self._describe(arguments, in_cache=False)
+        identities = list(map(id, self.inputs))
+        self.key = (described, tuple(map(identities.index, identities)), _settings(device))
+
+    def _describe(self, x: Any, in_cache: bool) -> Hashable:
+        kind = type(x)
+        if kind in _PLAIN:
+            return kind, x
+        if kind is Tensor and not x.is_nested and x.layout == torch.strided:
+            if x.device != self._device:
+                raise Uncapturable(f"an argument is on {x.device}, and the model on {self._device}")
+            if not in_cache:
+                self.inputs.append(x)
+            return x.shape, x.stride(), x.dtype, in_cache and x.data_ptr()
+        if isinstance(x, (tuple, list)):
+            return kind, *[self._describe(item, in_cache) for item in x]
+        if isinstance(x, dict):
+            return kind, *x, *[self._describe(item, in_cache) for item in x.values()]
+        if in_cache and isinstance(x, type):
+            return x
+        if getattr(x, "is_compileable", False):  # transformers' word for a cache of fixed size
+            if not in_cache:
+                self.caches.append(x)
+            return kind, self._describe(vars(x), in_cache=True)
+        if hasattr(x, "is_compileable"):
+            raise Uncapturable('its cache grows: generate with cache_implementation="static"')
+        raise Uncapturable(f"an argument is a {kind.__name__}")
+
+
+def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
+    """In containers and in the attributes of objects, less those whose ids are in `seen`."""
+    if type(x) in _PLAIN or callable(x) or id(x) in seen:
+        return
+    seen.add(id(x))
+    if isinstance(x, Tensor):
+        yield x
+        return
+    items = x.values() if isinstance(x, Mapping) else x if isinstance(x, (tuple, list)) else ()
+    for item in (*items, *getattr(x, "__dict__", {}).values()):
+        yield from tensors_in(item, seen)
+
+
+class Snapshot:
+    """A model's modules, weights, settings and hooks. Checking it is a few loops in C."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tables: dict[int, Any] = {}
+        for module in model.modules():
+            tables[id(module.__dict__)] = module.__dict__
+            for name, x in module.__dict__.items():
+                # Such as the children, a config, or the adapters that LoRA has switched on.
+                table = x if isinstance(x, (dict, list)) else getattr(x, "__dict__", None)
+                if type(table) in (dict, list) and not is_bookkeeping(name):
+                    tables[id(table)] = table
+        self._tables = list(tables.values())
+        self._copies = [table.copy() for table in self._tables]
+        self._hooks = [t for m in model.modules() if m is not model for t in forward_hook_tables(m)]
+        self._hook_count = sum(map(len, self._hooks))
+
+        dicts = [table for table in self._tables if isinstance(table, dict)]
+        held = [(t, name, x) for t in dicts for name, x in t.items() if isinstance(x, Tensor)]
+        self._holders, self._names, self._tensors = ([row[i] for row in held] for i in range(3))
+        self._ordinary = [x for x in self._tensors if type(x) in (Tensor, nn.Parameter)]
+        self._addresses = list(map(Tensor.data_ptr, self._ordinary))
+
+    def holds(self) -> bool:
+        if not all(map(operator.is_, map(dict.get, self._holders, self._names), self._tensors)):
+            return False
+        if list(map(Tensor.data_ptr, self._ordinary)) != self._addresses:
+            return False
+        try:
+            return self._tables == self._copies and sum(map(len, self._hooks)) == self._hook_count
+        except (RuntimeError, ValueError):  # a new array or tensor, which is neither true nor false
+            return False
