@@ -68,7 +68,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         passed = _measure(options, arguments.shards, Path(folder))
         stored = _store(Path(folder), arguments.results)
-    print(report.tables(stored))
+    print(report.page(stored))
     return 0 if passed else 1
 
 

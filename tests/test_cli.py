@@ -6,6 +6,7 @@ from transformer_kernels import functional
 from transformer_kernels.cli import main
 
 from .support.models import tiny
+from .swap.test_families import family_pair
 
 
 @pytest.fixture
@@ -29,6 +30,24 @@ def test_bench_trains_and_reports_memory(tmp_path, capsys):
     assert "peak MB" in capsys.readouterr().out
     saved = json.loads((tmp_path / "out.json").read_text())["rows"][0]["saved_mb"]
     assert 0 < saved["ours"] < saved["stock"]
+
+
+@pytest.mark.parametrize("name", ["GPT-2", "T5"])
+def test_bench_generates(tmp_path, capsys, name):
+    family_pair(name, "cpu")[0].save_pretrained(tmp_path)
+    options = ["--generate", "--new-tokens", "5", "--seconds", "0", "--dtype", "fp32"]
+    assert main(["bench", str(tmp_path), *options, "--json", str(tmp_path / "out.json")]) == 0
+    assert capsys.readouterr().out.count("  same") == 2
+    for row in json.loads((tmp_path / "out.json").read_text())["rows"]:
+        rates = row["tokens_per_second"]
+        assert row["speed_up"] == pytest.approx(rates["ours"] / rates["stock"])
+        assert row["first_token_ms"].keys() == {"stock", "ours"}
+
+
+def test_generation_that_cannot_be_gets_one_line(folder, capsys):
+    assert "cannot generate" in one_line(capsys, "bench", folder, "--generate")
+    options = ["--generate", "--head", "causal-lm", "--random-weights"]
+    assert "--new-tokens must be from 1 to 6" in one_line(capsys, "bench", folder, *options)
 
 
 def test_verify_builds_a_model_from_its_config_alone(folder, tmp_path, capsys):

@@ -36,6 +36,10 @@ def test_fine_tune(tmp_path):
     assert int(re.search(r"adjectives: (\d+)%", output)[1]) >= 80
 
 
+def test_generate(tmp_path):
+    assert output_of("generate", tmp_path).endswith("The texts are the same.\n")
+
+
 def test_the_readmes_example():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
-from transformer_kernels.functional import self_check
+from transformer_kernels.functional import routing, self_check
 
 from .test_attention import heads
 from .test_cross_entropy import head, on
@@ -124,7 +124,8 @@ def test_compiled_loss_refuses_a_label_outside_the_vocabulary():
 
 @pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy"])
 def test_the_gpus_self_check_runs_while_compiling(device, monkeypatch, op):
-    monkeypatch.setattr(self_check, "is_needed", lambda route, lead: route == "native")
+    monkeypatch.setattr(self_check, "is_needed", lambda lead: True)
+    monkeypatch.setattr(routing, "choose", lambda *args: "either")
     monkeypatch.setattr(self_check, "_verdicts", {})
     if device == "cpu":
         monkeypatch.setattr(cuda, "architecture", lambda index: 0)

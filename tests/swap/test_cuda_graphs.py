@@ -20,6 +20,7 @@ from transformer_kernels.swap.graphs.rules import GRAPHS
 from ..support import tape
 from ..support.models import assert_same, batch, pair, tiny
 from .test_families import family_pair, tensors_of
+from .test_generation import prompts_for
 
 ON = {"cuda_graphs": True}
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -101,8 +102,7 @@ def test_generation_with_a_static_cache(device, name, beams):
     stock, fast = family_pair(name, device, options=ON)
     options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False, "num_beams": beams}
     for _ in range(2):
-        given = inputs_for(stock, 3, 8, left=not stock.config.is_encoder_decoder)
-        inputs = {k: x for k, x in given.items() if k != "labels" and not k.startswith("decoder")}
+        inputs = prompts_for(stock)
         ours = fast.generate(**inputs, **options, cache_implementation="static")
         assert torch.equal(ours, stock.generate(**inputs, **options))
     # Beams move their cache at every step. BART's code reads its length in transformers 5.17.

@@ -92,21 +92,6 @@ def test_bfloat16(device, name, autocast):
         assert_accurate(last_state(fast, inputs), last_state(stock, inputs), exact)
 
 
-@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "BART", "Marian", "T5", "Whisper"])
-@pytest.mark.parametrize(
-    "options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str
-)
-def test_generation(device, name, options):
-    if name == "GPT-1" and "cache_implementation" in options:
-        pytest.skip("it has no cache")
-    stock, fast = family_pair(name, device)
-    given = inputs_for(stock, 3, 8, left=not stock.config.is_encoder_decoder)
-    inputs = {k: x for k, x in given.items() if k != "labels" and not k.startswith("decoder")}
-    options = options | {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
-    with tk.backend("native"):
-        assert torch.equal(fast.generate(**inputs, **options), stock.generate(**inputs, **options))
-
-
 @pytest.mark.parametrize("name", ["BART", "Whisper", "T5", "DistilBERT"])
 def test_dropout_stays_where_it_was(name):
     """A rate of 1 makes dropout exact."""

@@ -92,6 +92,6 @@ def feed_forward(
     if route == "native":
         return _with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
     if route == "reference":
-        checks.feed_forward(*tensors, activation)
+        checks.feed_forward(*tensors, activation)  # type: ignore[call-arg]
         return with_reference(*tensors, None, activation, dropout_p)
     return _with_torch(tensors, activation, dropout_p)

@@ -123,7 +123,9 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     parts = out.new_empty(rows, splits, block + _EXTRA.value, dtype=torch.float32)
     arguments = call.arguments(tile)
     bias, attn_mask, _, key_mask, *_ = arguments["masks"]
-    arguments["masks"] = Masks(*map(_disguise, (bias, attn_mask, None, key_mask, None, None)))
+    arguments["masks"] = Masks(
+        _disguise(bias), _disguise(attn_mask), None, _disguise(key_mask), None, None
+    )
     results = {"out": call.view(out), "stats": stats, "parts": parts, "splits": splits}
     launch(
         decode_forward_kernel,

@@ -45,7 +45,7 @@ class Call:
         identities = list(map(id, self.inputs))
         self.key = (described, tuple(map(identities.index, identities)), _settings(device))
 
-    def _describe(self, x: Any, in_cache: bool) -> Hashable:
+    def _describe(self, x: Any, in_cache: bool) -> Any:
         kind = type(x)
         if kind in _PLAIN:
             return kind, x
@@ -102,7 +102,8 @@ class Snapshot:
 
         dicts = [table for table in self._tables if isinstance(table, dict)]
         held = [(t, name, x) for t in dicts for name, x in t.items() if isinstance(x, Tensor)]
-        self._holders, self._names, self._tensors = ([row[i] for row in held] for i in range(3))
+        self._holders, self._names = [row[0] for row in held], [row[1] for row in held]
+        self._tensors: list[Tensor] = [row[2] for row in held]
         self._ordinary = [x for x in self._tensors if type(x) in (Tensor, nn.Parameter)]
         self._addresses = list(map(Tensor.data_ptr, self._ordinary))
 

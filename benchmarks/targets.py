@@ -1,0 +1,87 @@
+"""The speeds that we aim for, and how each is read off a row of results."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+Measure = Callable[[dict], float]
+
+
+class Target(NamedTuple):
+    group: str
+    rows: str  # a regular expression for the work
+    against: str
+    measure: Measure
+    least: float
+    is_share: bool = False
+
+
+def times(row: dict, pattern: str = "") -> dict[str, float]:
+    """Of the peers that ran and whose names match."""
+    peers = {name: ms for name, ms in row["ms"].items() if not re.match("our|LSTM", name)}
+    return {k: ms for k, ms in peers.items() if not isinstance(ms, str) and re.match(pattern, k)}
+
+
+def over(peers: str, ours: str = "ours") -> Measure:
+    return lambda row: min(times(row, peers).values(), default=float("nan")) / row["ms"][ours]
+
+
+def _share(row: dict) -> float:
+    return row["share_of_peak"]
+
+
+def _saved(row: dict) -> float:
+    return row["saved_mb"]["eager"] / row["saved_mb"]["ours"]
+
+
+CPU = [
+    Target("inference", r"BERT-base, (1 x 32|. x 128),", "the fastest peer", over(""), 1.0),
+    Target(
+        "inference",
+        "BERT-base, 8 x 16-256",
+        "the fastest on the padded batch",
+        over("(?!.*unpadded|CTr)"),
+        1.9,
+    ),
+    Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),
+    Target("attention", "4 x 12 x 512 x 64, fp32, forward$", "SDPA", over("eager"), 1.2),
+    Target("attention", "4 x 12 x 512 x 64, bf16, forward$", "SDPA", over("eager"), 2.0),
+    Target("few_rows", "", "the bandwidth", _share, 0.8, True),
+    Target("generation", "GPT-2", "eager", over("eager"), 1.7),
+    Target("generation", "GPT-2", "CTranslate2", over("CTranslate2"), 1.05),
+    Target("generation", "SmolLM2", "eager", over("eager"), 1.3),
+]
+_SDPA, _OWN, _BOTH = "SDPA|eager$", "our own kernel", ".*forward and backward"
+_DENSE = r"[\dx ]+(, causal)?, (bf|fp)\d+,"
+GPU = [
+    Target(
+        "attention",
+        r"\d+ x 12 x (512|1024) x 64, bf16, forward$",
+        "the best SDPA, own kernel",
+        over(_SDPA, _OWN),
+        0.95,
+    ),
+    Target("attention", _DENSE, "the best SDPA", over(_SDPA), 0.98),
+    Target("attention", ".*half padding, dropout", "masked SDPA", over(_SDPA), 1.5),
+    Target("attention", f".*learned bias{_BOTH}", "SDPA", over(_SDPA), 1.3),
+    Target("decode", r"\d+ x \d+ x 1 x", "the best SDPA", over(_SDPA), 0.95),
+    Target("norm", "dropout", "eager", over("eager"), 1.8),
+    Target("norm", "dropout", "compile", over("compile"), 1.0),
+    Target("norm", ".*forward$", "a copy", _share, 0.9, True),
+    Target(
+        "feed_forward", f"GELU 16384 x 768 x 3072, bf16{_BOTH}", "compile", over("compile"), 1.05
+    ),
+    Target("inference", "BERT-base, 1 x 128, bf16, cuda_graphs", "eager", over("eager"), 4.0),
+    Target(
+        "inference",
+        "BERT-base, 1 x 128, bf16, cuda_graphs",
+        "compile with graphs",
+        over("compile with"),
+        1.0,
+    ),
+    Target("inference", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
+    Target("training", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
+    Target("training", "GPT-2, 16 x 1024", "eager", over("eager"), 1.35),
+    Target("training", "GPT-2, 16 x 1024", "compile", over("compile"), 1.0),
+    Target("training", "GPT-2, 16 x 1024", "eager's saved activations", _saved, 2.0),
+]
