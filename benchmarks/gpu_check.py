@@ -33,7 +33,11 @@ def stages(results: Path, rehearse: bool) -> dict[str, Stage]:
     backends = "triton_interpreter,cuda_fibers" if rehearse else "gpu,gpu_triton_norm"
     # A few tests that between them launch every kernel.
     names = ["every_option_at_once", "bad_offsets", "test_add_norm", "unused_slots and nan"]
-    names += ["test_dropout_uses_the_reference_mask and gated", "test_reduction"]
+    names += [
+        "test_dropout_uses_the_reference_mask and gated",
+        "test_reductions and mean",
+        "many_dense_rows and none",
+    ]
     few = ["-k", f"({' or '.join(f'({name})' for name in names)}) and not fp32 and not fp16"]
     ops = [*PYTEST, "tests/ops", "--backends", backends]
     models = [*PYTEST, "tests/swap", "tests/nn", "-m", "not slow", *workers]

@@ -43,11 +43,14 @@ def main() -> None:
     architecture = cuda.architecture(0) if on_gpu else arguments.architecture
     if architecture not in tables.TABLES["decode"]:
         for by_architecture in tables.TABLES.values():
-            by_architecture[architecture] = copy.copy(by_architecture[tables.SMALLEST])
+            if tables.SMALLEST in by_architecture:
+                by_architecture[architecture] = copy.copy(by_architecture[tables.SMALLEST])
         tables.save()
 
     entries = [
-        (kernel, case) for kernel, table in tables.TABLES.items() for case in table[architecture]
+        (kernel, case)
+        for kernel, table in tables.TABLES.items()
+        for case in table.get(architecture, ())
     ]
     entries = [x for x in sorted(entries, key=_priority) if re.search(arguments.only, " ".join(x))]
     cases = [

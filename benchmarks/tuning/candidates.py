@@ -65,6 +65,15 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
         ]
     if kernel == "bias_backward":
         return _tiles("64,64,4,1 64,64,4,2 64,64,4,3 128,64,8,2 128,64,8,3 64,128,4,2 64,32,4,2")
+    if kernel.startswith("bulk"):
+        pairs = _tiles(
+            "128,128,4,3 128,128,4,2 128,128,8,2r128 128,128,8,3r128 64,256,4,2", depth=64, split=2
+        )
+        pairs += _tiles("128,128,4,4 128,128,8,4r128", depth=32, split=2) + _tiles(
+            "64,128,4,2", depth=64, split=3
+        )
+        every = pairs + _tiles("128,256,8,3 128,256,8,4 128,128,8,4", depth=64)
+        return every + [t._replace(split=-t.split) for t in pairs]
     if case.endswith("short"):
         return [
             t for depth in (64, 128) for t in _tiles("64,32,4,4 64,64,4,4 32,32,4,4", depth=depth)
@@ -123,8 +132,11 @@ class Operands:
             *options,
         )
 
-    def _feed_forward(self, backward: bool, gated: bool, tokens: int, keep: bool) -> Launch:
-        x = self._normal(tokens if self._real else min(tokens, 320), 768)
+    def _feed_forward(
+        self, backward: bool, gated: bool, tokens: int, keep: bool, dense: bool
+    ) -> Launch:
+        # The bulk kernels take only dense rows.
+        x = self._normal(tokens if self._real else min(tokens, 320), 768 if dense else 832)[:, :768]
         weight, bias = self._normal(3072, 768) / 28, self._normal(3072)
         activation = "silu" if gated else "gelu"
         if backward:
@@ -150,10 +162,13 @@ class Operands:
             target = torch.arange(rows, device=self._device)
             logits = self._normal(rows, 50304)[:, :50257]
             return [("cross_entropy_rows", (logits, target, torch.ones_like(target).float(), 0.0))]
-        if kernel.startswith("hidden"):
+        if kernel.startswith(("hidden", "bulk")):
             backward, gated = kernel.endswith("backward"), kind == "gated"
             sizes = [(128, False)] if rest else [(12000, True), (12000, False)][: 2 - backward]
-            return [self._feed_forward(backward, gated, *size) for size in sizes]
+            return [
+                self._feed_forward(backward, gated, *size, kernel.startswith("bulk"))
+                for size in sizes
+            ]
         dim = int(kind[1:])
         if kernel == "decode":
             queries = 1 if rest == ["few"] else 16

@@ -15,7 +15,7 @@ from transformer_kernels.bench import timing
 
 from .candidates import Launch, Operands, tiles_for
 
-_WORST_COST = 2.0  # times the best candidate's
+_WORST_COST = 2.5  # times the best candidate's
 
 
 class Compiled(NamedTuple):
@@ -93,19 +93,15 @@ def _choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool)
     kernel, case = found[0][:2]
     chosen, best = tiles.TABLES[kernel][architecture][case], float("inf")
     sound = [x for x in found if not x.fault and x.spilled <= spills]
+    # The others are bound by memory or latency, or have their epilogue inside the loop.
+    counted = not kernel.startswith(("decode", "bulk")) and "short" not in case
     least = min((x.cost for x in sound), default=0)
     launches = Operands(case, torch.device("cuda")).launches(kernel, case) if on_gpu else []
     expected: list[torch.Tensor] = []
     print(f"{kernel}, {case}: tile, registers, spilled bytes, instructions, microseconds")
     for x in found:
         verdict = x.fault or ("spills" if x not in sound else "")
-        # A kernel that is bound by memory has instructions to spare.
-        if (
-            not verdict
-            and kernel != "decode"
-            and "short" not in case
-            and x.cost > _WORST_COST * least
-        ):
+        if not verdict and counted and x.cost > _WORST_COST * least:
             verdict = "too many instructions"
         if not verdict and on_gpu:
             _use(architecture, *x[:3])

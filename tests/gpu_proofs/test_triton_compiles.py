@@ -40,7 +40,7 @@ def assert_fast(launch, architecture):
     """What any tuned 16-bit tile must show."""
     listing, name = disassemble(launch.kernel), launch.kernel.name
     assert listing.count(TENSOR_CORES[architecture]), f"{name} uses no tensor cores"
-    assert listing.count(r"(LDG|LDGSTS)\..*128"), f"{name} has no 16-byte loads"
+    assert listing.count(r"(LDG|LDGSTS)\..*128|UTMALDG"), f"{name} has no 16-byte loads"
     if architecture in (80, 90):
         assert listing.stack_bytes == 0, f"{name} spills {listing.stack_bytes} bytes"
 
@@ -48,8 +48,8 @@ def assert_fast(launch, architecture):
 def test_each_architecture_has_a_table_with_the_same_cases():
     assert TABLES["query_backward"][90].keys() == TABLES["key_backward"][90].keys()
     assert TABLES["hidden_backward"][90].keys() <= TABLES["hidden_forward"][90].keys()
-    for tables in TABLES.values():
-        assert tables.keys() == SHARED_MEMORY.keys()
+    for kernel, tables in TABLES.items():
+        assert tables.keys() == ({90} if kernel.startswith("bulk") else SHARED_MEMORY.keys())
         assert len({tuple(table) for table in tables.values()}) == 1
 
 

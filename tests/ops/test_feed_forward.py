@@ -5,7 +5,7 @@ import transformer_kernels as tk
 
 from ..support.accuracy import check_op
 from ..support.baselines import ACTIVATIONS
-from ..support.layouts import each_layout
+from ..support.layouts import each_layout, transposed
 
 pytestmark = pytest.mark.family("feed_forward")
 
@@ -48,6 +48,15 @@ def test_each_activation_keeps_its_exact_formula(backend, activation):
 )
 def test_any_shape(backend, dtype, tokens, width, hidden, outputs):
     check_op(backend, "feed_forward", **block(dtype, (tokens,), width, hidden, outputs))
+
+
+@pytest.mark.parametrize("layout", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+@pytest.mark.parametrize("frozen", [(), ("w_out", "b_in"), "all"], ids=["none", "some", "all"])
+def test_many_dense_rows(backend, dtype, layout, frozen):
+    """These take Hopper's bulk kernels, with a tail in every direction and tiles to spare."""
+    tensors = block(dtype, (3, 371), 72, 264, 40)
+    tensors |= {name: layout(tensors[name]) for name in ("w_in", "w_out")}
+    check_op(backend, "feed_forward", list(tensors) if frozen == "all" else frozen, **tensors)
 
 
 def test_biases_are_optional(backend, dtype):

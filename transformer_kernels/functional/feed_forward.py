@@ -54,10 +54,12 @@ def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routin
     *leading, features = input.shape or (0,)
     tokens = math.prod(leading)
     if input.is_cpu:
-        return "native" if dropout_p or tokens <= routing.FEW_ROWS else "torch"
-    width = "narrow" if features <= 1024 else "medium" if features <= 2048 else "wide"
-    kind = f"{width} {'gated' if gated else 'plain'}{' training' if training else ''}"
-    if not (dropout_p or routing.pays_on_gpu("feed_forward", input, kind, tokens)):
+        pays = routing.flag(tokens <= routing.FEW_ROWS)
+    else:
+        width = "narrow" if features <= 1024 else "medium" if features <= 2048 else "wide"
+        kind = f"{width} {'gated' if gated else 'plain'}{' training' if training else ''}"
+        pays = routing.pays_on_gpu("feed_forward", input, kind, tokens)
+    if not (dropout_p or pays):
         return "torch"
     if not self_check.is_needed(input) or activation not in ACTIVATIONS:
         return "native"

@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
+from . import feed_forward_bulk as bulk
 from . import tiles
 from .activations import activate_with_slope
 from .dropout import drop, dropout_of
-from .feed_forward import block_of_program, multiply, product_options
+from .feed_forward import SHORT, block_of_program, multiply, product_options
 from .replay import launch, replayed
 from .view import blocks_in, load, mergeable, store, view_of
 
@@ -59,16 +60,24 @@ def _launch(*args: Any) -> tuple[Tensor, ...]:
     grad_products, hidden, partials = outputs.feed_forward_backward(*args)
     grad_out, w_out, products, seed, activation, dropout_p, _ = args
     count, tokens, units = products.shape
-    tile = tiles.look_up("hidden_backward", grad_out, "gated" if count == 2 else "plain")
+    usual = count == 1 and not dropout_p and tokens > SHORT and grad_products.numel()
+    usual = usual and products.is_contiguous() and products.data_ptr() % 16 == 0
+    bulk_tile = bulk.tile_for("bulk_backward", grad_out, w_out.T) if usual else None
+    tile = bulk_tile or tiles.look_up(
+        "hidden_backward", grad_out, "gated" if count == 2 else "plain"
+    )
     blocks = blocks_in(tokens, tile.rows)
     if partials.dim() == 2:
         partials = partials.new_empty(blocks, count, units)
-    if products.numel():
+    results = [x if x.numel() else None for x in (grad_products, hidden, partials)]
+    if bulk_tile:
+        bulk.run(bulk.bulk_backward_kernel, tile, activation, grad_out, w_out.T, products, *results)
+    elif products.numel():
         launch(
             hidden_backward_kernel,
             blocks * blocks_in(units, tile.cols),
             *map(view_of, (grad_out.view(tokens, w_out.shape[0]), w_out.T, products)),
-            *(view_of(x if x.numel() else None) for x in (grad_products, hidden, partials)),
+            *map(view_of, results),
             dropout_of(dropout_p, seed),
             tokens,
             units,

@@ -3,12 +3,14 @@
 Checking arguments and finding Triton's compiled kernel takes several times as long as launching it.
 """
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 Launcher = Callable[..., tuple[Tensor, ...]]
@@ -35,9 +37,24 @@ def forget() -> None:
     _plans.clear()
 
 
+def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
+    return torch.empty(
+        size, dtype=torch.int8, device=triton.runtime.driver.active.get_active_torch_device()
+    )
+
+
+_allocating = contextvars.Context()
+_allocating.run(triton.set_allocator, _scratch)
+
+
+def _with_scratch(start: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Bulk copies keep their descriptors in memory. The user's own allocator stays as it is."""
+    return _allocating.copy().run(start, *args, **keywords)
+
+
 def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
     """With no programs the kernel is only compiled."""
-    compiled = kernel[(programs,)](*args, **keywords)
+    compiled = _with_scratch(kernel[(programs,)], *args, **keywords)
     if programs:
         named = (keywords[name] for name in kernel.arg_names[len(args) :])
         _recording.launches.append((compiled, programs, (*args, *named)))
@@ -115,7 +132,7 @@ def replayed(launcher: Launcher) -> Launcher:
         results = tuple([lead.new_empty_strided(n, s, dtype=t) for n, s, t in plan.results])
         addresses += [x.data_ptr() for x in results]
         for start, fill in plan.launches:
-            start(*fill(addresses))
+            _with_scratch(start, *fill(addresses))
         return results
 
     return run
