@@ -41,7 +41,7 @@ struct Inputs {
   // A tensor with `like`'s layout: token-major input gives token-major output, which the next
   // projection reads without a copy.
   Operand allocate_like(const Operand& like, int64_t dim) const {
-    const bool token_major = !packed && like.tensor().stride(1) < like.tensor().stride(2);
+    const bool token_major = !packed && like.stride(1) < like.stride(2);
     return like.allocate(with_last(like.shape(), dim), like.dtype(),
                          token_major ? Shape{0, 2, 1, 3} : Shape{});
   }
@@ -111,7 +111,7 @@ TensorPair forward(const Inputs& inputs, AttentionArgs args) {
   const Operand stats = inputs.query.allocate(inputs.stats_shape(), DType::Float32);
   args.out = inputs.view(out);
   args.stats = stats.view();
-  if (out.tensor().numel() > 0) cpu::kernels().attention(args);
+  if (!out.is_empty()) cpu::kernels().attention(args);
   return {out.tensor(), stats.tensor()};
 }
 

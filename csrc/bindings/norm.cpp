@@ -31,7 +31,7 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
   args.residual = residual.rows_view();
   args.out = out.rows_view();
   args.sum = sum.rows_view();
-  if (out.tensor().numel() > 0) {
+  if (!out.is_empty()) {
     input_tensor.is_cuda() ? cuda::norm(args, input_tensor.get_device_index())
                            : cpu::kernels().norm(args);
   }

@@ -23,10 +23,6 @@ int32_t query(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor
   return value;
 }
 
-std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
-  return {query(aoti_torch_get_device_type, tensor), query(aoti_torch_get_device_index, tensor)};
-}
-
 DType dtype_of(const char* name, const Tensor& tensor) {
   const int32_t code = query(aoti_torch_get_dtype, tensor);
   for (const DTypeEntry& entry : kDTypes) {
@@ -35,13 +31,11 @@ DType dtype_of(const char* name, const Tensor& tensor) {
   throw std::invalid_argument(to_text(name) + " has a dtype that the kernels do not take");
 }
 
-// Sharding and offloading free a tensor's storage and leave its shape.
-bool storage_covers(const Tensor& tensor) {
-  if (tensor.numel() == 0) return true;
-  int64_t bytes, last = tensor.storage_offset();
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
-  return (last + 1) * int64_t(tensor.element_size()) <= bytes;
+Shape query(AOTITorchError (*getter)(AtenTensorHandle, int64_t**), const Tensor& tensor,
+            int64_t rank) {
+  int64_t* first;
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &first));
+  return Shape(first, first + rank);
 }
 
 }  // namespace
@@ -57,13 +51,23 @@ std::string to_text(const Shape& shape) {
 Operand::Operand(const char* name, const MaybeTensor& tensor, const Operand* lead)
     : name_(name), tensor_(tensor) {
   if (!tensor) return;
-  shape_.assign(tensor->sizes().begin(), tensor->sizes().end());
+  shape_ = query(aoti_torch_get_sizes, *tensor, tensor->dim());
+  strides_ = query(aoti_torch_get_strides, *tensor, shape_.size());
   dtype_ = dtype_of(name, *tensor);
-  if (lead) {
-    require(device_of(*tensor) == device_of(lead->tensor()), name, " must be on the device of ",
-            lead->name_);
-  }
-  require(storage_covers(*tensor), name, " is larger than its storage, which may have been freed");
+  device_ = {query(aoti_torch_get_device_type, *tensor),
+             query(aoti_torch_get_device_index, *tensor)};
+  if (lead) require(device_ == lead->device_, name, " must be on the device of ", lead->name_);
+  check_storage();
+}
+
+// Sharding and offloading free a tensor's storage and leave its shape.
+void Operand::check_storage() const {
+  if (is_empty()) return;
+  int64_t bytes, last = tensor_->storage_offset();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor_->get(), &bytes));
+  for (int64_t d = 0; d < shape_.size(); ++d) last += (shape_[d] - 1) * strides_[d];
+  require((last + 1) * size_of(dtype_) <= bytes, name_,
+          " is larger than its storage, which may have been freed");
 }
 
 const Operand& Operand::is_float() const {
@@ -77,8 +81,8 @@ const Operand& Operand::has_dtype(DType dtype) const {
 }
 
 const Operand& Operand::has_rank(int64_t rank) const {
-  require(!*this || int64_t(shape_.size()) == rank, name_, " must have ", rank,
-          " dimensions, not shape ", shape_);
+  require(!*this || shape_.size() == rank, name_, " must have ", rank, " dimensions, not shape ",
+          shape_);
   return *this;
 }
 
@@ -104,7 +108,7 @@ View Operand::view() const {
   int64_t sizes[] = {1, 1, 1, 1}, strides[] = {0, 0, 0, size_of(dtype_)};
   for (int64_t from = shape_.size(), to = 4; from-- > 0 && to-- > 0;) {
     sizes[to] = shape_[from];
-    strides[to] = tensor_->stride(from) * size_of(dtype_);
+    strides[to] = strides_[from] * size_of(dtype_);
   }
   char* data = static_cast<char*>(const_cast<void*>(tensor_->const_data_ptr()));
   return {{data, dtype_, sizes[2], sizes[3], strides[2], strides[3]},
@@ -138,10 +142,10 @@ View Operand::broadcast_view(const Shape& shape) const {
 View Operand::rows_view() {
   if (!*this) return {};
   int64_t rows = 1, row_stride = 0;
-  for (int64_t d = int64_t(shape_.size()) - 2; d >= 0; --d) {
-    if (rows == 1) row_stride = tensor_->stride(d);
-    if (shape_[d] > 1 && tensor_->stride(d) != rows * row_stride && tensor_->numel() > 0) {
-      tensor_ = torch::stable::contiguous(*tensor_);
+  for (int64_t d = shape_.size() - 2; d >= 0; --d) {
+    if (rows == 1) row_stride = strides_[d];
+    if (shape_[d] > 1 && strides_[d] != rows * row_stride && !is_empty()) {
+      *this = Operand(name_, torch::stable::contiguous(*tensor_));
       return rows_view();
     }
     rows *= shape_[d];
@@ -154,20 +158,24 @@ View Operand::rows_view() {
 }
 
 Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) const {
-  Shape strides(shape.size());
+  Operand out;
+  out.shape_ = out.strides_ = shape;
+  out.dtype_ = dtype;
+  out.device_ = device_;
   for (int64_t i = shape.size(), stride = 1; i-- > 0;) {
     const int64_t d = order.empty() ? i : order[i];
-    strides[d] = stride;
+    out.strides_[d] = stride;
     require(!__builtin_mul_overflow(stride, most(shape[d], 1), &stride), "an output of shape ",
             shape, " is too large");
   }
-  const auto [type, index] = device_of(*tensor_);
+  const auto [type, index] = device_;
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
+  if (aoti_torch_empty_strided(shape.size(), shape.begin(), out.strides_.begin(),
                                kDTypes[int(dtype)].code(), type, index, &handle)) {
     throw std::runtime_error("out of memory for an output of shape " + to_text(shape));
   }
-  return {"output", Tensor(handle)};
+  out.tensor_.emplace(handle);
+  return out;
 }
 
 PartialSums::PartialSums(const Operand& lead, bool needed, int64_t parts, int64_t count,
@@ -197,7 +205,7 @@ DType float_named(const char* argument, const std::string& name) {
 }
 
 Shape with_last(Shape shape, int64_t size) {
-  shape.back() = size;
+  shape[shape.size() - 1] = size;
   return shape;
 }
 

@@ -8,15 +8,15 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
-#include <vector>
+#include <utility>
 
 #include "../args.h"
+#include "shape.h"
 
 namespace tk {
 
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
-using Shape = std::vector<int64_t>;
 
 std::string to_text(const Shape& shape);
 std::string to_text(DType dtype);
@@ -40,6 +40,8 @@ class Operand {
   const Tensor& tensor() const { return *tensor_; }
   const Shape& shape() const { return shape_; }
   int64_t size(int64_t dim) const { return shape_[dim < 0 ? dim + shape_.size() : dim]; }
+  int64_t stride(int64_t dim) const { return strides_[dim]; }
+  bool is_empty() const { return std::ranges::count(shape_, 0) > 0; }
   DType dtype() const { return dtype_; }
 
   const Operand& is_float() const;
@@ -63,10 +65,17 @@ class Operand {
   Operand nothing(DType dtype) const { return allocate({0}, dtype); }
 
  private:
-  const char* name_;
+  using Device = std::pair<int32_t, int32_t>;  // type and index
+
+  Operand() = default;
+  void check_storage() const;
+
+  // Each question to torch is a call into its library, so the answers are kept.
+  const char* name_ = "output";
   MaybeTensor tensor_;
-  Shape shape_;
+  Shape shape_, strides_;
   DType dtype_ = DType::Float32;
+  Device device_;
 };
 
 // Float32 sums over rows, made in parts that need no atomics and added up afterwards.
