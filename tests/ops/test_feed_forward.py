@@ -5,7 +5,7 @@ import transformer_kernels as tk
 
 from ..support.accuracy import check_op
 from ..support.baselines import ACTIVATIONS
-from ..support.layouts import each_layout
+from ..support.layouts import each_layout, transposed
 
 pytestmark = pytest.mark.family("feed_forward")
 
@@ -48,6 +48,14 @@ def test_each_activation_keeps_its_exact_formula(backend, activation):
 )
 def test_any_shape(backend, dtype, tokens, width, hidden, outputs):
     check_op(backend, "feed_forward", **block(dtype, (tokens,), width, hidden, outputs))
+
+
+@pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("tokens", [1, 4, 11])
+def test_few_tokens(backend, dtype, tokens, gated, order):
+    tensors = block(dtype, (tokens,), 72, 530, gated=gated)
+    check_op(backend, "feed_forward", **{name: order(x) for name, x in tensors.items()})
 
 
 def test_biases_are_optional(backend, dtype):

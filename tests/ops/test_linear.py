@@ -33,6 +33,19 @@ def test_any_shape(backend, dtype, sizes, order):
     check_op(backend, "linear", **tensors | {"weight": order(tensors["weight"])})
 
 
+# Every count that the streaming product groups differently, and the first ones that it leaves.
+@pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 20, 21])
+def test_few_tokens(backend, dtype, tokens, order):
+    tensors = layer(dtype, tokens, 555, 131)
+    check_op(backend, "linear", tensors, **tensors | {"weight": order(tensors["weight"])})
+
+
+def test_any_rank(backend):
+    tensors = layer(torch.float32, 12, 9, 5)
+    check_op(backend, "linear", **tensors | {"input": tensors["input"].view(2, 1, 3, 1, 1, 2, 9)})
+
+
 @pytest.mark.parametrize("tokens", [2, 21])
 @each_layout
 def test_any_strides(backend, dtype, layout, tokens):
@@ -53,5 +66,15 @@ def test_empty(backend, sizes):
 
 
 @pytest.mark.real_speed
-def test_long_sums_stay_accurate(backend, dtype):
-    check_op(backend, "linear", **layer(dtype, 70, 11008, 96))
+@pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+def test_long_sums_stay_accurate(backend, dtype, tokens, order):
+    tensors = layer(dtype, tokens, 11008, 96)
+    check_op(backend, "linear", **tensors | {"weight": order(tensors["weight"])})
+
+
+@pytest.mark.real_speed
+@pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+def test_few_tokens_on_an_output_head(backend, order):
+    tensors = layer(torch.float32, 4, 70, 50257)
+    check_op(backend, "linear", tensors, **tensors | {"weight": order(tensors["weight"])})

@@ -1,5 +1,6 @@
 // Attention with an online softmax. A task takes a few panels of one head's queries past each
 // block of keys, so the block is converted once and no score outlives its tile.
+#include "decode.h"
 #include "entries.h"
 #include "scores.h"
 
@@ -117,6 +118,7 @@ void attend(const AttentionArgs& args, const Head& head, Span queries, Prefetche
 }  // namespace
 
 void attention(const AttentionArgs& args) {
+  if (suits_decode(args)) return decode(args);
   const int64_t heads = args.query.heads, planes = sequence_count(args) * heads;
   const int64_t longest = args.longest_query;
   const Partition groups =

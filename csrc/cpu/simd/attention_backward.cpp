@@ -1,5 +1,6 @@
 // Attention's gradients. Each tile of weights is recomputed from the saved row statistics, and one
 // task owns every sum that it adds to, so results repeat bit for bit.
+#include "decode.h"
 #include "entries.h"
 #include "scores.h"
 
@@ -109,7 +110,7 @@ void add_to_bias(const Tile& grad, Matrix target) {
 void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
                const Share& share) {
   const AttentionArgs& forward = args.forward;
-  const bool paired = uses_pairs(forward.query.dtype);
+  const bool paired = uses_pairs(forward.query.dtype), decoded = suits_decode(forward);
   const bool needs_scores = share.grad_query || share.grad_bias || share.grad_key.data;
   Scratch scratch;
   const Partition panels = panels_of(group.count);
@@ -144,8 +145,14 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
       const Tile dropped = dropped_room.shaped(seen.count, q.span.count);
       const Tile grad = grad_room.shaped(seen.count, q.span.count);
 
-      multiply_words(key_words.slice_rows(offset, seen.count), q.query_t, weights, Into::Replace,
-                     idle);
+      if (decoded) {
+        decode_products(head.of_keys(forward.key).slice_rows(seen.first, seen.count),
+                        head.of_queries(forward.query).slice_rows(q.span.first, q.span.count),
+                        weights);
+      } else {
+        multiply_words(key_words.slice_rows(offset, seen.count), q.query_t, weights, Into::Replace,
+                       idle);
+      }
       head.finish_scores(weights, q.span, seen, spare);
       recompute_weights(weights, q.stats, head.exponent_scale, dropped);
       head.dropout.apply_to_transposed(dropped, q.span.first, seen.first);

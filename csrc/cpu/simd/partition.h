@@ -41,6 +41,18 @@ TK_INLINE Partition balanced(int64_t size, int64_t unit, int64_t at_least, int64
   return {size, unit, parts};
 }
 
+// Whether reading so many bytes takes longer than waking a thread.
+TK_INLINE bool is_worth_threads(int64_t bytes) { return bytes >= 1 << 17; }
+TK_INLINE bool is_worth_threads(const Matrix& m) {
+  return is_worth_threads(m.rows * m.cols * size_of(m.dtype));
+}
+
+template <class Task>
+TK_INLINE void parallel_if(bool threaded, int64_t count, const Task& task) {
+  if (threaded) return parallel(count, task);
+  for (int64_t i = 0; i < count; ++i) task(i);
+}
+
 // For kernels that do a little to each element.
 TK_INLINE Partition rows_of_work(const Matrix& m) {
   constexpr int64_t kElementsPerTask = 1 << 14;  // below this, waking a thread costs more

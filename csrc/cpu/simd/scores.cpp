@@ -25,8 +25,9 @@ Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
       key_mask_(args.key_mask.matrix(batch_, head)),
       first_key_(0),
       end_key_(keys_.count) {
+  while (end_key_ >= 8 && eight_are(false, end_key_ - 8)) end_key_ -= 8;
   while (end_key_ > 0 && !is_real(end_key_ - 1)) --end_key_;
-  while (first_key_ < end_key_ && !is_real(first_key_)) ++first_key_;
+  first_key_ = skip(false, 0, end_key_);
   const int64_t shift = args.band.bottom_right ? keys_.count - queries_.count : 0;
   const int64_t endless = keys_.count + queries_.count;
   low_ = shift - (args.band.left < 0 ? endless : least(args.band.left, endless));
@@ -35,8 +36,20 @@ Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
 
 bool Head::is_real(int64_t key) const { return !key_mask_ || *key_mask_.at(0, key); }
 
-Matrix Head::of_queries(const View& view) const {
-  return view.matrix(batch_, head_).slice_rows(queries_.first, queries_.count);
+bool Head::eight_are(bool real, int64_t key) const {
+  return key_mask_ && key_mask_.rows_are_dense() &&
+         load_as<uint64_t>(key_mask_.at(0, key)) == (real ? 0x0101010101010101u : 0);
+}
+
+int64_t Head::skip(bool real, int64_t key, int64_t end) const {
+  if (!key_mask_) return real ? end : key;
+  while (key + 8 <= end && eight_are(real, key)) key += 8;
+  while (key < end && is_real(key) == real) ++key;
+  return key;
+}
+
+Matrix Head::of_queries(const View& view, int64_t later) const {
+  return view.matrix(batch_, head_ + later).slice_rows(queries_.first, queries_.count);
 }
 
 Matrix Head::of_keys(const View& view) const {
@@ -50,8 +63,8 @@ Matrix Head::tile_of(const View& view, Span queries, Span keys) const {
   return rows.slice_cols(keys.first, keys.count).transposed();
 }
 
-Matrix Head::stats() const {
-  return args_.stats.matrix(batch_, head_).slice_cols(queries_.first, queries_.count);
+Matrix Head::stats(int64_t later) const {
+  return args_.stats.matrix(batch_, head_ + later).slice_cols(queries_.first, queries_.count);
 }
 
 Span Head::visible_keys(Span queries, Span within) const {
@@ -62,11 +75,15 @@ Span Head::visible_keys(Span queries, Span within) const {
 
 Span Head::key_block(Span queries, Span within) const {
   const Span keys = visible_keys(queries, within);
-  int64_t first = keys.first;
-  while (first < keys.end() && !is_real(first)) ++first;
+  int64_t first = skip(false, keys.first, keys.end());
   if (first == keys.end()) return {0, 0};
   first -= first % 2;
   return {first, keys.end() - first};
+}
+
+Span Head::first_run(Span within) const {
+  const int64_t first = skip(false, within.first, within.end());
+  return {first, skip(true, first, within.end()) - first};
 }
 
 Tile Head::read_visible(const Matrix& all, Span queries, Span keys, const Tile& room) const {
@@ -123,6 +140,33 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
       const Vec after_first = lane_numbers() + c >= first ? load(scores.row(r) + c) : hidden;
       store(scores.row(r) + c, lane_numbers() + c < end ? after_first : hidden);
     }
+  }
+}
+
+void Head::finish_score_rows(const Tile& target, Span keys) const {
+  const Tile scores = target;
+  const Vec hidden = splat(-kInfinity), scale = splat(args_.scale);
+  Scratch scratch;
+  const Tile operand = Tile::allocate(scratch, 1, keys.count);
+  for (int64_t r = 0; r < scores.rows; ++r) {
+    const int64_t query = r % queries_.count, head = head_ + r / queries_.count;
+    float* row = scores.row(r);
+    const auto combine = [&](const View& view, int64_t view_row, const auto& formula) {
+      const Matrix line = view.matrix(batch_, head).slice_rows(view_row, 1);
+      read(line.slice_cols(keys.first, keys.count), operand);
+      for (int64_t c = 0; c < scores.cols; c += kLanes) {
+        store(row + c, formula(load(row + c), load(operand.data + c)));
+      }
+    };
+    const auto add = [&](Vec score, Vec bias) { return fma(score, scale, bias); };
+    const auto hide = [&](Vec score, Vec allowed) { return allowed > 0 ? score : hidden; };
+    if (!folds_scale(args_)) combine(args_.bias, query, add);
+    if (args_.mask) combine(args_.mask, query, hide);
+    if (first_run(keys).count < keys.count) combine(args_.key_mask, 0, hide);
+    const int64_t first = least(query + low_ - keys.first, keys.count);
+    const int64_t end = least(query + high_ + 1 - keys.first, keys.count);
+    for (int64_t c = 0; c < first; ++c) row[c] = -kInfinity;
+    for (int64_t c = most(end, 0); c < scores.pitch; ++c) row[c] = -kInfinity;
   }
 }
 

@@ -19,12 +19,13 @@ class Head {
  public:
   Head(const AttentionArgs& args, int64_t sequence, int64_t head);
 
-  // This head's rows of a tensor that is laid out like the queries, or like the keys.
-  Matrix of_queries(const View& view) const;
+  // This head's rows of a tensor that is laid out like the queries, or like the keys. `later`
+  // asks for the head that many further on.
+  Matrix of_queries(const View& view, int64_t later = 0) const;
   Matrix of_keys(const View& view) const;
   // The [key, query] block of one that is laid out like the scores.
   Matrix tile_of(const View& view, Span queries, Span keys) const;
-  Matrix stats() const;
+  Matrix stats(int64_t later = 0) const;
   TK_INLINE int64_t query_count() const { return queries_.count; }
   TK_INLINE int64_t key_count() const { return keys_.count; }
 
@@ -32,6 +33,8 @@ class Head {
   Span visible_keys(Span queries, Span within) const;
   // The same, started on a whole pair. Empty if every one of them is padding.
   Span key_block(Span queries, Span within) const;
+  // The first stretch of `within` that has no padding. Empty if all of it is padding.
+  Span first_run(Span within) const;
   // Keys or values as a [key, dim] tile. What none of `queries` can see is zero, not garbage.
   Tile read_visible(const Matrix& all, Span queries, Span keys, const Tile& room) const;
 
@@ -39,6 +42,9 @@ class Head {
   bool read_mask(Span queries, Span keys, const Tile& room) const;
   // Masks raw products and adds the bias. Takes the tile that read_mask filled, and overwrites it.
   void finish_scores(const Tile& scores, Span queries, Span keys, const Tile& room) const;
+  // Both steps for a [query, key] tile, whose rows are all the queries of this head and then those
+  // of later heads with the same padding. It also hides the lanes past the last key.
+  void finish_score_rows(const Tile& scores, Span keys) const;
 
   const Dropout dropout;
   // A finished score s weighs 2^((s - max) * exponent_scale). The scale is folded in here when it
@@ -47,6 +53,10 @@ class Head {
 
  private:
   bool is_real(int64_t key) const;
+  // Whether the eight keys from `key` on are all real, or all padding. It may miss that they are.
+  bool eight_are(bool real, int64_t key) const;
+  // The first key from `key` on that is not so, or `end`.
+  int64_t skip(bool real, int64_t key, int64_t end) const;
 
   const AttentionArgs& args_;
   int64_t batch_, head_;

@@ -2,15 +2,14 @@
 // vector lanes, straight from memory, and the threads split them.
 #pragma once
 
-#include "tile.h"
+#include "gemm.h"
 
 namespace tk::cpu::TK_ISA {
 
-constexpr int kThinTokens = 4;
-
 TK_INLINE bool is_thin(const Matrix& input, const Matrix& weight) {
-  return input.rows <= kThinTokens &&
-         (weight.rows_are_dense() || weight.transposed().rows_are_dense());
+  // Where gemm.h's product draws level. It has to copy a transposed weight, and gains from pairs.
+  const int64_t limit = (weight.rows_are_dense() ? 12 : 20) >> uses_pairs(weight.dtype);
+  return input.rows <= limit && (weight.rows_are_dense() || weight.transposed().rows_are_dense());
 }
 
 // out = start + input * weight^T, on all threads. The dtypes may differ.

@@ -15,6 +15,7 @@
 #include "../../view.h"
 
 #define TK_UNROLL _Pragma("GCC unroll 32")
+#define TK_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tk::cpu::TK_ISA {
 
@@ -58,16 +59,47 @@ TK_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
 }
 TK_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
 
-// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ..., in items of Unit lanes.
-template <int Half, int Unit, class V, int... I>
-TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
-#define TK_SOURCE (Half * kLanes / 2 + I / Unit / 2 * Unit + I % Unit + I / Unit % 2 * kLanes)
+// Lane i of the result is lane Source[i] of a followed by b.
+template <int... Source, class V>
+TK_INLINE V shuffle(V a, V b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, TK_SOURCE...);
+  return __builtin_shufflevector(a, b, Source...);
 #else
-  return __builtin_shuffle(a, b, Ints{TK_SOURCE...});
+  return __builtin_shuffle(a, b, Ints{Source...});
 #endif
-#undef TK_SOURCE
+}
+
+// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ..., in items of Unit lanes.
+// Each stretch of Width lanes is zipped on its own.
+template <int Half, int Unit, int Width = kLanes, class V, int... I>
+TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
+  return shuffle<(I / Width * Width + Half * Width / 2 + I % Width / Unit / 2 * Unit + I % Unit +
+                  I / Unit % 2 * kLanes)...>(a, b);
+}
+
+// Lanes that are Distance apart change places.
+template <int Distance, int... I>
+TK_INLINE Vec swap_lanes(Vec v, std::integer_sequence<int, I...>) {
+  return shuffle<(I ^ Distance)...>(v, v);
+}
+
+// Lane i of the result, for i below 4, is the sum of v[i].
+TK_INLINE Vec sum_each(const Vec (&v)[4]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  const Vec low = zip<0, 1, 4>(v[0], v[1], kAll) + zip<1, 1, 4>(v[0], v[1], kAll);
+  const Vec high = zip<0, 1, 4>(v[2], v[3], kAll) + zip<1, 1, 4>(v[2], v[3], kAll);
+  Vec sums = zip<0, 2, 4>(low, high, kAll) + zip<1, 2, 4>(low, high, kAll);
+  if constexpr (kLanes > 4) sums += swap_lanes<4 % kLanes>(sums, kAll);
+  if constexpr (kLanes > 8) sums += swap_lanes<8 % kLanes>(sums, kAll);
+  return sums;
+}
+
+// Keeps the compiler from loading a value again for each use.
+TK_INLINE Vec in_register(Vec v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
 }
 
 // Reads N vectors as the rows of a matrix of items and rewrites it in column order. With kLanes
@@ -164,6 +196,13 @@ TK_INLINE Vec scale_by_floor(Vec p, Vec x) {
 }
 
 #endif
+
+template <int Distance = kLanes / 2>
+TK_INLINE float largest(Vec v) {
+  v = max(v, swap_lanes<Distance>(v, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) return largest<Distance / 2>(v);
+  return v[0];
+}
 
 TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
 TK_INLINE Vec from_bf16(Halves h) { return Vec(widen(h) << 16); }
