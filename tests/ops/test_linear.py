@@ -35,7 +35,7 @@ def test_any_shape(backend, dtype, sizes, order):
 
 # Every count that the streaming product groups differently, and the first ones that it leaves.
 @pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 20, 21])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 8, 12, 13, 24, 25])
 def test_few_tokens(backend, dtype, tokens, order):
     tensors = layer(dtype, tokens, 555, 131)
     check_op(backend, "linear", tensors, **tensors | {"weight": order(tensors["weight"])})
@@ -46,14 +46,14 @@ def test_any_rank(backend):
     check_op(backend, "linear", **tensors | {"input": tensors["input"].view(2, 1, 3, 1, 1, 2, 9)})
 
 
-@pytest.mark.parametrize("tokens", [2, 21])
+@pytest.mark.parametrize("tokens", [2, 29])
 @each_layout
 def test_any_strides(backend, dtype, layout, tokens):
     tensors = layer(dtype, tokens, 40, 50)
     check_op(backend, "linear", **{name: layout(x) for name, x in tensors.items()})
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 30])
 def test_weights_at_an_odd_address(backend, dtype, tokens):
     x, weight, bias = layer(dtype, tokens, 64, 48).values()
     out = tk.functional.linear(x, at_odd_address(weight), at_odd_address(bias))

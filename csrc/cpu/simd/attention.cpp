@@ -19,30 +19,49 @@ struct Softmax {
   bool started;
 };
 
-// Turns scores into weights, and moves what was summed so far to the new maximum.
-void fold_block(const Tile scores, Softmax& state, float exponent_scale) {
-  const Tile out = state.out, stats = state.stats;
-  for (int64_t c = 0; c < scores.cols; c += kLanes) {
-    const Vec old_max = load(stats.row(0) + c);
-    Vec tops[] = {old_max, old_max};
-    for (int64_t r = 0; r < scores.rows; r += 2) {
-      tops[0] = max(tops[0], load(scores.row(r) + c));
-      tops[1] = max(tops[1], load(scores.row(least(r + 1, scores.rows - 1)) + c));
+// Turns some columns of scores into weights, and moves what was summed so far to the new maximum.
+// Each vector of columns is a chain of dependent steps, so several go through together.
+template <int Vectors>
+void fold_columns(const Tile scores, const Tile out, const Tile stats, float exponent_scale) {
+  Vec top[Vectors], shift[Vectors], decay[Vectors], total[Vectors] = {};
+  TK_UNROLL for (int v = 0; v < Vectors; ++v) top[v] = load(stats.row(0) + v * kLanes);
+  for (int64_t r = 0; r < scores.rows; ++r) {
+    TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      top[v] = max(top[v], load(scores.row(r) + v * kLanes));
     }
-    const Vec new_max = max(tops[0], tops[1]);
+  }
+  TK_UNROLL for (int v = 0; v < Vectors; ++v) {
     // A query that has seen no key yet has a maximum of -inf, and -inf - -inf is NaN.
-    const Vec shift = new_max == -kInfinity ? Vec{} : new_max;
-    Vec total = {};
-    for (int64_t r = 0; r < scores.rows; ++r) {
-      const Vec weight = exp2((load(scores.row(r) + c) - shift) * exponent_scale);
-      store(scores.row(r) + c, weight);
-      total += weight;
+    shift[v] = top[v] == -kInfinity ? Vec{} : top[v];
+    decay[v] = exp2((load(stats.row(0) + v * kLanes) - shift[v]) * exponent_scale);
+    store(stats.row(0) + v * kLanes, top[v]);
+  }
+  for (int64_t r = 0; r < scores.rows; ++r) {
+    TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* at = scores.row(r) + v * kLanes;
+      const Vec weight = bounded_exp2((load(at) - shift[v]) * exponent_scale);
+      store(at, weight);
+      total[v] += weight;
     }
-    const Vec decay = exp2((old_max - shift) * exponent_scale);
-    store(stats.row(0) + c, new_max);
-    store(stats.row(1) + c, fma(load(stats.row(1) + c), decay, total));
-    if (!state.started) continue;
-    for (int64_t d = 0; d < out.rows; ++d) store(out.row(d) + c, load(out.row(d) + c) * decay);
+  }
+  TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+    float* at = stats.row(1) + v * kLanes;
+    store(at, fma(load(at), decay[v], total[v]));
+  }
+  for (int64_t d = 0; d < out.rows; ++d) {
+    TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(out.row(d) + v * kLanes, load(out.row(d) + v * kLanes) * decay[v]);
+    }
+  }
+}
+
+void fold_block(const Tile& scores, const Softmax& state, float exponent_scale) {
+  const Tile out = state.out.slice_rows(0, state.started ? state.out.rows : 0);
+  for (int64_t c = 0, cols; c < scores.cols; c += cols) {
+    cols = scores.cols - c > 3 * kLanes ? 4 * kLanes : kLanes;
+    const auto fold = cols > kLanes ? fold_columns<4> : fold_columns<1>;
+    fold(scores.slice_cols(c, cols), out.slice_cols(c, cols), state.stats.slice_cols(c, cols),
+         exponent_scale);
   }
 }
 

@@ -33,7 +33,7 @@ void scores_to_weights(const Tile scores, const Partial& partial, float exponent
     for (int64_t c = 0; c < scores.cols; c += kLanes) top = max(top, load(row + c));
     const float shift = shift_for(partial.maximum(r) = largest(top));
     for (int64_t c = 0; c < scores.cols; c += kLanes) {
-      const Vec weight = exp2((load(row + c) - shift) * exponent_scale);
+      const Vec weight = bounded_exp2((load(row + c) - shift) * exponent_scale);
       store(row + c, weight);
       total += weight;
     }

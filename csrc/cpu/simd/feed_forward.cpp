@@ -67,7 +67,7 @@ class HiddenLayer {
 // Each task takes a panel of tokens through both products.
 void run_fused(const FeedForwardArgs& args) {
   const int64_t token_count = args.input.rows, unit_count = args.w_in.rows;
-  const Partition panels = balanced(token_count, kLanes, ceil_div(token_count, kPanelCols), 1);
+  const Partition panels = balanced(token_count, kColUnit, ceil_div(token_count, kPanelCols), 1);
   const Partition rounds(unit_count, kRowUnit, ceil_div(unit_count, kHiddenRows));
   const Span outputs = {0, args.out.cols};
   parallel(panels.parts(), [&](int64_t task) {

@@ -15,11 +15,20 @@ TK_INLINE Vec polynomial(Vec x, const float (&lowest_first)[N]) {
   return p;
 }
 
-TK_INLINE Vec exp2(Vec x) {
-  // A minimax fit of 2^f on [0, 1), exact at 0. Relative error 8e-8.
-  constexpr float kFit[] = {
-      1, 0.693151312f, 0.240164449f, 0.0557999155f, 0.0090170269f, 0.00186713169f};
-  return scale_by_floor(polynomial(fraction(x), kFit), x);
+// A minimax fit of 2^f on [0, 1), exact at 0. Relative error 8e-8.
+constexpr float kExp2Fit[] = {
+    1, 0.693151312f, 0.240164449f, 0.0557999155f, 0.0090170269f, 0.00186713169f};
+
+TK_INLINE Vec exp2(Vec x) { return scale_by_floor(polynomial(fraction(x), kExp2Fit), x); }
+
+// The same values for x below 128, as in a softmax, with fewer instructions.
+TK_INLINE Vec bounded_exp2(Vec x) {
+#ifdef __AVX512F__
+  return exp2(x);
+#else
+  x = max(splat(-127), x);  // in this order, it keeps NaN
+  return polynomial(fraction(x), kExp2Fit) * power_of_floor(x);
+#endif
 }
 
 TK_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2e)); }

@@ -7,53 +7,70 @@ namespace {
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 // Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
 constexpr int64_t kSumSteps = 128;
-constexpr int64_t kStepsPerFetch = 16;
+constexpr int64_t kStepsPerFetch = 4;
 
+// Adds one strip's products to `sums`.
 template <bool Paired, int Rows, int Vectors>
-void multiply_strip(const Matrix& left, const Tile& panel, const Tile& out, Into into,
-                    Prefetcher& ahead) {
-  const int64_t row_stride = left.row_stride, step_stride = left.col_stride, pitch = panel.pitch;
+TK_INLINE void sum_steps(const Matrix left, const Tile panel, Vec (&sums)[Rows][Vectors],
+                         Prefetcher& ahead) {
   const char* a = left.data;
   const float* b = panel.data;
-  int64_t steps_left = panel.rows;
-  do {
-    Vec sums[Rows][Vectors] = {};
-    int64_t steps = least(steps_left, kSumSteps);
-    steps_left -= steps;
-    for (; steps > 0; steps -= kStepsPerFetch) {
-      ahead.advance();
-      for (int64_t n = least(steps, kStepsPerFetch); n > 0; --n, a += step_stride, b += pitch) {
-        Vec column[Vectors];
-        TK_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = load(b + v * kLanes);
-        TK_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec x = Vec(Words{} + load_as<uint32_t>(a + r * row_stride));
+  const auto step = [&]() TK_INLINE_LAMBDA {
+    Vec column[Vectors];
+    TK_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = load(b + v * kLanes);
+    TK_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec x = Vec(Words{} + load_as<uint32_t>(a + r * left.row_stride));
+      TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (Paired) {
+          sums[r][v] = dot_pairs(column[v], x, sums[r][v]);
+        } else {
+          add_product(sums[r][v], column[v], x);
+        }
+      }
+    }
+    a += left.col_stride, b += panel.pitch;
+    asm("" : "+r"(a), "+r"(b));  // or each unrolled step gets pointers of its own, which spill
+  };
+  Prefetcher::Cursor cursor = ahead.cursor;
+  int64_t steps = panel.rows;
+  for (; steps >= kStepsPerFetch; steps -= kStepsPerFetch) {
+    ahead.advance(cursor);
+    TK_UNROLL for (int n = 0; n < kStepsPerFetch; ++n) step();
+  }
+  for (; steps > 0; --steps) step();
+  ahead.cursor = cursor;
+}
+
+// For an output that is a whole number of strips, each of Rows rows and Vectors vectors.
+template <bool Paired, int Rows, int Vectors>
+void multiply_strips(const Matrix& left, const Tile& panel, const Tile& out, Into into,
+                     Prefetcher& ahead) {
+  for (int64_t row = 0; row < out.rows; row += Rows) {
+    for (int64_t col = 0; col < out.cols; col += Vectors * kLanes) {
+      for (int64_t done = 0; done < panel.rows; done += kSumSteps) {
+        Vec sums[Rows][Vectors] = {};
+        sum_steps<Paired>(left.slice_rows(row, Rows).slice_cols(done, kSumSteps),
+                          panel.slice_rows(done, kSumSteps).slice_cols(col, Vectors * kLanes), sums,
+                          ahead);
+        const int64_t pitch = out.pitch;
+        const bool adds = into == Into::Add || done > 0;
+        float* at = out.row(row) + col;
+        TK_UNROLL for (int r = 0; r < Rows; ++r, at += pitch) {
           TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-            if constexpr (Paired) {
-              sums[r][v] = dot_pairs(column[v], x, sums[r][v]);
-            } else {
-              sums[r][v] = fma(column[v], x, sums[r][v]);
-            }
+            store(at + v * kLanes, adds ? load(at + v * kLanes) + sums[r][v] : sums[r][v]);
           }
         }
       }
     }
-    const Tile target = out;
-    TK_UNROLL for (int r = 0; r < Rows; ++r) {
-      TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-        float* at = target.row(r) + v * kLanes;
-        store(at, into == Into::Add ? load(at) + sums[r][v] : sums[r][v]);
-      }
-    }
-    into = Into::Add;
-  } while (steps_left > 0);
+  }
 }
 
-using Strip = void (*)(const Matrix&, const Tile&, const Tile&, Into, Prefetcher&);
+using Strips = void (*)(const Matrix&, const Tile&, const Tile&, Into, Prefetcher&);
 
 template <bool Paired, int... I>
-Strip strip_for(int64_t rows, int64_t vectors, std::integer_sequence<int, I...>) {
-  static constexpr Strip kAll[] = {
-      multiply_strip<Paired, I / kMaxVectors + 1, I % kMaxVectors + 1>...};
+Strips strips_for(int64_t rows, int64_t vectors, std::integer_sequence<int, I...>) {
+  static constexpr Strips kAll[] = {
+      multiply_strips<Paired, I / kMaxVectors + 1, I % kMaxVectors + 1>...};
   return kAll[(rows - 1) * kMaxVectors + vectors - 1];
 }
 
@@ -112,14 +129,19 @@ Matrix as_words(const Tile& left, bool paired, const Tile& room) {
 void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Into into,
                     Prefetcher& ahead) {
   constexpr auto kShapes = std::make_integer_sequence<int, kStripRows * kMaxVectors>{};
-  constexpr int64_t kCols = kMaxVectors * kLanes;
-  for (int64_t r = 0; r < out.rows; r += kStripRows) {
-    for (int64_t c = 0; c < out.cols; c += kCols) {
-      const Tile part = out.slice_rows(r, kStripRows).slice_cols(c, kCols);
-      const int64_t vectors = ceil_div(part.cols, kLanes);
-      const Strip strip = panel.paired ? strip_for<kHasPairDot>(part.rows, vectors, kShapes)
-                                       : strip_for<false>(part.rows, vectors, kShapes);
-      strip(left.slice_rows(r, kStripRows), panel.steps.slice_cols(c, kCols), part, into, ahead);
+  // As many whole strips as fit, and then the rest, in each direction.
+  const auto whole_or_rest = [](int64_t size, int64_t unit) {
+    return size < unit ? size : size / unit * unit;
+  };
+  for (int64_t r = 0, rows; r < out.rows; r += rows) {
+    rows = whole_or_rest(out.rows - r, kStripRows);
+    for (int64_t c = 0, cols; c < out.cols; c += cols) {
+      cols = whole_or_rest(ceil_div(out.cols - c, kLanes), kMaxVectors) * kLanes;
+      const int64_t height = least(rows, kStripRows), vectors = least(cols / kLanes, kMaxVectors);
+      const Strips strips = panel.paired ? strips_for<kHasPairDot>(height, vectors, kShapes)
+                                         : strips_for<false>(height, vectors, kShapes);
+      strips(left.slice_rows(r, rows), panel.steps.slice_cols(c, cols),
+             out.slice_rows(r, rows).slice_cols(c, cols), into, ahead);
     }
   }
 }
@@ -128,6 +150,10 @@ void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into
   // Blocks follow the dense direction, so that each cache line is fetched once.
   const int64_t rows = left.rows_are_dense() ? kStripRows : 16 * kStripRows;
   const int64_t depth = left.rows_are_dense() ? left.cols : 128 << panel.paired;
+  // As fast as the arithmetic uses it up: a strip makes several passes over a wide panel.
+  const int64_t passes = ceil_div(out.cols, kMaxVectors * kLanes);
+  const int64_t dose =
+      ceil_div(kStripRows * kStepsPerFetch * (size_of(left.dtype) << panel.paired), passes);
   Scratch scratch;
   const Tile room = Tile::allocate(scratch, round_up(rows, kLanes), depth);
   for (int64_t d = 0; d < left.cols; d += depth, into = Into::Add) {
@@ -136,7 +162,7 @@ void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into
       const Matrix next = r + rows < left.rows
                               ? band.slice_rows(r + rows, rows)
                               : left.slice_cols(d + band.cols, depth).slice_rows(0, rows);
-      Prefetcher ahead;
+      Prefetcher ahead(dose);
       ahead.add(next);
       multiply_words(as_words(band.slice_rows(r, rows), panel.paired, room),
                      panel.slice_depth(d, depth), out.slice_rows(r, rows), into, ahead);

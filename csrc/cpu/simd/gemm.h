@@ -11,6 +11,8 @@
 namespace tk::cpu::TK_ISA {
 
 constexpr int64_t kPanelCols = 64;
+// Panels are cut at multiples of this. A strip of one short vector has too few sums to be fast.
+constexpr int64_t kColUnit = 16;
 constexpr int64_t kStripRows = 6;  // rows of the left operand that share one pass over the panel
 
 // Whether products in this dtype take two steps of depth at a time, as bfloat16 pairs.

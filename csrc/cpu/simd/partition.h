@@ -30,7 +30,7 @@ class Partition {
   int64_t size_, unit_, parts_;
 };
 
-TK_INLINE Partition panels_of(int64_t cols) { return {cols, kLanes, ceil_div(cols, kPanelCols)}; }
+TK_INLINE Partition panels_of(int64_t cols) { return {cols, kColUnit, ceil_div(cols, kPanelCols)}; }
 
 // Cuts `size` into at least `at_least` parts, and more if that lets `repeats` such cuts share the
 // threads evenly.

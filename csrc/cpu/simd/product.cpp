@@ -30,7 +30,7 @@ void run_product(Matrix left, Matrix right, Matrix start, Matrix out) {
   // A left operand that lies the wrong way is copied block by block. A wider panel spreads that
   // cost, and shorter blocks keep the whole in L2.
   const int64_t stretch = left.rows_are_dense() ? 1 : 4;
-  const Partition panels(out.cols, stretch > 1 ? kPanelCols : kLanes,
+  const Partition panels(out.cols, stretch > 1 ? kPanelCols : kColUnit,
                          ceil_div(out.cols, stretch * kPanelCols));
   const int64_t block_rows = stretch > 1 ? 8 * kRowUnit : kBlockRows;
   const Partition blocks =

@@ -3,11 +3,13 @@
 #include "stream.h"
 
 #include "element.h"
+#include "functions.h"
 
 namespace tk::cpu::TK_ISA {
 namespace {
 
-constexpr int kDotRows = 4, kDotTokens = kRegisters == 32 ? 4 : 3;
+// The sums of one pass and its operands fill the registers.
+constexpr int kDotRows = kRegisters == 32 ? 4 : 3, kDotTokens = 4;
 constexpr int kAddRows = 8, kAddTokens = 6;
 constexpr int64_t kStepCols = 2 * kLanes;
 constexpr int64_t kLine = 64, kFetchDistance = 320;
@@ -24,8 +26,8 @@ struct Lookahead {
     offset = within_row ? kFetchDistance : ceil_div(kFetchDistance, bytes) * m.row_stride;
   }
 
-  template <class E, int Rows>
-  TK_INLINE void fetch(const char* const (&rows)[Rows]) {
+  template <class E, int Count>
+  TK_INLINE void fetch(const char* const (&rows)[Count]) {
     TK_UNROLL for (const char* row : rows) {
       TK_UNROLL for (int64_t at = 0; at < kStepCols * E::kSize; at += kLine) {
         __builtin_prefetch(row + offset + at);
@@ -35,127 +37,128 @@ struct Lookahead {
   }
 };
 
-template <int>
-struct Count {};
-
-// Calls `pass(first token, count as a constant)` on groups of Size tokens, then on the rest.
+// Calls `pass(first token, count as a Constant)` on groups of Size tokens, then on the rest.
 template <int Size, class Pass>
 TK_INLINE void each_group(int64_t tokens, const Pass& pass, int64_t first = 0) {
   // Two middling groups keep the arithmetic units busier than a full one and a lone token.
   for (; tokens - first >= Size && (Size < 3 || tokens - first != Size + 1); first += Size) {
-    pass(first, Count<Size>{});
+    pass(first, Constant<Size>{});
   }
   if constexpr (Size > 1) each_group<Size - 1>(tokens, pass, first);
 }
 
-// The last `count` columns of some rows, padded with zeros so that a whole step can read them.
-template <class E, int Rows>
-struct Tails {
-  char bytes[Rows][kStepCols * E::kSize];
-  const char* rows[Rows];
-
-  TK_INLINE void copy(const char* const (&from)[Rows], int64_t first, int64_t count) {
-    __builtin_memset(bytes, 0, sizeof bytes);
-    for (int r = 0; r < Rows; ++r) {
-      __builtin_memcpy(bytes[r], from[r] + first * E::kSize, count * E::kSize);
-      rows[r] = bytes[r];
+// The rows of one pass: first, first + gap, and so on. Past the last row, it repeats that one.
+template <class E, int Count>
+class Rows {
+ public:
+  TK_INLINE Rows(const Matrix& m, int64_t first, int64_t gap) : cols_(m.cols) {
+    TK_UNROLL for (int r = 0; r < Count; ++r) {
+      index[r] = least(first + r * gap, m.rows - 1);
+      starts_[r] = m.data + index[r] * m.row_stride;
+    }
+    for (int r = 0; cols_ % kLanes != 0 && r < Count; ++r) {
+      const int64_t whole = cols_ / kLanes * kLanes;
+      tails_[r] = E::gather(starts_[r] + whole * E::kSize, E::kSize, cols_ - whole);
     }
   }
+
+  // Calls `step(column, vectors as a Constant, load)` along the rows. `load(r, column)` gives one
+  // vector of row r, padded with zeros.
+  template <class Step>
+  TK_INLINE void walk(Lookahead& ahead, const Step& step) const {
+    const auto in_place = [&](int r, int64_t c)
+                              TK_INLINE_LAMBDA { return E::load(starts_[r] + c * E::kSize); };
+    int64_t c = 0;
+    for (; c + kStepCols <= cols_; c += kStepCols) {
+      ahead.fetch<E>(starts_);
+      step(c, Constant<2>{}, in_place);
+    }
+    for (; c < cols_; c += kLanes) {
+      const bool whole = c + kLanes <= cols_;
+      Vec last[Count];
+      TK_UNROLL for (int r = 0; r < Count; ++r) last[r] = whole ? in_place(r, c) : tails_[r];
+      step(c, Constant<1>{}, [&](int r, int64_t) TK_INLINE_LAMBDA { return last[r]; });
+    }
+  }
+
+  int64_t index[Count];
+
+ private:
+  int64_t cols_;
+  const char* starts_[Count];
+  Vec tails_[Count];
 };
+
+template <int Tokens, class E>
+TK_INLINE void dot_pass(const Tile input, const Rows<E, kDotRows>& rows, const Tile out,
+                        Lookahead& ahead) {
+  Vec sums[Tokens][4] = {};
+  rows.walk(ahead, [&]<int Vectors>(int64_t c, Constant<Vectors>, auto load_row) TK_INLINE_LAMBDA {
+    TK_UNROLL for (int v = 0; v < Vectors; ++v, c += kLanes) {
+      Vec w[kDotRows];
+      TK_UNROLL for (int r = 0; r < kDotRows; ++r) w[r] = load_row(r, c);
+      TK_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Vec x = load(input.row(t) + c);
+        TK_UNROLL for (int r = 0; r < kDotRows; ++r) add_product(sums[t][r], w[r], x);
+      }
+    }
+  });
+  TK_UNROLL for (int t = 0; t < Tokens; ++t) {
+    const Vec totals = sum_each(sums[t]);
+    TK_UNROLL for (int r = 0; r < kDotRows; ++r) out.row(t)[rows.index[r]] = totals[r];
+  }
+}
+
+template <int Tokens, class E, int Count>
+TK_INLINE void add_pass(const Tile input, const Rows<E, Count>& rows, const Tile out,
+                        Lookahead& ahead) {
+  float x[Count][Tokens];
+  TK_UNROLL for (int r = 0; r < Count; ++r) {
+    TK_UNROLL for (int t = 0; t < Tokens; ++t) x[r][t] = input.row(t)[rows.index[r]];
+  }
+  rows.walk(ahead, [&]<int Vectors>(int64_t c, Constant<Vectors>, auto load_row) TK_INLINE_LAMBDA {
+    asm("" : "+m"(x));  // broadcast from memory: hoisted out of the loop, they would spill
+    Vec sums[Tokens][Vectors] = {};
+    TK_UNROLL for (int r = 0; r < Count; ++r) {
+      Vec w[Vectors];
+      TK_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load_row(r, c + v * kLanes);
+      TK_UNROLL for (int t = 0; t < Tokens; ++t) {
+        TK_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[t][v], w[v], splat(x[r][t]));
+      }
+    }
+    TK_UNROLL for (int t = 0; t < Tokens; ++t) {
+      float* at = out.row(t) + c;
+      TK_UNROLL for (int v = 0; v < Vectors; ++v, at += kLanes) store(at, load(at) + sums[t][v]);
+    }
+  });
+}
 
 template <class E>
 void dot_rows_as(const Tile input, const Matrix matrix, const Tile out) {
   const int64_t gap = ceil_div(matrix.rows, kDotRows);
-  const int64_t whole = matrix.cols / kStepCols * kStepCols;
   const Lookahead start(matrix, ceil_div(input.rows, kDotTokens));
-  for (int64_t i = 0; i < gap; ++i) {
-    // Past the last row, a pass repeats it.
-    int64_t index[kDotRows];
-    const char* rows[kDotRows];
-    TK_UNROLL for (int r = 0; r < kDotRows; ++r) {
-      index[r] = least(i + r * gap, matrix.rows - 1);
-      rows[r] = matrix.data + index[r] * matrix.row_stride;
-    }
-    Tails<E, kDotRows> tails;
-    if (whole < matrix.cols) tails.copy(rows, whole, matrix.cols - whole);
+  for (int64_t first = 0; first < gap; ++first) {
+    const Rows<E, kDotRows> rows(matrix, first, gap);
     Lookahead ahead = start;
-    each_group<kDotTokens>(
-        input.rows, [&]<int Tokens>(int64_t first, Count<Tokens>) TK_INLINE_LAMBDA {
-          Vec sums[Tokens][kDotRows] = {};
-          const auto step = [&](int64_t c, const auto& from, int64_t from_col) TK_INLINE_LAMBDA {
-            Vec x[Tokens];
-            TK_UNROLL for (int t = 0; t < Tokens; ++t) x[t] =
-                in_register(load(input.row(first + t) + c));
-            TK_UNROLL for (int r = 0; r < kDotRows; ++r) {
-              const Vec w = in_register(E::load(from[r] + from_col * E::kSize));
-              TK_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][r] = fma(w, x[t], sums[t][r]);
-            }
-          };
-          for (int64_t c = 0; c < whole; c += kStepCols) {
-            ahead.fetch<E>(rows);
-            // Unrolled, this loop spills its sums.
-            _Pragma("GCC unroll 1") for (int64_t at = c; at < c + kStepCols; at += kLanes)
-                step(at, rows, at);
-          }
-          for (int64_t c = whole; c < matrix.cols; c += kLanes) step(c, tails.rows, c - whole);
-          TK_UNROLL for (int t = 0; t < Tokens; ++t) {
-            const Vec totals = sum_each(sums[t]);
-            TK_UNROLL for (int r = 0; r < kDotRows; ++r) out.row(first + t)[index[r]] = totals[r];
-          }
-        });
+    const auto pass = [&]<int Tokens>(int64_t t, Constant<Tokens>) TK_INLINE_LAMBDA {
+      dot_pass<Tokens>(input.slice_rows(t, Tokens), rows, out.slice_rows(t, Tokens), ahead);
+    };
+    each_group<kDotTokens>(input.rows, pass);
   }
 }
 
-// The count of rows is a multiple of Rows.
-template <class E, int Rows>
+// The matrix has a multiple of Count rows.
+template <class E, int Count>
 void add_rows_as(const Tile input, const Matrix matrix, const Tile out) {
-  const int64_t gap = matrix.rows / Rows;
-  const int64_t whole = matrix.cols / kStepCols * kStepCols;
+  const int64_t gap = matrix.rows / Count;
   const Lookahead start(matrix, ceil_div(input.rows, kAddTokens));
-  for (int64_t i = 0; i < gap; ++i) {
-    const char* rows[Rows];
-    TK_UNROLL for (int r = 0; r < Rows; ++r) {
-      rows[r] = matrix.data + (i + r * gap) * matrix.row_stride;
-    }
-    Tails<E, Rows> tails;
-    if (whole < matrix.cols) tails.copy(rows, whole, matrix.cols - whole);
+  for (int64_t first = 0; first < gap; ++first) {
+    const Rows<E, Count> rows(matrix, first, gap);
     Lookahead ahead = start;
-    each_group<kAddTokens>(
-        input.rows, [&]<int Tokens>(int64_t first, Count<Tokens>) TK_INLINE_LAMBDA {
-          float x[Rows][Tokens];
-          TK_UNROLL for (int r = 0; r < Rows; ++r) {
-            TK_UNROLL for (int t = 0; t < Tokens; ++t) x[r][t] = input.row(first + t)[i + r * gap];
-          }
-          const auto step = [&]<int Vectors>(int64_t c, const auto& from, int64_t from_col,
-                                             Count<Vectors>) TK_INLINE_LAMBDA {
-            Vec sums[Tokens][Vectors] = {};
-            asm("" : "+m"(x));  // broadcast from memory: hoisted out of the loop, they would spill
-            TK_UNROLL for (int r = 0; r < Rows; ++r) {
-              Vec w[Vectors];
-              TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-                w[v] = in_register(E::load(from[r] + (from_col + v * kLanes) * E::kSize));
-              }
-              TK_UNROLL for (int t = 0; t < Tokens; ++t) {
-                TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-                  sums[t][v] = fma(w[v], splat(x[r][t]), sums[t][v]);
-                }
-              }
-            }
-            TK_UNROLL for (int t = 0; t < Tokens; ++t) {
-              TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-                float* at = out.row(first + t) + c + v * kLanes;
-                store(at, load(at) + sums[t][v]);
-              }
-            }
-          };
-          for (int64_t c = 0; c < whole; c += kStepCols) {
-            ahead.fetch<E>(rows);
-            step(c, rows, c, Count<2>{});
-          }
-          for (int64_t c = whole; c < matrix.cols; c += kLanes) {
-            step(c, tails.rows, c - whole, Count<1>{});
-          }
-        });
+    const auto pass = [&]<int Tokens>(int64_t t, Constant<Tokens>) TK_INLINE_LAMBDA {
+      add_pass<Tokens>(input.slice_rows(t, Tokens), rows, out.slice_rows(t, Tokens), ahead);
+    };
+    each_group<kAddTokens>(input.rows, pass);
   }
 }
 

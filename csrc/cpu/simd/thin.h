@@ -8,7 +8,7 @@ namespace tk::cpu::TK_ISA {
 
 TK_INLINE bool is_thin(const Matrix& input, const Matrix& weight) {
   // Where gemm.h's product draws level. It has to copy a transposed weight, and gains from pairs.
-  const int64_t limit = (weight.rows_are_dense() ? 12 : 20) >> uses_pairs(weight.dtype);
+  const int64_t limit = (weight.rows_are_dense() ? 12 : 24) >> uses_pairs(weight.dtype);
   return input.rows <= limit && (weight.rows_are_dense() || weight.transposed().rows_are_dense());
 }
 

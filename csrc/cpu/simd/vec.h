@@ -94,14 +94,6 @@ TK_INLINE Vec sum_each(const Vec (&v)[4]) {
   return sums;
 }
 
-// Keeps the compiler from loading a value again for each use.
-TK_INLINE Vec in_register(Vec v) {
-#ifdef __x86_64__
-  asm("" : "+v"(v));
-#endif
-  return v;
-}
-
 // Reads N vectors as the rows of a matrix of items and rewrites it in column order. With kLanes
 // vectors of single lanes, that is a transpose.
 template <int Unit = 1, int N, class V>
@@ -188,11 +180,14 @@ TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
 #endif
 
 TK_INLINE Vec fraction(Vec x) { return x - floor(x); }
+// 2^floor(x) for x from -126 to 128, and zero for the unit below that.
+TK_INLINE Vec power_of_floor(Vec x) {
+  // Adding 1.5 * 2^23 leaves an integer in the low bits, from where it moves into the exponent.
+  return Vec(Words(floor(x) + (0x1.8p23f + 127)) << 23);
+}
 // p * 2^floor(x), or zero where that would be subnormal.
 TK_INLINE Vec scale_by_floor(Vec p, Vec x) {
-  // Adding 1.5 * 2^23 leaves an integer in the low bits, from where it moves into the exponent.
-  const Vec power = Vec(Words(floor(x) + (0x1.8p23f + 127)) << 23);
-  return x < -126 ? Vec{} : x >= 128 ? splat(kInfinity) : p * power;
+  return x < -126 ? Vec{} : x >= 128 ? splat(kInfinity) : p * power_of_floor(x);
 }
 
 #endif
@@ -202,6 +197,15 @@ TK_INLINE float largest(Vec v) {
   v = max(v, swap_lanes<Distance>(v, std::make_integer_sequence<int, kLanes>{}));
   if constexpr (Distance > 1) return largest<Distance / 2>(v);
   return v[0];
+}
+
+// sum += a * b, in place. With 16 registers and 12 sums, GCC's own choice of operands spills.
+TK_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
 }
 
 TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
