@@ -69,6 +69,7 @@ class Group {
 
   // Attends to one of `splits` equal shares of the visible keys.
   void attend(int64_t split, int64_t splits, const Partial& result) const {
+    if (queries_ == 0) return;  // an empty sequence of a packed batch
     const Span all = head_.visible_keys({0, queries_}, {0, head_.key_count()});
     const int64_t first = all.first + all.count * split / splits;
     const int64_t count = all.first + all.count * (split + 1) / splits - first;
@@ -132,6 +133,10 @@ class Group {
   const int64_t size_, queries_;
 };
 
+int64_t mean_keys(const AttentionArgs& args) {
+  return args.k_starts ? args.key.rows / sequence_count(args) : args.key.rows;
+}
+
 int64_t group_size(const AttentionArgs& args) {
   if (args.key_mask && args.key_mask.head_stride != 0) return 1;
   const int64_t sharing = args.query.heads / args.key.heads;
@@ -146,16 +151,18 @@ bool suits_decode(const AttentionArgs& args) {
   if (args.dropout.threshold != 0 || !args.key.rows_are_dense() || !args.value.rows_are_dense()) {
     return false;
   }
-  // Each score here costs a sum across the lanes, which only a long head pays for.
-  if (args.longest_query <= (args.key.cols >= 64 ? 12 : 5)) return true;
+  // Each score here costs a sum across the lanes, which only a long head pays for. A long cache
+  // comes from memory, which this kernel reads faster.
+  const bool is_long = mean_keys(args) >= 2 * kMinSplitKeys;
+  if (args.longest_query <= (args.key.cols < 64 ? 5 : is_long ? 12 : 7)) return true;
   // The general kernel would leave half of the threads idle.
-  return args.longest_query <= 16 && args.key.rows >= 2 * kMinSplitKeys &&
+  return args.longest_query <= 16 && is_long &&
          2 * sequence_count(args) * args.query.heads <= thread_count();
 }
 
 void decode(const AttentionArgs& args) {
   const int64_t size = group_size(args), groups = sequence_count(args) * args.query.heads / size;
-  const int64_t keys = args.k_starts ? args.key.rows / sequence_count(args) : args.key.rows;
+  const int64_t keys = mean_keys(args);
   const int64_t rows = size * args.longest_query;
   const bool threaded =
       is_worth_threads(groups * keys * (args.key.cols + args.value.cols) * (3 + rows));
