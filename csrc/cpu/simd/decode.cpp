@@ -9,7 +9,8 @@ namespace tk::cpu::TK_ISA {
 namespace {
 
 constexpr int64_t kMaxRows = 64;  // their scores for a block of keys stay in L2
-constexpr int64_t kMinSplitKeys = 128;
+constexpr int64_t kMinSplitKeys = 128, kKeysPerTask = 1024;
+constexpr int64_t kEarlyValues = 32;
 
 // The softmax of some rows over some of the keys.
 struct Partial {
@@ -121,6 +122,10 @@ class Group {
       }
     };
     each_run(args_.key, [&](const Matrix& run, const Tile& part) { dot_rows(query, run, part); });
+    // The first values arrive during the softmax.
+    Prefetcher values;
+    values.add(head_.of_keys(args_.value).slice_rows(keys.first, least(keys.count, kEarlyValues)));
+    values.finish();
     head_.finish_score_rows(scores, keys);
     scores_to_weights(scores, result, head_.exponent_scale);
     fill(result.out, 0);
@@ -169,12 +174,17 @@ void decode(const AttentionArgs& args) {
   const int64_t splits = threaded ? most(balanced(keys, kMinSplitKeys, 1, groups).parts(), 1) : 1;
 
   if (splits == 1) {
-    return parallel_if(threaded, groups, [&](int64_t index) {
-      const Group group(args, index * size, size);
-      Scratch scratch;
-      const Partial result = Partial::allocate(scratch, group.rows(), args.out.cols);
-      group.attend(0, 1, result);
-      group.finish(result);
+    // Against a short cache, handing out each group on its own would cost as much as the work.
+    const Partition runs = balanced(groups, 1, least(groups, groups * keys / kKeysPerTask), 1);
+    return parallel_if(threaded, runs.parts(), [&](int64_t task) {
+      const Span run = runs[task];
+      for (int64_t index = run.first; index < run.end(); ++index) {
+        const Group group(args, index * size, size);
+        Scratch scratch;
+        const Partial result = Partial::allocate(scratch, group.rows(), args.out.cols);
+        group.attend(0, 1, result);
+        group.finish(result);
+      }
     });
   }
   Scratch shared;

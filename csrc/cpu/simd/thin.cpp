@@ -8,6 +8,10 @@ namespace {
 
 constexpr int64_t kOutputUnit = 32;
 constexpr int64_t kMaxSums = 1 << 16;  // per task, so that they stay in L2
+constexpr int64_t kFeaturesPerTask = 384;
+static_assert(kFeaturesPerTask <= kMaxAddedRows);
+// Added to the pitch of the sums. A load waits for any store that is a multiple of 4 KB away.
+constexpr int64_t kSkew = 80;
 
 // Cuts the outputs, each part of which is shared by `repeats` tasks.
 Partition output_blocks(const Matrix& weight, int64_t tokens, int64_t repeats) {
@@ -48,10 +52,11 @@ void split_outputs(const Matrix& input, const Matrix& weight, const Matrix& star
 // features, since whole rows are one stretch of memory and parts of rows are not.
 void split_features(const Matrix& input, const Matrix& weight, const Matrix& start,
                     const Matrix& out) {
-  const Partition features(input.cols, 8, ceil_div(input.cols, kMaxAddedRows));
+  const Partition features(input.cols, 8, ceil_div(input.cols, kFeaturesPerTask));
   const Partition blocks = output_blocks(weight, input.rows, features.parts());
   Scratch shared;
-  const Tile parts = Tile::allocate(shared, features.parts() * out.rows, out.cols);
+  const Tile parts =
+      Tile::allocate(shared, features.parts() * out.rows, out.cols + kSkew).slice_cols(0, out.cols);
   parallel_if(is_worth_threads(weight), features.parts() * blocks.parts(), [&](int64_t task) {
     const int64_t part = task / blocks.parts();
     const Span depth = features[part], outputs = blocks[task % blocks.parts()];
