@@ -59,6 +59,14 @@ def test_many_dense_rows(backend, dtype, layout, frozen):
     check_op(backend, "feed_forward", list(tensors) if frozen == "all" else frozen, **tensors)
 
 
+@pytest.mark.parametrize("order", [torch.clone, transposed], ids=["Linear", "Conv1D"])
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("tokens", [1, 4, 11])
+def test_few_tokens(backend, dtype, tokens, gated, order):
+    tensors = block(dtype, (tokens,), 72, 530, gated=gated)
+    check_op(backend, "feed_forward", **{name: order(x) for name, x in tensors.items()})
+
+
 def test_biases_are_optional(backend, dtype):
     tensors = block(dtype, (9,), 32, 64, gated=True) | {"b_in": None, "b_gate": None, "b_out": None}
     check_op(backend, "feed_forward", **tensors, activation="silu")

@@ -30,7 +30,7 @@ class Partition {
   int64_t size_, unit_, parts_;
 };
 
-TK_INLINE Partition panels_of(int64_t cols) { return {cols, kLanes, ceil_div(cols, kPanelCols)}; }
+TK_INLINE Partition panels_of(int64_t cols) { return {cols, kColUnit, ceil_div(cols, kPanelCols)}; }
 
 // Cuts `size` into at least `at_least` parts, and more if that lets `repeats` such cuts share the
 // threads evenly.
@@ -39,6 +39,18 @@ TK_INLINE Partition balanced(int64_t size, int64_t unit, int64_t at_least, int64
   int64_t parts = most(at_least, 1);
   while (parts * repeats % threads != 0 && parts * repeats < 16 * threads) ++parts;
   return {size, unit, parts};
+}
+
+// Whether reading so many bytes takes longer than waking a thread.
+TK_INLINE bool is_worth_threads(int64_t bytes) { return bytes >= 1 << 17; }
+TK_INLINE bool is_worth_threads(const Matrix& m) {
+  return is_worth_threads(m.rows * m.cols * size_of(m.dtype));
+}
+
+template <class Task>
+TK_INLINE void parallel_if(bool threaded, int64_t count, const Task& task) {
+  if (threaded) return parallel(count, task);
+  for (int64_t i = 0; i < count; ++i) task(i);
 }
 
 // For kernels that do a little to each element.

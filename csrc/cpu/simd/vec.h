@@ -15,6 +15,7 @@
 #include "../../view.h"
 
 #define TK_UNROLL _Pragma("GCC unroll 32")
+#define TK_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tk::cpu::TK_ISA {
 
@@ -58,16 +59,39 @@ TK_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
 }
 TK_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
 
-// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ..., in items of Unit lanes.
-template <int Half, int Unit, class V, int... I>
-TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
-#define TK_SOURCE (Half * kLanes / 2 + I / Unit / 2 * Unit + I % Unit + I / Unit % 2 * kLanes)
+// Lane i of the result is lane Source[i] of a followed by b.
+template <int... Source, class V>
+TK_INLINE V shuffle(V a, V b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, TK_SOURCE...);
+  return __builtin_shufflevector(a, b, Source...);
 #else
-  return __builtin_shuffle(a, b, Ints{TK_SOURCE...});
+  return __builtin_shuffle(a, b, Ints{Source...});
 #endif
-#undef TK_SOURCE
+}
+
+// The first (Half = 0) or second half of a[0], b[0], a[1], b[1], ..., in items of Unit lanes.
+// Each stretch of Width lanes is zipped on its own.
+template <int Half, int Unit, int Width = kLanes, class V, int... I>
+TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
+  return shuffle<(I / Width * Width + Half * Width / 2 + I % Width / Unit / 2 * Unit + I % Unit +
+                  I / Unit % 2 * kLanes)...>(a, b);
+}
+
+// Lanes that are Distance apart change places.
+template <int Distance, int... I>
+TK_INLINE Vec swap_lanes(Vec v, std::integer_sequence<int, I...>) {
+  return shuffle<(I ^ Distance)...>(v, v);
+}
+
+// Lane i of the result, for i below 4, is the sum of v[i].
+TK_INLINE Vec sum_each(const Vec (&v)[4]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  const Vec low = zip<0, 1, 4>(v[0], v[1], kAll) + zip<1, 1, 4>(v[0], v[1], kAll);
+  const Vec high = zip<0, 1, 4>(v[2], v[3], kAll) + zip<1, 1, 4>(v[2], v[3], kAll);
+  Vec sums = zip<0, 2, 4>(low, high, kAll) + zip<1, 2, 4>(low, high, kAll);
+  if constexpr (kLanes > 4) sums += swap_lanes<4 % kLanes>(sums, kAll);
+  if constexpr (kLanes > 8) sums += swap_lanes<8 % kLanes>(sums, kAll);
+  return sums;
 }
 
 // Reads N vectors as the rows of a matrix of items and rewrites it in column order. With kLanes
@@ -156,14 +180,33 @@ TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
 #endif
 
 TK_INLINE Vec fraction(Vec x) { return x - floor(x); }
+// 2^floor(x) for x from -126 to 128, and zero for the unit below that.
+TK_INLINE Vec power_of_floor(Vec x) {
+  // Adding 1.5 * 2^23 leaves an integer in the low bits, from where it moves into the exponent.
+  return Vec(Words(floor(x) + (0x1.8p23f + 127)) << 23);
+}
 // p * 2^floor(x), or zero where that would be subnormal.
 TK_INLINE Vec scale_by_floor(Vec p, Vec x) {
-  // Adding 1.5 * 2^23 leaves an integer in the low bits, from where it moves into the exponent.
-  const Vec power = Vec(Words(floor(x) + (0x1.8p23f + 127)) << 23);
-  return x < -126 ? Vec{} : x >= 128 ? splat(kInfinity) : p * power;
+  return x < -126 ? Vec{} : x >= 128 ? splat(kInfinity) : p * power_of_floor(x);
 }
 
 #endif
+
+template <int Distance = kLanes / 2>
+TK_INLINE float largest(Vec v) {
+  v = max(v, swap_lanes<Distance>(v, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) return largest<Distance / 2>(v);
+  return v[0];
+}
+
+// sum += a * b, in place. With 16 registers and 12 sums, GCC's own choice of operands spills.
+TK_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
 
 TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
 TK_INLINE Vec from_bf16(Halves h) { return Vec(widen(h) << 16); }
