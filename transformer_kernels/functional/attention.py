@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import checks
@@ -19,6 +20,8 @@ from .attention_options import (
     refuse_groups,
     sdpa_is_better,
 )
+
+_SMALL, _SMALL_QUERY = (1 << 16, 1 << 18), 1 << 11
 
 
 def _fold(x: Any, batch: tuple[int, ...]) -> Any:
@@ -182,6 +185,17 @@ def _settle(
     )
 
 
+def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Of inference, such as decoding from a short cache."""
+    if (
+        not routing.is_small(key, _SMALL)
+        or key.is_nested
+        or gradients.are_needed(query, key, value)
+    ):
+        return False
+    return key.shape == value.shape and 0 < query.numel() <= min(key.numel(), _SMALL_QUERY)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -211,6 +225,15 @@ def attention(
 
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
     """
+    plain = attn_mask is key_mask is window is bias is None and not (dropout_p or is_causal)
+    if plain and align == "top_left" and _is_small_step(query, key, value):
+        # Anything that torch refuses gets our own checks.
+        try:
+            return F.scaled_dot_product_attention(
+                query, key, value, scale=scale, enable_gqa=enable_gqa
+            )
+        except RuntimeError:
+            pass
     query, key, value = autocast.narrow(query, key, value)
     leading = None  # the output's leading shape, if the operands have to be broadcast
     if not _are_plain_heads(query.shape, key.shape, value.shape, enable_gqa):

@@ -11,6 +11,14 @@ from ..backends import checks
 from . import autocast, gradients, routing
 
 
+def is_left_to_torch(weight: Tensor) -> bool:
+    """Whether `linear` has nothing to gain with this weight. On a GPU, cuBLAS is our kernel."""
+    on_other_processor = (
+        weight.dtype in routing.CPU_ROUTES["linear"] and routing.current_mode() == "auto"
+    )
+    return weight.is_cuda or on_other_processor
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a two-dimensional weight of any strides, which is read where it lies."""
     if input.is_cuda or input.is_nested:  # cuBLAS is our kernel for a plain product
@@ -24,8 +32,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _product(input: Tensor, weight: Tensor) -> Tensor:
     """For a backward pass, whose forward pass has settled that the kernels can run."""
-    left_to_torch = routing.current_mode() == "auto" and input.dtype in routing.CPU_ROUTES["linear"]
-    if input.is_cuda or left_to_torch:
+    if is_left_to_torch(weight):
         return F.linear(input, weight)
     return linear_forward(input, weight, None)
 

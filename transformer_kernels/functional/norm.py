@@ -15,7 +15,7 @@ from ..reference.norm import default_rms_eps
 from . import autocast, gradients, routing, self_check
 from .norm_gradients import add_norm_forward
 
-_SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 15, 1 << 22  # elements
+_SMALL = (1 << 15, 1 << 22)
 
 
 def _trial(
@@ -121,19 +121,6 @@ def _norm_with_torch(
     return reference.layer_norm(input, shape, weight, bias, eps)
 
 
-def _is_too_small_to_gain(input: Tensor) -> bool:
-    """torch's LayerNorm is one kernel too, and it is the cheaper to call."""
-    if (
-        routing.current_mode() != "auto"
-        or torch.compiler.is_compiling()
-        or type(input) is not Tensor
-    ):
-        return False
-    return not torch.jit.is_tracing() and input.numel() < (
-        _SMALL_ON_CPU if input.is_cpu else _SMALL_ON_GPU
-    )
-
-
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -142,7 +129,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
-    if _is_too_small_to_gain(input):
+    if routing.is_small(input, _SMALL):
         # Anything that torch refuses gets our own checks, and perhaps our kernel.
         try:
             return torch.layer_norm(input, normalized_shape, weight, bias, eps)

@@ -140,6 +140,16 @@ def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
     return "native"
 
 
+def is_small(x: Tensor, limits: tuple[int, int]) -> bool:
+    """Whether "auto" leaves a call to torch's own op, which costs a few microseconds less to reach.
+
+    `limits` are counts of elements, on a CPU and on a GPU.
+    """
+    if _setting.mode != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return type(x) in _DENSE and x.numel() < limits[not x.is_cpu]
+
+
 def pays_on_gpu(op: str, lead: Tensor, kind: str, size: int) -> bool:
     """`kind` is a case of routes.json less its precision. `size` counts tokens, or scores."""
     least = _size_that_pays(op, lead.get_device(), lead.dtype == torch.float32, kind)

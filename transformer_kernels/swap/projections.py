@@ -4,6 +4,7 @@ The children keep their class: quantisers and adapters look for exactly `nn.Line
 """
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,14 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..backends.torch_private import child, weight_and_bias
+from ..functional.linear import is_left_to_torch
+from ..functional.routing import is_small
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
 from .classes import Method, Rule, alias
+
+_SMALL_WEIGHT, _SMALL_INPUT = (1 << 14, 0), (1 << 9, 0)
 
 
 class _Projection:
@@ -39,6 +44,16 @@ class _Projection:
         return self._child(*args, **kwargs) if layer is None else functional.linear(args[0], *layer)
 
 
+def _gains_nothing(layer: nn.Module, arguments: Sequence[Any]) -> bool:
+    """One layer stands for its siblings, and the parent's first argument for their input."""
+    weight = weight_and_bias(layer)[0]
+    if not isinstance(weight, Tensor) or is_left_to_torch(weight):
+        return True
+    return (
+        bool(arguments) and is_small(weight, _SMALL_WEIGHT) and is_small(arguments[0], _SMALL_INPUT)
+    )
+
+
 @dataclass(frozen=True)
 class Projections(Rule):
     label = "projections"
@@ -57,14 +72,11 @@ class Projections(Rule):
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler chooses its own products
             return stock(module, *args, **kwargs)
-        stand_ins = {}
-        for name in self.names:
-            found = child(module, name)
-            if children.is_linear(found):
-                if getattr(weight_and_bias(found)[0], "is_cuda", True):  # cuBLAS is ours there too
-                    break
-                stand_ins[name] = _Projection(found)
-        return stock(alias(module, stand_ins) if stand_ins else module, *args, **kwargs)
+        lent = {name: x for name in self.names if children.is_linear(x := child(module, name))}
+        if not lent or _gains_nothing(next(iter(lent.values())), args or [*kwargs.values()]):
+            return stock(module, *args, **kwargs)
+        stand_ins = {name: _Projection(x) for name, x in lent.items()}
+        return stock(alias(module, stand_ins), *args, **kwargs)
 
 
 def rules_for(module: nn.Module) -> list[Rule]:
