@@ -89,8 +89,8 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Cont
         k: lambda make=make: Entry(functools.partial(make(), inputs)) for k, make in makers.items()
     }
     if shape.shortest < shape.length:
-        # compile would start again for each length.
-        for rival in [k for k in makers if k != OURS and not k.startswith("compile")]:
+        # compile would start again for each length, and CTranslate2 drops the padding itself.
+        for rival in [k for k in makers if not k.startswith((OURS, "compile", "CTranslate2"))]:
             rivals[f"{rival}, unpadded"] = lambda k=rival: _one_by_one(makers[k](), inputs, shape)
     return Contest(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
 
