@@ -11,7 +11,7 @@ RUN := PATH="$(BIN):$$PATH"
 PYTEST := $(RUN) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-full bench figures bench-ops lint format gpu-check gpu-rehearse clean
+.PHONY: build test test-full bench suite report tune lint format gpu-check gpu-rehearse clean
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -31,11 +31,14 @@ test-full: build
 bench: build
 	$(RUN) python -m transformer_kernels bench $(MODEL) $(ARGS)
 
-figures: build
-	$(RUN) python benchmarks/figures.py $(ARGS)
+suite: build
+	$(RUN) python -m benchmarks.suite $(ARGS)
 
-bench-ops: build
-	$(RUN) python -m pytest -q benchmarks $(ARGS)
+report: build
+	$(RUN) python -m benchmarks.report
+
+tune: build
+	$(RUN) python -m benchmarks.tuning $(ARGS)
 
 lint: $(VENV)/installed
 	$(RUN) ruff check .

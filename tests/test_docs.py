@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from benchmarks import figures
+from benchmarks import report
 
 from .support.servers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+RESULTS = sorted(report.RESULTS.glob("*.json"))
 
 
 def anchors(page):
@@ -24,12 +25,14 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
 
 
-def test_the_tables_hold_the_stored_results():
-    results = json.loads(figures.RESULTS.read_text())
-    assert results["groups"].keys() == figures.GROUPS.keys()
-    assert figures.page_from(results) == figures.PAGE.read_text()
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.stem)
+def test_each_page_of_results_holds_the_stored_ones(path):
+    stored = json.loads(path.read_text())
+    assert (report.PAGES / f"{path.stem}.md").read_text() == report.page(stored, path.stem)
+    assert {row["group"] for row in stored["rows"]} <= report.TITLES.keys()
 
 
 def test_the_readmes_speed_ups_are_among_them():
-    quoted = re.findall(r"\| (\d+\.\d\dx) \|", (ROOT / "README.md").read_text())
-    assert quoted and all(f"| {figure} |" in figures.PAGE.read_text() for figure in quoted)
+    quoted = re.findall(r"\| (\d+\.\d\dx)", (ROOT / "README.md").read_text())
+    measured = "".join(page.read_text() for page in report.PAGES.glob("*.md"))
+    assert quoted and [figure for figure in quoted if figure not in measured] == []

@@ -37,6 +37,7 @@ def test_members():
     layer = nn.Linear(1, 1)
     chain = nn.Sequential(layer, layer)
     assert torch_private.child_names(chain) == ("0", "1")
+    assert dict(torch_private.named_children(chain)) == {"0": layer, "1": layer}
     assert torch_private.child(chain, "1") is layer
     weight, bias = torch_private.weight_and_bias(layer)
     assert weight is layer.weight and bias is layer.bias

@@ -57,7 +57,7 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
         return _tiles(_OVER_KEYS[kind])
     if kernel == "key_backward":
         splits = {"d64": [1], "d128": [1, 2], "d256": [2]}[kind]
-        extra = _tiles("64,64,4,2 64,64,4,3 128,64,8,2 64,128,8,2", depth=1) * (
+        extra = _tiles("64,64,4,2 64,64,4,3 128,64,8,2 64,128,8,2", other_form=1) * (
             kind == "d64" and "plain" not in case
         )
         return extra + [
@@ -73,7 +73,7 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
             "64,128,4,2", depth=64, split=3
         )
         every = pairs + _tiles("128,256,8,3 128,256,8,4 128,128,8,4", depth=64)
-        return every + [t._replace(split=-t.split) for t in pairs]
+        return every + [t._replace(other_form=1) for t in pairs]
     if case.endswith("short"):
         return [
             t for depth in (64, 128) for t in _tiles("64,32,4,4 64,64,4,4 32,32,4,4", depth=depth)

@@ -33,7 +33,7 @@ def _use(architecture: int, kernel: str, case: str, tile: tiles.Tile) -> None:
     replay.forget()
 
 
-def _compile(architecture: int, job: tuple[str, str, tiles.Tile]) -> Compiled:
+def compile_one(architecture: int, job: tuple[str, str, tiles.Tile]) -> Compiled:
     kernel, case, tile = job
     before = tiles.TABLES[kernel][architecture][case]
     _use(architecture, *job)
@@ -89,7 +89,7 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) -> None:
+def choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) -> None:
     kernel, case = found[0][:2]
     chosen, best = tiles.TABLES[kernel][architecture][case], float("inf")
     sound = [x for x in found if not x.fault and x.spilled <= spills]
@@ -132,12 +132,12 @@ def sweep(
                 (kernel, case, tile) for tile in dict.fromkeys([current, *others])
             ]
     results = pool.imap(
-        functools.partial(_compile, architecture), [x for own in jobs.values() for x in own]
+        functools.partial(compile_one, architecture), [x for own in jobs.values() for x in own]
     )
     for own in jobs.values():
         if time.monotonic() > deadline:
             print("Out of time.")
             break
-        _choose(architecture, [next(results) for _ in own], spills, on_gpu)
+        choose(architecture, [next(results) for _ in own], spills, on_gpu)
         if on_gpu:
             tiles.save()

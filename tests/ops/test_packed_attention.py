@@ -35,6 +35,11 @@ def test_cross_attention_with_grouped_heads(backend, dtype, align):
     check_op(backend, "packed_attention", **tensors, is_causal=True, align=align, enable_gqa=True)
 
 
+def test_few_queries_and_a_sequence_with_none(backend, dtype):
+    tensors = packed(dtype, [2, 0, 5, 1], [300, 4, 9, 0], key_count=1)
+    check_op(backend, "packed_attention", **tensors, enable_gqa=True)
+
+
 @each_layout
 def test_any_strides(backend, layout):
     arguments = packed(torch.float32, [20, 33]).items()

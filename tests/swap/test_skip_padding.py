@@ -24,6 +24,19 @@ def test_models_that_return_padded_positions_do_not(device, head):
     assert not skips(pair(f"Bert{head}", device)[1], batch(device))
 
 
+@pytest.mark.parametrize("padding", ["right", "left", "none"])
+@pytest.mark.parametrize(("option", "last"), [("auto", 4), (False, 4 * 21)])
+def test_a_classifiers_last_feed_forward_runs_on_first_tokens(
+    device, monkeypatch, padding, option, last
+):
+    stock, fast = pair("BertForSequenceClassification", device, options={"skip_padding": option})
+    tokens, fused, inputs = [], tk.functional.feed_forward, batch(device, padding)
+    spy = lambda x, *args, **kwargs: tokens.append(x[..., 0].numel()) or fused(x, *args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(tk.functional, "feed_forward", spy)
+    assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
+    assert tokens[0] > 4 and tokens[1:] == [last]
+
+
 def test_false_never_skips_and_a_second_call_sets_the_option(device):
     _, fast = pair("BertForSequenceClassification", device, options={"skip_padding": False})
     assert not skips(fast, batch(device))

@@ -10,6 +10,7 @@ from ..reference.feed_forward import ACTIVATIONS
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
+SHORT_BATCH = 256  # tokens, for which large tiles would leave most of a GPU idle
 DECODE_QUERIES = 16  # the most that the decode kernels take
 
 

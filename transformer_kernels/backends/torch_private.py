@@ -1,7 +1,7 @@
 """Every use of a private torch API. tests/test_private_apis.py fails when one moves."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +41,11 @@ def constant_when_compiling(function: Function) -> Function:
 def child_names(module: nn.Module) -> tuple[str, ...]:
     """Unlike `named_children`, it keeps a child that appears twice."""
     return tuple(module._modules)
+
+
+def named_children(module: nn.Module) -> ItemsView[str, Any]:
+    """In a tenth of the time of the method. A child may be None."""
+    return module._modules.items()
 
 
 def child(module: Any, name: str) -> Any:

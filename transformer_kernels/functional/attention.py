@@ -21,7 +21,7 @@ from .attention_options import (
     sdpa_is_better,
 )
 
-_SMALL, _SMALL_QUERY = (1 << 16, 1 << 18), 1 << 11
+_SMALL = (1 << 18, 1 << 18)
 
 
 def _fold(x: Any, batch: tuple[int, ...]) -> Any:
@@ -187,13 +187,13 @@ def _settle(
 
 def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Of inference, such as decoding from a short cache."""
-    if (
-        not routing.is_small(key, _SMALL)
-        or key.is_nested
-        or gradients.are_needed(query, key, value)
-    ):
+    if not routing.is_small(key, _SMALL) or key.is_nested or key.shape != value.shape:
         return False
-    return key.shape == value.shape and 0 < query.numel() <= min(key.numel(), _SMALL_QUERY)
+    if key.dim() != 4 or (key.is_cpu and key.dtype != torch.float32):
+        return False
+    return 0 < query.numel() * key.shape[2] < _SMALL[0] and not gradients.are_needed(
+        query, key, value
+    )
 
 
 def attention(

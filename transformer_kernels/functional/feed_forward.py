@@ -34,13 +34,14 @@ def _trial(
     gated: bool,
     dropout: bool,
     training: bool,
+    many_tokens: bool,
 ) -> self_check.Outcome:
     def layer(present: bool, rows: int, cols: int) -> list[Any]:
         kind = dtype if present else None
         return [samples.normal(kind, rows, cols, scale=0.1), samples.normal(kind, rows)]
 
     operands = [
-        samples.normal(dtype, 150, 80),
+        samples.normal(dtype, 300 if many_tokens else 150, 80),
         *layer(True, 144, 80),
         *layer(gated, 144, 80),
         *layer(True, 80, 144),
@@ -64,7 +65,9 @@ def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routin
     if not self_check.is_needed(input) or activation not in ACTIVATIONS:
         return "native"
     variant = (input.dtype, activation, gated, routing.flag(dropout_p > 0), training)
-    return self_check.route_after(_trial, input, *variant)
+    return self_check.route_after(
+        _trial, input, *variant, routing.flag(tokens > checks.SHORT_BATCH)
+    )
 
 
 def feed_forward(

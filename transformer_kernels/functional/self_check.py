@@ -13,7 +13,7 @@ from ..backends.torch_private import constant_when_compiling
 from . import routing
 
 # Those with a passing report in benchmarks/results/gpu-check.
-CHECKED_ARCHITECTURES: frozenset[int] = frozenset({90})
+CHECKED_ARCHITECTURES: frozenset[int] = frozenset()
 
 # Far above rounding, TF32's included, and far below what a broken kernel gives.
 _TOLERANCE = 0.03

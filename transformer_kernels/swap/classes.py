@@ -47,9 +47,9 @@ class Rule:
 _GENERATED: set[type] = set()
 
 
-def author(module: nn.Module) -> Any:
+def author(module: nn.Module | type) -> Any:
     """The class whose `forward` the module runs, beneath ours and any that FSDP derived."""
-    for cls in type(module).__mro__:
+    for cls in (module if isinstance(module, type) else type(module)).__mro__:
         derived = cls in _GENERATED or cls.__module__.startswith("torch.distributed.fsdp")
         if "forward" in vars(cls) and not derived:
             return cls

@@ -273,7 +273,7 @@ def _launch(
                 grad_key=keys,
                 grad_value=values,
                 blocks=blocks,
-                TRANSPOSED=not tile.depth,
+                TRANSPOSED=not tile.other_form,
                 **call.arguments(tile),
             )
     if len(grads) > 3 and grads[3].numel() and grads[3].shape[3] > 1:

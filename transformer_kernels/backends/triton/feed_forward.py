@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
+from ..checks import SHORT_BATCH
 from . import feed_forward_bulk as bulk
 from . import tiles
 from .activations import activate
@@ -16,7 +17,6 @@ from .replay import launch, replayed
 from .view import blocks_in, dot_precision, load_vector, mergeable, pointers, store, view_of
 
 _GROUP = tl.constexpr(8)
-SHORT = 256  # tokens, for which large tiles would leave most of the GPU idle
 
 
 @triton.jit
@@ -100,13 +100,15 @@ def _hidden_layer(*args: Any) -> tuple[Tensor, ...]:
     _, tokens, units = products.shape
     features = input.shape[-1]
     hidden = input.new_empty(*input.shape[:-1], units)
-    usual = w_gate is None and not dropout_p and tokens > SHORT and units > 0
+    usual = w_gate is None and not dropout_p and tokens > SHORT_BATCH and units > 0
     if usual and (tile := bulk.tile_for("bulk_forward", input, w_in)):
         results = (view_of(b_in), hidden, products if keep else None)
         bulk.run(bulk.bulk_forward_kernel, tile, activation, input, w_in, *results)
     elif hidden.numel():
         kind = "plain" if w_gate is None else "gated"
-        tile = tiles.look_up("hidden_forward", input, f"{kind} short" if tokens <= SHORT else kind)
+        tile = tiles.look_up(
+            "hidden_forward", input, f"{kind} short" if tokens <= SHORT_BATCH else kind
+        )
         launch(
             hidden_forward_kernel,
             blocks_in(tokens, tile.rows) * blocks_in(units, tile.cols),

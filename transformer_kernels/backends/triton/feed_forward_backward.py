@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import outputs
+from ..checks import SHORT_BATCH
 from . import feed_forward_bulk as bulk
 from . import tiles
 from .activations import activate_with_slope
 from .dropout import drop, dropout_of
-from .feed_forward import SHORT, block_of_program, multiply, product_options
+from .feed_forward import block_of_program, multiply, product_options
 from .replay import launch, replayed
 from .view import blocks_in, load, mergeable, store, view_of
 
@@ -60,7 +61,7 @@ def _launch(*args: Any) -> tuple[Tensor, ...]:
     grad_products, hidden, partials = outputs.feed_forward_backward(*args)
     grad_out, w_out, products, seed, activation, dropout_p, _ = args
     count, tokens, units = products.shape
-    usual = count == 1 and not dropout_p and tokens > SHORT and grad_products.numel()
+    usual = count == 1 and not dropout_p and tokens > SHORT_BATCH and grad_products.numel()
     usual = usual and products.is_contiguous() and products.data_ptr() % 16 == 0
     bulk_tile = bulk.tile_for("bulk_backward", grad_out, w_out.T) if usual else None
     tile = bulk_tile or tiles.look_up(

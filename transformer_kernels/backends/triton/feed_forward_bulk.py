@@ -127,7 +127,7 @@ def run(
     count = blocks_in(tokens, tile.rows) * blocks_in(units, tile.cols)
     launch(
         kernel,
-        min(count, abs(tile.split) * cuda.multiprocessors(input.get_device())),
+        min(count, tile.split * cuda.multiprocessors(input.get_device())),
         input,
         weight,
         *others,
@@ -137,6 +137,6 @@ def run(
         ACTIVATION=activation,
         UPRIGHT=weight.is_contiguous(),
         DEPTH=tile.depth,
-        FLATTEN=tile.split > 0,
+        FLATTEN=not tile.other_form,
         **tile.options(),
     )

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     depth: int = 0  # of a matrix product's step; attention takes the whole head
     split: int = 1  # programs for each multiprocessor, or for key_backward the count of launches
     registers: int = 0  # a cap for each thread, which lets more programs share a multiprocessor
+    other_form: int = 0  # key_backward has scores by query, and the bulk kernels keep two loops
 
     def options(self) -> dict[str, int | None]:
         """The launch arguments that every kernel takes."""

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...backends.torch_private import named_children
 from ...functional.routing import backend, can_read
 from ...nn.children import qualified_name
 from ...nn.packing import Packing, is_worth_packing
 from ..classes import Method, Rule, author, swapped_class
 from ..plan import Plan, SkipPadding
 from . import attention, masks, private
+from .first_tokens import FirstTokens
 
 _PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
 # Each encoder's class, and the model that it is the body of.
@@ -35,23 +37,29 @@ _TOKEN_WISE_MODULES = (
 )
 
 
-def _why_padding_matters(root: nn.Module) -> str | None:
-    """Why some module under `root` might notice that the padding is gone."""
-    family = author(root).__module__
-    for path, module in root.named_modules():
+@functools.cache
+def _is_token_wise(kind: type, family: str) -> bool:
+    cls = author(kind)
+    known = cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
+    return known and not issubclass(kind, nn.MultiheadAttention)
+
+
+def _why_padding_matters(root: nn.Module, family: str = "") -> str | None:
+    """Why some module under `root` might notice that the padding is gone. It runs on each call."""
+    family = family or author(root).__module__
+    for name, module in named_children(root):
         # Embeddings come before the packing. Gradient checkpointing puts a hook on them.
-        if module is root or "embeddings" in path.split("."):
+        if module is None or name == "embeddings":
             continue
-        cls = author(module)
-        if private.has_foreign_hooks(module) or "forward" in vars(module):
-            return f"{path} has hooks"
-        known = (
-            cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
-        )
-        if not known or isinstance(module, nn.MultiheadAttention):
-            return f"{path} is a {qualified_name(cls)}"
-        if getattr(module, "chunk_size_feed_forward", 0):
-            return f"{path} cuts its feed-forward into chunks"
+        state = module.__dict__
+        if private.has_foreign_hooks(module) or "forward" in state:
+            return f"{name} has hooks"
+        if not _is_token_wise(type(module), family):
+            return f"{name} is a {qualified_name(author(module))}"
+        if state.get("chunk_size_feed_forward"):
+            return f"{name} cuts its feed-forward into chunks"
+        if named_children(module) and (reason := _why_padding_matters(module, family)):
+            return f"{name}.{reason}"
     return None
 
 
@@ -72,12 +80,21 @@ def _is_padding_alone(mask: Tensor, real: Tensor, config: Any) -> bool:
 
 
 def _run_packed(
-    encoder: nn.Module, stock: Method, hidden: Tensor, real: Tensor, kwargs: dict[str, Any]
+    encoder: nn.Module,
+    stock: Method,
+    hidden: Tensor,
+    real: Tensor,
+    kwargs: dict[str, Any],
+    for_head: bool,
 ) -> Any:
     packing = Packing.of(real, hidden)
     kwargs = {**kwargs, "attention_mask": None, "tk_packing": packing}
-    outputs = stock(encoder, packing.pack(hidden).unsqueeze(0), **kwargs)
-    outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state.squeeze(0))
+    first = FirstTokens(packing.offsets[:-1])
+    outputs = stock(
+        first.within(encoder) if for_head else encoder, packing.pack(hidden).unsqueeze(0), **kwargs
+    )
+    if not first.were_taken:
+        outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state.squeeze(0))
     return outputs
 
 
@@ -96,34 +113,29 @@ class PackedEncoder(Rule):
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         head = kwargs.pop("tk_head", None)
-        mask = kwargs.get("attention_mask")
-        wanted = (self.always or head is not None) and len(args) == 1
-        real = _real_tokens(mask, args[0]) if wanted else None
-        if mask is None or real is None:
+        if len(args) != 1 or not (self.always or head is not None):
             return stock(module, *args, **kwargs)
-
-        if can_read(mask) and not private.captured_outputs():
+        unwatched = not torch.compiler.is_compiling() and not private.captured_outputs()
+        for_head = not self.always and unwatched and FirstTokenHead().obstacle(head) is None
+        mask: Any = kwargs.get("attention_mask")
+        real = _real_tokens(mask, args[0])
+        if real is not None and unwatched and (for_head or self.always) and can_read(mask):
             on_host = real.cpu()
-            if self._may_pack(module, head, on_host) and _is_padding_alone(
-                mask, real, module.config
-            ):
-                return _run_packed(module, stock, args[0], on_host, kwargs)
-        outputs = stock(module, *args, **kwargs)
-        if self.always:
+            if self._may_pack(module, on_host) and _is_padding_alone(mask, real, module.config):
+                return _run_packed(module, stock, args[0], on_host, kwargs, for_head)
+
+        outputs = stock(FirstTokens(None).within(module) if for_head else module, *args, **kwargs)
+        if self.always and real is not None:
             padding = ~real.unsqueeze(-1)
             outputs.last_hidden_state = outputs.last_hidden_state.masked_fill(padding, 0)
             states = private.captured_outputs().get("hidden_states", [])
             states[:] = [x if x is None else x.masked_fill(padding, 0) for x in states]
         return outputs
 
-    def _may_pack(self, encoder: Any, head: nn.Module | None, real: Tensor) -> bool:
+    def _may_pack(self, encoder: Any, real: Tensor) -> bool:
         if not is_worth_packing(real) or attention.why_not_ours(encoder.config):
             return False
-        if self.always:
-            return _why_padding_matters(encoder) is None
-        return (
-            head is not None and bool(real[:, 0].all()) and FirstTokenHead().obstacle(head) is None
-        )
+        return _why_padding_matters(encoder) is None if self.always else bool(real[:, 0].all())
 
 
 @dataclass(frozen=True)
@@ -142,7 +154,7 @@ class FirstTokenHead(Rule):
         return _why_padding_matters(module)
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             kwargs["tk_head"] = module
         return stock(module, *args, **kwargs)
 
@@ -161,9 +173,11 @@ def _survives_packing(cls: Any) -> bool:
         inputs = {"input_ids": torch.randint(2, 8, shape), "attention_mask": mask.view(shape)}
         padded = model(**inputs)[0]
         encoder = model.base_model.encoder
-        encoder.__class__ = swapped_class(type(encoder), (PackedEncoder(always=True),))
+        is_body = model.base_model is model
+        encoder.__class__ = swapped_class(type(encoder), (PackedEncoder(always=is_body),))
+        model.__class__ = swapped_class(cls, () if is_body else (FirstTokenHead(),))
         packed = model(**inputs)[0]
-    if model.base_model is model:
+    if is_body:
         padded = padded * mask.unsqueeze(-1)
     return torch.allclose(packed, padded)
 

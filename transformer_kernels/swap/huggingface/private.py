@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import output_capturing
 
-from ...backends.torch_private import hooks
+from ...backends.torch_private import has_hooks, hooks
 
 
 def implementation(config: Any) -> str:
@@ -22,9 +22,11 @@ def captured_outputs() -> dict[str, Any]:
     return output_capturing._active_collector.get() or {}
 
 
-def has_foreign_hooks(module: nn.Module) -> bool:
+def has_foreign_hooks(
+    module: nn.Module, besides: tuple[str, ...] = ("torch.distributed.fsdp",)
+) -> bool:
     """Hooks other than FSDP's and the output collectors, which stay installed once used."""
-    known = (output_capturing.__name__, "torch.distributed.fsdp")
-    return any(
+    known = (output_capturing.__name__, *besides)
+    return has_hooks(module) and any(
         not (getattr(hook, "__module__", None) or "").startswith(known) for hook in hooks(module)
     )
