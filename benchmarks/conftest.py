@@ -1,6 +1,7 @@
 import contextlib
 import fcntl
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from .contest import Field
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="a few rows of each kind")
+    parser.addoption("--rows", type=Path, help="a file to add each row to, as a line of JSON")
     parser.addoption("--shard", nargs=3, type=int, help="index, count and a shared lock's fd")
 
 
@@ -40,6 +42,7 @@ def prepared(request):
             case = item.callspec.params["case"]
             with contextlib.suppress(Exception):  # its own test will try again, and fail
                 fields[case] = _prepare(case)
+        fcntl.flock(shard[2], fcntl.LOCK_UN)
         fcntl.flock(shard[2], fcntl.LOCK_EX)
     return fields
 
@@ -55,7 +58,10 @@ def field(case, prepared, progress):
     progress.set_description(case.group)
     ready = prepared.pop(case, None)
     # Other shards may have held the memory.
-    yield _prepare(case) if ready is None or "out of memory" in ready.absent.values() else ready
+    crowded = ready is None or any(
+        x.startswith(("out of", "failed")) for x in ready.absent.values()
+    )
+    yield _prepare(case) if crowded else ready
     progress.update()
 
 

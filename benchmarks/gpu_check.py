@@ -5,6 +5,7 @@ With --rehearse the same commands run on the CPU, on less work.
 """
 
 import argparse
+import contextlib
 import hashlib
 import json
 import os
@@ -87,7 +88,10 @@ def run(command: list[str], environment: dict[str, str], seconds: float, log: Pa
         try:
             return "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # its workers too
+            os.killpg(process.pid, signal.SIGINT)  # its workers too, which then report
+            time.sleep(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             return "ran out of time"
 

@@ -24,15 +24,21 @@ _PEERS = ("onnxruntime", "openvino", "ctranslate2", "liger-kernel", "flash-attn"
 
 def _measure(options: list[str], shards: int, folder: Path) -> bool:
     command = [sys.executable, "-m", "pytest", "benchmarks", "-qs", "--tb=short", *options]
-    command += ["-p", "no:cacheprovider", "--benchmark-quiet", "-W", "ignore"]
+    command += [
+        "-p",
+        "no:cacheprovider",
+        "--benchmark-quiet",
+        "-W",
+        "ignore",
+        f"--rows={folder / 'rows'}",
+    ]
     # Each shard has a core, so it has no use for a pool of compilers.
     environment = os.environ | ({"TORCHINDUCTOR_COMPILE_THREADS": "1"} if shards > 1 else {})
     processes = []
     for index in range(shards):
         with (folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
-            own = [f"--benchmark-json={folder / f'{index}.json'}"]
-            own += ["--shard", *map(str, (index, shards, lock.fileno()))] * (shards > 1)
+            own = ["--shard", *map(str, (index, shards, lock.fileno()))] * (shards > 1)
             processes.append(
                 subprocess.Popen(
                     command + own, cwd=report.ROOT, env=environment, pass_fds=[lock.fileno()]
@@ -49,9 +55,7 @@ def _store(folder: Path, results: Path) -> dict:
     stored = {"hardware": hardware, "versions": machine.versions(*_PEERS)}
     earlier = json.loads(path.read_text()) if path.exists() else {}
     rows = earlier["rows"] if stored.items() <= earlier.items() else []
-    for shard in folder.glob("*.json"):
-        runs = json.loads(shard.read_text() or "{}").get("benchmarks", [])
-        rows += [{"group": run["group"], **run["extra_info"]} for run in runs if run["extra_info"]]
+    rows += map(json.loads, (folder / "rows").read_text().splitlines())
     latest = {(row["group"], row["work"]): row for row in rows}
     stored["rows"] = [latest[case[:2]] for case in CASES if case[:2] in latest]
     results.mkdir(parents=True, exist_ok=True)
@@ -66,8 +70,11 @@ def main() -> int:
     parser.add_argument("--shards", type=int, default=usual, help="processes that prepare rows")
     arguments, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        passed = _measure(options, arguments.shards, Path(folder))
-        stored = _store(Path(folder), arguments.results)
+        Path(folder, "rows").touch()
+        try:
+            passed = _measure(options, arguments.shards, Path(folder))
+        finally:  # an interrupted run keeps the rows that it finished
+            stored = _store(Path(folder), arguments.results)
     print(report.page(stored))
     return 0 if passed else 1
 

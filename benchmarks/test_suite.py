@@ -1,6 +1,7 @@
 """The suite, as pytest-benchmark runs it. `python -m benchmarks.suite` also stores the results."""
 
 import functools
+import json
 
 import pytest
 
@@ -9,8 +10,8 @@ from .contest import ON_GPU, OURS, Heat
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}: {case.work}")
-def test_case(benchmark, case, field):
-    assert OURS in field.entries and field.absent.get(OURS) is None, field.absent
+def test_case(benchmark, case, field, pytestconfig):
+    assert {OURS, next(iter(field.contest.rivals))} <= field.entries.keys(), field.absent
     heat = Heat(field)
     benchmark.group = case.group
     # pytest-benchmark's own figures are for one lap of ours. The others run between those.
@@ -20,3 +21,6 @@ def test_case(benchmark, case, field):
         rounds=heat.race.rounds_in(0.2 if ON_GPU else 1.5),
     )
     benchmark.extra_info.update(work=case.work, **heat.row())
+    if path := pytestconfig.getoption("rows"):
+        with path.open("a") as rows:
+            print(json.dumps({"group": case.group, **benchmark.extra_info}), file=rows)

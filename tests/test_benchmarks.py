@@ -79,10 +79,10 @@ def test_the_suite_stores_its_rows_and_keeps_earlier_ones(tmp_path):
 @pytest.mark.slow
 def test_the_tuner_prunes_with_no_gpu(capsys):
     entry, kept = (
-        ("attention_forward", "16bit d128 scored"),
+        ("attention_forward", "16bit d64 dropout"),
         dict(tiles.TABLES["attention_forward"][86]),
     )
-    tried = [(128, 32, 8, 2), (256, 32, 4, 1), (64, 64, 4, 8), (16, 32, 8, 2)]
+    tried = [(64, 64, 4, 2), (256, 128, 4, 1), (64, 64, 4, 12), (16, 32, 8, 2)]
     tuner.choose(86, [tuner.compile_one(86, (*entry, tiles.Tile(*x))) for x in tried], 0, False)
     verdicts = [line[50:].strip() for line in capsys.readouterr().out.splitlines()[1:-1]]
     assert verdicts == ["", "spills", "OutOfResources", "too many instructions"]

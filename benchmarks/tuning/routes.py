@@ -85,24 +85,29 @@ def _rivals(architecture: int, op: str, case: str, call: Callable[[], object]) -
     return {"ours": functools.partial(routed, 0), "torch": functools.partial(routed, None)}
 
 
+def _warmed_up(architecture: int, op: str, case: str) -> dict[int, timing.Rivals]:
+    if op == "attention":
+        works = [_attention(case, *size) for size in ((2, 128), (16, 512), (8, 2048))]
+    else:
+        works = [_feed_forward(case, tokens) for tokens in (128, 1024, 4096, 12288)]
+    races = {size: _rivals(architecture, op, case, call) for size, call in works}
+    for rivals in races.values():
+        for call in rivals.values():
+            call()
+    torch.cuda.synchronize()
+    return races
+
+
 def _measure(architecture: int, ready: Any, turn: Any, cases: list[tuple[str, str]]) -> list:
     """Workers warm up side by side, and then time one at a time. The host's time counts."""
     prepared = []
-    try:
-        for op, case in cases:
-            if op == "attention":
-                works = [_attention(case, *size) for size in ((2, 128), (16, 512), (8, 2048))]
-            else:
-                works = [_feed_forward(case, tokens) for tokens in (128, 1024, 4096, 12288)]
-            races = {size: _rivals(architecture, op, case, call) for size, call in works}
-            for rivals in races.values():
-                for call in rivals.values():
-                    call()
-            prepared.append((op, case, races))
-            torch.cuda.empty_cache()
-        torch.cuda.synchronize()
-    finally:
-        ready.wait()
+    for op, case in cases:
+        try:
+            prepared.append((op, case, _warmed_up(architecture, op, case)))
+        except Exception as error:  # the case keeps its route
+            print(f"{op}, {case}: {error!r}"[:500])
+        torch.cuda.empty_cache()
+    ready.wait()
     device = torch.device("cuda")
     with turn:
         found = [

@@ -60,9 +60,10 @@ def _microseconds(launches: list[Launch], expected: list[torch.Tensor]) -> list[
     """Of the GPU alone. None if a result differs from that of the first tile."""
     times = []
     for index, (op, arguments) in enumerate(launches):
-        fresh = [
-            x.clone() if op == "cross_entropy_rows" and torch.is_tensor(x) else x for x in arguments
-        ]
+        fresh = list(arguments)
+        if op == "cross_entropy_rows":  # which overwrites the logits
+            logits = fresh[0]
+            fresh[0] = logits.new_empty_strided(logits.shape, logits.stride()).copy_(logits)
         results = launch_triton(op, *fresh)
         result = torch.cat(
             [
@@ -76,9 +77,11 @@ def _microseconds(launches: list[Launch], expected: list[torch.Tensor]) -> list[
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(_stream()):
             graph.capture_begin()
-            for _ in range(8):
-                launch_triton(op, *fresh)
-            graph.capture_end()
+            try:
+                for _ in range(8):
+                    launch_triton(op, *fresh)
+            finally:
+                graph.capture_end()
         laps = [timing.seconds_of(graph.replay, result.device) for _ in range(4)]
         times.append(min(laps) / 8 * 1e6)
     return times
@@ -105,8 +108,11 @@ def choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) 
             verdict = "too many instructions"
         if not verdict and on_gpu:
             _use(architecture, *x[:3])
-            times = _microseconds(launches, expected)
-            verdict = "WRONG RESULT" if times is None else " ".join(f"{t:7.1f}" for t in times)
+            try:
+                times = _microseconds(launches, expected)
+                verdict = "WRONG RESULT" if times is None else " ".join(f"{t:7.1f}" for t in times)
+            except Exception as error:
+                times, verdict = None, repr(error)[:200]
             if times and not x.spilled and statistics.geometric_mean(times) < best:
                 chosen, best = x.tile, statistics.geometric_mean(times)
         print(f"  {list(x.tile)!s:32}{x.registers:4}{x.spilled:5}{x.cost:6.1f}  {verdict}")

@@ -11,7 +11,7 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.backends import extension, ops
-from transformer_kernels.functional import self_check
+from transformer_kernels.functional import routing, sdpa, self_check
 
 from ..support import baselines
 from ..support.accuracy import place
@@ -121,6 +121,24 @@ def test_no_route_reads_keys_that_no_query_sees(device, kind, queries, options):
     arguments["key"][:, :, 5:] = arguments["value"][:, :, 5:] = torch.nan
     assert tk.functional.attention(**arguments).isfinite().all()
     assert tk.functional.attention(**arguments, scale=-0.2).isfinite().all()
+
+
+def test_a_row_with_no_key_is_zero_on_cudnn_too(device, monkeypatch):
+    if device == "cpu":
+        stock = sdpa.F.scaled_dot_product_attention
+
+        def like_cudnn(query, key, value, mask, *args, **kwargs):
+            return stock(
+                query, key, value, torch.where(mask, 0, -65504.0).to(query), *args, **kwargs
+            )
+
+        monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", like_cudnn)
+        monkeypatch.setattr(sdpa, "_may_be_cudnn", lambda query: True)
+    monkeypatch.setattr(routing, "choose", lambda *args: "torch")
+    tensors = {name: x.to(device) for name, x in heads(torch.bfloat16, 8).items()}
+    real = lengths_mask([5], 8).flip(1).to(device)
+    out = tk.functional.attention(**tensors, key_mask=real, is_causal=True)
+    assert not out[:, :, :3].any() and out[:, :, 3:].any(-1).all()
 
 
 def test_each_instruction_set_is_its_own_code():

@@ -51,21 +51,20 @@ class Recorder:
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = work()
-            except BaseException:
-                self._abandon(graph, pool)
-                raise
-            graph.capture_end()
+            finally:
+                self._end(graph, pool)
         self._graphs.add(graph)
         return graph, result
 
-    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
                 graph.capture_end()
-            except RuntimeError:
+            except RuntimeError as error:
                 # After a sync, torch leaves its allocator and its generators set for capturing.
                 leave_graph_pool(self.device.index, pool)
                 empty = torch.cuda.CUDAGraph()
                 empty.capture_begin(capture_error_mode="thread_local")
                 empty.capture_end()
+                raise (error.__context__ or error) from None

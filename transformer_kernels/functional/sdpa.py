@@ -42,6 +42,28 @@ def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opti
         mask = band[None, None] if mask is None else mask & band
     if mask is not None:
         key, value = _without_garbage(key, mask), _without_garbage(value, mask)
+        if _may_be_cudnn(query):
+            # It masks with a finite number, and so averages the values where it sees no key.
+            empty = ~mask.any(dim=-1, keepdim=True)
+            return _attend(query, key, value, bias, mask | empty, False, options).masked_fill(
+                empty, 0
+            )
+    return _attend(query, key, value, bias, mask, is_causal, options)
+
+
+def _may_be_cudnn(query: Tensor) -> bool:
+    return query.is_cuda and query.element_size() == 2
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    is_causal: bool,
+    options: Options,
+) -> Tensor:
     if bias is not None:
         bias = _in_dtype(bias, query.dtype)
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
