@@ -120,11 +120,7 @@ def generator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> E
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     words = [tokenizer.convert_ids_to_tokens(ids) for ids in prompts["input_ids"].tolist()]
     # Without the prompt in its result, it reads the prompt in one pass.
-    options = {
-        "min_length": new_tokens,
-        "max_length": new_tokens,
-        "include_prompt_in_result": False,
-    }
+    options = {"end_token": [], "max_length": new_tokens, "include_prompt_in_result": False}
     return Entry(
         lambda: engine.generate_batch(words, **options),
         lambda results: [result.sequences_ids[0] for result in results],

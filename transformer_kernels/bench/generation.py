@@ -33,7 +33,12 @@ def make_prompts(model: Any, shape: Shape) -> dict[str, Tensor]:
 
 def generate(model: Any, prompts: dict[str, Tensor], new_tokens: int, **options: Any) -> Tensor:
     """Exactly this many tokens, so that every rival does the same work."""
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    # An end that never comes: `min_new_tokens` would search the vocabulary at every step.
+    lengths = {
+        "eos_token_id": model.config.vocab_size,
+        "pad_token_id": 0,
+        "max_new_tokens": new_tokens,
+    }
     with torch.inference_mode():
         return model.generate(**prompts, **lengths, do_sample=False, num_beams=1, **options)
 

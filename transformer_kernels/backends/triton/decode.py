@@ -76,10 +76,10 @@ def decode_forward_kernel(
         write_rows(state, out, row_stats, dropout, batch, head, rows[:, None], real, VALUE_DIM)
     else:
         row = (batch * heads + head).to(tl.int64) * queries + rows[:, None]
-        target = parts + (row * splits + split) * (VALUE_BLOCK + _EXTRA)
-        tl.store(target + tl.arange(0, VALUE_BLOCK)[None, :], state[0], real)
-        tl.store(target + VALUE_BLOCK, state[1][:, None], real)
-        tl.store(target + VALUE_BLOCK + 1, state[2][:, None], real)
+        start = (row * splits + split) * (VALUE_BLOCK + _EXTRA)
+        tl.store(parts + (start + tl.arange(0, VALUE_BLOCK)[None, :]), state[0], real)
+        tl.store(parts + (start + VALUE_BLOCK), state[1][:, None], real)
+        tl.store(parts + (start + VALUE_BLOCK + 1), state[2][:, None], real)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
@@ -88,10 +88,10 @@ def merge_forward_kernel(
     VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, split = tl.program_id(0), tl.arange(0, _MAX_SPLITS)[:, None]
-    source = parts + (row.to(tl.int64) * splits + split) * (VALUE_BLOCK + _EXTRA)
-    sums = tl.load(source + tl.arange(0, VALUE_BLOCK)[None, :], split < splits, other=0)
-    maxima = tl.load(source + VALUE_BLOCK, split < splits, other=float("-inf"))
-    weights = tl.load(source + VALUE_BLOCK + 1, split < splits, other=0)
+    start = (row.to(tl.int64) * splits + split) * (VALUE_BLOCK + _EXTRA)
+    sums = tl.load(parts + (start + tl.arange(0, VALUE_BLOCK)[None, :]), split < splits, other=0)
+    maxima = tl.load(parts + (start + VALUE_BLOCK), split < splits, other=float("-inf"))
+    weights = tl.load(parts + (start + VALUE_BLOCK + 1), split < splits, other=0)
 
     top = tl.max(maxima, axis=0)
     decay = tl.exp2((maxima - tl.where(top == float("-inf"), 0.0, top)[None, :]) * unit)
