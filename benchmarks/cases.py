@@ -114,12 +114,9 @@ def _scaling() -> Iterator[Case]:
         sizes += [(name, build, [n, *rest]) for n in (tokens, 10 * tokens)]
     for name, build, given in sizes:
         label = _sizes(*(given[0] if name == "attention" else given))
-        rival = OWN_KERNEL if ON_GPU and name == "attention" else OURS
-        yield Case(
-            "scaling",
-            f"{name} {label}",
-            partial(ops.alone, rival, build, DTYPES[MAIN], True, *given),
-        )
+        rivals = (EAGER, OURS, OWN_KERNEL)
+        build = partial(ops.only, rivals, build, DTYPES[MAIN], True, *given)
+        yield Case("scaling", f"{name} {label}", build)
 
 
 def _model(

@@ -111,7 +111,9 @@ class Heat:
             self._probe = timing.peak_probe(contest.dtype, DEVICE)
         self._others = [name for name in calls if name != OURS] + ["peak"] * bool(self._probe)
         probes = {"peak": self._probe[0]} if self._probe else {}
-        self.race = timing.Race(calls | probes, DEVICE, warm=not ON_GPU)
+        # These have their own threads, which spin for a while on the next rival's cores.
+        pause = 0.25 if calls.keys() & {"OpenVINO", "CTranslate2"} else 0.0
+        self.race = timing.Race(calls | probes, DEVICE, warm=not ON_GPU, pause=pause)
 
     def run_others(self) -> None:
         for name in self._others:

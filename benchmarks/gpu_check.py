@@ -57,7 +57,10 @@ def stages(results: Path, rehearse: bool) -> dict[str, Stage]:
                 [sys.executable, "-c", with_nvcc],
             ],
         ),
-        "ops": Stage(450, [[*ops, *workers, *(few if rehearse else [])]]),
+        "ops": Stage(
+            450,
+            [[*ops, "tests/gpu_proofs/test_other_forms.py", *workers, *(few if rehearse else [])]],
+        ),
         "models": Stage(
             200, [[*models, *(["-k", "default_route or base_sizes"] if rehearse else [])]]
         ),

@@ -1,6 +1,7 @@
 """Contests of single ops, forward or forward and backward."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,6 +49,11 @@ def _contest(
         name: lambda make=make: _entry(make(), operands, upstream) for name, make in makers.items()
     }
     return Contest(rivals, operands[0].dtype, **facts)
+
+
+def _read_with(contest: Contest, read: Callable[[Any], Any]) -> None:
+    for name, make in contest.rivals.items():
+        contest.rivals[name] = lambda make=make: make()._replace(read=read)
 
 
 def _sdpa_backends(eager: Op, *operands: Tensor) -> dict[str, Callable[[], Op]]:
@@ -108,8 +114,7 @@ def _add_unpadded(
     def pack(x: Any) -> Any:
         return [pack(part) for part in x] if isinstance(x, tuple) else x.transpose(1, 2)[real]
 
-    for name, make in contest.rivals.items():
-        contest.rivals[name] = lambda make=make: make()._replace(read=pack)
+    _read_with(contest, pack)
     packed = [pack(x).detach().requires_grad_(x.requires_grad) for x in heads]
     given = None if upstream is None else pack(upstream)
     lengths, longest = real.sum(1), real.shape[1]
@@ -196,7 +201,11 @@ def norm(
     peers = _usual_peers(eager, lambda: op_peers.liger_norm(rms, dropout_p))
     upstream = torch.randn_like(rows[0]) if train else None
     facts = {"bytes": passes * rows[0].nbytes, "random": bool(dropout_p)}
-    return _contest(ours, eager, peers, operands, upstream, **facts)
+    contest = _contest(ours, eager, peers, operands, upstream, **facts)
+    if train and dtype != torch.float32 and not ON_GPU:
+        # torch sums the weight's gradient in 16 bits there, so only the input's is a yardstick.
+        _read_with(contest, operator.itemgetter(0))
+    return contest
 
 
 def feed_forward(
@@ -252,10 +261,4 @@ def few_rows(dtype: torch.dtype, rows: int, width: int, units: int, conv1d: bool
 def only(names: tuple[str, ...], build: Callable[..., Contest], *args: Any) -> Contest:
     contest = build(*args)
     contest.rivals = {name: make for name, make in contest.rivals.items() if name in names}
-    return contest
-
-
-def alone(rival: str, build: Callable[..., Contest], *args: Any) -> Contest:
-    contest = build(*args)
-    contest.rivals = {OURS: contest.rivals[rival]}
     return contest

@@ -40,7 +40,7 @@ CPU = [
         "inference",
         "BERT-base, 8 x 16-256",
         "the fastest on the padded batch",
-        over("(?!.*unpadded|CTr)"),
+        over("(?!.*unpadded|CTranslate2)"),
         1.9,
     ),
     Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),

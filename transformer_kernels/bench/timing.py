@@ -27,8 +27,11 @@ def seconds_of(function: Callable[[], object], device: torch.device, calls: int 
 class Race:
     """The rivals take turns, so a drift in the machine's speed touches all alike."""
 
-    def __init__(self, rivals: Rivals, device: torch.device, warm: bool = False) -> None:
-        self._rivals, self._device = rivals, device
+    def __init__(
+        self, rivals: Rivals, device: torch.device, warm: bool = False, pause: float = 0.0
+    ) -> None:
+        """`pause` is in seconds, before each lap."""
+        self._rivals, self._device, self._pause = rivals, device, pause
         self._samples: dict[str, list[float]] = {name: [] for name in rivals}
         self._calls = dict.fromkeys(rivals, 1)
         self._round_seconds = 0.0
@@ -43,10 +46,11 @@ class Race:
                 self._samples[name].clear()
 
     def rounds_in(self, seconds: float) -> int:
-        least = 2 if self._round_seconds > 2 else 5
+        least = (3 if self._round_seconds > 2 else 5) - min(map(len, self._samples.values()))
         return max(int(seconds / self._round_seconds), least)
 
     def lap(self, name: str) -> float:
+        time.sleep(self._pause)
         self._samples[name].append(seconds_of(self._rivals[name], self._device, self._calls[name]))
         return self._samples[name][-1]
 
