@@ -26,8 +26,13 @@ def over(peers: str, ours: str = "ours") -> Measure:
     return lambda row: min(times(row, peers).values(), default=float("nan")) / row["ms"][ours]
 
 
+def _over_all(peers: str) -> Measure:
+    """Eager alone is no field of peers."""
+    return lambda row: over(peers)(row) if times(row, "(?!eager)") else float("nan")
+
+
 def _share(row: dict) -> float:
-    return row["share_of_peak"]
+    return row.get("share_of_peak", float("nan"))
 
 
 def _saved(row: dict) -> float:
@@ -35,12 +40,12 @@ def _saved(row: dict) -> float:
 
 
 CPU = [
-    Target("inference", r"BERT-base, (1 x 32|. x 128),", "the fastest peer", over(""), 1.0),
+    Target("inference", r"BERT-base, (1 x 32|. x 128),", "the fastest peer", _over_all(""), 1.0),
     Target(
         "inference",
         "BERT-base, 8 x 16-256",
         "the fastest on the padded batch",
-        over("(?!.*unpadded|CTranslate2)"),
+        _over_all("(?!.*unpadded|CTranslate2)"),
         1.9,
     ),
     Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),

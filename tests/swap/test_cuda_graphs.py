@@ -234,6 +234,13 @@ def test_explain_says_when_there_is_no_gpu(monkeypatch):
     assert "not all on one NVIDIA GPU" in str(tk.explain(model))
 
 
+def test_a_model_with_a_sparse_buffer_runs_normally(device):
+    model, x = small(device)
+    model.register_buffer("edges", torch.eye(3, device=device).to_sparse())
+    assert_same([model(x) for _ in range(3)], [model.norm(x)] * 3)
+    assert "sparse" in str(tk.explain(model))
+
+
 def test_switching_an_adapter_off_is_noticed(device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)

@@ -116,6 +116,15 @@ def test_true_is_refused_where_it_cannot_work():
     assert decoder.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.parametrize("padding", ["right", "none"])
+def test_a_pooler_patched_after_the_swap_sees_every_position(monkeypatch, padding):
+    stock, fast = pair("BertForSequenceClassification")
+    inputs = batch(padding=padding)
+    run(fast, inputs)
+    monkeypatch.setattr(type(stock.bert.pooler), "forward", lambda self, x: self.dense(x.mean(1)))
+    assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
+
+
 def test_a_head_whose_code_changed_is_not_trusted(monkeypatch):
     from transformers.models.bert import modeling_bert
 

@@ -54,7 +54,7 @@ def broadcasts(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
 
 
 def fraction(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
+    if value is None or not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value}")
 
 

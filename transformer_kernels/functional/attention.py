@@ -189,7 +189,9 @@ def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Of inference, such as decoding from a short cache."""
     if not routing.is_small(key, _SMALL) or key.is_nested or key.shape != value.shape:
         return False
-    if key.dim() != 4 or (key.is_cpu and key.dtype != torch.float32):
+    if not (query.dim() == key.dim() == 4 and key.numel()) or (
+        key.is_cpu and key.dtype != torch.float32
+    ):
         return False
     return 0 < query.numel() * key.shape[2] < _SMALL[0] and not gradients.are_needed(
         query, key, value
@@ -225,7 +227,7 @@ def attention(
 
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
     """
-    plain = attn_mask is key_mask is window is bias is None and not (dropout_p or is_causal)
+    plain = attn_mask is key_mask is window is bias is None and dropout_p == 0 and not is_causal
     if plain and align == "top_left" and _is_small_step(query, key, value):
         # Anything that torch refuses gets our own checks.
         try:

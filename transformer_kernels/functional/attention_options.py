@@ -46,7 +46,7 @@ def options_of(
     align: Alignment,
     dropout_p: float,
 ) -> Options:
-    if dropout_p:
+    if dropout_p != 0:
         checks.dropout_rate(dropout_p)
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"align must be 'top_left' or 'bottom_right', not {align!r}")

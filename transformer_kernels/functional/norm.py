@@ -129,7 +129,10 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
-    if routing.is_small(input, _SMALL):
+    # torch's 16-bit gradients are less exact than ours, and refuse some mixes of dtypes.
+    if routing.is_small(input, _SMALL) and not (
+        input.dtype != torch.float32 and gradients.are_needed(input, weight, bias)
+    ):
         # Anything that torch refuses gets our own checks, and perhaps our kernel.
         try:
             return torch.layer_norm(input, normalized_shape, weight, bias, eps)

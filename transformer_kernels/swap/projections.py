@@ -47,7 +47,7 @@ class _Projection:
 def _gains_nothing(layer: nn.Module, arguments: Sequence[Any]) -> bool:
     """One layer stands for its siblings, and the parent's first argument for their input."""
     weight = weight_and_bias(layer)[0]
-    if not isinstance(weight, Tensor) or is_left_to_torch(weight):
+    if not (isinstance(weight, Tensor) and weight.is_cpu) or is_left_to_torch(weight):
         return True
     return (
         bool(arguments) and is_small(weight, _SMALL_WEIGHT) and is_small(arguments[0], _SMALL_INPUT)

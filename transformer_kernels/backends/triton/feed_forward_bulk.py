@@ -68,7 +68,7 @@ def bulk_forward_kernel(
             if bias is not None:
                 cols = first + tl.arange(0, HALF)
                 value += load_vector(bias, cols, cols < units)[None, :]
-            if products is not None:
+            if kept is not None:
                 kept.store([row, first], value.to(input.dtype.element_ty))
             hiddens.store([row, first], activate(value, ACTIVATION).to(input.dtype.element_ty))
 
@@ -93,7 +93,7 @@ def bulk_backward_kernel(
         for side in tl.static_range(2):
             first = col + side * HALF
             value, slope = activate_with_slope(kept.load([row, first]).to(tl.float32), ACTIVATION)
-            if hidden is not None:
+            if hiddens is not None:
                 hiddens.store([row, first], value.to(grad_out.dtype.element_ty))
             grad = halves[side] * slope
             grads.store([row, first], grad.to(grad_out.dtype.element_ty))

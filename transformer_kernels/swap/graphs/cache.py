@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...backends import capture
 from ...backends.torch_private import forward_hook_tables, version_of
-from .state import Call, Snapshot, Uncapturable, tensors_in
+from .state import Call, Snapshot, Uncapturable, has_address, tensors_in
 
 MAX_GRAPHS = 16
 
@@ -68,8 +68,8 @@ def why_not(model: nn.Module) -> str | None:
         if "forward" in vars(module):
             return f"{path or 'it'} has its forward replaced, as offloading does"
     tensors = [*model.parameters(), *model.buffers()]
-    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
-        return "it has a quantised or sharded weight"
+    if not all(map(has_address, tensors)):
+        return "it has a quantised, sharded or sparse weight"
     devices = {x.device for x in tensors}
     if len(devices) != 1 or not capture.supports(*devices):
         return "its weights are not all on one NVIDIA GPU"

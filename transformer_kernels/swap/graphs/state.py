@@ -9,12 +9,17 @@ from torch import Tensor, nn
 
 from ...backends.torch_private import forward_hook_tables, is_bookkeeping
 from ...functional.routing import current_mode
+from ...nn.children import is_dense
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
 
 class Uncapturable(Exception):
     """The message is the reason that `explain` gives."""
+
+
+def has_address(x: Tensor) -> bool:
+    return is_dense(x) and x.layout == torch.strided
 
 
 def _settings(device: torch.device) -> Hashable:
@@ -49,7 +54,7 @@ class Call:
         kind = type(x)
         if kind in _PLAIN:
             return kind, x
-        if kind is Tensor and not x.is_nested and x.layout == torch.strided:
+        if kind is Tensor and has_address(x):
             if x.device != self._device:
                 raise Uncapturable(f"an argument is on {x.device}, and the model on {self._device}")
             if not in_cache:
@@ -104,7 +109,7 @@ class Snapshot:
         held = [(t, name, x) for t in dicts for name, x in t.items() if isinstance(x, Tensor)]
         self._holders, self._names = [row[0] for row in held], [row[1] for row in held]
         self._tensors: list[Tensor] = [row[2] for row in held]
-        self._ordinary = [x for x in self._tensors if type(x) in (Tensor, nn.Parameter)]
+        self._ordinary = [x for x in self._tensors if has_address(x)]
         self._addresses = list(map(Tensor.data_ptr, self._ordinary))
 
     def holds(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...backends.torch_private import named_children
 from ...functional.routing import backend, can_read
 from ...nn.children import qualified_name
+from ...nn.drop_in import stock_type
 from ...nn.packing import Packing, is_worth_packing
 from ..classes import Method, Rule, author, swapped_class
 from ..plan import Plan, SkipPadding
@@ -38,8 +39,12 @@ _TOKEN_WISE_MODULES = (
 
 
 @functools.cache
-def _is_token_wise(kind: type, family: str) -> bool:
+def _is_token_wise(kind: type, forward: Method, family: str) -> bool:
+    """`forward` is here to be part of the cache's key."""
     cls = author(kind)
+    written_in = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+    if not written_in.startswith(("transformers.", cls.__module__)):
+        return False  # it has been patched
     known = cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
     return known and not issubclass(kind, nn.MultiheadAttention)
 
@@ -54,7 +59,8 @@ def _why_padding_matters(root: nn.Module, family: str = "") -> str | None:
         state = module.__dict__
         if private.has_foreign_hooks(module) or "forward" in state:
             return f"{name} has hooks"
-        if not _is_token_wise(type(module), family):
+        kind: Any = stock_type(module)
+        if not _is_token_wise(kind, kind.forward, family):
             return f"{name} is a {qualified_name(author(module))}"
         if state.get("chunk_size_feed_forward"):
             return f"{name} cuts its feed-forward into chunks"
