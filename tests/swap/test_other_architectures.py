@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import transformer_kernels as tk
+from transformer_kernels.functional import routing
 
 from ..support.models import Kernels, assert_same, batch
 
@@ -70,7 +71,8 @@ def test_there_are_more_than_forty():
         for i, x in enumerate(ARCHITECTURES)
     ],
 )
-def test_outputs_and_gradients(kind):
+def test_outputs_and_gradients(kind, monkeypatch):
+    monkeypatch.setattr(routing, "is_small", lambda *args: False)  # as at real sizes
     stock = small(kind)
     fast = tk.accelerate(copy.deepcopy(stock))
     inputs = {"pixel_values": torch.randn(2, 3, 32, 32)} if kind in VISION.split() else batch()
