@@ -1,7 +1,6 @@
 """Which route a call takes, and that all routes give one answer."""
 
 import functools
-import importlib
 import json
 import threading
 import warnings
@@ -11,7 +10,7 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.backends import extension, ops
-from transformer_kernels.functional import routing, sdpa, self_check
+from transformer_kernels.functional import routing, sdpa, self_check, trials
 
 from ..support import baselines
 from ..support.accuracy import place
@@ -185,7 +184,7 @@ TRIALS = {
 
 
 def trial_of(op):
-    return importlib.import_module(f"transformer_kernels.functional.{op.split()[0]}")._trial
+    return getattr(trials, f"{op.split()[0]}_trial")
 
 
 @pytest.mark.parametrize("op", TRIALS)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import reference
@@ -10,11 +11,26 @@ from . import gradients
 from .attention_options import Options
 
 
+def with_kernel(*args: Any) -> Tensor:
+    """Takes the op's seven tensors, then the Options."""
+    query, key, value, bias, attn_mask, key_mask, seed, options = args
+    if attn_mask is not None and attn_mask.shape[2] > 0:
+        # Keys that no query sees are padding: the kernels skip them and never read their garbage.
+        seen = attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+        key_mask = seen if key_mask is None else seen & key_mask
+    return attention_forward(query, key, value, bias, attn_mask, key_mask, seed, *options)[0]
+
+
 def with_reference(*args: Any) -> Tensor:
     """Takes the dense op's seven tensors, then the Options."""
     query, key, value, bias, attn_mask, key_mask, seed, options = args
     extras = {"key_mask": key_mask, "bias": bias, "seed": seed}
     return reference.attention(query, key, value, attn_mask, **extras, **options.as_keywords())
+
+
+def packed_with_kernel(*args: Any) -> Tensor:
+    """Takes the op's six tensors and two lengths, then the Options."""
+    return packed_attention_forward(*args[:-1], *args[-1])[0]
 
 
 def packed_with_reference(*args: Any) -> Tensor:

@@ -1,53 +1,13 @@
 """A language model's output projection and loss together, without holding all the logits."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..backends import checks
 from ..backends.torch_private import assert_on_device
-from . import autocast, gradients, routing, self_check
+from . import autocast, routing, self_check, trials
+from .cross_entropy_gradients import with_kernel, with_reference
 from .linear import as_rows
-
-
-def _plain(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    smoothing: float,
-    reduce: bool,
-) -> Tensor:
-    """What the op computes. It takes -1 for an ignored row."""
-    return reference.linear_cross_entropy(
-        input, weight, target, bias=bias, ignore_index=-1, label_smoothing=smoothing,
-        reduction="sum" if reduce else "none",
-    )  # fmt: skip
-
-
-def _with_kernel(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    smoothing: float,
-    reduce: bool,
-) -> Tensor:
-    # A sum's gradients are known up to one factor, so they are made now, while the logits exist.
-    # That saves a fourth product. A row's own upstream gradient has to be waited for.
-    needs = gradients.as_bits(reduce and gradients.are_needed(x) for x in (input, weight, bias))
-    return linear_cross_entropy_forward(input, weight, bias, target, smoothing, reduce, needs)[0]
-
-
-def _trial(samples: self_check.Samples, dtype: torch.dtype, training: bool) -> self_check.Outcome:
-    operands = [
-        samples.normal(dtype, *shape, scale=0.5) for shape in ((40, 32), (9001, 32), (9001,))
-    ]
-    target = torch.arange(-1, 9000, 230, device=samples.device)
-    return samples.compare(_with_kernel, _plain, training, operands, target, 0.1, True)
 
 
 def _counted_rows(target: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
@@ -84,12 +44,8 @@ def linear_cross_entropy(
     input, weight, bias = autocast.narrow(input, weight, bias)
     checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
     route = routing.choose("cross_entropy", (input, weight, bias, target))
-    if route == "either" and not self_check.is_needed(input):
-        route = "native"
     if route == "either":
-        route = self_check.route_after(
-            _trial, input, input.dtype, gradients.are_needed(input, weight, bias)
-        )
+        route = self_check.route(trials.cross_entropy, input, weight, bias)
 
     shape, vocabulary, reduce = target.shape, weight.shape[0], reduction != "none"
     input, target = as_rows(input), target.flatten()
@@ -104,7 +60,7 @@ def linear_cross_entropy(
     if rows is not None:
         input, target = input.index_select(0, rows), target.index_select(0, rows)
 
-    run = _with_kernel if route == "native" else _plain
+    run = with_kernel if route == "native" else with_reference
     loss = run(input, weight, bias, target, label_smoothing, reduce)
     if reduction == "mean":
         # As in torch, the mean of no rows is NaN and its gradients are zero.
@@ -113,27 +69,3 @@ def linear_cross_entropy(
     if reduction == "none" and rows is not None:
         loss = loss.new_zeros(shape.numel()).index_copy(0, rows, loss)
     return loss if reduce else loss.view(shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.label_smoothing, ctx.reduce, ctx.ready = inputs
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*tensors, *output[1:])
-
-
-def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:
-    input, weight, bias, target, *ready = ctx.saved_tensors
-    options = (target, ctx.label_smoothing)
-    if gradients.is_differentiated_again():
-        return gradients.through(
-            lambda x, w, b: _plain(x, w, b, *options, ctx.reduce), (input, weight, bias), grad_loss
-        )
-    needs = gradients.as_bits(ctx.needs_input_grad)
-    if ctx.reduce and needs & ctx.ready == needs:
-        return [grad * grad_loss for grad in ready]
-    grad_losses = grad_loss.expand(target.shape)
-    return linear_cross_entropy_backward(grad_losses, input, weight, bias, *options, needs)
-
-
-linear_cross_entropy_forward = gradients.register("linear_cross_entropy_forward", _save, _backward)
-linear_cross_entropy_backward = gradients.refuse("linear_cross_entropy_backward")

@@ -4,20 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import checks
 from ..reference.dropout import draw_seed
 from ..reference.feed_forward import ACTIVATIONS, hidden_layer
-from . import autocast, gradients, routing, self_check
-from .feed_forward_gradients import feed_forward_forward, with_reference
-
-
-def _with_kernel(*args: Any) -> Tensor:
-    """Takes the op's arguments, less the last."""
-    return feed_forward_forward(*args, gradients.are_needed(*args[:7]))[0]
+from . import autocast, gradients, routing, self_check, trials
+from .feed_forward_gradients import with_kernel, with_reference
 
 
 def _with_torch(tensors: Sequence[Any], activation: str, dropout_p: float) -> Tensor:
@@ -25,29 +19,6 @@ def _with_torch(tensors: Sequence[Any], activation: str, dropout_p: float) -> Te
     checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
     hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
     return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
-
-
-def _trial(
-    samples: self_check.Samples,
-    dtype: torch.dtype,
-    activation: str,
-    gated: bool,
-    dropout: bool,
-    training: bool,
-    many_tokens: bool,
-) -> self_check.Outcome:
-    def layer(present: bool, rows: int, cols: int) -> list[Any]:
-        kind = dtype if present else None
-        return [samples.normal(kind, rows, cols, scale=0.1), samples.normal(kind, rows)]
-
-    operands = [
-        samples.normal(dtype, 300 if many_tokens else 150, 80),
-        *layer(True, 144, 80),
-        *layer(gated, 144, 80),
-        *layer(True, 80, 144),
-    ]
-    options = (samples.seed, activation, 0.25 * dropout)
-    return samples.compare(_with_kernel, with_reference, training, operands, *options)
 
 
 def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routing.Route:
@@ -62,12 +33,10 @@ def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routin
         pays = routing.pays_on_gpu("feed_forward", input, kind, tokens)
     if not (dropout_p or pays):
         return "torch"
-    if not self_check.is_needed(input) or activation not in ACTIVATIONS:
+    if activation not in ACTIVATIONS:  # the op's own checks name it
         return "native"
-    variant = (input.dtype, activation, gated, routing.flag(dropout_p > 0), training)
-    return self_check.route_after(
-        _trial, input, *variant, routing.flag(tokens > checks.SHORT_BATCH)
-    )
+    variant = (activation, gated, dropout_p, training, tokens)
+    return self_check.route(trials.feed_forward, input, *variant)
 
 
 def feed_forward(
@@ -95,7 +64,7 @@ def feed_forward(
     if route == "either":
         route = _settle(tensors, activation, dropout_p)
     if route == "native":
-        return _with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
+        return with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
     if route == "reference":
         checks.feed_forward(*tensors, activation)  # type: ignore[call-arg]
         return with_reference(*tensors, None, activation, dropout_p)

@@ -18,6 +18,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(output[1], *tensors)
 
 
+def with_kernel(*args: Any) -> Tensor:
+    """Takes the op's arguments, less the last."""
+    return feed_forward_forward(*args, gradients.are_needed(*args[:7]))[0]
+
+
 def with_reference(*args: Any) -> Tensor:
     """Takes the op's arguments, less the last."""
     input, w_in, b_in, w_gate, b_gate, w_out, b_out, seed, activation, dropout_p = args

@@ -1,7 +1,7 @@
 """LayerNorm, RMSNorm and their fusion with dropout and a residual."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 import torch.nn.functional as F
@@ -12,34 +12,8 @@ from ..backends import checks
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
 from ..reference.norm import default_rms_eps
-from . import autocast, gradients, routing, self_check
+from . import autocast, gradients, routing, self_check, trials
 from .norm_gradients import add_norm_forward
-
-_SMALL = (1 << 15, 1 << 22)
-
-
-def _trial(
-    samples: self_check.Samples,
-    dtype: torch.dtype,
-    residual_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    width: int,
-    rms: bool,
-    dropout: bool,
-    training: bool,
-) -> self_check.Outcome:
-    operands = [samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)]
-    operands += [samples.normal(weight_dtype, width) for _ in range(2)]
-    p, seed = 0.25 * dropout, samples.seed
-
-    def ours(*x: Any) -> Tensor:
-        return add_norm_forward(*x, seed, 1e-5, rms, p, True, False)[0]
-
-    def plain(x: Tensor, residual: Tensor | None, weight: Any, bias: Any) -> Any:
-        residual = torch.zeros_like(x) if residual is None else residual
-        return reference.add_norm(x, residual, weight, bias, dropout_p=p, rms=rms, seed=seed)
-
-    return samples.compare(ours, plain, training, operands)
 
 
 def _route(
@@ -53,16 +27,7 @@ def _route(
     route = routing.choose("norm", (input, residual, weight, bias))
     if route != "either":
         return route
-    if not self_check.is_needed(input):
-        return "native"
-    checks.add_norm(input, residual, weight, bias)
-    # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
-    width = self_check.size_class(input.shape[-1], 1 << 15)
-    width = 768 if 512 < input.shape[-1] <= 768 else width
-    width -= 0 if input.shape[-1] % 8 == 0 else 1
-    dtypes = (input.dtype, self_check.dtype_of(residual), self_check.dtype_of(weight))
-    flags = (rms, routing.flag(dropout_p > 0), gradients.are_needed(input, residual, weight, bias))
-    return self_check.route_after(_trial, input, *dtypes, width, *flags)
+    return self_check.route(trials.norm, input, residual, weight, bias, rms, dropout_p)
 
 
 def _autocast_widens(input: Tensor, rms: bool) -> bool:
@@ -130,7 +95,7 @@ def layer_norm(
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
     # torch's 16-bit gradients are less exact than ours, and refuse some mixes of dtypes.
-    if routing.is_small(input, _SMALL) and not (
+    if routing.is_small("layer_norm", input) and not (
         input.dtype != torch.float32 and gradients.are_needed(input, weight, bias)
     ):
         # Anything that torch refuses gets our own checks, and perhaps our kernel.

@@ -1,43 +1,15 @@
 """Attention on sequences that lie end to end, with no padding."""
 
 import sys
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..backends import checks
 from ..reference.attention import Alignment, Window
 from ..reference.dropout import draw_seed
-from . import autocast, gradients, routing, sdpa, self_check
-from .attention_gradients import packed_attention_forward, packed_with_reference
+from . import autocast, gradients, routing, sdpa, self_check, trials
+from .attention_gradients import packed_with_kernel, packed_with_reference
 from .attention_options import Options, head_size_limit, options_of, refuse_groups, sdpa_is_better
-
-
-def _with_kernel(*args: Any) -> Tensor:
-    """Takes the op's six tensors and two lengths, then the Options."""
-    return packed_attention_forward(*args[:-1], *args[-1])[0]
-
-
-def _trial(
-    samples: self_check.Samples,
-    dtype: torch.dtype,
-    dim: int,
-    value_dim: int,
-    dropout: bool,
-    training: bool,
-) -> self_check.Outcome:
-    starts = torch.tensor([0, 7, 7, 300], dtype=torch.int32, device=samples.device)
-    operands = [samples.normal(dtype, 300, 2, size) for size in (dim, dim, value_dim)]
-    rest = (
-        starts,
-        starts,
-        samples.seed,
-        293,
-        293,
-        Options(dim**-0.5, -1, -1, False, 0.25 * dropout),
-    )
-    return samples.compare(_with_kernel, packed_with_reference, training, operands, *rest)
 
 
 def _settle(query: Tensor, key: Tensor, value: Tensor, options: Options) -> routing.Route:
@@ -45,11 +17,7 @@ def _settle(query: Tensor, key: Tensor, value: Tensor, options: Options) -> rout
     # SDPA needs the sequences padded again, so it cannot win by a cheaper call.
     if sdpa_is_better(query, "padded", sys.maxsize, options, training, decoding=False):
         return "torch"
-    if not self_check.is_needed(query):
-        return "native"
-    sizes = [self_check.size_class(x.shape[2], checks.MAX_HEAD_SIZE) for x in (query, value)]
-    dropout = routing.flag(options.dropout_p > 0)
-    return self_check.route_after(_trial, query, query.dtype, *sizes, dropout, training)
+    return self_check.route(trials.packed_attention, query, value, options, training)
 
 
 def packed_attention(
@@ -88,7 +56,7 @@ def packed_attention(
         route = _settle(query, key, value, options)
     rest = (max_seqlen_q, max_seqlen_k, options)
     if route == "native":
-        return _with_kernel(*tensors, draw_seed(dropout_p, query.device), *rest)
+        return packed_with_kernel(*tensors, draw_seed(dropout_p, query.device), *rest)
 
     checks.packed_attention(*tensors)
     if route == "reference" or (query.is_cpu and routing.can_read(cu_seqlens_q)):

@@ -68,6 +68,15 @@ def _dtypes_left_to_torch(op: str) -> tuple[torch.dtype, ...]:
 CPU_ROUTES = {op: _dtypes_left_to_torch(op) for op in ("attention", "linear", "feed_forward")}
 FEW_ROWS = 4  # for which the time goes to reading weights
 
+# Under so many elements, on a CPU and on a GPU, torch's own op wins: it costs a few microseconds
+# less to reach. The GPU's counts are estimates.
+SMALL = {
+    "attention": (1 << 18, 1 << 18),
+    "layer_norm": (1 << 15, 1 << 22),
+    "projection weight": (1 << 14, 0),
+    "projection input": (1 << 9, 0),
+}
+
 # By architecture, op and case: the size from which our GPU kernel is faster, if it ever
 # is. The tuning script writes an architecture's table, and "default" follows published figures.
 ROUTES_PATH = Path(__file__).with_name("routes.json")
@@ -140,14 +149,11 @@ def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
     return "native"
 
 
-def is_small(x: Tensor, limits: tuple[int, int]) -> bool:
-    """Whether "auto" leaves a call to torch's own op, which costs a few microseconds less to reach.
-
-    `limits` are counts of elements, on a CPU and on a GPU.
-    """
+def is_small(row: str, x: Tensor) -> bool:
+    """Whether "auto" leaves a call to torch by this row of `SMALL`."""
     if _setting.mode != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return type(x) in _DENSE and x.numel() < limits[not x.is_cpu]
+    return type(x) in _DENSE and x.numel() < SMALL[row][not x.is_cpu]
 
 
 def pays_on_gpu(op: str, lead: Tensor, kind: str, size: int) -> bool:

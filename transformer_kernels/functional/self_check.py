@@ -59,6 +59,7 @@ class Samples:
 
 
 Trial = Callable[..., Outcome]  # runs one variant of a kernel on samples
+Variant = tuple[Any, ...]  # a trial, then the plain values that decide which kernel a call launches
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
@@ -86,7 +87,7 @@ def verdict(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> boo
         _verdicts[key] = fault is None
         if fault:
             warnings.warn(
-                f"transformer_kernels: a kernel of {trial.__module__} failed its check on {device} "
+                f"transformer_kernels: a kernel failed its check, {trial.__name__}, on {device} "
                 f"for {variant}: {fault}. Such calls will use torch's ops.",
                 RuntimeWarning,
                 stacklevel=2,
@@ -110,18 +111,9 @@ def is_needed(lead: Tensor) -> bool:
     return lead.is_cuda and not _is_checked(lead.get_device())
 
 
-def route_after(trial: Trial, lead: Tensor, *variant: Any) -> routing.Route:
-    """`variant` holds the plain values that decide which kernel is compiled or launched."""
+def route(variant_of: Callable[..., Variant], lead: Tensor, *call: Any) -> routing.Route:
+    """For a call that is better on our kernel. `variant_of` is its op's function in `trials`."""
+    if not is_needed(lead):
+        return "native"
+    trial, *variant = variant_of(lead, *call)
     return "native" if _passes(trial, lead.device, *variant) else "torch"
-
-
-def dtype_of(x: Tensor | None) -> torch.dtype | None:
-    return None if x is None else x.dtype
-
-
-def size_class(size: int, largest: int) -> int:
-    """The next power of two, by comparisons that torch.compile can guard on."""
-    block = 16
-    while block < size and block < largest:
-        block *= 2
-    return block

@@ -20,8 +20,6 @@ from ..nn.drop_in import stock_type
 from . import source
 from .classes import Method, Rule, alias
 
-_SMALL_WEIGHT, _SMALL_INPUT = (1 << 14, 0), (1 << 9, 0)
-
 
 class _Projection:
     """Stands in for a child during its parent's call."""
@@ -50,7 +48,9 @@ def _gains_nothing(layer: nn.Module, arguments: Sequence[Any]) -> bool:
     if not (isinstance(weight, Tensor) and weight.is_cpu) or is_left_to_torch(weight):
         return True
     return (
-        bool(arguments) and is_small(weight, _SMALL_WEIGHT) and is_small(arguments[0], _SMALL_INPUT)
+        bool(arguments)
+        and is_small("projection weight", weight)
+        and is_small("projection input", arguments[0])
     )
 
 

@@ -1,0 +1,64 @@
+"""Autograd for the loss. It never saves the logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import reference
+from . import gradients
+
+
+def with_reference(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    smoothing: float,
+    reduce: bool,
+) -> Tensor:
+    """What the op computes. It takes -1 for an ignored row."""
+    return reference.linear_cross_entropy(
+        input, weight, target, bias=bias, ignore_index=-1, label_smoothing=smoothing,
+        reduction="sum" if reduce else "none",
+    )  # fmt: skip
+
+
+def with_kernel(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    smoothing: float,
+    reduce: bool,
+) -> Tensor:
+    # A sum's gradients are known up to one factor, so they are made now, while the logits exist.
+    # That saves a fourth product. A row's own upstream gradient has to be waited for.
+    needs = gradients.as_bits(reduce and gradients.are_needed(x) for x in (input, weight, bias))
+    return linear_cross_entropy_forward(input, weight, bias, target, smoothing, reduce, needs)[0]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.label_smoothing, ctx.reduce, ctx.ready = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*tensors, *output[1:])
+
+
+def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:
+    input, weight, bias, target, *ready = ctx.saved_tensors
+    options = (target, ctx.label_smoothing)
+    if gradients.is_differentiated_again():
+        return gradients.through(
+            lambda x, w, b: with_reference(x, w, b, *options, ctx.reduce),
+            (input, weight, bias),
+            grad_loss,
+        )
+    needs = gradients.as_bits(ctx.needs_input_grad)
+    if ctx.reduce and needs & ctx.ready == needs:
+        return [grad * grad_loss for grad in ready]
+    grad_losses = grad_loss.expand(target.shape)
+    return linear_cross_entropy_backward(grad_losses, input, weight, bias, *options, needs)
+
+
+linear_cross_entropy_forward = gradients.register("linear_cross_entropy_forward", _save, _backward)
+linear_cross_entropy_backward = gradients.refuse("linear_cross_entropy_backward")
