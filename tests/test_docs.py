@@ -1,16 +1,61 @@
-"""The docs' links, and their tables of figures."""
+"""The docs' code, signatures, links and tables of figures."""
 
+import ast
+import inspect
 import json
 import re
 
 import pytest
 
+import transformer_kernels as tk
 from benchmarks import report
+from transformer_kernels import cli
 
 from .support.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RESULTS = sorted(report.RESULTS.glob("*.json"))
+
+
+API = (ROOT / "docs/api.md").read_text()
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+# The README's code needs a real checkpoint, and is run with the examples.
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
+def test_a_pages_code_runs_from_top_to_bottom(page):
+    names = {"__name__": "manual"}
+    for block in code_of(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert names["tk"] is tk
+
+
+def test_the_documented_signatures_are_the_real_ones():
+    documented = dict(re.findall(r"^(?:\| )?`(\w+)\((.*?)\)`", API, re.MULTILINE))
+    documented.pop("activation", None)
+    assert len(documented) >= 6
+    for name, parameters in documented.items():
+        real = inspect.signature(getattr(tk.functional, name, None) or getattr(tk.nn, name))
+        bare = [x.replace(annotation=x.empty) for x in real.parameters.values()]
+        written = ast.unparse(ast.parse(f"def _({parameters}): pass").body[0].args)
+        assert f"({written})" == str(inspect.Signature(bare))
+
+
+def test_the_documented_options_are_the_commands(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "--help"])
+    real, documented = (set(re.findall(r"--\w[\w-]+", x)) for x in (capsys.readouterr().out, API))
+    assert documented == real - {"--help"}
+
+
+def test_the_documented_make_targets_exist():
+    manual = "".join(page.read_text() for page in PAGES)
+    named = set(re.findall(r"(?:`|^)make ([a-z-]+)", manual, re.MULTILINE))
+    real = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert "test" in named and named <= set(real)
 
 
 def anchors(page):

@@ -86,6 +86,7 @@ def peak_probe(
         return None
 
     def burn() -> float:
-        return ops.burn_cpu(dtype == torch.bfloat16, 1_000_000)
+        # About 30 ms: a much shorter loop would mostly time the waking of the threads.
+        return ops.burn_cpu(dtype == torch.bfloat16, 16_000_000)
 
     return burn, burn()
