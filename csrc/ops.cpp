@@ -14,9 +14,10 @@
 
 namespace {
 
-void select_cpu_isa(std::string isa) { tk::cpu::select(isa.c_str()); }
+void select_cpu_isa(StringHandle isa) { tk::cpu::select(tk::take_string(isa).c_str()); }
 
 double burn_cpu(bool bfloat16, int64_t steps) {
+  tk::require(steps >= 0 && steps < tk::kSizeLimit, "steps must be 0 to ", tk::kSizeLimit - 1);
   return tk::cpu::kernels().burn(bfloat16 ? tk::DType::BFloat16 : tk::DType::Float32, steps);
 }
 
@@ -73,9 +74,8 @@ TK_DEFINE(TK_LIBRARY, m) {
       "float label_smoothing, bool reduce, int needs) "
       "-> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
   m.def(
-      "linear_cross_entropy_backward(Tensor grad_losses, Tensor input, Tensor weight, Tensor? "
-      "bias, "
-      "Tensor target, float label_smoothing, int needs) "
+      "linear_cross_entropy_backward(Tensor grad_losses, Tensor input, Tensor weight, "
+      "Tensor? bias, Tensor target, float label_smoothing, int needs) "
       "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
 
   m.def("select_cpu_isa(str isa) -> ()");

@@ -7,6 +7,7 @@ namespace tk {
 namespace {
 
 constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kLengthLimit = 1 << 28;  // as on a GPU
 
 // Dense operands are [batch, heads, length, dim] and packed ones [tokens, heads, dim].
 struct Inputs {
@@ -32,6 +33,13 @@ struct Inputs {
       require(size >= 1 && size <= kMaxHeadSize, name, " has head size ", size,
               ", and the kernels take 1 to ", kMaxHeadSize);
     }
+    const int64_t along = packed ? 0 : 2;
+    for (const auto& [name, length] :
+         {std::pair{"query", query.size(along)}, {"key", key.size(along)}}) {
+      require(length < kLengthLimit, name, " has ", length, " tokens, and the limit is ",
+              kLengthLimit - 1);
+    }
+    query.is_within_limits();
   }
 
   View view(const Operand& operand) const {
@@ -100,6 +108,9 @@ void add_offsets(AttentionArgs& args, const Operand& lead, const Tensor& cu_seql
   const Operand k_starts("cu_seqlens_k", cu_seqlens_k, &lead);
   args.q_starts = q_starts.has_dtype(DType::Int32).has_rank(1).view();
   require(q_starts.size(0) > 0, "cu_seqlens_q must hold at least its leading 0");
+  const int64_t sequences = q_starts.size(0) - 1, heads = most(args.query.heads, 1);
+  require(sequences <= (kSizeLimit - 1) / heads, "cu_seqlens_q has ", sequences,
+          " sequences, and the limit for these heads is ", (kSizeLimit - 1) / heads);
   args.k_starts = k_starts.has_dtype(DType::Int32).has_shape(q_starts.shape()).view();
   args.longest_query =
       check_offsets("cu_seqlens_q", args.q_starts, args.query.rows, "max_seqlen_q", max_seqlen_q);

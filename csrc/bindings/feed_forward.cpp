@@ -11,14 +11,18 @@ struct Layer {
       : weight(weight_name, w, &input), bias(bias_name, b, &input) {
     require(weight || !bias, bias_name, " was given without ", weight_name);
     if (!weight) return;
-    weight.has_dtype(input.dtype()).has_rank(2).has_shape({weight.size(0), features});
+    weight.has_dtype(input.dtype())
+        .has_rank(2)
+        .has_shape({weight.size(0), features})
+        .is_within_limits();
     bias.has_dtype(input.dtype()).has_shape({weight.size(0)});
   }
 
   const Operand weight, bias;
 };
 
-Activation activation_named(const std::string& name) {
+Activation take_activation(StringHandle handle) {
+  const std::string name = take_string(handle);
   if (name == "gelu") return Activation::Gelu;
   if (name == "gelu_tanh") return Activation::GeluTanh;
   if (name == "relu") return Activation::Relu;
@@ -40,7 +44,7 @@ View product_view(const Operand& products, int64_t index) {
 Tensor linear_forward(Tensor input_tensor, Tensor weight, MaybeTensor bias) {
   Operand input("input", input_tensor);
   const Layer layer("weight", weight, "bias", bias, input,
-                    input.is_float().has_features().size(-1));
+                    input.is_float().has_features().is_within_limits().size(-1));
   Operand out = input.allocate(with_last(input.shape(), layer.weight.size(0)), input.dtype());
   ProductArgs args = {input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()};
   static_cast<Matrix&>(args.right) = args.right.transposed();
@@ -51,18 +55,20 @@ Tensor linear_forward(Tensor input_tensor, Tensor weight, MaybeTensor bias) {
 
 TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_in,
                                 MaybeTensor w_gate, MaybeTensor b_gate, Tensor w_out,
-                                MaybeTensor b_out, MaybeTensor seed_tensor, std::string activation,
-                                double dropout_p, bool keep_products) {
+                                MaybeTensor b_out, MaybeTensor seed_tensor,
+                                StringHandle activation_name, double dropout_p,
+                                bool keep_products) {
+  const Activation activation = take_activation(activation_name);
   Operand input("input", input_tensor);
   const Operand seed("seed", seed_tensor, &input);
-  const int64_t features = input.is_float().has_features().size(-1);
+  const int64_t features = input.is_float().has_features().is_within_limits().size(-1);
   const Layer in("w_in", w_in, "b_in", b_in, input, features);
   Operand("w_gate", w_gate).has_shape(in.weight.shape());
   const Layer gate("w_gate", w_gate, "b_gate", b_gate, input, features);
   const Layer last("w_out", w_out, "b_out", b_out, input, in.weight.size(0));
 
   FeedForwardArgs args = {};
-  args.activation = activation_named(activation);
+  args.activation = activation;
   args.dropout = dropout_rate(dropout_p, seed);
   args.seed = seed.view();
   args.input = input.rows_view();
@@ -82,13 +88,14 @@ TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_
 
 TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
                                    Tensor products_tensor, MaybeTensor seed_tensor,
-                                   std::string activation, double dropout_p, int64_t needs) {
+                                   StringHandle activation_name, double dropout_p, int64_t needs) {
+  const Activation activation = take_activation(activation_name);
   Operand grad_out("grad_out", grad_out_tensor);
   const Operand w_out("w_out", w_out_tensor, &grad_out), seed("seed", seed_tensor, &grad_out);
   const Operand products("products", products_tensor, &grad_out);
-  const DType dtype = grad_out.is_float().has_features().dtype();
+  const DType dtype = grad_out.is_float().has_features().is_within_limits().dtype();
   const int64_t units = w_out.has_dtype(dtype).has_rank(2).size(1);
-  w_out.has_shape({grad_out.size(-1), units});
+  w_out.has_shape({grad_out.size(-1), units}).is_within_limits();
 
   FeedForwardBackwardArgs args = {};
   args.grad_out = grad_out.rows_view();
@@ -96,7 +103,7 @@ TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
   args.products = products.has_dtype(dtype).has_shape({count, tokens, units}).view();
   args.w_out = w_out.view();
   args.seed = seed.view();
-  args.activation = activation_named(activation);
+  args.activation = activation;
   args.dropout = dropout_rate(dropout_p, seed);
 
   const bool for_biases = is_needed(needs, 2);
@@ -117,10 +124,13 @@ void product_into(Tensor out_tensor, Tensor left_tensor, Tensor right_tensor,
                   MaybeTensor start_tensor) {
   const Operand out("out", out_tensor), left("left", left_tensor, &out);
   const Operand right("right", right_tensor, &out), start("start", start_tensor, &out);
-  out.is_float().has_rank(2).is_writable();
-  left.is_float().has_rank(2).has_shape({out.size(0), left.size(1)});
+  out.is_float().has_rank(2).is_within_limits().is_writable();
+  left.is_float().has_rank(2).has_shape({out.size(0), left.size(1)}).is_within_limits();
   right.has_dtype(left.dtype()).has_shape({left.size(1), out.size(1)});
   start.is_float().has_shape(out.shape());
+  left.is_apart_from(out);
+  right.is_apart_from(out);
+  if (!start.is_same_as(out)) start.is_apart_from(out);
   cpu::kernels().product({left.view(), right.view(), start.view(), out.view()});
 }
 

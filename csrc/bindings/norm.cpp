@@ -11,7 +11,7 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
   Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand weight("weight", weight_tensor, &input), bias("bias", bias_tensor, &input);
   const Operand seed("seed", seed_tensor, &input);
-  input.is_float().has_features();
+  input.is_float().has_features().is_within_limits();
   residual.is_float().has_shape(input.shape());
 
   NormArgs args = {};
@@ -41,11 +41,12 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
 TensorTriple add_norm_backward(Tensor grad_out_tensor, MaybeTensor grad_sum_tensor,
                                Tensor sum_tensor, MaybeTensor weight_tensor,
                                MaybeTensor seed_tensor, double eps, bool rms, double dropout_p,
-                               std::string input_dtype, int64_t needs) {
+                               StringHandle input_dtype_name, int64_t needs) {
+  const DType input_dtype = float_named("input_dtype", take_string(input_dtype_name));
   Operand grad_out("grad_out", grad_out_tensor), grad_sum("grad_sum", grad_sum_tensor, &grad_out);
   Operand sum("sum", sum_tensor, &grad_out);
   const Operand seed("seed", seed_tensor, &grad_out);
-  const int64_t width = grad_out.is_float().has_features().size(-1);
+  const int64_t width = grad_out.is_float().has_features().is_within_limits().size(-1);
   sum.is_float().has_shape(grad_out.shape());
   grad_sum.is_float().has_shape(grad_out.shape());
 
@@ -62,7 +63,7 @@ TensorTriple add_norm_backward(Tensor grad_out_tensor, MaybeTensor grad_sum_tens
   const auto gradient = [&](int index, DType dtype) {
     return is_needed(needs, index) ? sum.allocate(sum.shape(), dtype) : sum.nothing(dtype);
   };
-  Operand grad_input = gradient(0, float_named("input_dtype", input_dtype));
+  Operand grad_input = gradient(0, input_dtype);
   Operand grad_residual = gradient(1, sum.dtype());
   args.grad_input = grad_input.rows_view();
   args.grad_residual = grad_residual.rows_view();

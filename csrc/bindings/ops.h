@@ -1,4 +1,5 @@
 // The ops as the dispatcher calls them: check the arguments, allocate, run the kernel.
+// An op owns its StringHandle, and takes it before anything can throw.
 #pragma once
 
 #include "tensors.h"
@@ -26,7 +27,7 @@ Tensor linear_forward(Tensor input, Tensor weight, MaybeTensor bias);
 
 TensorPair feed_forward_forward(Tensor input, Tensor w_in, MaybeTensor b_in, MaybeTensor w_gate,
                                 MaybeTensor b_gate, Tensor w_out, MaybeTensor b_out,
-                                MaybeTensor seed, std::string activation, double dropout_p,
+                                MaybeTensor seed, StringHandle activation, double dropout_p,
                                 bool keep_products);
 
 TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
@@ -43,10 +44,10 @@ TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats
 
 TensorTriple add_norm_backward(Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
                                MaybeTensor weight, MaybeTensor seed, double eps, bool rms,
-                               double dropout_p, std::string input_dtype, int64_t needs);
+                               double dropout_p, StringHandle input_dtype, int64_t needs);
 
 TensorTriple feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, MaybeTensor seed,
-                                   std::string activation, double dropout_p, int64_t needs);
+                                   StringHandle activation, double dropout_p, int64_t needs);
 
 void product_into(Tensor out, Tensor left, Tensor right, MaybeTensor start);
 

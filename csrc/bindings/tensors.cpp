@@ -1,6 +1,7 @@
 #include "tensors.h"
 
 #include <cmath>
+#include <memory>
 
 namespace tk {
 namespace {
@@ -48,9 +49,20 @@ std::string to_text(const Shape& shape) {
   return "[" + text + "]";
 }
 
+std::string take_string(StringHandle handle) {
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> owner(handle,
+                                                                            torch_delete_string);
+  const char* text;
+  size_t length;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+  return {text, length};
+}
+
 Operand::Operand(const char* name, const MaybeTensor& tensor, const Operand* lead)
     : name_(name), tensor_(tensor) {
   if (!tensor) return;
+  require(tensor->defined(), name, " must be a tensor, not None");
   shape_ = query(aoti_torch_get_sizes, *tensor, tensor->dim());
   strides_ = query(aoti_torch_get_strides, *tensor, shape_.size());
   dtype_ = dtype_of(name, *tensor);
@@ -63,11 +75,16 @@ Operand::Operand(const char* name, const MaybeTensor& tensor, const Operand* lea
 // Sharding and offloading free a tensor's storage and leave its shape.
 void Operand::check_storage() const {
   if (is_empty()) return;
-  int64_t bytes, last = tensor_->storage_offset();
+  int64_t bytes;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor_->get(), &bytes));
-  for (int64_t d = 0; d < shape_.size(); ++d) last += (shape_[d] - 1) * strides_[d];
-  require((last + 1) * size_of(dtype_) <= bytes, name_,
+  require(tensor_->storage_offset() * size_of(dtype_) + span() <= bytes, name_,
           " is larger than its storage, which may have been freed");
+}
+
+int64_t Operand::span() const {
+  int64_t last = 0;
+  for (int64_t d = 0; d < shape_.size(); ++d) last += (shape_[d] - 1) * strides_[d];
+  return (last + 1) * size_of(dtype_);
 }
 
 const Operand& Operand::is_float() const {
@@ -96,11 +113,35 @@ const Operand& Operand::has_features() const {
   return *this;
 }
 
+const Operand& Operand::is_within_limits() const {
+  if (shape_.empty()) return *this;
+  int64_t rows = 1;
+  for (int64_t d = 0; d + 1 < shape_.size(); ++d) {
+    rows = least(rows * std::clamp<int64_t>(shape_[d], 1, kSizeLimit), kSizeLimit);
+  }
+  require(rows < kSizeLimit && size(-1) < kSizeLimit, name_, " has shape ", shape_,
+          ", and the limit is ", kSizeLimit - 1, " rows of as many elements");
+  return *this;
+}
+
 const Operand& Operand::is_writable() const {
   const View v = view();
   const bool apart = (v.rows <= 1 || v.row_stride >= v.cols * v.col_stride) && v.rows_are_dense();
   require(apart || tensor_->is_contiguous(), name_, " is written to, and must have dense rows");
+  tensor_->mutable_data_ptr();  // a copy-on-write tensor now gets memory of its own
   return *this;
+}
+
+const Operand& Operand::is_apart_from(const Operand& written) const {
+  if (!*this || is_empty() || written.is_empty()) return *this;
+  require(data() + span() <= written.data() || written.data() + written.span() <= data(), name_,
+          " overlaps ", written.name_, ", which is written to");
+  return *this;
+}
+
+bool Operand::is_same_as(const Operand& other) const {
+  return *this && data() == other.data() && dtype_ == other.dtype_ && shape_ == other.shape_ &&
+         strides_ == other.strides_;
 }
 
 View Operand::view() const {
@@ -110,8 +151,7 @@ View Operand::view() const {
     sizes[to] = shape_[from];
     strides[to] = strides_[from] * size_of(dtype_);
   }
-  char* data = static_cast<char*>(const_cast<void*>(tensor_->const_data_ptr()));
-  return {{data, dtype_, sizes[2], sizes[3], strides[2], strides[3]},
+  return {{const_cast<char*>(data()), dtype_, sizes[2], sizes[3], strides[2], strides[3]},
           sizes[0],
           sizes[1],
           strides[0],
@@ -172,7 +212,10 @@ Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) c
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.begin(), out.strides_.begin(),
                                kDTypes[int(dtype)].code(), type, index, &handle)) {
-    throw std::runtime_error("out of memory for an output of shape " + to_text(shape));
+    // Tools that search for a batch size know this failure by torch's first words.
+    throw std::runtime_error(to_text(type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU") +
+                             " out of memory. Tried to allocate an output of shape " +
+                             to_text(shape));
   }
   out.tensor_.emplace(handle);
   return out;

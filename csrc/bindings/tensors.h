@@ -30,6 +30,13 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) throw std::invalid_argument((to_text(parts) + ...));
 }
 
+// Of a matrix's rows and of its width. The GPU kernels count both in 32 bits, and a product of two
+// must not overflow a count of bytes.
+constexpr int64_t kSizeLimit = 1 << 30;
+
+// Takes over a `str` argument. torch's own conversion to std::string leaks a copy on every call.
+std::string take_string(StringHandle handle);
+
 // A named argument of an op, which may be absent. Its checks pass if it is.
 class Operand {
  public:
@@ -48,8 +55,12 @@ class Operand {
   const Operand& has_dtype(DType dtype) const;
   const Operand& has_rank(int64_t rank) const;
   const Operand& has_shape(const Shape& shape) const;
-  const Operand& has_features() const;  // at least one dimension
-  const Operand& is_writable() const;   // no two elements share memory
+  const Operand& has_features() const;      // at least one dimension
+  const Operand& is_within_limits() const;  // as [..., features]
+  const Operand& is_writable() const;       // no two elements share memory
+  // Neither starts before the other ends.
+  const Operand& is_apart_from(const Operand& written) const;
+  bool is_same_as(const Operand& other) const;
 
   // The trailing dimensions as [batch, head, row, col]. Missing ones have size 1.
   View view() const;
@@ -69,6 +80,8 @@ class Operand {
 
   Operand() = default;
   void check_storage() const;
+  const char* data() const { return static_cast<const char*>(tensor_->const_data_ptr()); }
+  int64_t span() const;  // bytes from the first element to the end of the last
 
   // Each question to torch is a call into its library, so the answers are kept.
   const char* name_ = "output";

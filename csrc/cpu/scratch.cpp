@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <new>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "../view.h"
@@ -22,10 +24,16 @@ struct Free {
   void operator()(char* block) const { operator delete(block, kAlignment); }
 };
 using Block = std::unique_ptr<char, Free>;
-Block allocate(size_t bytes) { return Block(static_cast<char*>(operator new(bytes, kAlignment))); }
+
+Block allocate(size_t bytes) {
+  Block block(static_cast<char*>(operator new(bytes, kAlignment, std::nothrow)));
+  if (block) return block;
+  throw std::runtime_error("CPU out of memory. Tried to allocate " + std::to_string(bytes) +
+                           " bytes of scratch space");
+}
 
 struct Stack {
-  Block memory = allocate(kStackBytes);
+  Block memory;  // made on first use: a thread_local whose constructor throws is not tried again
   size_t used = 0;
   std::vector<Block> oversize;
 };
@@ -45,6 +53,7 @@ float* Scratch::floats(int64_t count) {
   if (!kUseStack || stack.used + bytes > kStackBytes) {
     return reinterpret_cast<float*>(stack.oversize.emplace_back(allocate(bytes)).get());
   }
+  if (!stack.memory) stack.memory = allocate(kStackBytes);
   stack.used += bytes;
   return reinterpret_cast<float*>(stack.memory.get() + stack.used - bytes);
 }
