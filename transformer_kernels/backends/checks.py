@@ -29,7 +29,7 @@ def operand(
     """`tensor` may be absent. With no `dtype`, any that goes with `lead`'s will do."""
     if tensor is None:
         return
-    if tensor.device != lead.device:
+    if tensor is not lead and tensor.device != lead.device:
         raise ValueError(f"{name} must be on the device {lead.device}, not {tensor.device}")
     if dtype is not None and tensor.dtype != dtype:
         raise ValueError(f"{name} must be {_name(dtype)}, not {_name(tensor.dtype)}")
@@ -64,48 +64,37 @@ def dropout_rate(dropout_p: float) -> None:
 
 def writable(name: str, matrix: Tensor) -> None:
     """No two elements share memory."""
-    operand(name, matrix, matrix, rank=2)
     apart = matrix.stride(1) == 1 and (matrix.shape[0] <= 1 or matrix.stride(0) >= matrix.shape[1])
     if not (apart or matrix.is_contiguous()):
         raise ValueError(f"{name} is written to, and must have dense rows")
 
 
-def features(input: Tensor) -> int:
-    operand("input", input, input)
+def features(input: Tensor, name: str = "input") -> int:
+    operand(name, input, input)
     if input.dim() == 0:
-        raise ValueError("input must have at least one dimension")
+        raise ValueError(f"{name} must have at least one dimension")
     return input.shape[-1]
 
 
 def heads(query: Tensor, key: Tensor, value: Tensor, rank: int) -> None:
     """`[batch, heads, length, dim]`, or with rank 3 `[tokens, heads, dim]`."""
-    alike = query.dtype == key.dtype == value.dtype and query.device == key.device == value.device
-    if (
-        alike
-        and query.dtype in KERNEL_DTYPES
-        and query.dim() == rank == 4
-        and key.shape == value.shape
-    ):
-        (batch, count, _, dim), shape = query.shape, key.shape
-        if (
-            len(shape) == 4
-            and (batch, dim) == (shape[0], shape[3])
-            and shape[1]
-            and count % shape[1] == 0
-        ):
-            return  # the usual call, in a fifth of the time
     operand("query", query, query, rank=rank)
-    operand("key", key, query, query.dtype, rank=rank)
-    operand("value", value, query, query.dtype, rank=rank)
-    leading = (query.shape[0] if rank == 4 else key.shape[0], *key.shape[1:-1])
-    operand("key", key, query, shape=(*leading, query.shape[-1]))
-    query_heads, key_heads = query.shape[1], key.shape[1]
+    dtype, device = query.dtype, query.device
+    for name, x in (("key", key), ("value", value)):
+        if x.dtype != dtype or x.device != device or x.dim() != rank:
+            operand(name, x, query, dtype, rank=rank)
+    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    first, dim = (query_shape if rank == 4 else key_shape)[0], query_shape[-1]
+    if key_shape[0] != first or key_shape[-1] != dim:
+        operand("key", key, query, shape=(first, *key_shape[1:-1], dim))
+    query_heads, key_heads = query_shape[1], key_shape[1]
     if (query_heads % key_heads if key_heads else query_heads) != 0:
         raise ValueError(
             f"key has {key_heads} heads and query has {query_heads}: "
             "query heads must be a multiple of key heads"
         )
-    operand("value", value, query, shape=(*leading, value.shape[-1]))
+    if value_shape != key_shape:
+        operand("value", value, query, shape=(*key_shape[:-1], value_shape[-1]))
 
 
 def attention(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import outputs
 from .extension import CUDA_ARCHITECTURES, NAMESPACE
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -46,11 +47,17 @@ def _launcher(op: str) -> Callable[..., Any]:
 
 
 def launch_triton(op: str, *args: Any) -> Any:
-    device = args[0].get_device()
-    if device < 0 or device == torch.cuda.current_device():
-        return _launcher(op)(*args)
-    with torch.cuda.device(device):  # Triton launches on the current one, wherever the tensors are
-        return _launcher(op)(*args)
+    try:
+        device = args[0].get_device()
+        if device < 0 or device == torch.cuda.current_device():
+            return _launcher(op)(*args)
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device(device):
+            return _launcher(op)(*args)
+    except (AttributeError, IndexError):
+        # A replay runs no checks, so a launcher looks at its arguments before they are checked.
+        getattr(outputs, op)(*args)
+        raise
 
 
 _library = torch.library.Library(NAMESPACE, "IMPL")

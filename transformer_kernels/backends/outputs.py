@@ -1,21 +1,37 @@
 """Each op's checked, empty outputs: its fake for torch.compile, and its Triton launcher's start."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from . import checks
+from . import checks, limits
 from .extension import NAMESPACE
 
 Function = TypeVar("Function", bound=Callable)
 
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.KERNEL_DTYPES}
+
 
 def _fake(function: Function) -> Function:
-    torch.library.register_fake(f"{NAMESPACE}::{function.__name__}", function)
-    return function
+    """Registers the function, behind the checks that every tensor argument gets."""
+    parameters = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for name, x in (*zip(parameters, args, strict=False), *keywords.items()):
+            if isinstance(x, Tensor):
+                limits.stored(name, x)
+            elif parameters[name].annotation is Tensor:  # the dispatcher lets None through
+                raise ValueError(f"{name} must be a tensor, not None")
+        return function(*args, **keywords)
+
+    torch.library.register_fake(f"{NAMESPACE}::{function.__name__}", checked)
+    return cast(Function, checked)
 
 
 def _check_kernel_input(name: str, lead: Tensor, seed: Tensor | None, dropout_p: float) -> None:
@@ -34,17 +50,30 @@ def _heads_like(x: Tensor, dim: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], dim)
 
 
-def _attention_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    for name, size in (("query", query.shape[-1]), ("value", value.shape[-1])):
-        if not 1 <= size <= checks.MAX_HEAD_SIZE:
-            raise ValueError(
-                f"{name} has head size {size}, and the kernels take 1 to {checks.MAX_HEAD_SIZE}"
-            )
+def _stats_shape(query: Tensor) -> tuple[int, ...]:
     if query.dim() == 4:
-        stats_shape = (*query.shape[:2], 2, query.shape[2])
-    else:
-        stats_shape = (query.shape[1], 2, query.shape[0])
-    return _heads_like(query, value.shape[-1]), query.new_empty(stats_shape, dtype=torch.float32)
+        return (*query.shape[:2], 2, query.shape[2])
+    return (query.shape[1], 2, query.shape[0])
+
+
+def _attention_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    stats = query.new_empty(_stats_shape(query), dtype=torch.float32)
+    return _heads_like(query, value.shape[-1]), stats
+
+
+def _check_packed(
+    query: Tensor, key: Tensor, value: Tensor, starts: Sequence[Tensor], longest: Sequence[int]
+) -> None:
+    checks.packed_attention(query, key, value, *starts)
+    limits.heads(query, key, value)
+    sequences = starts[0].numel() - 1
+    limits.sequences(sequences, query.shape[1])
+    for side, limit, tokens in zip("qk", longest, (query, key), strict=True):
+        if limit < 0 or limit * sequences < tokens.shape[0]:
+            raise ValueError(
+                f"max_seqlen_{side} is {limit} and cu_seqlens_{side} has {sequences} sequences, "
+                f"which cannot hold {tokens.shape[0]} tokens"
+            )
 
 
 @_fake
@@ -64,6 +93,7 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("query", query, seed, dropout_p)
     checks.attention(query, key, value, bias, attn_mask, key_mask)
+    limits.heads(query, key, value)
     return _attention_outputs(query, value)
 
 
@@ -84,14 +114,7 @@ def packed_attention_forward(
     dropout_p: float,
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("query", query, seed, dropout_p)
-    checks.packed_attention(query, key, value, cu_seqlens_q, cu_seqlens_k)
-    sequences = cu_seqlens_q.numel() - 1
-    for side, limit, tokens in (("q", max_seqlen_q, query), ("k", max_seqlen_k, key)):
-        if limit < 0 or limit * sequences < tokens.shape[0]:
-            raise ValueError(
-                f"max_seqlen_{side} is {limit} and cu_seqlens_{side} has {sequences} sequences, "
-                f"which cannot hold {tokens.shape[0]} tokens"
-            )
+    _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
     return _attention_outputs(query, value)
 
 
@@ -110,6 +133,7 @@ def add_norm_forward(
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("input", input, seed, dropout_p)
     checks.add_norm(input, residual, weight, bias)
+    limits.sizes(input=input)
     dtype = input.dtype if residual is None or residual.dtype == input.dtype else torch.float32
     out = input.new_empty(input.shape, dtype=torch.float32 if float_out else dtype)
     return out, input.new_empty(input.shape if keep_sum else (0,), dtype=dtype)
@@ -117,7 +141,9 @@ def add_norm_forward(
 
 @_fake
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    _check_kernel_input("input", input, None, 0.0)
     checks.layer(("weight", "bias"), weight, bias, input, checks.features(input))
+    limits.sizes(input=input, weight=weight)
     return input.new_empty(*input.shape[:-1], weight.shape[0])
 
 
@@ -137,6 +163,7 @@ def feed_forward_forward(
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("input", input, seed, dropout_p)
     checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
+    limits.sizes(input=input, w_in=w_in, w_out=w_out)
     kept = (1 if w_gate is None else 2) if keep_products else 0
     products = input.new_empty(kept, math.prod(input.shape[:-1]), w_in.shape[0])
     return input.new_empty(*input.shape[:-1], w_out.shape[0]), products
@@ -145,6 +172,7 @@ def feed_forward_forward(
 @_fake
 def dropout_forward(input: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
     _check_kernel_input("input", input, seed, dropout_p)
+    checks.features(input)
     return input.new_empty(input.shape)
 
 
@@ -156,11 +184,12 @@ def _gradient(
 
 
 def _attention_gradients(
-    saved: Sequence[Tensor], expected: Sequence[Tensor], operands: Sequence[Tensor], needs: int
+    grad_out: Tensor, out: Tensor, stats: Tensor, operands: Sequence[Tensor], needs: int
 ) -> tuple[Tensor, ...]:
-    out, stats = expected
-    for name, x, like in zip(("grad_out", "out", "stats"), saved, (out, out, stats), strict=True):
-        checks.operand(name, x, operands[0], like.dtype, like.shape)
+    query, _, value = operands
+    for name, x in (("grad_out", grad_out), ("out", out)):
+        checks.operand(name, x, query, query.dtype, (*query.shape[:-1], value.shape[-1]))
+    checks.operand("stats", stats, query, torch.float32, _stats_shape(query))
     return tuple(
         _heads_like(x, x.shape[-1]) if needs >> index & 1 else x.new_empty(0)
         for index, x in enumerate(operands)
@@ -168,17 +197,54 @@ def _attention_gradients(
 
 
 @_fake
-def attention_backward(*args: Any) -> tuple[Tensor, ...]:
-    query, bias, needs = args[3], args[6], args[-1]
-    grads = _attention_gradients(args[:3], attention_forward(*args[3:-1]), args[3:6], needs)
+def attention_backward(
+    grad_out: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    attn_mask: Tensor | None,
+    key_mask: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    left: int,
+    right: int,
+    bottom_right: bool,
+    dropout_p: float,
+    needs: int,
+) -> tuple[Tensor, ...]:
+    _check_kernel_input("query", query, seed, dropout_p)
+    checks.attention(query, key, value, bias, attn_mask, key_mask)
+    limits.heads(query, key, value)
+    grads = _attention_gradients(grad_out, out, stats, (query, key, value), needs)
     return *grads, _gradient(needs, 3, query, (0,) if bias is None else bias.shape, torch.float32)
 
 
 @_fake
-def packed_attention_backward(*args: Any) -> tuple[Tensor, ...]:
-    return _attention_gradients(
-        args[:3], packed_attention_forward(*args[3:-1]), args[3:6], args[-1]
-    )
+def packed_attention_backward(
+    grad_out: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seed: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float,
+    left: int,
+    right: int,
+    bottom_right: bool,
+    dropout_p: float,
+    needs: int,
+) -> tuple[Tensor, ...]:
+    _check_kernel_input("query", query, seed, dropout_p)
+    _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
+    return _attention_gradients(grad_out, out, stats, (query, key, value), needs)
 
 
 @_fake
@@ -195,13 +261,14 @@ def add_norm_backward(
     needs: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check_kernel_input("grad_out", grad_out, seed, dropout_p)
-    checks.add_norm(grad_out, None, weight, None)
+    checks.operand("weight", weight, grad_out, shape=(checks.features(grad_out, "grad_out"),))
+    limits.sizes(grad_out=grad_out)
     checks.operand("sum", sum, grad_out, shape=grad_out.shape)
     checks.operand("grad_sum", grad_sum, grad_out, shape=grad_out.shape)
-    if getattr(torch, input_dtype, None) not in checks.KERNEL_DTYPES:
+    if input_dtype not in _DTYPES:
         raise ValueError("input_dtype must be float32, bfloat16 or float16")
     return (
-        _gradient(needs, 0, sum, sum.shape, getattr(torch, input_dtype)),
+        _gradient(needs, 0, sum, sum.shape, _DTYPES[input_dtype]),
         _gradient(needs, 1, sum, sum.shape),
         _gradient(needs, 2, sum, (2, sum.shape[-1]), torch.float32),
     )
@@ -219,9 +286,9 @@ def feed_forward_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check_kernel_input("grad_out", grad_out, seed, dropout_p)
     checks.activation(activation)
-    checks.operand(
-        "w_out", w_out, grad_out, grad_out.dtype, (checks.features(grad_out), *w_out.shape[-1:]), 2
-    )
+    width = checks.features(grad_out, "grad_out")
+    checks.operand("w_out", w_out, grad_out, grad_out.dtype, (width, *w_out.shape[-1:]), 2)
+    limits.sizes(grad_out=grad_out, w_out=w_out)
     checks.operand("products", products, grad_out, grad_out.dtype, rank=3)
     shape = (2 if products.shape[0] == 2 else 1, math.prod(grad_out.shape[:-1]), w_out.shape[1])
     checks.operand("products", products, grad_out, shape=shape)
@@ -232,23 +299,32 @@ def feed_forward_backward(
     )
 
 
+def _check_written(name: str, matrix: Tensor) -> None:
+    _check_kernel_input(name, matrix, None, 0.0)
+    checks.operand(name, matrix, matrix, rank=2)
+    limits.sizes(**{name: matrix})
+    checks.writable(name, matrix)
+
+
 @_fake
 def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    checks.writable("out", out)
+    _check_written("out", out)
     checks.operand("left", left, out, shape=(out.shape[0], *left.shape[-1:]), rank=2)
     checks.operand("right", right, out, left.dtype, (left.shape[1], out.shape[1]))
     checks.operand("start", start, out, shape=out.shape)
+    limits.sizes(left=left)
+    limits.apart("out", out, left=left, right=right, start=start)
 
 
 @_fake
 def cross_entropy_rows(
     logits: Tensor, target: Tensor, factors: Tensor | None, label_smoothing: float
 ) -> Tensor:
-    _check_kernel_input("logits", logits, None, 0.0)
-    checks.writable("logits", logits)
+    _check_written("logits", logits)
     checks.fraction("label_smoothing", label_smoothing)
     checks.operand("target", target, logits, torch.int64, logits.shape[:1])
     checks.operand("factors", factors, logits, torch.float32, logits.shape[:1])
+    limits.apart("logits", logits, target=target, factors=factors)
     return logits.new_empty(logits.shape[0], dtype=torch.float32)
 
 
@@ -258,6 +334,7 @@ def _loss_gradients(
     _check_kernel_input("input", input, None, 0.0)
     checks.operand("input", input, input, rank=2)
     checks.linear_cross_entropy(input, weight, bias, target, smoothing)
+    limits.sizes(input=input, weight=weight)
     shapes = (input.shape, weight.shape, (0,) if bias is None else bias.shape)
     return tuple(_gradient(needs, i, input, shape, torch.float32) for i, shape in enumerate(shapes))
 
@@ -277,7 +354,15 @@ def linear_cross_entropy_forward(
 
 
 @_fake
-def linear_cross_entropy_backward(grad_losses: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    grads = _loss_gradients(*args)
-    checks.operand("grad_losses", grad_losses, args[0], torch.float32, args[0].shape[:1])
+def linear_cross_entropy_backward(
+    grad_losses: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    label_smoothing: float,
+    needs: int,
+) -> tuple[Tensor, ...]:
+    grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
+    checks.operand("grad_losses", grad_losses, input, torch.float32, input.shape[:1])
     return grads
