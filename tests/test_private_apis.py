@@ -1,14 +1,22 @@
 """One test for each private API that we lean on, to fail when it moves or changes meaning."""
 
+import contextvars
+from unittest import mock
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 from torch.autograd import forward_ad
+from triton.runtime import _allocation, driver
 
 from transformer_kernels.backends import torch_private
+from transformer_kernels.backends.triton import private as triton_private
 from transformer_kernels.swap.huggingface import private
 
 from .support.models import batch, tiny
+from .support.offline import CALLS, compiling_for
 
 module_api = nn.modules.module
 
@@ -88,6 +96,40 @@ def test_a_marked_function_runs_for_real_while_compiling():
         torch.compile(lambda x: x * untraceable(), fullgraph=True, backend="eager")(torch.ones(1))
         == 3
     )
+
+
+def test_tritons_allocator_is_ours_for_our_launches_alone():
+    def as_a_user():
+        triton.set_allocator(print)
+        with compiling_for(90):
+            scratch = triton_private.with_scratch(lambda: _allocation._allocator.get()(256, 128, 0))
+        assert scratch.nbytes == 256 and _allocation._allocator.get() is print
+
+    contextvars.Context().run(as_a_user)
+
+
+def test_tritons_own_driver_names_its_torch_device():
+    from triton.backends.nvidia.driver import CudaDriver
+
+    stand_in = mock.Mock(get_current_device=lambda: 3)
+    assert CudaDriver.get_active_torch_device(stand_in) == torch.device("cuda", 3)
+
+
+@triton.jit
+def _fill(out, value, COLS: tl.constexpr):
+    tl.store(out + tl.arange(0, COLS), value)
+
+
+def test_a_compiled_triton_kernel_starts_as_a_launch_does_on_the_current_stream():
+    args, keywords = (torch.zeros(32),), {"COLS": 32, "num_warps": 1, "value": 0.5}
+    with compiling_for(90, replays=True):
+        start = triton_private.starter(_fill[(3,)](*args, **keywords), 3)
+        with mock.patch.object(driver.active, "get_current_stream", lambda device: 7):
+            start(*triton_private.in_order(_fill, args, keywords))
+    (_, launched), (_, started) = list(CALLS)[-2:]
+    assert started[:4] == (3, 1, 1, 7)
+    # All but the launch's metadata, which is made anew.
+    assert started[4:6] + started[7:] == launched[4:6] + launched[7:]
 
 
 def test_captured_outputs_and_their_hooks():

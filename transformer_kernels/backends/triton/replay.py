@@ -3,20 +3,21 @@
 Checking arguments and finding Triton's compiled kernel takes several times as long as launching it.
 """
 
-import contextvars
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
+
+from .private import in_order, starter, with_scratch
 
 Launcher = Callable[..., tuple[Tensor, ...]]
 Filler = Callable[[list[int]], Any]  # makes an argument from the tensors' addresses
 
 _MAX_PLANS = 4096  # each length of a growing cache has its own
+MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis, the only one that we use
 
 
 class _Plan(NamedTuple):
@@ -37,27 +38,13 @@ def forget() -> None:
     _plans.clear()
 
 
-def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
-    return torch.empty(
-        size, dtype=torch.int8, device=triton.runtime.driver.active.get_active_torch_device()
-    )
-
-
-_allocating = contextvars.Context()
-_allocating.run(triton.set_allocator, _scratch)
-
-
-def _with_scratch(start: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Bulk copies keep their descriptors in memory. The user's own allocator stays as it is."""
-    return _allocating.copy().run(start, *args, **keywords)
-
-
 def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
     """With no programs the kernel is only compiled."""
-    compiled = _with_scratch(kernel[(programs,)], *args, **keywords)
+    if programs > MAX_PROGRAMS:
+        raise ValueError(f"the call needs {programs} programs, and a GPU's limit is {MAX_PROGRAMS}")
+    compiled = with_scratch(kernel[(programs,)], *args, **keywords)
     if programs:
-        named = (keywords[name] for name in kernel.arg_names[len(args) :])
-        _recording.launches.append((compiled, programs, (*args, *named)))
+        _recording.launches.append((compiled, programs, in_order(kernel, args, keywords)))
 
 
 def _filler(argument: Any, addresses: list[int]) -> Filler | None:
@@ -84,8 +71,6 @@ def _filler(argument: Any, addresses: list[int]) -> Filler | None:
 def _record(
     launcher: Launcher, args: Sequence[Any], addresses: list[int]
 ) -> tuple[tuple[Tensor, ...], _Plan | None]:
-    if any(isinstance(x, Tensor) and x.numel() and not x.data_ptr() for x in args):
-        raise ValueError("a tensor is larger than its storage, which may have been freed")
     launches = _recording.launches = []
     try:
         results = launcher(*args)
@@ -95,7 +80,7 @@ def _record(
         return results, None
     addresses = addresses + [x.data_ptr() for x in results]
     steps: list[Any] = [
-        (compiled[(programs, 1, 1)], _filler(arguments, addresses))
+        (starter(compiled, programs), _filler(arguments, addresses))
         for compiled, programs, arguments in launches
     ]
     return results, _Plan([(x.shape, x.stride(), x.dtype) for x in results], steps)
@@ -115,7 +100,10 @@ def replayed(launcher: Launcher) -> Launcher:
             if isinstance(x, Tensor):
                 addresses.append(address := x.data_ptr())
                 # Operands that start at one address cannot be told apart when recording.
-                x = (x.shape, x.stride(), x.dtype, x.device, address & 15, addresses.index(address))
+                twin = addresses.index(address)
+                # A view into freed storage keeps its offset, and Triton checks no bare address.
+                freed = address == x.storage_offset() * x.itemsize
+                x = (x.shape, x.stride(), x.dtype, x.device, address & 15, twin, freed)
             facts.append(x)
         if lead.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
@@ -132,7 +120,7 @@ def replayed(launcher: Launcher) -> Launcher:
         results = tuple([lead.new_empty_strided(n, s, dtype=t) for n, s, t in plan.results])
         addresses += [x.data_ptr() for x in results]
         for start, fill in plan.launches:
-            _with_scratch(start, *fill(addresses))
+            with_scratch(start, *fill(addresses))
         return results
 
     return run

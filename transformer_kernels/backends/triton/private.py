@@ -1,0 +1,37 @@
+"""Every use of an undocumented Triton API. tests/test_private_apis.py fails when one moves."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
+    device = triton.runtime.driver.active.get_active_torch_device()
+    return torch.empty(size, dtype=torch.int8, device=device)
+
+
+# Triton keeps its allocator in a context variable.
+_allocating = contextvars.Context()
+_allocating.run(triton.set_allocator, _scratch)
+
+
+def with_scratch(start: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Bulk copies keep their descriptors in memory. The user's own allocator stays as it is."""
+    return _allocating.copy().run(start, *args, **keywords)
+
+
+def in_order(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """What a compiled kernel takes: every argument, constants too, and no launch option."""
+    return (*args, *(keywords[name] for name in kernel.arg_names[len(args) :]))
+
+
+def starter(compiled: Any, programs: int) -> Callable[..., None]:
+    """Launches what a launch returned, on the stream that is current then, with Triton's hooks.
+
+    It checks nothing against what the kernel was compiled for. A tensor may be its address.
+    """
+    return compiled[(programs, 1, 1)]
