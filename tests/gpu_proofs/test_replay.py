@@ -1,14 +1,18 @@
 """A replayed launch hands Triton's launcher what the full path would have."""
 
 import gc
+import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from triton.runtime import driver
 
 from transformer_kernels.backends.cuda import launch_triton
 from transformer_kernels.backends.triton import replay
 
+from ..ops.test_threads import at_once
 from ..support.offline import CALLS, compiling_for
 from . import calls
 
@@ -73,10 +77,43 @@ def test_another_layout_is_not_replayed():
             assert len(compiled) == before + 1
         with pytest.raises(ValueError, match="residual must have shape"):
             _norm(x, y[:3])
-        freed = y.clone()
-        freed.untyped_storage().resize_(0)
-        with pytest.raises(ValueError, match="freed"):
-            _norm(x, freed)
+
+
+@pytest.mark.parametrize("offset", [0, 256])
+def test_freed_storage_is_not_replayed(offset):
+    x, residual = torch.zeros(4, 64), torch.zeros(512)[offset : offset + 256].view(4, 64)
+    with compiling_for(90, replays=True):
+        _norm(x, residual)
+        residual.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="residual is larger than its storage"):
+            _norm(x, residual)
+
+
+def test_a_grid_past_cudas_limit_is_refused():
+    # Each of many sequences may be the longest, so each gets programs for all of its blocks.
+    heads = torch.empty(1 << 20, 1, 16, dtype=BF16, device="meta")
+    starts = torch.empty(1 << 20, dtype=torch.int32, device="meta")
+    options = (None, 1 << 20, 1 << 20, 1.0, -1, -1, False, 0.0)
+    with compiling_for(90), pytest.raises(ValueError, match="programs"):
+        launch_triton("packed_attention_forward", heads, heads, heads, starts, starts, *options)
+
+
+def test_threads_record_and_replay_their_own_launches():
+    def work(index):
+        x = torch.zeros(2 + index % 4, 64)
+        for _ in range(2):
+            _norm(x, None)
+        return x
+
+    with compiling_for(90, replays=True):
+        _norm(torch.zeros(9, 64), None)  # compiles
+        CALLS.clear()
+        # Each launch gives way to the other threads in the middle.
+        with mock.patch.object(driver.active, "get_current_stream", lambda _: time.sleep(1e-3)):
+            inputs = at_once(work)
+    launched = [args[9][0] for _, args in CALLS]
+    addresses = [x.data_ptr() if torch.is_tensor(x) else x for x in launched]
+    assert sorted(addresses) == sorted(2 * [x.data_ptr() for x in inputs])
 
 
 def test_plans_are_bounded_and_keep_no_tensor(monkeypatch):

@@ -86,6 +86,8 @@ class Server:
         try:
             return getattr(self.ops, op)(*args)
         except RuntimeError as error:
+            if "the other process is gone" not in str(error):
+                raise
             self.process.kill()
             self.log.seek(0)
             raise RuntimeError(f"the kernel died:\n{self.log.read()[:4000]}") from error

@@ -1,0 +1,108 @@
+"""A well-formed `torch.ops` call of every op, at any sizes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from transformer_kernels.backends import ops
+
+# A letter stands for a size, and a digit for itself.
+SIZES = {
+    "b": 2,  # batch
+    "h": 4,  # query heads
+    "g": 2,  # key heads
+    "q": 19,  # queries, too many for the decode kernels
+    "k": 7,  # keys
+    "d": 8,  # head size
+    "e": 6,  # the values' head size
+    "s": 3,  # offsets
+    "t": 5,  # tokens
+    "i": 8,  # input features
+    "u": 6,  # hidden units
+    "o": 9,  # output features
+}
+_MOST_ELEMENTS = 1 << 22  # a larger tensor is one element, expanded
+
+
+@dataclass(frozen=True)
+class Spec:
+    dimensions: str
+    dtype: torch.dtype = torch.float32
+
+
+def _floats(**dimensions):
+    return {name: Spec(letters) for name, letters in dimensions.items()}
+
+
+_DROP = {"seed": Spec("1", torch.int64), "dropout_p": 0.25}
+_BAND = {"scale": 0.3, "left": 3, "right": 2, "bottom_right": True, **_DROP}
+_DENSE = _floats(query="bhqd", key="bgkd", value="bgke", bias="1hqk") | _BAND
+_DENSE |= {"attn_mask": Spec("b1qk", torch.bool), "key_mask": Spec("b11k", torch.bool)}
+_PACKED = _floats(query="qhd", key="kgd", value="kge") | _BAND
+_PACKED |= {f"cu_seqlens_{side}": Spec("s", torch.int32) for side in "qk"}
+_PACKED |= {f"max_seqlen_{side}": 1 << 20 for side in "qk"}
+_NORM = {"weight": Spec("i"), "eps": 1e-5, "rms": False, **_DROP}
+_BLOCK = {"w_out": Spec("ou"), "activation": "gelu", **_DROP}
+_LABELS = {"target": Spec("t", torch.int64), "label_smoothing": 0.1}
+_LOSS = _floats(input="ti", weight="oi", bias="o") | _LABELS | {"needs": 7}
+
+SPECS = {
+    "attention_forward": _DENSE,
+    "attention_backward": _DENSE
+    | _floats(grad_out="bhqe", out="bhqe", stats="bh2q")
+    | {"needs": 15},
+    "packed_attention_forward": _PACKED,
+    "packed_attention_backward": _PACKED
+    | _floats(grad_out="qhe", out="qhe", stats="h2q")
+    | {"needs": 7},
+    "add_norm_forward": _NORM
+    | _floats(input="bti", residual="bti", bias="i")
+    | {"keep_sum": True, "float_out": False},
+    "add_norm_backward": _NORM
+    | _floats(grad_out="bti", grad_sum="bti", sum="bti")
+    | {"input_dtype": "float32", "needs": 7},
+    "linear_forward": _floats(input="bti", weight="oi", bias="o"),
+    "feed_forward_forward": _BLOCK
+    | _floats(input="bti", w_in="ui", b_in="u", w_gate="ui", b_gate="u", b_out="o")
+    | {"keep_products": True},
+    "feed_forward_backward": _BLOCK | _floats(grad_out="to", products="2tu") | {"needs": 7},
+    "dropout_forward": _floats(input="bti") | _DROP,
+    "product_into": _floats(out="to", left="ti", right="io", start="to"),
+    "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
+    "linear_cross_entropy_forward": _LOSS | {"reduce": True},
+    "linear_cross_entropy_backward": _LOSS | _floats(grad_losses="t"),
+}
+WRITTEN = {"product_into": "out", "cross_entropy_rows": "logits"}
+
+
+def letters_of(op):
+    specs = (x for x in SPECS[op].values() if isinstance(x, Spec))
+    return sorted({letter for x in specs for letter in x.dimensions if letter.isalpha()})
+
+
+def _tensor(name, spec, sizes):
+    shape = [sizes.get(letter) if letter.isalpha() else int(letter) for letter in spec.dimensions]
+    if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
+        return torch.zeros((), dtype=spec.dtype).expand(shape)
+    if name.startswith("cu_seqlens"):
+        return torch.linspace(0, sizes[name[-1]], shape[0], dtype=torch.float64).int()
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
+    if spec.dtype == torch.int64:
+        return (values * sizes["o"]).long()
+    return values > 0.2 if spec.dtype == torch.bool else values - (name != "stats") / 2
+
+
+def arguments(op, **sizes):
+    """By name, in the schema's order. The same call gives the same values."""
+    names = (x.name for x in getattr(ops, op).default._schema.arguments)
+    given, sizes = {name: SPECS[op][name] for name in names}, SIZES | sizes
+    return {k: _tensor(k, x, sizes) if isinstance(x, Spec) else x for k, x in given.items()}
+
+
+def results(op, given):
+    """All that the call returns or writes. What it writes to is a copy."""
+    written = {name: given[name].clone() for name in given if name == WRITTEN.get(op)}
+    out = getattr(ops, op)(**given | written)
+    out = out if isinstance(out, tuple) else () if out is None else (out,)
+    return [*out, *written.values()]
