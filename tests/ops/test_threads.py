@@ -96,6 +96,7 @@ def test_any_count_of_torch_threads_is_accurate(op, count):
         check_op(backend, op, **CALLS[op](F32, 130))
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_forked_worker_runs_the_ops_that_its_parent_has_run():
     calls = {op: arguments(op, **LARGE) for op in SPECS}
     with torch_threads(1):  # as a worker has

@@ -60,9 +60,15 @@ def _span(x: Tensor) -> int:
     return (last + 1) * x.itemsize
 
 
-def stored(name: str, x: Tensor) -> None:
+def is_stored(x: Tensor) -> bool:
     """Sharding and offloading free a tensor's storage and leave its shape."""
-    if _has_memory(x) and x.storage_offset() * x.itemsize + _span(x) > x.untyped_storage().nbytes():
+    if not _has_memory(x):
+        return True
+    return x.storage_offset() * x.itemsize + _span(x) <= x.untyped_storage().nbytes()
+
+
+def stored(name: str, x: Tensor) -> None:
+    if not is_stored(x):
         raise ValueError(f"{name} is larger than its storage, which may have been freed")
 
 
