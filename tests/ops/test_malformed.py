@@ -43,10 +43,8 @@ def refusal(function, given):
     return None
 
 
-def spoiled_calls(op, step, triton=False):
+def spoiled_calls(op, step):
     for name, label, given in mutations.of_one_argument(op):
-        if triton and label == "freed and transposed":
-            continue  # the launchers have torch copy it before it is checked
         step(f"{name}: {label}")
         yield given
     for sizes, given in mutations.of_sizes(op):
@@ -93,7 +91,7 @@ def launching_nothing():
 @pytest.mark.parametrize("op", cuda.TRITON_OPS)
 def test_triton_launchers_refuse_what_their_checks_do(op):
     def work(step):
-        for given in spoiled_calls(op, step, triton=True):
+        for given in spoiled_calls(op, step):
             if not is_sparse(given):
                 launcher = refusal(functools.partial(cuda.launch_triton, op), given)
                 checks = refusal(getattr(outputs, op), given)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import outputs
+from .. import limits, outputs
 from .attention_call import (
     RUNTIME_INTEGERS,
     AttentionCall,
@@ -294,7 +294,10 @@ def _packed(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _gradients(launcher: Any, args: tuple[Any, ...]) -> list[Tensor]:
-    *grads, terms = launcher(args[0], args[1], args[2].contiguous(), *args[3:])
+    stats = args[2]
+    if not stats.is_contiguous() and limits.is_stored(stats):
+        stats = stats.contiguous()
+    *grads, terms = launcher(args[0], args[1], stats, *args[3:])
     return grads if terms.numel() else [grad.zero_() for grad in grads]
 
 

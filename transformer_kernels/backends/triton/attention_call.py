@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import limits
 from ..checks import DECODE_QUERIES
 from . import tiles
 from .dropout import dropout_of
@@ -14,7 +15,6 @@ from .view import View, block_size, dot_precision, view_of
 
 # Lengths never become compile-time constants, or each new one would compile again.
 RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bottom_right"]
-MAX_LENGTH = 1 << 28  # positions and reaches are added in 32 bits
 
 
 class _PackedMasks(NamedTuple):
@@ -82,9 +82,6 @@ class AttentionCall:
 
     def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
         queries, keys = self.length(self.query), self.length(self.key)
-        for name, length in (("query", queries), ("key", keys)):
-            if length >= MAX_LENGTH:
-                raise ValueError(f"{name} has {length} tokens, and the limit is {MAX_LENGTH - 1}")
         endless = queries + keys
         dim, value_dim = self.query.shape[-1], self.value.shape[-1]
         return {
@@ -118,6 +115,7 @@ def with_dense_bias(args: tuple[Any, ...], index: int) -> tuple[Any, ...]:
     if bias is None or bias.dim() != 4 or bias.stride(3) == 1 or 0 in bias.stride():
         return args
     worthwhile = bias.shape[2] > DECODE_QUERIES and bias.shape[0] < args[0].shape[0]
+    worthwhile = worthwhile and limits.is_stored(bias)
     return (*args[:index], bias.contiguous(), *args[index + 1 :]) if worthwhile else args
 
 

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import limits
+
 
 class View(NamedTuple):
     """A `[batch, head]` grid of matrices. An absent operand is None, a compile-time fact."""
@@ -30,6 +32,8 @@ def mergeable(x: Any) -> Any:
     """Copies `[..., features]` if its leading dimensions do not merge into one."""
     if x is None or x.is_contiguous():
         return x
+    if not limits.is_stored(x):
+        return x  # the checks will refuse it by name
     return x.reshape(-1, x.shape[-1]).view(x.shape)
 
 
