@@ -88,8 +88,54 @@ def test_an_unknown_model_gets_one_line(monkeypatch, capsys, name):
 def test_a_broken_folder_gets_one_line(folder, tmp_path, capsys):
     assert "longer than the model's 38" in one_line(capsys, "verify", folder, "--batch", "1x39")
     (tmp_path / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1")
-    assert "cannot load" in one_line(capsys, "verify", folder)
-    (tmp_path / "config.json").write_text('{"model_type": "bert",}')
-    assert "line 1 column" in one_line(capsys, "verify", folder)
+    assert "is a Git LFS pointer" in one_line(capsys, "verify", folder)
+    assert "give the folder" in one_line(capsys, "verify", f"{folder}/model.safetensors")
     (tmp_path / "config.json").unlink()
     assert "no config.json" in one_line(capsys, "verify", folder)
+
+
+def edit(file, **settings):
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (b'{"model_type": "bert",}', "line 1 column"),
+        (b"", "line 1 column"),
+        ('{"model_type": "bert"}'.encode("utf-8-sig"), "BOM"),
+        ('{"model_type": "bert"}'.encode("utf-16"), "byte 0xff"),
+    ],
+)
+def test_a_config_that_transformers_cannot_parse_gets_its_cause(tmp_path, capsys, saved, cause):
+    (tmp_path / "config.json").write_bytes(saved)
+    line = one_line(capsys, "verify", str(tmp_path))
+    assert "config.json is not JSON in plain UTF-8" in line and cause in line
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"hidden_size": "32"}, "'hidden_size' expected int, got str"),
+        ({"hidden_act": "GELU"}, "the setting 'GELU' is unknown"),
+        ({"intermediate_size": 64}, "is [48] in the weights and [64] by config.json"),
+        ({"num_hidden_layers": 3}, "the weights lack roberta.encoder.layer.2"),
+        ({"model_type": "bert"}, "the weights lack bert.encoder.layer.0"),
+    ],
+)
+def test_a_wrong_setting_is_named(folder, tmp_path, capsys, settings, cause):
+    edit(tmp_path / "config.json", **settings)
+    assert cause in one_line(capsys, "verify", folder)
+
+
+def test_unusual_settings_read_like_the_usual_ones(tmp_path, capsys):
+    tiny("GPT2LMHeadModel", num_hidden_layers=1).save_pretrained(tmp_path)
+    command = ["verify", str(tmp_path), "--batch", "2x2-4"]
+    edit(tmp_path / "config.json", pad_token_id=0)
+    assert main(command) == 0
+    clean = capsys.readouterr().out
+    edit(tmp_path / "config.json", pad_token_id=-1, return_dict=False)
+    assert main(command) == 0
+    assert capsys.readouterr().out == clean
+    edit(tmp_path / "generation_config.json", pad_token_id="1")
+    assert "generation_config.json has a bad value" in one_line(capsys, *command)

@@ -1,5 +1,6 @@
 """Loads a Hugging Face model by hub name or folder, and makes batches for it."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,26 +21,65 @@ HEADS = {
 }
 
 
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def _cause(error: BaseException) -> str:
+    """The error's first line, with the next if that one only leads up to it."""
+    if isinstance(error, KeyError):
+        return f"the setting {error} is unknown"
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [repr(error)]
+    return f"{first} {rest[0]}" if first.endswith(":") and rest else first
 
 
 def _config(transformers: Any, name: str, random_weights: bool) -> Any:
     folder = Path(name)
     if random_weights and not folder.exists() and name in transformers.CONFIG_MAPPING:
         return transformers.AutoConfig.for_model(name)
+    if folder.is_file() and not (random_weights and folder.suffix == ".json"):
+        raise LoadError(f"{name} is a file: give the folder that save_pretrained wrote")
     if folder.is_dir() and not (folder / "config.json").exists():
         raise LoadError(f"{name} has no config.json: give the folder that save_pretrained wrote")
     try:
-        return transformers.AutoConfig.from_pretrained(name)
+        return transformers.AutoConfig.from_pretrained(name, return_dict=True)
     except Exception as error:  # the hub's client and the config classes raise many kinds
-        if folder.exists():
-            cause = error.__context__ if isinstance(error.__context__, ValueError) else error
-            raise LoadError(f"cannot read the config of {name}: {_first_line(cause)}") from error
-        raise LoadError(
-            f"{name} is neither a folder nor a model that could be read from the Hugging Face hub "
-            f"({_first_line(error)})"
-        ) from error
+        if not folder.exists():
+            raise LoadError(
+                f"{name} is neither a folder nor a model that could be read from the Hugging Face "
+                f"hub ({_cause(error)})"
+            ) from error
+        file = folder / "config.json" if folder.is_dir() else folder
+        for cause in (error.__context__, error):
+            if isinstance(cause, (json.JSONDecodeError, UnicodeDecodeError)):
+                raise LoadError(f"{file} is not JSON in plain UTF-8: {cause}") from error
+        raise LoadError(f"cannot read {file}: {_cause(error)}") from error
+
+
+def _why_unloadable(transformers: Any, folder: Path) -> str | None:
+    """Causes that the loader's own errors do not name."""
+    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+            return f"{file.name} is a Git LFS pointer: run git lfs pull"
+    if (folder / "generation_config.json").is_file():
+        try:
+            transformers.GenerationConfig.from_pretrained(folder)
+        except (TypeError, ValueError) as error:
+            return f"generation_config.json has a bad value: {_cause(error)}"
+        except OSError:  # the loader does without a file that it cannot parse
+            pass
+    return None
+
+
+def _with_weights(auto: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+    """A checkpoint may lack the head, but layers that it does not fit would silently be random."""
+    model, report = auto.from_pretrained(
+        name, config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    for key, saved, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{key} is {list(saved)} in the weights and {list(wanted)} by config.json")
+    stacks = [m for m in model.base_model.modules() if isinstance(m, torch.nn.ModuleList)]
+    in_layers = {id(x) for stack in stacks for x in stack.parameters()}
+    for key, x in model.named_parameters():
+        if key in report["missing_keys"] and id(x) in in_layers:
+            raise ValueError(f"the weights lack {key}, which config.json calls for")
+    return model
 
 
 def _usual_head(transformers: Any, config: Any) -> str:
@@ -61,14 +101,15 @@ def load(
     config = _config(transformers, name, random_weights)
     head = head or _usual_head(transformers, config)
     auto = getattr(transformers, HEADS[head])
-    torch.manual_seed(0)  # a checkpoint may lack the head's weights
+    torch.manual_seed(0)  # for the weights that are random
     try:
         if random_weights:
             model = auto.from_config(config, dtype=dtype)
         else:
-            model = auto.from_pretrained(name, config=config, dtype=dtype)
+            model = _with_weights(auto, name, config, dtype)
     except Exception as error:
-        raise LoadError(f"cannot load {name} with head {head}: {_first_line(error)}") from error
+        found = None if random_weights else _why_unloadable(transformers, Path(name))
+        raise LoadError(f"cannot load {name} with head {head}: {found or _cause(error)}") from error
     if model.main_input_name != "input_ids":
         raise LoadError(f"{name} does not take text, and this command makes only batches of tokens")
     return model.to(device).eval()
@@ -113,11 +154,12 @@ def make_batch(model: Any, shape: Shape, labels: bool = False) -> dict[str, Tens
             f"the batch {shape} is longer than the model's {longest_input(model)} tokens"
         )
     generator = torch.Generator().manual_seed(0)
-    vocabulary = model.config.vocab_size
+    vocabulary = model.config.get_text_config().vocab_size
     # The first ids are special tokens.
     ids = torch.randint(min(4, vocabulary - 1), vocabulary, shape[:2], generator=generator)
     mask = torch.arange(shape.length) < torch.tensor(shape.lengths)[:, None]
-    ids = ids.masked_fill(~mask, getattr(model.config, "pad_token_id", None) or 0)
+    pad = getattr(model.config, "pad_token_id", None) or 0
+    ids = ids.masked_fill(~mask, pad if 0 <= pad < vocabulary else 0)  # some configs say -1
     inputs = {"input_ids": ids, "attention_mask": mask.long()}
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = ids
