@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.backends.torch_private import LAYER_BLOCKS
 from transformer_kernels.nn.drop_in import DROP_INS
 
 from ..support.models import Kernels, assert_same
@@ -282,6 +283,12 @@ def test_a_subclass_that_overrides_a_block_keeps_it(make):
     assert compare(make(recipe), tokens(False, 7))["attention_backward"] == 1
 
 
+def test_torchs_layers_have_no_blocks_but_those_that_are_checked():
+    layers = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+    methods = {name for cls in layers for name, x in vars(cls).items() if inspect.isfunction(x)}
+    assert methods - {"__init__", "__setstate__", "forward"} == set(LAYER_BLOCKS)
+
+
 def test_a_users_own_parts_keep_their_class():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4), 1)
     model = tk.nn.Transformer(32, 4, custom_encoder=encoder)
@@ -339,3 +346,89 @@ def test_torchscript_gets_stock_classes_and_leaves_ours(make, device):
     classes, x = [type(module) for module in ours.modules()], tokens(True, 7).to(device)
     assert_same(torch.jit.script(ours)(x), stock(x))
     assert [type(module) for module in ours.modules()] == classes
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("whole_layer", [False, True])
+def test_a_float_mask_is_added_in_inference_as_in_training(make, device, whole_layer, need_weights):
+    stock, ours = make(
+        lambda source: source.TransformerEncoderLayer(16, 2, 24, 0, batch_first=True)
+    )
+    x, mask = torch.randn(3, 5, 16, device=device), torch.randn(5, 5, device=device)
+
+    def run(layer):
+        if whole_layer:
+            return layer(x, mask)
+        return layer.self_attn(x, x, x, attn_mask=mask, need_weights=need_weights)
+
+    expected = run(stock.train())
+    torch.backends.mha.set_fastpath_enabled(True)  # which would read the mask as booleans
+    assert_same(run(ours.train()), expected)
+    with torch.no_grad():
+        assert_same(run(ours.eval()), expected)
+
+
+def test_asking_for_weights_keeps_causality(make, device):
+    _, ours = make(lambda source: source.MultiheadAttention(16, 2, batch_first=True))
+    x, masks = torch.randn(1, 6, 16, device=device), {"attn_mask": causal(6).to(device)}
+    out, weights = ours(x, x, x, **masks, is_causal=True)
+    assert_same(out, ours(x, x, x, **masks, is_causal=True, need_weights=False)[0])
+    assert torch.equal(weights, weights.tril())
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("name", ["self_attn", "linear1", "norm1"])
+def test_hooks_in_a_packing_encoder_fire_once_in_inference(order, name):
+    torch.backends.mha.set_fastpath_enabled(True)
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True)
+    stock = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
+    ours = nn.TransformerEncoder(layer, 1).eval()
+    x, mask, shapes = tokens(True, 9), padding(9), []
+
+    def after(module, args, out):
+        shapes.append(args[0].shape)
+        return (out[0].roll(1, -2), None) if isinstance(out, tuple) else out.roll(1, -2)
+
+    for model in (stock, ours if order == "before" else tk.accelerate(ours)):
+        getattr(model.layers[0], name).register_forward_hook(after)
+    ours = tk.accelerate(ours) if order == "before" else ours
+    with torch.no_grad():
+        assert_same(*(model(x, src_key_padding_mask=mask)[~mask] for model in (ours, stock)))
+    assert shapes == [x.shape] * 2
+
+
+def test_dropout_follows_the_mode_that_the_swap_found(device):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, 0.5, device=device).eval()
+    x = tokens(False, 7).to(device)
+    assert not any(module.training for module in tk.accelerate(layer).modules())
+    assert torch.equal(layer(x), layer(x))
+    assert not torch.equal(layer.train()(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.GELU(), nn.GELU("tanh"), F.relu, F.silu, lambda x: x * x.sigmoid() ** 2]
+)
+def test_each_activation_keeps_its_formula(make, device, activation):
+    pair = make(lambda source: source.TransformerEncoderLayer(64, 1, 64, 0.0, activation))
+    for layer in pair:
+        layer.norm1 = layer.norm2 = nn.Identity()
+        for name, parameter in layer.named_parameters():
+            (nn.init.eye_ if name.endswith(("1.weight", "2.weight")) else nn.init.zeros_)(parameter)
+    x = torch.linspace(-4, 4, 640, device=device).view(10, 1, 64)
+    with tk.backend("native"):
+        assert_same(pair[1](x), x + activation(x), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_a_wide_norm_of_a_narrow_input_keeps_torchs_dtypes(make, device, name, autocast):
+    if device == "cuda" and not autocast:
+        pytest.skip("torch refuses it on a GPU")
+    stock, ours = make(lambda source: getattr(source, name)(256))
+    x = torch.randn(8, 256, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast), tk.backend("native"):
+        out, expected = ours(x), stock(x)
+    out.sum().backward()
+    assert out.dtype == expected.dtype and ours.weight.grad.dtype == torch.float32
+    assert (out != expected).float().mean() < 0.01 or torch.allclose(out, expected, atol=1e-5)

@@ -173,8 +173,9 @@ def test_fused_loss(device, name):
     assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
 
 
-def test_logits_stay_by_default_and_come_back_with_restore(device):
-    stock, fast = training_pair("GPT2LMHeadModel", device)
+@pytest.mark.parametrize("training", [False, True])
+def test_logits_stay_by_default_and_come_back_with_restore(device, training):
+    stock, fast = (model.train(training) for model in training_pair("GPT2LMHeadModel", device))
     inputs = labelled("GPT2", batch(device))
     assert_same(fast(**inputs).logits, stock(**inputs).logits)
     tk.restore(tk.accelerate(fast, fused_loss=True))
@@ -252,3 +253,92 @@ def test_a_hook_on_the_head_gets_real_logits(device):
 def test_fused_loss_needs_a_language_model(model):
     with pytest.raises(ValueError, match="fused_loss=True needs"):
         tk.accelerate(model(), fused_loss=True)
+
+
+def compiled_step(fast, inputs):
+    """The loss and gradients, and the ops in the one graph."""
+    ops = []
+
+    def record(graph, example):
+        ops.extend(str(node.target) for node in graph.graph.nodes)
+        return graph.forward
+
+    torch.compiler.reset()
+    fast.compile(fullgraph=True, backend=record)
+    return step(fast, inputs), " ".join(ops)
+
+
+SEQ2SEQ = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+SEQ2SEQ |= {"decoder_attention_heads": 2, "decoder_start_token_id": 0, "pad_token_id": 1}
+SEQ2SEQ |= {"num_hidden_layers": 1, "num_decoder_layers": 1, "d_kv": 16, "d_ff": 48}  # for T5
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BartForConditionalGeneration",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("T5ForConditionalGeneration", "MarianMTModel", "BartForCausalLM")
+        ),
+    ],
+)
+def test_a_compiled_model_that_builds_its_loss_holds_no_logits(name):
+    stock, fast = pair(name, options={"fused_loss": True}, **SEQ2SEQ)
+    inputs = labelled(name, batch()) | {"use_cache": False}
+    ours, ops = compiled_step(fast, inputs)
+    assert "linear_cross_entropy_forward" in ops
+    assert_same(ours, step(stock, inputs), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_that_cannot_fuse_its_loss_warns():
+    stock, fast = pair("GPT2LMHeadModel", options={"fused_loss": True}, num_hidden_layers=1)
+    stock.loss_function = fast.loss_function = reads_the_logits
+    inputs = labelled("GPT2", batch()) | {"use_cache": False}
+    with pytest.warns(UserWarning, match="had no effect"):
+        assert_same(compiled_step(fast, inputs)[0], step(stock, inputs))
+
+
+def test_a_fused_loss_with_every_label_ignored(device):
+    stock, fast = training_pair("BertForMaskedLM", device, fused_loss=True)
+    inputs = batch(device)
+    inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
+    ours = native_step(fast, inputs)[0]
+    assert_same(ours, step(stock, inputs), equal_nan=True)
+    assert ours.pop("loss").isnan() and all(x.isfinite().all() for x in ours.values())
+
+
+def test_a_label_outside_the_vocabulary_is_named():
+    _, fast = training_pair("GPT2LMHeadModel", "cpu", fused_loss=True)
+    inputs = labelled("GPT2", batch())
+    with pytest.raises((IndexError, ValueError), match="77"):
+        fast(**inputs | {"labels": torch.full_like(inputs["labels"], 77)})
+    del inputs["labels"]
+    assert type(fast(**inputs).logits) is torch.Tensor  # the failed call left no head waiting
+
+
+def test_a_bias_table_gets_its_gradient_when_all_else_is_frozen(device):
+    models = pair("T5ForConditionalGeneration", device, "eager", **SEQ2SEQ)
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("relative_attention_bias" in name)
+    inputs = labelled("T5", batch(device, lengths=(9, 4, 7)))
+    ours, kernels = native_step(models[1], inputs)
+    assert len(ours) == 3 and kernels["attention_backward"]
+    assert_same(ours, step(models[0], inputs))
+
+
+def test_per_sample_gradients_and_forward_mode(device):
+    ids = batch(device)["input_ids"][:, None]
+
+    def derivatives(model):
+        def score(weights, row):
+            return torch.func.functional_call(model, weights, row).logits.square().sum()
+
+        weights = {name: x.detach() for name, x in model.named_parameters()}
+        per_sample = torch.vmap(torch.func.grad(score), in_dims=(None, 0))(weights, ids)
+        return per_sample, torch.func.jvp(lambda w: score(w, ids[0]), (weights,), (weights,))
+
+    stock, fast = pair("BertForSequenceClassification", device, "eager", num_hidden_layers=1)
+    assert_same(derivatives(fast), derivatives(stock))

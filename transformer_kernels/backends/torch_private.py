@@ -19,6 +19,9 @@ CUDA_AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
 
 CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
 
+# The methods of torch's Transformer layers that subclasses often override.
+LAYER_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
+
 BelowAutograd = torch._C._AutoDispatchBelowAutograd  # a context in which ops skip autograd's layer
 
 
@@ -63,12 +66,16 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     )
 
 
-def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
+def hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
     return (
         module._forward_hooks,
         module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
         _module._global_forward_hooks,
         _module._global_forward_pre_hooks,
+        _module._global_backward_hooks,
+        _module._global_backward_pre_hooks,
     )
 
 
@@ -78,7 +85,9 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module would run a hook, its own or a global one."""
+    """Whether calling the module would run a hook, its own or a global one. It is on every
+    swapped block's path, and so does not go through `hook_tables`.
+    """
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -91,14 +100,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def hooks(module: nn.Module) -> list[Callable]:
-    backward = (
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        _module._global_backward_hooks,
-        _module._global_backward_pre_hooks,
+def has_hooks_besides(module: nn.Module, owners: tuple[str, ...]) -> bool:
+    """`owners` are prefixes of the Python modules whose hooks do not count."""
+    return has_hooks(module) and any(
+        not (getattr(hook, "__module__", None) or "").startswith(owners)
+        for table in hook_tables(module)
+        for hook in table.values()
     )
-    return [hook for table in (*forward_hook_tables(module), *backward) for hook in table.values()]
 
 
 def version_of(x: torch.Tensor) -> int:

@@ -32,7 +32,8 @@ def project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
         biases = [None] * 3 if bias is None else bias.split(sizes)
         groups = zip((query, key, value), weights, biases, strict=False)
         parts = tuple(x for group in groups for x in functional.linear(*group).split(width, dim=-1))
-    return tuple(x.unflatten(-1, (module.num_heads, module.head_dim)) for x in parts)
+    # With `unflatten`, the TorchScript ONNX exporter would fix the batch size and the length.
+    return tuple(x.view(*x.shape[:-1], module.num_heads, module.head_dim) for x in parts)
 
 
 def project_out(module: Any, heads: Tensor) -> Tensor:

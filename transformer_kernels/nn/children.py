@@ -98,6 +98,8 @@ def is_norm(module: object) -> bool:
 
 def read_norm(module: Any) -> Norm | None:
     """Only a norm over the last dimension."""
+    if torch.jit.is_tracing():  # ONNX needs its width as a constant, which only the module has
+        return None
     if not (is_norm(module) and is_undisturbed(module) and len(module.normalized_shape) == 1):
         return None
     rms = isinstance(module, nn.RMSNorm)
@@ -166,11 +168,3 @@ def why_not_plain(module: Any) -> str:
     if is_linear(module) and is_patched(type(module)):
         return "has a patched class"
     return f"is a {qualified_name(type(module))}"
-
-
-def first_not_plain(module: nn.Module, readers: dict[str, Callable[[Any], Any]]) -> str | None:
-    """Says which of the children at these paths cannot be read, and why."""
-    for path, read in readers.items():
-        if read(find(module, path)) is None:
-            return f"{path} {why_not_plain(find(module, path))}"
-    return None

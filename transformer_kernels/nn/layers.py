@@ -8,18 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
+from ..backends.torch_private import LAYER_BLOCKS
 from . import children
 from .drop_in import drop_in, stock_type
 from .feed_forward import run_feed_forward
 
 Sublayer = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]  # with its dropout and its norm
 
-_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
-
 
 def has_stock_blocks(layer: nn.Module, stock: type) -> bool:
-    """Subclasses often override these methods, and then torch's forward must call them."""
-    for name in _BLOCKS:
+    """If a subclass overrides one of the blocks, torch's forward must call it."""
+    for name in LAYER_BLOCKS:
         if name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(
             stock, name, None
         ):

@@ -6,13 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
+from ..functional.routing import can_read
 
 # In a fuller batch, moving the tokens costs what skipping the rest saves.
 _WORTHWHILE = 0.97
-
-
-def is_worth_packing(real: Tensor) -> bool:
-    return bool(0 < real.sum() <= _WORTHWHILE * real.numel())
 
 
 class Packing(NamedTuple):
@@ -22,9 +19,19 @@ class Packing(NamedTuple):
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, real: Tensor, like: Tensor) -> "Packing":
-        """`real` is `[batch, length]` and on the CPU, so nothing here waits for the GPU."""
+    def of(cls, real: Tensor, like: Tensor, first_tokens: bool = False) -> "Packing | None":
+        """None where packing cannot be done or would not pay. It waits for a GPU once.
+
+        `real` is `[batch, length]`. With `first_tokens`, each sequence must start with a real one.
+        """
+        if not can_read(real):
+            return None
+        real = real.cpu()
         lengths = real.sum(dim=1)
+        if not 0 < lengths.sum() <= _WORTHWHILE * real.numel():
+            return None
+        if first_tokens and not real[:, 0].all():
+            return None
         offsets = F.pad(lengths.cumsum(0), (1, 0)).int().to(like.device)
         tokens = real.flatten().nonzero().squeeze(1).to(like.device)
         return cls(tokens, offsets, int(lengths.max()), tuple(real.shape))

@@ -11,7 +11,14 @@ from . import children
 from .attention import project, project_out
 from .drop_in import drop_in, stock_type
 from .layers import encode, has_stock_blocks
-from .packing import Packing, is_worth_packing
+from .packing import Packing
+
+_TOKEN_WISE = {
+    "activation": children.read_activation,
+    **dict.fromkeys(("linear1", "linear2"), children.read_linear),
+    **dict.fromkeys(("norm1", "norm2"), children.read_norm),
+    **dict.fromkeys(("dropout", "dropout1", "dropout2"), children.read_dropout),
+}
 
 
 def _torch_would_nest(
@@ -32,13 +39,18 @@ def _torch_would_nest(
 
 
 def _can_run_packed(layer: Any) -> bool:
-    """Packed tokens go past the `forward` of the layer and of its attention."""
+    """Packed tokens go past the `forward` of the layer and of its attention.
+
+    Its other children must be plain too: a hook or a user's own layer might look across tokens.
+    """
     stock, attention = nn.TransformerEncoderLayer, getattr(layer, "self_attn", None)
     if stock_type(layer) is not stock or stock_type(attention) is not nn.MultiheadAttention:
         return False
     extra_keys = layer.self_attn.bias_k is not None or layer.self_attn.add_zero_attn
     undisturbed = all(map(children.is_undisturbed, (layer, layer.self_attn)))
-    return undisturbed and has_stock_blocks(layer, stock) and not extra_keys and not layer.training
+    if extra_keys or layer.training or not (undisturbed and has_stock_blocks(layer, stock)):
+        return False
+    return all(read(children.find(layer, name)) is not None for name, read in _TOKEN_WISE.items())
 
 
 def _attend_packed(module: Any, packing: Packing, is_causal: bool, x: Tensor) -> Tensor:
@@ -75,12 +87,11 @@ class TransformerEncoder(nn.TransformerEncoder):
             return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
         is_causal = _is_causal_mask(mask) if is_causal is None else is_causal
 
-        real = None
+        zeroed = packing = None
         if padding is not None and _torch_would_nest(self, src, mask, padding):
-            padding = padding.bool()
-            real = ~padding.cpu()
-        if real is not None and is_worth_packing(real) and all(map(_can_run_packed, self.layers)):
-            packing = Packing.of(real, src)
+            zeroed = padding = padding.bool()
+            packing = Packing.of(~padding, src) if all(map(_can_run_packed, self.layers)) else None
+        if packing is not None:
             x = packing.pack(src)
             for layer in self.layers:
                 x = encode(
@@ -91,8 +102,8 @@ class TransformerEncoder(nn.TransformerEncoder):
             x = src
             for layer in self.layers:
                 x = layer(x, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
-            if padding is not None and real is not None:
-                x = x.masked_fill(padding.unsqueeze(-1), 0)
+            if zeroed is not None:
+                x = x.masked_fill(zeroed.unsqueeze(-1), 0)
         return x if self.norm is None else self.norm(x)
 
 

@@ -1,6 +1,6 @@
 """What the traced rules share: a last projection, then perhaps dropout, a residual and a norm."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +11,8 @@ from .. import functional
 from ..backends.torch_private import child_names
 from ..nn import children
 from ..nn.drop_in import stock_type
-from .classes import Method, Rule, Unfit
+from .rule import Leaf, Method, Parts, Rule, Unfit
 from .trace import Add, Argument, Drop, Normalise, Project, Trace
-
-Reader = Callable[[Any], Any]
 
 
 class Ending(NamedTuple):
@@ -54,23 +52,22 @@ class Block(Rule):
     def method(self) -> str:
         return self.name
 
-    def leaves(self) -> Iterator[tuple[str | None, Reader]]:
+    def leaves(self) -> Iterator[Leaf]:
         yield self.ending.projection, children.read_linear
         yield self.ending.dropout, children.read_dropout
         yield self.ending.norm, children.read_norm
 
-    def project(self, x: Tensor, parts: dict[str | None, Any]) -> Tensor:
+    def project(self, x: Tensor, parts: Parts) -> Tensor:
         """Everything up to and including the last projection."""
         raise NotImplementedError
 
-    def mixes_dtypes(self, parts: dict[str | None, Any]) -> bool:
+    def mixes_dtypes(self, parts: Parts) -> bool:
         return False
 
     def covers(self) -> tuple[str, ...]:
-        return (*(path for path, _ in self.leaves() if path), *(path for path, _ in self.inlined))
+        return (*Rule.covers(self), *(path for path, _ in self.inlined))
 
-    def _read(self, module: nn.Module) -> dict[str | None, Any] | str:
-        """The children's weights and settings by path, or the path of one that is not plain."""
+    def read(self, module: nn.Module) -> Parts | str:
         for path, cls in self.inlined:
             child = children.find(module, path)
             if stock_type(child) is not cls or not children.is_undisturbed(child):
@@ -78,25 +75,13 @@ class Block(Rule):
         for path, names in self.sequence:
             if child_names(children.find(module, path)) != names:
                 return path
-        parts: dict[str | None, Any] = {None: None}
-        for leaf, read in self.leaves():
-            if leaf is not None:
-                parts[leaf] = read(children.find(module, leaf))
-                if parts[leaf] is None:
-                    return leaf
-        return parts
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        path = self._read(module)
-        if not isinstance(path, str):
-            return None
-        return f"{path or 'it'} {children.why_not_plain(children.find(module, path))}"
+        return Rule.read(self, module)
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         given = args
         if kwargs:
             given += tuple(kwargs[name] for name in self.parameters[len(args) :] if name in kwargs)
-        parts = self._read(module)
+        parts = self.read(module)
         complete = len(given) == len(self.parameters) == len(args) + len(kwargs)
         if isinstance(parts, str) or not complete or not all(map(children.is_dense, given)):
             return stock(module, *args, **kwargs)

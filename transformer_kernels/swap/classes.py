@@ -1,48 +1,12 @@
 """How a module is swapped: its class becomes a generated subclass, and nothing else changes."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
 from ..nn.drop_in import STOCK, __prepare_scriptable__
-
-Method = Callable[..., Any]
-
-
-class Unfit(Exception):
-    """A rule does not apply. The message is the reason that `explain` gives."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A faster way to run one method. Rules hold no tensors and no modules, only paths to them."""
-
-    label: ClassVar[str]  # empty for a rule that only assists another
-    drops_logits: ClassVar[bool] = False
-
-    @property
-    def method(self) -> str:
-        return "forward"
-
-    @property
-    def zeroes_padding(self) -> bool:
-        return False
-
-    def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """`stock(module, ...)` is the method that this one stands in for."""
-        raise NotImplementedError
-
-    def obstacle(self, module: Any) -> str | None:
-        """Why `run` would now call `stock`, whatever its input."""
-        return None
-
-    def covers(self) -> tuple[str, ...]:
-        """The paths of the modules whose work this rule does."""
-        return ()
-
+from .rule import Method, Rule
 
 _GENERATED: set[type] = set()
 
@@ -73,6 +37,8 @@ def _chain(rule: Rule, inner: Method) -> Method:
 def _swapped_method(base: type, name: str, rules: tuple[Rule, ...]) -> Method:
     stock = inner = getattr(base, name)
     outer, *others = (rule for rule in rules if rule.method == name)
+    for rule in (outer, *others):
+        inner = rule.adapt(inner)
     for rule in reversed(others):
         inner = _chain(rule, inner)
 
@@ -120,23 +86,3 @@ def unswapped_class(cls: type) -> Any:
     if not any(base in _GENERATED for base in cls.__mro__):
         return cls
     return type(cls)(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), dict(vars(cls)))
-
-
-@functools.cache
-def _alias_class(cls: type, names: tuple[str, ...]) -> Any:
-    # A slot is found before anything in the instance's dictionary.
-    return subclass_in_disguise(cls, {"__slots__": names})
-
-
-def alias(module: Any, stand_ins: dict[str, Any]) -> Any:
-    """A second handle on the module's state, through which some attributes read differently.
-
-    A stock `forward` that runs on it calls the stand-ins. No other caller, and no other thread,
-    sees them.
-    """
-    cls: Any = type(module)
-    handle = object.__new__(_alias_class(cls, tuple(stand_ins)))
-    object.__setattr__(handle, "__dict__", module.__dict__)
-    for name, stand_in in stand_ins.items():
-        object.__setattr__(handle, name, stand_in)
-    return handle

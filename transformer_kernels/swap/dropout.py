@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import functional
-from .classes import Method, Rule
+from .rule import Method, Rule
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from .. import functional
 from ..nn import children
-from .block import Block, Reader, common_fields, match_ending
+from .block import Block, common_fields, match_ending
+from .rule import Leaf, Parts
 from .trace import Activate, Argument, Drop, Multiply, Project, Trace
 
 
@@ -22,20 +22,20 @@ class FeedForward(Block):
     activation_name: str | None  # if the code names the function itself
     hidden_dropout: str | None
 
-    def leaves(self) -> Iterator[tuple[str | None, Reader]]:
+    def leaves(self) -> Iterator[Leaf]:
         yield self.first, children.read_linear
         yield self.gate, children.read_linear
         yield self.activation_path, children.read_activation
         yield self.hidden_dropout, children.read_dropout
         yield from Block.leaves(self)
 
-    def mixes_dtypes(self, parts: dict[str | None, Any]) -> bool:
+    def mixes_dtypes(self, parts: Parts) -> bool:
         """T5 in float16 keeps its last projection wide."""
         dtype = parts[self.first].weight.dtype
         others = parts[self.gate or self.first], parts[self.ending.projection]
         return others[0].weight.dtype != dtype or others[1].weight.dtype != dtype
 
-    def project(self, x: Tensor, parts: dict[str | None, Any]) -> Tensor:
+    def project(self, x: Tensor, parts: Parts) -> Tensor:
         first, last = parts[self.first], parts[self.ending.projection]
         w_gate, b_gate = parts[self.gate] or (None, None)
         return functional.feed_forward(

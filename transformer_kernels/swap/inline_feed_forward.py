@@ -5,6 +5,7 @@ input on, and its second projection is the whole fused block.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from .. import functional
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
-from .classes import Method, Rule, alias
+from .alias import alias
+from .rule import Leaf, Method, Rule
 
 _PATTERN = re.compile(
     r"^(?P<x>\w+) = self\.(?P<activation>\w+)\(self\.(?P<first>\w+)\((?P=x)\)\)\n"
@@ -38,22 +40,16 @@ class InlineFeedForward(Rule):
     rate: str
     last: str
 
-    def covers(self) -> tuple[str, ...]:
-        return (self.first, self.activation, self.last)
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        readers = (children.read_linear, children.read_activation, children.read_linear)
-        return children.first_not_plain(module, dict(zip(self.covers(), readers, strict=True)))
+    def leaves(self) -> Iterator[Leaf]:
+        yield self.first, children.read_linear
+        yield self.activation, children.read_activation
+        yield self.last, children.read_linear
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo cannot trace an alias, and fuses the activation itself.
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or isinstance(parts := self.read(module), str):
             return stock(module, *args, **kwargs)
-        first = children.read_linear(children.find(module, self.first))
-        activation = children.read_activation(children.find(module, self.activation))
-        last = children.read_linear(children.find(module, self.last))
-        if first is None or activation is None or last is None:
-            return stock(module, *args, **kwargs)
+        first, activation, last = parts[self.first], parts[self.activation], parts[self.last]
         rate = getattr(module, self.rate) if module.training else 0.0
 
         def fused(x: Tensor) -> Tensor:

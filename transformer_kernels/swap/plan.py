@@ -9,7 +9,8 @@ from torch import nn
 
 from ..nn.drop_in import stock_type
 from . import recognise
-from .classes import Rule, rules_of
+from .classes import rules_of
+from .rule import Rule
 
 SkipPadding = bool | Literal["auto"]
 

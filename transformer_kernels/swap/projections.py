@@ -18,7 +18,8 @@ from ..functional.routing import is_small
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
-from .classes import Method, Rule, alias
+from .alias import alias
+from .rule import Leaf, Method, Rule
 
 
 class _Projection:
@@ -63,11 +64,8 @@ class Projections(Rule):
     def without(self, name: str) -> "Projections":
         return Projections(tuple(other for other in self.names if other != name))
 
-    def covers(self) -> tuple[str, ...]:
-        return self.names
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        return children.first_not_plain(module, dict.fromkeys(self.names, children.read_linear))
+    def leaves(self) -> list[Leaf]:
+        return [(name, children.read_linear) for name in self.names]
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler chooses its own products

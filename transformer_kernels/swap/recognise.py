@@ -21,7 +21,7 @@ from . import (
     torch_layers,
 )
 from .block import Block
-from .classes import Method, Rule, Unfit
+from .rule import Method, Rule, Unfit
 from .trace import trace
 
 # Hugging Face layers that can cut their feed-forward into chunks keep it in one of these methods.
@@ -61,7 +61,7 @@ def _agrees_with_stock(rule: Block, module: nn.Module) -> bool:
 def _block_rule(module: nn.Module, method: str) -> Block:
     traced = trace(module, method)
     rule = feed_forward.match(module, method, traced) or residual_norm.match(module, method, traced)
-    if rule is None or sorted(traced.leaves) != sorted(path for path, _ in rule.leaves() if path):
+    if rule is None or sorted(traced.leaves) != sorted(Rule.covers(rule)):
         raise Unfit("it is not a feed-forward or residual-norm block")
     kinds = tuple(stock_type(children.find(module, path)) for path in rule.covers())
     key = (getattr(stock_type(module), method), rule, kinds)

@@ -1,12 +1,12 @@
 """`norm(dropout(projection(x)) + residual)`, as in BERT's output blocks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from .. import functional
 from .block import Block, common_fields, match_ending
+from .rule import Parts
 from .trace import Argument, Trace
 
 
@@ -14,7 +14,7 @@ from .trace import Argument, Trace
 class ResidualNorm(Block):
     label = "projection, residual and norm"
 
-    def project(self, x: Tensor, parts: dict[str | None, Any]) -> Tensor:
+    def project(self, x: Tensor, parts: Parts) -> Tensor:
         return functional.linear(x, *parts[self.ending.projection])
 
 

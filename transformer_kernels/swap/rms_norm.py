@@ -11,7 +11,7 @@ from ..backends.checks import KERNEL_DTYPES
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
-from .classes import Method, Rule
+from .rule import Method, Rule
 
 # Digests of the code that the tests have seen, and whose dtype the normalised input is rounded to
 # before it meets the weight.
@@ -25,7 +25,8 @@ class RMSNorm(Rule):
     rounds_to: str
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not children.is_dense(args[0]):
+        # The TorchScript ONNX exporter takes the written-out form, and not torch's rms_norm.
+        if kwargs or len(args) != 1 or not children.is_dense(args[0]) or torch.jit.is_tracing():
             return stock(module, *args, **kwargs)
         x, weight, eps = args[0], module.weight, module.variance_epsilon
         known = x.dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES

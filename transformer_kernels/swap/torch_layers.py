@@ -7,7 +7,8 @@ from torch import nn
 
 from ..nn import children
 from ..nn.drop_in import DROP_INS
-from .classes import Method, Rule, author
+from .classes import author
+from .rule import Leaf, Method, Rule
 
 _LABELS = {
     nn.LayerNorm: "norm",
@@ -27,12 +28,12 @@ class TorchLayer(Rule):
     def label(self) -> str:  # type: ignore[override]
         return _LABELS[self.stock]
 
-    def covers(self) -> tuple[str, ...]:
-        return ("out_proj", "linear1", "linear2")
+    def leaves(self) -> list[Leaf]:
+        whole_layer = self.stock in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+        return [(name, children.read_linear) for name in ("linear1", "linear2") if whole_layer]
 
-    def obstacle(self, module: nn.Module) -> str | None:
-        names = [name for name in ("linear1", "linear2") if children.find(module, name) is not None]
-        return children.first_not_plain(module, dict.fromkeys(names, children.read_linear))
+    def covers(self) -> tuple[str, ...]:
+        return ("out_proj", *Rule.covers(self))
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         return DROP_INS[self.stock].forward(module, *args, **kwargs)

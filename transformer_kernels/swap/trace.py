@@ -17,7 +17,7 @@ from ..backends.torch_private import child_names
 from ..nn import children
 from ..nn.drop_in import stock_type
 from . import source
-from .classes import Unfit
+from .rule import Unfit
 
 
 class Symbol:

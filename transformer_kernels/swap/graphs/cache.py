@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...backends import capture
-from ...backends.torch_private import forward_hook_tables, version_of
+from ...backends.torch_private import has_hooks_besides, version_of
 from .state import Call, Snapshot, Uncapturable, has_address, tensors_in
 
 MAX_GRAPHS = 16
@@ -61,9 +61,7 @@ def why_not(model: nn.Module) -> str | None:
         if module.training:
             return f"{path or 'it'} is in training mode"
         # transformers' own hooks collect hidden states, which then come back among the outputs.
-        hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
-        owners = [getattr(hook, "__module__", None) or "" for hook in hooks]
-        if path and not all(owner.startswith("transformers.") for owner in owners):
+        if path and has_hooks_besides(module, ("transformers.",)):
             return f"{path} has hooks"
         if "forward" in vars(module):
             return f"{path or 'it'} has its forward replaced, as offloading does"

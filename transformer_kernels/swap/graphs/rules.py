@@ -10,7 +10,7 @@ from torch import nn
 
 from ...backends import capture
 from ...backends.torch_private import CONVERTS_TENSORS, under_transform
-from ..classes import Method, Rule
+from ..rule import Method, Rule
 from .cache import Graphs, why_not
 
 # Not on the module, whose copies and pickles must not take them along.

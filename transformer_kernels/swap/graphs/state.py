@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backends.torch_private import forward_hook_tables, is_bookkeeping
+from ...backends.torch_private import hook_tables, is_bookkeeping
 from ...functional.routing import current_mode
 from ...nn.children import is_dense
 
@@ -102,7 +102,8 @@ class Snapshot:
                     tables[id(table)] = table
         self._tables = list(tables.values())
         self._copies = [table.copy() for table in self._tables]
-        self._hooks = [t for m in model.modules() if m is not model for t in forward_hook_tables(m)]
+        hooks = {id(t): t for m in model.modules() if m is not model for t in hook_tables(m)}
+        self._hooks = list(hooks.values())
         self._hook_count = sum(map(len, self._hooks))
 
         dicts = [table for table in self._tables if isinstance(table, dict)]

@@ -4,7 +4,7 @@ from torch import nn
 
 from ..plan import Plan, SkipPadding
 from . import attention, gpt_attention, loss, padding
-from .attention import restore
+from .configs import restore
 
 __all__ = ["extend", "restore"]
 

@@ -1,8 +1,6 @@
 """Attention, through transformers' own interfaces for attention and mask functions."""
 
-import copy
 import functools
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +14,9 @@ from transformers import (
 
 from ... import functional
 from ...nn.packing import Packing
-from ..classes import Method, Rule, author
 from ..plan import Plan
-from . import masks, private
+from ..rule import Method, Rule
+from . import configs, masks, private, stock_attention
 from .library import is_stock_model
 
 # The families whose masks and arguments the tests have seen. Another may compute with its mask, or
@@ -27,16 +25,6 @@ FAMILIES = frozenset(
     {"bert", "roberta", "xlm-roberta", "distilbert", "gpt2", "llama", "bart", "marian", "t5"}
     | {"whisper", "vit", "patchtst", "time_series_transformer"}
 )
-
-# Eager attention masks with a finite number, so a row with no visible key differs from SDPA's.
-OURS = {"sdpa": "transformer_kernels", "eager": "transformer_kernels_eager"}
-STOCK = {ours: stock for stock, ours in OURS.items()}
-
-
-def _wants_weights(kwargs: dict[str, Any]) -> bool:
-    """Some models pass the request down, and the others collect the weights with hooks."""
-    collected = any("attentions" in name for name in private.captured_outputs())
-    return collected or bool(kwargs.get("output_attentions"))
 
 
 def _attention(
@@ -55,10 +43,9 @@ def _attention(
     if tk_packing is not None:
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
         return tk_packing.attend(q, k, v, dropout_p=dropout, scale=scaling).unsqueeze(0), None
-    if stock == "eager" and _wants_weights(kwargs):
-        attention_mask = masks.for_eager_code(attention_mask, query, key)
-        eager = sys.modules[author(module).__module__].eager_attention_forward
-        return eager(
+    if stock_attention.is_needed(stock, module, kwargs):
+        attention_mask = masks.for_stock_code(stock, attention_mask, query, key)
+        return stock_attention.function(stock, module)(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
         )
 
@@ -82,14 +69,19 @@ def _attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-for _stock, _ours in OURS.items():
+for _stock, _ours in configs.OURS.items():
     AttentionInterface.register(_ours, functools.partial(_attention, _stock))
     AttentionMaskInterface.register(_ours, functools.partial(masks.encode, _stock))
 
 
-def why_not_ours(config: PreTrainedConfig) -> str | None:
-    name = private.implementation(config)
-    return None if name in STOCK else f"the model's attention is set to {name}"
+def why_not_ours(module: Any) -> str | None:
+    """Why the attention layers under a model or an encoder now run other code than ours."""
+    name = private.implementation(module.config)
+    if name not in configs.STOCK:
+        return f"the model's attention is set to {name}"
+    stock = configs.STOCK[name]
+    replaced = stock_attention.is_replaced(stock, type(module))
+    return f"the {stock} function has been replaced" if replaced else None
 
 
 @dataclass(frozen=True)
@@ -102,14 +94,29 @@ class Attention(Rule):
         return stock(module, *args, **kwargs)
 
     def obstacle(self, module: PreTrainedModel) -> str | None:
-        return why_not_ours(module.config)
+        return why_not_ours(module)
+
+
+@dataclass(frozen=True)
+class HandBackAttention(Rule):
+    """Continuous batching keeps its cache inside the stock functions, and picks one by name."""
+
+    label = ""
+
+    @property
+    def method(self) -> str:
+        return "init_continuous_batching"
+
+    def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        configs.restore(module)
+        return stock(module, *args, **kwargs)
 
 
 def why_unfit(config: PreTrainedConfig) -> str | None:
     name = private.implementation(config)
     if config.model_type not in FAMILIES:
         return f"it has not been tested on {config.model_type} models"
-    if name not in OURS and name not in STOCK:
+    if name not in configs.OURS and name not in configs.STOCK:
         return f"the model was loaded with {name}"
     if getattr(config, "reorder_and_upcast_attn", False) and name == "eager":
         return "config.reorder_and_upcast_attn asks for the model's own code"
@@ -118,47 +125,34 @@ def why_unfit(config: PreTrainedConfig) -> str | None:
     return None
 
 
-def _configs(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
-    holders = {module: vars(module).get("config") for module in model.modules()}
-    return {m: config for m, config in holders.items() if isinstance(config, PreTrainedConfig)}
-
-
 def extend(plan: Plan, model: nn.Module) -> None:
     to_switch = []
     for module in plan.rules:
         if not isinstance(module, PreTrainedModel) or _wraps_another(module):
             continue
+        if module.config.model_type == "openai-gpt":
+            continue  # it has a rule of its own
+        # EncoderDecoderModel leaves a model and its layers with two copies of one config.
+        names = {m: private.implementation(x) for m, x in configs.held_in(module).items()}
         reason = why_unfit(module.config)
         if not reason and not is_stock_model(module):
             reason = "its code is not the transformers library's own"
-        if len({private.implementation(config) for config in _configs(module).values()}) > 1:
-            reason = reason or "its layers are set to different kinds of attention"
-        if module.config.model_type == "openai-gpt":
-            continue  # it has a rule of its own
+        if not reason and len(set(names.values())) > 1:
+            reason = "its layers are set to different kinds of attention"
         if reason:
             plan.reasons[module].append(f"attention: {reason}")
             continue
         plan.rules[module].append(Attention())
-        # EncoderDecoderModel leaves a model and its layers with two copies of one config.
-        held = _configs(module).items()
-        to_switch += [m for m, config in held if private.implementation(config) in OURS]
-    if not to_switch:
-        return
-    # Models built from one config share it. One deepcopy keeps the links between the copies.
-    configs = _configs(model)
-    copies = dict(zip(configs, copy.deepcopy(list(configs.values())), strict=True))
-    for module in to_switch:
-        private.set_implementation(copies[module], OURS[private.implementation(module.config)])
-    for module, config in copies.items():
-        plan.steps.append(functools.partial(setattr, module, "config", config))
+        to_switch += [m for m, name in names.items() if name in configs.OURS]
+    for module, rules in plan.rules.items():
+        if hasattr(type(module), HandBackAttention().method) and any(
+            Attention() in plan.rules.get(inner, ()) for inner in module.modules()
+        ):
+            rules.append(HandBackAttention())
+    if to_switch:
+        plan.steps += configs.switch(model, to_switch)
 
 
 def _wraps_another(model: PreTrainedModel) -> bool:
     """Whether the model only holds others, which hold the attention layers."""
     return any(isinstance(child, PreTrainedModel) for child in model.children())
-
-
-def restore(model: nn.Module) -> None:
-    for config in _configs(model).values():
-        if (name := private.implementation(config)) in STOCK:
-            private.set_implementation(config, STOCK[name])

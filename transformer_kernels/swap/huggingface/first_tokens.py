@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..classes import alias
+from ..alias import alias
 from . import private
 
 

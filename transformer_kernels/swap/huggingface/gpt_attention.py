@@ -11,8 +11,8 @@ from ...functional.routing import can_read
 from ...nn import children
 from ...nn.drop_in import stock_type
 from .. import source
-from ..classes import Method, Rule
 from ..plan import Plan
+from ..rule import Method, Rule
 
 _METHOD = "_attn"
 _KNOWN = "330cce5d1b0ebdf7"  # the digest of the code that the tests have seen

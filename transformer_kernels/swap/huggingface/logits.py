@@ -80,6 +80,8 @@ class Logits:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is Tensor.add and isinstance(args[-1], Logits) and not kwargs:
+            return args[1].__add__(args[0])  # which is how Dynamo spells `logits + bias`
         if function is not F.cross_entropy or not _is_plain_loss(*args, **kwargs):
             return function(*_computed(args), **{key: _computed(x) for key, x in kwargs.items()})
         logits, target = args

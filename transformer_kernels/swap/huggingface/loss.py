@@ -11,19 +11,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ... import functional
+from ...backends.torch_private import constant_when_compiling
 from ...functional import autocast
 from ...nn import children
 from ...nn.drop_in import stock_type
-from ..classes import Method, Rule, author, rules_of
+from ..classes import author, rules_of
 from ..plan import Plan
 from ..projections import Projections
+from ..rule import Method, Rule
 from .library import is_stock_model
 from .logits import Logits
+from .traceable import with_functional_loss
 
 
 class _Call(threading.local):
@@ -32,6 +34,16 @@ class _Call(threading.local):
 
 
 _call = _Call()
+
+
+@constant_when_compiling
+def _warn_of_no_effect(cls: type) -> None:
+    """A compiled model warns as it is traced."""
+    warnings.warn(
+        f"fused_loss had no effect on this call of {cls.__name__}: its code did not pass the "
+        "logits straight to a cross-entropy",
+        stacklevel=3,
+    )
 
 
 @dataclass(frozen=True)
@@ -55,8 +67,14 @@ class FusedLoss(Rule):
 
     head: str
     labels_position: int
-    builds_loss: bool  # its code makes an nn.CrossEntropyLoss
-    masked: bool  # its loss is the plain mean over its labels
+
+    def adapt(self, stock: Method) -> Method:
+        traceable = with_functional_loss(stock)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (traceable if torch.compiler.is_compiling() else stock)(*args, **kwargs)
+
+        return stock if traceable is stock else forward
 
     def obstacle(self, module: nn.Module) -> str | None:
         names = self.head.split(".")
@@ -72,37 +90,20 @@ class FusedLoss(Rule):
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         positional = len(args) > self.labels_position
         labels = args[self.labels_position] if positional else kwargs.get("labels")
-        # Dynamo sends a loss module that was made while tracing straight to torch, past `Logits`.
-        take_over = self.builds_loss and torch.compiler.is_compiling()
-        if (
-            labels is None
-            or self.obstacle(module)
-            or (take_over and (positional or not self.masked))
-        ):
+        if labels is None or self.obstacle(module):
             return stock(module, *args, **kwargs)
         losses: list[Tensor] = []
         _call.waiting_head, _call.losses = children.find(module, self.head), losses
         try:
-            outputs = stock(module, *args, **({**kwargs, "labels": None} if take_over else kwargs))
+            outputs = stock(module, *args, **kwargs)
         finally:
             _call.waiting_head, _call.losses = None, []
 
         fields = dict(enumerate(outputs)) if isinstance(outputs, tuple) else dict(outputs.items())
-        if take_over:
-            logits = outputs[0]
-            fields = {
-                "loss": F.cross_entropy(logits.view(-1, logits.size(-1)), labels.view(-1)),
-                **fields,
-            }
         kept: dict[Any, Any] = {key: x for key, x in fields.items() if not isinstance(x, Logits)}
         if not losses:
             kept = {key: x.compute() if isinstance(x, Logits) else x for key, x in fields.items()}
-            if not torch.compiler.is_compiling():
-                warnings.warn(
-                    f"fused_loss had no effect on this call of {type(module).__name__}: its code "
-                    "did not pass the logits straight to a cross-entropy",
-                    stacklevel=2,
-                )
+            _warn_of_no_effect(type(module))
         return tuple(kept.values()) if isinstance(outputs, tuple) else type(outputs)(**kept)
 
 
@@ -110,11 +111,8 @@ def _rule_for(model: Any) -> FusedLoss | None:
     """For a model of the library's own that takes labels and ends in a plain projection."""
     if not is_stock_model(model):
         return None
-    cls = author(model)
-    head, parameters = (
-        model.get_output_embeddings(),
-        list(inspect.signature(cls.forward).parameters),
-    )
+    head = model.get_output_embeddings()
+    parameters = list(inspect.signature(author(model).forward).parameters)
     if stock_type(head) is not nn.Linear or "labels" not in parameters:
         return None
     path = next(path for path, module in model.named_modules() if module is head)
@@ -122,9 +120,7 @@ def _rule_for(model: Any) -> FusedLoss | None:
     owner = children.find(model, path.partition(".")[0])
     if isinstance(owner, PreTrainedModel):
         return None
-    builds_loss = "CrossEntropyLoss" in inspect.unwrap(cls.forward).__code__.co_names
-    masked = cls.__name__.endswith("ForMaskedLM")
-    return FusedLoss(path, parameters.index("labels") - 1, builds_loss, masked)
+    return FusedLoss(path, parameters.index("labels") - 1)
 
 
 def extend(plan: Plan) -> None:

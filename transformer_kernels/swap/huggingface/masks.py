@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionMaskInterface
 from transformers import masking_utils as stock_masks
 
 from ...functional.routing import can_read
@@ -31,24 +30,31 @@ def _is_exact(padding: Tensor | None, causal: bool, finite: bool) -> bool:
 
 def encode(stock: str, **arguments: Any) -> Tensor | None:
     """`stock` names the kind of attention that the model was loaded with."""
+    stock_mask = stock_masks.ALL_MASK_ATTENTION_FUNCTIONS[stock]
     pattern, padding = arguments.get("mask_function"), arguments.get("attention_mask")
-    queries, keys = arguments["q_length"], arguments["kv_length"]
-    causal = pattern is stock_masks.causal_mask_function and 1 < queries == keys
+    keys = arguments["kv_length"]
+    causal = pattern is stock_masks.causal_mask_function and 1 < arguments["q_length"] == keys
+    if stock_mask is not (stock_masks.sdpa_mask if stock == "sdpa" else stock_masks.eager_mask):
+        return stock_mask(**arguments)
+    # A caller that allows no skip wants every element, to compute with.
     if pattern is stock_masks.bidirectional_mask_function:
+        if not arguments.get("allow_is_bidirectional_skip"):
+            return stock_mask(**arguments)
         arguments["q_length"] = 1
-    elif not causal:
-        return AttentionMaskInterface()[stock](**arguments)
+    elif not (causal and arguments.get("allow_is_causal_skip", True)):
+        return stock_mask(**arguments)
 
     # Eager attention masks with the lowest float, and T5 does under SDPA too.
     finite = stock == "eager" or getattr(arguments.get("config"), "model_type", None) == "t5"
-    fits = not arguments.get("kv_offset") and (padding is None or padding.shape[-1] == keys)
-    if fits and _is_exact(padding, causal, finite):
-        if padding is not None and not (can_read(padding) and padding.all()):
-            return padding.to(CAUSAL_AND_PADDING if causal else PADDING).view(-1, 1, 1, keys)
-        if causal:
-            return torch.ones(1, 1, 1, 1, dtype=CAUSAL_AND_PADDING, device=arguments["device"])
+    fits = padding is None or (padding.dim() == 2 and padding.shape[1] == keys)
+    if arguments.get("kv_offset") or not (fits and _is_exact(padding, causal, finite)):
+        return stock_mask(**arguments)
+    if padding is not None and not (can_read(padding) and padding.all()):
+        return padding.to(CAUSAL_AND_PADDING if causal else PADDING).view(-1, 1, 1, keys)
+    # Where SDPA would get no mask, each layer's own `is_causal` decides.
+    if not causal or (stock == "sdpa" and stock_mask(**arguments) is None):
         return None
-    return AttentionMaskInterface()[stock](**arguments)
+    return torch.ones(1, 1, 1, 1, dtype=CAUSAL_AND_PADDING, device=arguments["device"])
 
 
 def decode(
@@ -67,10 +73,12 @@ def decode(
     return mask, False
 
 
-def for_eager_code(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
-    """The mask as the stock eager function takes it."""
+def for_stock_code(stock: str, mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
+    """The mask as the stock attention function takes it."""
     if mask is None or not _is_ours(mask):
         return mask
     causal = mask.dtype == CAUSAL_AND_PADDING
     visible = mask.bool() & band_mask(query.shape[2], key.shape[2], causal, None, "top_left", query)
+    if stock == "sdpa":
+        return visible
     return torch.where(visible, 0.0, torch.finfo(query.dtype).min).to(query.dtype)

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
-from ...backends.torch_private import named_children
-from ...functional.routing import backend, can_read
+from ...functional.routing import backend
 from ...nn.children import qualified_name
-from ...nn.drop_in import stock_type
-from ...nn.packing import Packing, is_worth_packing
-from ..classes import Method, Rule, author, swapped_class
+from ...nn.packing import Packing
+from ..classes import author, swapped_class
 from ..plan import Plan, SkipPadding
-from . import attention, masks, private
+from ..rule import Method, Rule
+from . import attention, configs, masks, private, stock_attention
 from .first_tokens import FirstTokens
+from .token_wise import why_padding_matters
 
 _PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
 # Each encoder's class, and the model that it is the body of.
@@ -27,46 +28,6 @@ _ENCODERS = {
 # Heads that read each sequence's first token only, through a pooler or a classification head.
 _FIRST_TOKEN_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _FIRST_TOKEN_READERS = ("Pooler", "ClassificationHead")
-# Layers that treat each token alone. Any other, such as one that quantises by a whole batch's
-# range, could let padding reach a real token. Containers have nn.Module's forward.
-_TOKEN_WISE = frozenset({nn.Linear, nn.LayerNorm, nn.Embedding, nn.Dropout, nn.Identity, nn.Module})
-_TOKEN_WISE_MODULES = (
-    "transformers.activations",
-    "torch.nn.modules.activation",
-    "peft.tuners.lora.layer",
-    "peft.utils.other",
-)
-
-
-@functools.cache
-def _is_token_wise(kind: type, forward: Method, family: str) -> bool:
-    """`forward` is here to be part of the cache's key."""
-    cls = author(kind)
-    written_in = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-    if not written_in.startswith(("transformers.", cls.__module__)):
-        return False  # it has been patched
-    known = cls in _TOKEN_WISE or cls.__module__ == family or cls.__module__ in _TOKEN_WISE_MODULES
-    return known and not issubclass(kind, nn.MultiheadAttention)
-
-
-def _why_padding_matters(root: nn.Module, family: str = "") -> str | None:
-    """Why some module under `root` might notice that the padding is gone. It runs on each call."""
-    family = family or author(root).__module__
-    for name, module in named_children(root):
-        # Embeddings come before the packing. Gradient checkpointing puts a hook on them.
-        if module is None or name == "embeddings":
-            continue
-        state = module.__dict__
-        if private.has_foreign_hooks(module) or "forward" in state:
-            return f"{name} has hooks"
-        kind: Any = stock_type(module)
-        if not _is_token_wise(kind, kind.forward, family):
-            return f"{name} is a {qualified_name(author(module))}"
-        if state.get("chunk_size_feed_forward"):
-            return f"{name} cuts its feed-forward into chunks"
-        if named_children(module) and (reason := _why_padding_matters(module, family)):
-            return f"{name}.{reason}"
-    return None
 
 
 def _real_tokens(mask: Any, hidden: Tensor) -> Tensor | None:
@@ -77,23 +38,21 @@ def _real_tokens(mask: Any, hidden: Tensor) -> Tensor | None:
     return row > torch.finfo(row.dtype).min if row.is_floating_point() else row.bool()
 
 
-def _is_padding_alone(mask: Tensor, real: Tensor, config: Any) -> bool:
+def _is_padding_alone(mask: Tensor, real: Tensor, stock: str) -> bool:
     """A user's own mask may also weigh the real keys."""
     if mask.is_floating_point():
         return not mask.requires_grad and not (mask[:, 0, 0] * real).nan_to_num().any()
-    is_sdpa = attention.STOCK[private.implementation(config)] == "sdpa"
-    return mask.dtype == masks.PADDING or (mask.dtype == torch.bool and is_sdpa)
+    return mask.dtype == masks.PADDING or (mask.dtype == torch.bool and stock == "sdpa")
 
 
 def _run_packed(
     encoder: nn.Module,
     stock: Method,
     hidden: Tensor,
-    real: Tensor,
+    packing: Packing,
     kwargs: dict[str, Any],
     for_head: bool,
 ) -> Any:
-    packing = Packing.of(real, hidden)
     kwargs = {**kwargs, "attention_mask": None, "tk_packing": packing}
     first = FirstTokens(packing.offsets[:-1])
     outputs = stock(
@@ -115,7 +74,7 @@ class PackedEncoder(Rule):
         return self.always
 
     def obstacle(self, module: Any) -> str | None:
-        return attention.why_not_ours(module.config) or _why_padding_matters(module)
+        return attention.why_not_ours(module) or why_padding_matters(module)
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         head = kwargs.pop("tk_head", None)
@@ -125,10 +84,10 @@ class PackedEncoder(Rule):
         for_head = not self.always and unwatched and FirstTokenHead().obstacle(head) is None
         mask: Any = kwargs.get("attention_mask")
         real = _real_tokens(mask, args[0])
-        if real is not None and unwatched and (for_head or self.always) and can_read(mask):
-            on_host = real.cpu()
-            if self._may_pack(module, on_host) and _is_padding_alone(mask, real, module.config):
-                return _run_packed(module, stock, args[0], on_host, kwargs, for_head)
+        if real is not None and unwatched and (for_head or self.always):
+            packing = Packing.of(real, args[0], first_tokens=for_head)
+            if packing is not None and self._may_pack(module, real, kwargs):
+                return _run_packed(module, stock, args[0], packing, kwargs, for_head)
 
         outputs = stock(FirstTokens(None).within(module) if for_head else module, *args, **kwargs)
         if self.always and real is not None:
@@ -138,10 +97,19 @@ class PackedEncoder(Rule):
             states[:] = [x if x is None else x.masked_fill(padding, 0) for x in states]
         return outputs
 
-    def _may_pack(self, encoder: Any, real: Tensor) -> bool:
-        if not is_worth_packing(real) or attention.why_not_ours(encoder.config):
+    def _may_pack(self, encoder: Any, real: Tensor, kwargs: dict[str, Any]) -> bool:
+        if attention.why_not_ours(encoder):
             return False
-        return _why_padding_matters(encoder) is None if self.always else bool(real[:, 0].all())
+        stock = configs.STOCK[private.implementation(encoder.config)]
+        if stock_attention.is_needed(stock, encoder, kwargs):
+            return False
+        # These are laid out as the padded batch is.
+        if "position_bias" in kwargs or any(isinstance(x, Cache) for x in kwargs.values()):
+            return False
+        # A head has looked through the encoder's modules already.
+        if self.always and why_padding_matters(encoder):
+            return False
+        return _is_padding_alone(kwargs["attention_mask"], real, stock)
 
 
 @dataclass(frozen=True)
@@ -157,7 +125,7 @@ class FirstTokenHead(Rule):
         kinds = [type(part).__name__ for part in reader.modules()] if reader is not None else []
         if not any(kind.endswith(_FIRST_TOKEN_READERS) for kind in kinds):
             return "its pooler or classification head has been replaced"
-        return _why_padding_matters(module)
+        return why_padding_matters(module)
 
     def run(self, module: nn.Module, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
@@ -173,7 +141,7 @@ def _survives_packing(cls: Any) -> bool:
     with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad(), backend("auto"):
         torch.default_generator.manual_seed(0)
         model = cls(config).double().eval()
-        private.set_implementation(model.config, attention.OURS["sdpa"])
+        private.set_implementation(model.config, configs.OURS["sdpa"])
         mask = torch.tensor([[1, 1, 0, 1, 0], [1, 1, 1, 1, 1]])
         shape = (1, 2, 5) if cls.__name__.endswith("MultipleChoice") else (2, 5)
         inputs = {"input_ids": torch.randint(2, 8, shape), "attention_mask": mask.view(shape)}

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import output_capturing
 
-from ...backends.torch_private import has_hooks, hooks
+from ...backends.torch_private import has_hooks_besides
 
 
 def implementation(config: Any) -> str:
@@ -26,7 +26,4 @@ def has_foreign_hooks(
     module: nn.Module, besides: tuple[str, ...] = ("torch.distributed.fsdp",)
 ) -> bool:
     """Hooks other than FSDP's and the output collectors, which stay installed once used."""
-    known = (output_capturing.__name__, *besides)
-    return has_hooks(module) and any(
-        not (getattr(hook, "__module__", None) or "").startswith(known) for hook in hooks(module)
-    )
+    return has_hooks_besides(module, (output_capturing.__name__, *besides))

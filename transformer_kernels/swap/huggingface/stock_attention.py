@@ -1,0 +1,67 @@
+"""The attention function that ours stands in for, and the calls that only it can answer."""
+
+import functools
+import inspect
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ...backends.torch_private import constant_when_compiling
+from ..classes import author
+from . import private
+
+# They change the scores, and each stock function applies, ignores or refuses them in its own way.
+_SCORE_KEYWORDS = ("softcap", "s_aux")
+
+
+@functools.cache
+def _home(cls: type) -> ModuleType:
+    return sys.modules[author(cls).__module__]
+
+
+def function(stock: str, module: nn.Module) -> Any:
+    """Each family has its own eager function, in the file of its layers."""
+    if stock == "sdpa":
+        return ALL_ATTENTION_FUNCTIONS[stock]
+    return sys.modules[author(module).__module__].eager_attention_forward
+
+
+@constant_when_compiling
+def is_replaced(stock: str, cls: type) -> bool:
+    """As context parallelism and tools that inspect attention do."""
+    if stock == "sdpa" and not inspect.isbuiltin(F.scaled_dot_product_attention):
+        return True
+    found = ALL_ATTENTION_FUNCTIONS[stock] if stock == "sdpa" else _eager_function(cls)
+    written_in = getattr(found, "__globals__", {}).get("__name__", "")
+    return found is not None and not written_in.startswith("transformers.")
+
+
+def _eager_function(cls: type) -> Any:
+    return getattr(_home(cls), "eager_attention_forward", None)
+
+
+@constant_when_compiling
+def _eager_takes_bias(cls: type) -> bool:
+    found = _eager_function(cls)
+    return found is None or "position_bias" in found.__code__.co_varnames
+
+
+def is_needed(stock: str, module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("output_attentions") or is_replaced(stock, type(module)):
+        return True
+    if torch.jit.is_tracing():  # it spreads grouped heads, as the TorchScript ONNX exporter needs
+        return True
+    for name in _SCORE_KEYWORDS:
+        if kwargs.get(name) is not None:
+            return True
+    if stock != "eager":
+        return False
+    if kwargs.get("position_bias") is not None and not _eager_takes_bias(type(module)):
+        return True
+    # Models that do not pass the request for weights down collect them with hooks.
+    return any("attentions" in name for name in private.captured_outputs())
