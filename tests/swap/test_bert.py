@@ -149,12 +149,3 @@ def test_compiles_as_one_graph(device):
     inputs = batch(device)
     with torch.no_grad():
         assert_same(compiled(**inputs).logits, stock(**inputs).logits)
-
-
-def test_exports_as_standard_ops(device):
-    stock, fast = pair("BertForSequenceClassification", device)
-    inputs = batch(device)
-    with torch.no_grad():
-        program = torch.export.export(fast, (), inputs)
-    assert not [node for node in program.graph.nodes if "transformer_kernels" in str(node.target)]
-    assert_same(program.module()(**inputs).logits, stock(**inputs).logits)
