@@ -1,9 +1,11 @@
 """An accelerated model is still the user's model."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import pickle
+import pkgutil
 import subprocess
 import sys
 
@@ -297,3 +299,90 @@ def test_bad_arguments():
         tk.accelerate(nn.LayerNorm(3), skip_padding="yes")
     with pytest.warns(UserWarning, match="nothing to swap"):
         tk.accelerate(nn.Conv2d(1, 1, 1))
+
+
+def test_state_dicts_load_strictly_both_ways():
+    stock, fast = pair("GPT2LMHeadModel", options={"fused_loss": True})
+    other = tiny("GPT2LMHeadModel")
+    expected = copy.deepcopy(other.state_dict())
+    fast.load_state_dict(other.state_dict(), strict=True)
+    stock.load_state_dict(fast.state_dict(), strict=True)
+    for model in (stock, fast, tk.restore(copy.deepcopy(fast))):
+        assert_same(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_swapped_norm_keeps_its_weight_decay_group():
+    from transformers.trainer_pt_utils import get_parameter_names
+
+    stock, fast = pair(NAME)
+    decayed = get_parameter_names(fast, [nn.LayerNorm])
+    assert decayed == get_parameter_names(stock, [nn.LayerNorm])
+    assert not [name for name in decayed if "LayerNorm" in name]
+
+
+@pytest.mark.parametrize("name", [NAME, "GPT2LMHeadModel"])
+def test_weights_at_an_odd_address(name):
+    """A checkpoint's tensors are mapped from wherever its header ends."""
+    stock, fast = pair(name)
+    for parameter in fast.parameters():
+        moved = torch.frombuffer(bytearray(parameter.nbytes + 1), dtype=torch.float32, offset=1)
+        parameter.data = moved.view_as(parameter).copy_(parameter.detach())
+        assert parameter.data_ptr() % 2
+    inputs = batch()
+    with tk.backend("native"):
+        results = [model(**inputs).logits for model in (fast, stock)]
+        grads = [
+            torch.autograd.grad(out.square().mean(), list(model.parameters()))
+            for out, model in zip(results, (fast, stock), strict=True)
+        ]
+    assert_same(*results)
+    assert_same(*grads)
+
+
+def test_a_model_loaded_with_a_device_map(tmp_path):
+    stock = tiny(NAME)
+    stock.save_pretrained(tmp_path)
+    kept = ["bert.embeddings", "bert.encoder.layer.0", "bert.pooler", "dropout", "classifier"]
+    places = dict.fromkeys(kept, "cpu") | {"bert.encoder.layer.1": "disk"}
+    fast = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "off")
+    assert fast.bert.encoder.layer[1].output.dense.weight.is_meta
+    assert_same_logits(tk.accelerate(fast), stock)
+    left = {entry.path: entry.left for entry in tk.explain(fast).entries}
+    assert "as offloading does" in left["bert.encoder.layer.1.output.dense"][0]
+
+
+# What pickles of accelerated models hold: each class, and the fields that it had at first.
+_BLOCK = "name parameters inlined sequence input ending"
+PICKLED = {
+    "dropout.Dropout": "",
+    "feed_forward.FeedForward": f"{_BLOCK} first gate activation_path activation_name "
+    "hidden_dropout",
+    "residual_norm.ResidualNorm": _BLOCK,
+    "inline_feed_forward.InlineFeedForward": "first activation rate last",
+    "projections.Projections": "names",
+    "rms_norm.RMSNorm": "rounds_to",
+    "torch_layers.TorchLayer": "stock",
+    "graphs.rules.CudaGraphs": "",
+    "graphs.rules.DropWhenMoved": "",
+    "graphs.rules.DecodeWithoutCompiling": "",
+    "huggingface.attention.Attention": "",
+    "huggingface.attention.HandBackAttention": "",
+    "huggingface.gpt_attention.GPTAttention": "",
+    "huggingface.loss.WaitingHead": "",
+    "huggingface.loss.FusedLoss": "head labels_position builds_loss masked",
+    "huggingface.padding.PackedEncoder": "always",
+    "huggingface.padding.FirstTokenHead": "",
+}
+
+
+def test_what_earlier_pickles_name_is_still_there():
+    def find(path):
+        return pkgutil.resolve_name("transformer_kernels.swap." + ":".join(path.rsplit(".", 1)))
+
+    for path, stored in PICKLED.items():
+        fields = dataclasses.fields(find(path))
+        assert {x.name for x in fields if x.default is dataclasses.MISSING} <= set(stored.split())
+    assert find("block.Ending")._fields[:4] == ("projection", "dropout", "norm", "residual")
+    assert isinstance(find("classes.rebuild")(nn.Dropout, (find("dropout.Dropout")(),)), nn.Dropout)
+    config = transformers.BertConfig
+    assert isinstance(find("huggingface.configs.rebuild")(config), config)

@@ -4,8 +4,10 @@ import copy
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import transformer_kernels as tk
@@ -53,9 +55,26 @@ def check(name, way):
     print(name, way, "matches", flush=True)
 
 
+def check_dtensor_weights():
+    """With no hooks to give them away."""
+    torch.manual_seed(0)
+    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(5, 8)
+    stock = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    stock = nn.Sequential(stock, nn.LayerNorm(8))
+    model = distribute_module(tk.accelerate(copy.deepcopy(stock)), mesh)
+    out = model(distribute_tensor(x, mesh, [Replicate()])).full_tensor()
+    assert_same(out, stock(x))
+    for result in (out, stock(x)):
+        (result * x).sum().backward()
+    grads = [p.grad.full_tensor() for p in model.parameters()]
+    assert_same(grads, [p.grad for p in stock.parameters()])
+    assert "sharded weight" in str(tk.explain(model))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for model_name in ("BertForSequenceClassification", "GPT2LMHeadModel"):
         for way_name in WAYS:
             check(model_name, way_name)
+    check_dtensor_weights()
     dist.destroy_process_group()
