@@ -3,8 +3,6 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
-// The strip's sums, one vector of each panel column group and one broadcast fill the registers.
-constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 // Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
 constexpr int64_t kSumSteps = 128;
 constexpr int64_t kStepsPerFetch = 4;
@@ -43,15 +41,15 @@ TK_INLINE void sum_steps(const Matrix left, const Tile panel, Vec (&sums)[Rows][
 
 // For an output that is a whole number of strips, each of Rows rows and Vectors vectors.
 template <bool Paired, int Rows, int Vectors>
-void multiply_strips(const Matrix& left, const Tile& panel, const Tile& out, Into into,
-                     Prefetcher& ahead) {
+void multiply_strips(const Matrix& left, const Tile& panel, int64_t group_pitch, const Tile& out,
+                     Into into, Prefetcher& ahead) {
   for (int64_t row = 0; row < out.rows; row += Rows) {
-    for (int64_t col = 0; col < out.cols; col += Vectors * kLanes) {
+    Tile group = panel;
+    for (int64_t col = 0; col < out.cols; col += Vectors * kLanes, group.data += group_pitch) {
       for (int64_t done = 0; done < panel.rows; done += kSumSteps) {
         Vec sums[Rows][Vectors] = {};
         sum_steps<Paired>(left.slice_rows(row, Rows).slice_cols(done, kSumSteps),
-                          panel.slice_rows(done, kSumSteps).slice_cols(col, Vectors * kLanes), sums,
-                          ahead);
+                          group.slice_rows(done, kSumSteps), sums, ahead);
         const int64_t pitch = out.pitch;
         const bool adds = into == Into::Add || done > 0;
         float* at = out.row(row) + col;
@@ -65,7 +63,7 @@ void multiply_strips(const Matrix& left, const Tile& panel, const Tile& out, Int
   }
 }
 
-using Strips = void (*)(const Matrix&, const Tile&, const Tile&, Into, Prefetcher&);
+using Strips = void (*)(const Matrix&, const Tile&, int64_t, const Tile&, Into, Prefetcher&);
 
 template <bool Paired, int... I>
 Strips strips_for(int64_t rows, int64_t vectors, std::integer_sequence<int, I...>) {
@@ -82,6 +80,23 @@ bool rows_are_words(const Matrix& m, bool paired) {
 
 Matrix rows_as_words(const Matrix& m, bool paired) {
   return {m.data, DType::Float32, m.rows, m.cols >> paired, m.row_stride, 4};
+}
+
+Panel pack_at(const Matrix& from, bool paired, float* data, int64_t pitch) {
+  const bool ready = rows_are_words(from.transposed(), paired);
+  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  const Tile tile = {data, source.rows, source.cols, pitch};
+  read(source, tile);
+  return ready ? Panel{tile, paired} : as_panel(tile, paired);
+}
+
+// A copy, if the panel has several groups and they do not lie apart yet.
+Panel in_groups(Scratch& scratch, const Panel& panel) {
+  if (panel.steps.pitch <= kPassCols) return panel;
+  const Matrix words = panel.steps.matrix();
+  Panel copy = pack_in_groups(words, false, room_for_groups(scratch, words.rows, words.cols));
+  copy.paired = panel.paired;
+  return copy;
 }
 
 }  // namespace
@@ -103,11 +118,21 @@ Panel as_panel(const Tile& source, bool paired) {
 }
 
 Panel pack(const Matrix& from, bool paired, const Tile& room) {
-  const bool ready = rows_are_words(from.transposed(), paired);
-  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
-  const Tile tile = room.shaped(source.rows, source.cols);
-  read(source, tile);
-  return ready ? Panel{tile, paired} : as_panel(tile, paired);
+  return pack_at(from, paired, room.data, round_up(from.cols, kLanes));
+}
+
+Tile room_for_groups(Scratch& scratch, int64_t rows, int64_t cols) {
+  return Tile::allocate(scratch, ceil_div(cols, kPassCols) * rows, least(cols, kPassCols));
+}
+
+Panel pack_in_groups(const Matrix& from, bool paired, const Tile& room) {
+  Panel whole = pack_at(from.slice_cols(0, kPassCols), paired, room.data, room.pitch);
+  whole.steps.cols = from.cols;
+  whole.group_pitch = from.rows * room.pitch;
+  for (int64_t c = kPassCols; c < from.cols; c += kPassCols) {
+    pack_at(from.slice_cols(c, kPassCols), paired, whole.group_at(c).data, room.pitch);
+  }
+  return whole;
 }
 
 Matrix as_words(const Matrix& left, bool paired, const Tile& room) {
@@ -140,21 +165,22 @@ void multiply_words(const Matrix& left, const Panel& panel, const Tile& out, Int
       const int64_t height = least(rows, kStripRows), vectors = least(cols / kLanes, kMaxVectors);
       const Strips strips = panel.paired ? strips_for<kHasPairDot>(height, vectors, kShapes)
                                          : strips_for<false>(height, vectors, kShapes);
-      strips(left.slice_rows(r, rows), panel.steps.slice_cols(c, cols),
+      strips(left.slice_rows(r, rows), panel.group_at(c), panel.group_pitch,
              out.slice_rows(r, rows).slice_cols(c, cols), into, ahead);
     }
   }
 }
 
-void multiply(const Matrix& left, const Panel& panel, const Tile& out, Into into) {
+void multiply(const Matrix& left, const Panel& given, const Tile& out, Into into) {
+  Scratch scratch;
+  const Panel panel = in_groups(scratch, given);
   // Blocks follow the dense direction, so that each cache line is fetched once.
   const int64_t rows = left.rows_are_dense() ? kStripRows : 16 * kStripRows;
   const int64_t depth = left.rows_are_dense() ? left.cols : 128 << panel.paired;
   // As fast as the arithmetic uses it up: a strip makes several passes over a wide panel.
-  const int64_t passes = ceil_div(out.cols, kMaxVectors * kLanes);
+  const int64_t passes = ceil_div(out.cols, kPassCols);
   const int64_t dose =
       ceil_div(kStripRows * kStepsPerFetch * (size_of(left.dtype) << panel.paired), passes);
-  Scratch scratch;
   const Tile room = Tile::allocate(scratch, round_up(rows, kLanes), depth);
   for (int64_t d = 0; d < left.cols; d += depth, into = Into::Add) {
     const Matrix band = left.slice_cols(d, depth);

@@ -14,6 +14,9 @@ constexpr int64_t kPanelCols = 64;
 // Panels are cut at multiples of this. A strip of one short vector has too few sums to be fast.
 constexpr int64_t kColUnit = 16;
 constexpr int64_t kStripRows = 6;  // rows of the left operand that share one pass over the panel
+// The strip's sums, one vector of each of these and one broadcast fill the registers.
+constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
+constexpr int64_t kPassCols = kMaxVectors * kLanes;  // the panel's columns in one pass
 
 // Whether products in this dtype take two steps of depth at a time, as bfloat16 pairs.
 TK_INLINE bool uses_pairs(DType dtype) { return kHasPairDot && dtype == DType::BFloat16; }
@@ -22,17 +25,27 @@ TK_INLINE bool uses_pairs(DType dtype) { return kHasPairDot && dtype == DType::B
 struct Panel {
   Tile steps;
   bool paired;
+  int64_t group_pitch = kPassCols;  // from one group of columns to the next
 
   // `first` is even.
   TK_INLINE Panel slice_depth(int64_t first, int64_t count) const {
-    return {steps.slice_rows(first >> paired, (count + paired) >> paired), paired};
+    return {steps.slice_rows(first >> paired, (count + paired) >> paired), paired, group_pitch};
   }
-  // The same memory as a left operand, whose rows are this panel's columns.
+  // The steps from the group that starts at column `first`.
+  TK_INLINE Tile group_at(int64_t first) const {
+    return {steps.data + first / kPassCols * group_pitch, steps.rows, steps.cols - first,
+            steps.pitch};
+  }
+  // The same memory as a left operand, whose rows are this panel's columns. Not if in groups.
   TK_INLINE Matrix as_left() const { return steps.matrix().transposed(); }
 };
 
 // `room` must be able to hold `from` as a plain tile.
 Panel pack(const Matrix& from, bool paired, const Tile& room);
+// For a panel that is too large for L1. Each group of columns lies apart, so that a pass reads one
+// dense stretch, which the processor fetches ahead. `room` comes from `room_for_groups`.
+Panel pack_in_groups(const Matrix& from, bool paired, const Tile& room);
+Tile room_for_groups(Scratch& scratch, int64_t rows, int64_t cols);
 // Turns a tile into a panel, in place.
 Panel as_panel(const Tile& tile, bool paired);
 

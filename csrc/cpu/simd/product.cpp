@@ -8,7 +8,7 @@ namespace tk::cpu::TK_ISA {
 RightOperand::RightOperand(Scratch& scratch, const Matrix& right, bool paired, int64_t block_rows)
     : right_(right),
       blocks_(right.rows, 2 * kLanes, ceil_div(right.rows, block_rows)),
-      room_(Tile::allocate(scratch, least(right.rows, block_rows), right.cols)),
+      room_(room_for_groups(scratch, least(right.rows, block_rows), right.cols)),
       panel_{room_, paired} {}
 
 void RightOperand::multiply(const Matrix& left, const Matrix& start, const Tile& out) {
@@ -16,7 +16,7 @@ void RightOperand::multiply(const Matrix& left, const Matrix& start, const Tile&
   for (int64_t i = 0; i < blocks_.parts(); ++i) {
     const Span depth = blocks_[i];
     if (packed_block_ != i) {
-      panel_ = pack(right_.slice_rows(depth.first, depth.count), panel_.paired, room_);
+      panel_ = pack_in_groups(right_.slice_rows(depth.first, depth.count), panel_.paired, room_);
       packed_block_ = i;
     }
     TK_ISA::multiply(left.slice_cols(depth.first, depth.count), panel_, out,
