@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <memory>
 
@@ -37,6 +39,17 @@ Shape query(AOTITorchError (*getter)(AtenTensorHandle, int64_t**), const Tensor&
   int64_t* first;
   TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &first));
   return Shape(first, first + rank);
+}
+
+// From this size on glibc maps each block anew, and faulting in its small pages takes several
+// times as long as a norm does.
+constexpr int64_t kMappedBytes = 32 << 20;
+
+// It is only advice, so a refusal does no harm.
+void ask_for_huge_pages(const char* data, int64_t bytes) {
+  constexpr int64_t kPage = 2 << 20;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(data) % kPage;
+  madvise(const_cast<char*>(data) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -218,6 +231,9 @@ Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) c
                              to_text(shape));
   }
   out.tensor_.emplace(handle);
+  if (!out.is_empty() && out.span() >= kMappedBytes && type == aoti_torch_device_type_cpu()) {
+    ask_for_huge_pages(out.data(), out.span());
+  }
   return out;
 }
 
