@@ -367,6 +367,7 @@ PICKLED = {
     "graphs.rules.DecodeWithoutCompiling": "",
     "huggingface.attention.Attention": "",
     "huggingface.attention.HandBackAttention": "",
+    "huggingface.bert_layers.BertLayers": "",
     "huggingface.gpt_attention.GPTAttention": "",
     "huggingface.loss.WaitingHead": "",
     "huggingface.loss.FusedLoss": "head labels_position builds_loss masked",

@@ -35,6 +35,7 @@ class VendorCalls(TorchFunctionMode):
     KINDS: ClassVar = {
         F.scaled_dot_product_attention: "attention",
         F.layer_norm: "norm",
+        torch.layer_norm: "norm",
         F.linear: "products",
     }
 

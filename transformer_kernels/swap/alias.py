@@ -3,13 +3,16 @@
 import functools
 from typing import Any
 
+from ..nn.drop_in import STOCK
 from .classes import subclass_in_disguise
 
 
 @functools.cache
 def _alias_class(cls: type, names: tuple[str, ...]) -> Any:
     # A slot is found before anything in the instance's dictionary.
-    return subclass_in_disguise(cls, {"__slots__": names})
+    handle = subclass_in_disguise(cls, {"__slots__": names})
+    STOCK[handle] = STOCK.get(cls, cls)
+    return handle
 
 
 def alias(module: Any, stand_ins: dict[str, Any]) -> Any:

@@ -87,7 +87,9 @@ class Block(Rule):
             return stock(module, *args, **kwargs)
         if self.mixes_dtypes(parts):
             return stock(module, *args, **kwargs)
+        return self.compute(given, parts)
 
+    def compute(self, given: tuple[Tensor, ...], parts: Parts) -> Tensor:
         out = self.project(given[self.input], parts)
         rate, norm = parts[self.ending.dropout] or 0.0, parts[self.ending.norm]
         if self.ending.residual is None:

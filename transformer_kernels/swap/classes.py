@@ -27,7 +27,11 @@ def rules_of(module: nn.Module) -> tuple[Rule, ...]:
 def subclass_in_disguise(base: type, members: dict[str, Any]) -> Any:
     """Other libraries look classes up by name, module and `str`, so these stay the base's."""
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (base,), {**names, "__doc__": base.__doc__, **members})
+    cls = type(base)(base.__name__, (base,), {**names, "__doc__": base.__doc__, **members})
+    # transformers gives a layer's subclass a wrapper of today's `forward`, blind to later patches.
+    if "forward" in vars(cls) and "forward" not in members:
+        delattr(cls, "forward")
+    return cls
 
 
 def _chain(rule: Rule, inner: Method) -> Method:

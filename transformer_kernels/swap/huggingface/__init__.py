@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..plan import Plan, SkipPadding
-from . import attention, gpt_attention, loss, padding
+from . import attention, bert_layers, gpt_attention, loss, padding
 from .configs import restore
 
 __all__ = ["extend", "restore"]
@@ -13,5 +13,6 @@ def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding, fused_loss: 
     attention.extend(plan, model)
     gpt_attention.extend(plan)
     padding.extend(plan, model, skip_padding)
+    bert_layers.extend(plan)
     if fused_loss:
         loss.extend(plan)

@@ -20,12 +20,15 @@ class FirstTokens:
         *others, last = encoder.layer or [None]
         if last is None or private.has_foreign_hooks(last, besides=()):
             return encoder
-        self._attention = last.attention
+        self.attention = last.attention
         return alias(encoder, {"layer": [*others, alias(last, {"attention": self})]})
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        hidden, *rest = self._attention(*args, **kwargs)
+    def take(self, hidden: Tensor) -> Tensor:
         self.were_taken = True
         if self._starts is None:
-            return hidden[:, :1], *rest
-        return hidden.index_select(1, self._starts).transpose(0, 1), *rest
+            return hidden[:, :1]
+        return hidden.index_select(1, self._starts).transpose(0, 1)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        hidden, *rest = self.attention(*args, **kwargs)
+        return self.take(hidden), *rest
