@@ -4,11 +4,13 @@ import importlib.util
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from pybind11.setup_helpers import Pybind11Extension
@@ -17,7 +19,12 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 OPS = "transformer_kernels._ops"
-TORCH_2_11 = "0x020b000000000000"
+OLDEST_TORCH = (2, 11)
+TORCH_TARGET = "0x{:02x}{:02x}000000000000".format(*OLDEST_TORCH)
+CXX = os.environ.get("CXX") or "c++"
+CUDA_HOME = os.environ.get("CUDA_HOME")
+WANTS_CUDA = os.environ.get("TK_BUILD_CUDA") != "0"
+OR_WITHOUT_CUDA = "Or set TK_BUILD_CUDA=0, and Triton runs the norms on a GPU too."
 
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
@@ -33,18 +40,31 @@ ARCHITECTURE_NAMES = {
 }
 
 
-def find_torch_headers() -> Path | None:
-    """Prefers the target environment's torch, which pip's isolation leaves in sysconfig."""
+def installed_torches() -> list[Path]:
+    """The folder of the target environment's torch, or else those of the likely targets."""
+    # pip's isolation hides the environment from imports, but leaves it in sysconfig.
     spec = importlib.util.find_spec("torch")
-    roots = [Path(sysconfig.get_path("platlib"), "torch")]
-    roots += [Path(spec.origin).parent] if spec and spec.origin else []
-    marker = "include/torch/csrc/stable/c/shim.h"
-    return next((root / "include" for root in roots if (root / marker).exists()), None)
+    known = [Path(sysconfig.get_path("platlib"), "torch/version.py")]
+    known += [Path(spec.origin).with_name("version.py")] if spec and spec.origin else []
+    # uv's names it nowhere, so look where uv does: the active environment, which is on PATH, and
+    # the nearest .venv. A wrong guess does no harm, as every torch's headers give the same ABI.
+    caller = Path(os.environ.get("PWD", "."))
+    prefixes = [Path(folder).parent for folder in os.get_exec_path()]
+    prefixes += [folder / ".venv" for folder in (caller, *caller.parents)]
+    likely = (x for p in prefixes for x in p.glob("lib/python3*/*-packages/torch/version.py"))
+    return [path.parent for path in [x for x in known if x.exists()][:1] or likely]
 
 
-def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    return shutil.which("nvcc", path=f"{home}/bin" if home else None)
+def torch_headers() -> Path:
+    needed = "transformer_kernels needs torch {}.{} or newer".format(*OLDEST_TORCH)
+    too_old = ""
+    for folder in installed_torches():
+        version = runpy.run_path(str(folder / "version.py"))["__version__"]
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_TORCH:
+            return folder / "include"
+        too_old = too_old or f", and {folder} is {version}"
+    # Left to the installer, a torch chosen for this machine would give way to the default one.
+    sys.exit(f"{needed}{too_old}. Install the build of it that suits this machine, then try again.")
 
 
 def cuda_architectures() -> list[str]:
@@ -69,23 +89,51 @@ def gencode_flags(architectures: list[str]) -> str:
     return " ".join(flags)
 
 
-NVCC = find_nvcc()
-ARCHITECTURES = cuda_architectures() if NVCC else []
+NVCC = shutil.which("nvcc", path=f"{CUDA_HOME}/bin" if CUDA_HOME else None)
+ARCHITECTURES = cuda_architectures() if NVCC and WANTS_CUDA else []
+
+
+def require_compiles(command: str, name: str, source: str, advice: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_text(source)
+        command = f"{command} -std=c++20 -c {name}"
+        status, output = subprocess.getstatusoutput(f"cd {shlex.quote(folder)} && {command}")
+    if status:
+        sys.exit(f"$ {command}\n{output}\n\n{advice}")
+
+
+def check_compilers() -> None:
+    """Fails at once and with advice, where the build would fail late and at length."""
+    require_compiles(
+        CXX,
+        "probe.cpp",
+        "#include <bit>\nstatic_assert(std::bit_cast<int>(0.0f) == 0);\n",
+        f"transformer_kernels needs a C++20 compiler, and `{CXX}` is missing or too old. "
+        "Install g++ 11 or newer, and name it in CXX if it is not the default.",
+    )
+    if ARCHITECTURES:
+        require_compiles(
+            f"{NVCC} -ccbin {CXX} {gencode_flags(ARCHITECTURES)}",
+            "probe.cu",
+            "",
+            f"{NVCC} cannot compile C++20 with `{CXX}` for {' '.join(ARCHITECTURES)}. Set "
+            "CUDA_HOME to a toolkit of CUDA 12 or newer, CXX to a compiler that it supports, and "
+            f"TORCH_CUDA_ARCH_LIST to GPUs that it knows. {OR_WITHOUT_CUDA}",
+        )
 
 
 def ninja_file(headers: Path) -> str:
-    cxx = os.environ.get("CXX", "c++")
-    common = f"-std=c++20 -I{shlex.quote(str(headers))} -DTORCH_TARGET_VERSION={TORCH_2_11}"
-    common += " -DTK_WITH_CUDA" if ARCHITECTURES else ""
-    compile_cpp = f"{cxx} {common} -O2 -fPIC -fvisibility=hidden -fno-math-errno"
-    link = f"{cxx} -Wl,--no-as-needed"
+    common = f"-std=c++20 -I{shlex.quote(str(headers))} -DTORCH_TARGET_VERSION={TORCH_TARGET}"
+    compile_cpp = f"{CXX} {common} -O2 -fPIC -fvisibility=hidden -fno-math-errno"
+    with_cuda = " -DTK_WITH_CUDA" if ARCHITECTURES else ""
+    link = f"{CXX} -Wl,--no-as-needed"
 
     commands = {}
     if ARCHITECTURES:
-        nvcc = f"{NVCC} -ccbin {cxx}"
+        nvcc = f"{NVCC} -ccbin {CXX}"
         commands["cuda.o"] = (
             CSRC / "cuda/launch.cu",
-            f"{nvcc} {common} -O3 {gencode_flags(ARCHITECTURES)} "
+            f"{nvcc} {common}{with_cuda} -O3 {gencode_flags(ARCHITECTURES)} "
             "-Xcompiler -fPIC,-fvisibility=hidden",
         )
         link = f"{nvcc} -cudart static -Xlinker --no-as-needed,--exclude-libs,ALL"
@@ -94,7 +142,7 @@ def ninja_file(headers: Path) -> str:
         *sorted(CSRC.glob("bindings/*.cpp")),
         *sorted(CSRC.glob("cpu/*.cpp")),
     ]:
-        commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp)
+        commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp + with_cuda)
     for isa, flags in ISA_FLAGS[platform.machine()].items():
         for source in sorted(CSRC.glob("cpu/simd/*.cpp")):
             commands[f"{isa}/{source.stem}.o"] = (source, f"{compile_cpp} {flags} -DTK_ISA={isa}")
@@ -114,7 +162,7 @@ def ninja_file(headers: Path) -> str:
             *lines,
             # An empty stand-in records the dependency; the loaded torch supplies the real library.
             "build libtorch_cpu.so: run",
-            f"  run = {cxx} -shared -x c++ /dev/null -Wl,-soname,libtorch_cpu.so",
+            f"  run = {CXX} -shared -x c++ /dev/null -Wl,-soname,libtorch_cpu.so",
             f"build _ops.so: run {objects} libtorch_cpu.so",
             f"  run = {link} -shared {objects} -L. -ltorch_cpu\n",
         ]
@@ -136,12 +184,15 @@ class BuildWithNinja(build_ext):
             extension.depends = [str(script), "csrc/cpu/processor.h"]  # the script has the flags
             super().build_extension(extension)
             return
-        headers = find_torch_headers()
-        if headers is None:
-            sys.exit("transformer_kernels builds against torch 2.11 or newer: install it first")
+        if WANTS_CUDA and CUDA_HOME and not NVCC:
+            sys.exit(
+                f"CUDA_HOME is {CUDA_HOME}, which has no bin/nvcc. Set it to a CUDA toolkit, or "
+                f"unset it. {OR_WITHOUT_CUDA}"
+            )
         folder.mkdir(parents=True, exist_ok=True)
-        text = ninja_file(headers)
+        text = ninja_file(torch_headers())
         if not script.exists() or script.read_text() != text:
+            check_compilers()
             script.write_text(text)
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         subprocess.check_call(["ninja", "-C", str(folder), *jobs])
@@ -155,7 +206,7 @@ if sys.platform != "linux" or platform.machine() not in ISA_FLAGS:
 
 setup(
     cmdclass={"build_ext": BuildWithNinja},
-    setup_requires=[] if find_torch_headers() else ["torch>=2.11"],
+    setup_requires=[] if installed_torches() else ["torch>={}.{}".format(*OLDEST_TORCH)],
     ext_modules=[
         Extension(OPS, []),
         Pybind11Extension(
