@@ -2,19 +2,16 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
 
 import pytest
 
 from .support.servers import ROOT
 
 
-def python(code, executable=sys.executable, **options):
-    done = subprocess.run([executable, "-c", code], capture_output=True, text=True, **options)
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -69,29 +66,3 @@ with tk.backend("native"):
 print(peak - query.nbytes)  # the output's size
 """
     assert int(python(code)) < 100e6 * length / 16384
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("architectures", ["7.5;8.6+PTX", None], ids=["nvcc", "no nvcc"])
-def test_pip_install(tmp_path, architectures):
-    if architectures and not shutil.which("nvcc"):
-        pytest.skip("nvcc is not installed")
-    leftovers = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
-    source = shutil.copytree(ROOT, tmp_path / "a checkout", ignore=leftovers)
-    venv.create(tmp_path / "env", with_pip=True)
-    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    # Lends the new environment this one's torch, in place of a download.
-    for entry in os.scandir(sysconfig.get_path("platlib")):
-        ours = "transformer_kernels" in entry.name or entry.name.startswith(("pip", "setuptools"))
-        if not ours and not (packages / entry.name).exists():
-            (packages / entry.name).symlink_to(entry.path)
-
-    settings = (
-        {"TORCH_CUDA_ARCH_LIST": architectures} if architectures else {"CUDA_HOME": "/absent"}
-    )
-    bin_folder = tmp_path / "env/bin"
-    environment = {**os.environ, **settings, "MAX_JOBS": "2"}
-    subprocess.run([bin_folder / "pip", "install", "-q", source], env=environment, check=True)
-    python(USE, bin_folder / "python", cwd=tmp_path)
-    info = subprocess.check_output([bin_folder / "transformer-kernels", "info"], text=True)
-    assert re.search(rf"CUDA C\+\+ kernels +{'8.6.PTX' if architectures else 'not built'}", info)

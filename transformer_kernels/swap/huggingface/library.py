@@ -1,11 +1,19 @@
-"""Tells the library's own models, whose code the tests have seen, from their users' subclasses."""
+"""What the tests have seen of the library: its versions, and its own models' code."""
 
+import transformers
+from packaging.version import Version
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..classes import author
 
+if Version(transformers.__version__).release < (5, 17):
+    raise ImportError(
+        f"transformer_kernels needs transformers 5.17 or newer, and this is "
+        f'{transformers.__version__}: pip install "transformers>=5.17"'
+    )
+
 
 def is_stock_model(module: nn.Module) -> bool:
+    """False for a user's subclass."""
     from_library = author(module).__module__.startswith("transformers.models.")
-    return isinstance(module, PreTrainedModel) and from_library
+    return isinstance(module, transformers.PreTrainedModel) and from_library

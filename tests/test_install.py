@@ -1,0 +1,188 @@
+"""Every way to install, with default flags, into an environment that already has torch."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from .support.models import tiny
+from .support.servers import ROOT
+
+pytestmark = pytest.mark.slow
+
+PACKAGES = Path(sysconfig.get_path("platlib"))
+UV = Path(sysconfig.get_path("scripts"), "uv")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def copy_working_tree(folder):
+    """With its uncommitted changes, and without what git ignores."""
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    names = [name for name in listed.split("\0") if (ROOT / name).is_file()]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    return names
+
+
+@pytest.fixture(scope="module")
+def build_tools(tmp_path_factory):
+    """All that an installer may fetch here, so asking for a torch fails and downloads nothing."""
+    folder = tmp_path_factory.mktemp("wheels")
+    tools = ["pip", "setuptools", "ninja", "pybind11"]
+    run(sys.executable, "-m", "pip", "download", "--dest", folder, *tools)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory, worker_id):
+    """Empty when a run starts, and shared by its workers: each object is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "objects"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny("BertForSequenceClassification").save_pretrained(folder)
+    return folder
+
+
+class User:
+    """A project folder with a .venv, a shell that has not activated it, and a checkout apart."""
+
+    def __init__(self, folder, build_tools, objects, nvcc):
+        self.project, self.checkout = folder / "project", folder / "a checkout"
+        self.bin = self.project / ".venv/bin"
+        self.files = copy_working_tree(self.checkout)
+        self.packages = self._make_environment()
+        config = folder / "uv.toml"
+        config.write_text(f'no-index = true\nfind-links = ["{build_tools}"]\n')
+        self.variables = {
+            "HOME": str(folder),
+            "PWD": str(self.project),
+            "PATH": str(self._make_programs(folder / "programs", objects, nvcc)),
+            "MAX_JOBS": os.environ.get("MAX_JOBS", ""),
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": str(build_tools),
+            "UV_CONFIG_FILE": str(config),
+        }
+        self.run(UV, "pip", "install", "pip")
+
+    def _make_environment(self):
+        """Borrows this environment's packages, less those that an isolated build must fetch."""
+        venv.create(self.bin.parent, symlinks=True)
+        (packages,) = self.bin.parent.glob("lib/*/site-packages")
+        for entry in PACKAGES.iterdir():
+            if re.search(r"transformer_kernels|^(pip|ninja|pybind11)\b|\.pth$", entry.name):
+                continue
+            if entry.suffix == ".dist-info":
+                # With no RECORD, no installer can remove the real files through the links.
+                shutil.copytree(entry, packages / entry.name, ignore=lambda *_: ["RECORD"])
+            else:
+                (packages / entry.name).symlink_to(entry)
+        return packages
+
+    @staticmethod
+    def _make_programs(folder, objects, nvcc):
+        """One folder for all of PATH, so that nvcc can be left out wherever it is installed."""
+        folder.mkdir()
+        programs = {x.name: x for p in reversed(os.get_exec_path()) for x in Path(p).glob("*")}
+        cache = [sys.executable, "-IS", ROOT / "tests/support/compiler_cache.py", objects]
+        for name, path in programs.items():
+            if name in ("c++", "g++") or (name == "nvcc" and nvcc):
+                command = shlex.join(map(str, [*cache, path]))
+                (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+                (folder / name).chmod(0o755)
+            elif name not in ("nvcc", "ninja"):
+                (folder / name).symlink_to(path)
+        return folder
+
+    def run(self, *command):
+        return run(*command, cwd=self.project, env=self.variables)
+
+    def activate(self):
+        """And leaves the project, so that only the activation can lead to its torch."""
+        self.project = self.project.parent
+        self.variables["PWD"] = str(self.project)
+        self.variables["VIRTUAL_ENV"] = str(self.bin.parent)
+        self.variables["PATH"] = f"{self.bin}:{self.variables['PATH']}"
+
+    def wheel(self, installer):
+        self.run(UV, "build", "--sdist", "--out-dir", ".", self.checkout)
+        shutil.rmtree(self.checkout)
+        (sdist,) = self.project.glob("*.tar.gz")
+        if installer == "pip":
+            self.run(self.bin / "pip", "wheel", "--no-deps", sdist)
+        else:
+            self.run(UV, "build", "--wheel", "--out-dir", ".", sdist)
+        (wheel,) = self.project.glob("*.whl")
+        check_contents(sdist, wheel, self.files)
+        return [f"{wheel}[transformers]"]
+
+    def git(self, installer):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "A copy"]):
+            self.run("git", "-C", self.checkout, *command)
+        repository = self.checkout.rename(self.checkout.with_name("repository"))
+        self.activate()
+        return [f"transformer-kernels[transformers] @ git+{repository.as_uri()}"]
+
+    def editable(self, installer):
+        return ["-e", f"{self.checkout}[transformers]"]
+
+
+def check_contents(sdist, wheel, files):
+    package = {name for name in files if name.startswith("transformer_kernels/")}
+    assert {"py.typed", "routes.json", "tiles.json"} <= {Path(name).name for name in package}
+
+    with tarfile.open(sdist) as archive:
+        held = {entry.name.partition("/")[2] for entry in archive if entry.isfile()}
+    expected = package | {name for name in files if name.startswith("csrc/")}
+    expected |= {"setup.py", "pyproject.toml", "MANIFEST.in", "setup.cfg", "PKG-INFO"}
+    expected |= {"README.md", "CHANGELOG.md", "LICENSE"}
+    assert {name for name in held if ".egg-info/" not in name} == expected
+
+    with zipfile.ZipFile(wheel) as archive:
+        held = {re.sub(r".*\.dist-info/", "", name) for name in archive.namelist()}
+    binaries = ("_ops.so", "_facts" + sysconfig.get_config_var("EXT_SUFFIX"))
+    expected = package | {f"transformer_kernels/{name}" for name in binaries}
+    expected |= {"METADATA", "RECORD", "WHEEL", "entry_points.txt", "top_level.txt"}
+    assert held == expected | {"licenses/LICENSE"}
+
+
+@pytest.mark.parametrize("nvcc", [True, False], ids=["nvcc", "no_nvcc"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("source", [User.wheel, User.git, User.editable])
+def test_an_install_keeps_torch_and_verifies_a_model(
+    tmp_path, build_tools, objects, model, source, installer, nvcc
+):
+    if nvcc and not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    user = User(tmp_path, build_tools, objects, nvcc)
+    pip = [user.bin / "pip"] if installer == "pip" else [UV, "pip"]
+    user.run(*pip, "install", *source(user, installer))
+    assert (user.packages / "torch").readlink() == PACKAGES / "torch"
+
+    command = user.bin / "transformer-kernels"
+    report = user.run(command, "verify", model)
+    assert "feed-forward" in report and report.endswith("The answers are the same.\n")
+    built = re.escape("8.0 9.0+PTX") if nvcc else "not built"
+    assert re.search(rf"CUDA C\+\+ kernels +{built}", user.run(command, "info"))
