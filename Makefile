@@ -6,27 +6,43 @@ STAGES ?=
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
+OLDEST := $(abspath $(VENV))-oldest
 RUN := PATH="$(BIN):$$PATH"
+RUN_OLDEST := PATH="$(OLDEST)/bin:$$PATH" PYTHONPATH="$(CURDIR)"
 # Each worker has a core to itself, so torch's idle threads must sleep and not spin.
-PYTEST := $(RUN) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8 --dist worksteal -q
+PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-full bench suite report tune lint format gpu-check gpu-rehearse clean
+.PHONY: build test test-full test-sanitized test-oldest lint format clean
+.PHONY: bench suite report tune gpu-check gpu-rehearse
 
-$(VENV)/installed: requirements-dev.txt pyproject.toml
+$(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) python -m pip install -q -r requirements-dev.txt
 	$(RUN) python -m pip install -q --no-build-isolation --no-deps -e .
+	touch $@
+
+# The same Python as $(VENV), and no copy of the package: it imports the checkout's build.
+$(OLDEST)/installed: requirements-oldest.txt requirements-test.txt | $(VENV)/installed
+	$(RUN) uv venv -q --clear --python "$(BIN)/python" "$(OLDEST)"
+	$(RUN) uv pip install -q --python "$(OLDEST)" -r requirements-oldest.txt
 	touch $@
 
 build: $(VENV)/installed
 	$(RUN) python setup.py -q build_ext --inplace
 
 test: build
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(RUN) $(PYTEST) -m "not slow" $(ARGS)
 
 test-full: build
-	$(PYTEST) $(ARGS)
+	$(RUN) $(PYTEST) $(ARGS)
+
+test-sanitized: build
+	$(RUN) $(PYTEST) tests/ops --backends sanitized -k sanitized $(ARGS)
+
+test-oldest: build $(OLDEST)/installed
+	$(RUN) python .ci/same_binary.py "$(OLDEST)/bin/python"
+	$(RUN_OLDEST) $(PYTEST) -m "not slow" $(ARGS)
 
 bench: build
 	$(RUN) python -m transformer_kernels bench $(MODEL) $(ARGS)
@@ -44,6 +60,7 @@ lint: $(VENV)/installed
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) lint-imports --no-logo
 	$(RUN) clang-format --dry-run --Werror $(CPP_FILES)
 
 format: $(VENV)/installed
