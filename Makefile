@@ -25,7 +25,7 @@ $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 # The same Python as $(VENV), and no copy of the package: it imports the checkout's build.
 $(OLDEST)/installed: requirements-oldest.txt requirements-test.txt | $(VENV)/installed
 	$(RUN) uv venv -q --clear --python "$(BIN)/python" "$(OLDEST)"
-	$(RUN) uv pip install -q --python "$(OLDEST)" -r requirements-oldest.txt
+	$(RUN) uv pip install -q --compile-bytecode --python "$(OLDEST)" -r requirements-oldest.txt
 	touch $@
 
 build: $(VENV)/installed

@@ -76,7 +76,6 @@ class User:
         config.write_text(f'no-index = true\nfind-links = ["{build_tools}"]\n')
         self.variables = {
             "HOME": str(folder),
-            "PWD": str(self.project),
             "PATH": str(self._make_programs(folder / "programs", objects, nvcc)),
             "MAX_JOBS": os.environ.get("MAX_JOBS", ""),
             "PIP_CONFIG_FILE": os.devnull,
@@ -116,12 +115,13 @@ class User:
         return folder
 
     def run(self, *command):
-        return run(*command, cwd=self.project, env=self.variables)
+        # A shell sets PWD, which leads to the .venv. pip must find torch without that.
+        shell = {"PWD": str(self.project)} if command[0] == UV else {}
+        return run(*command, cwd=self.project, env=self.variables | shell)
 
     def activate(self):
         """And leaves the project, so that only the activation can lead to its torch."""
         self.project = self.project.parent
-        self.variables["PWD"] = str(self.project)
         self.variables["VIRTUAL_ENV"] = str(self.bin.parent)
         self.variables["PATH"] = f"{self.bin}:{self.variables['PATH']}"
 
