@@ -145,6 +145,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (models.LoadError, ValueError, OSError) as error:
+    except (models.LoadError, ImportError, ValueError, OSError) as error:
         print(f"transformer-kernels: {error}", file=sys.stderr)
         return 2

@@ -41,6 +41,14 @@ def multiprocessors(device_index: int) -> int:
     return torch.cuda.get_device_properties(device_index).multi_processor_count
 
 
+def triton_obstacle() -> str | None:
+    if not HAS_TRITON:
+        return "Triton is not installed: install the version that torch asks for"
+    from .triton import toolchain
+
+    return toolchain.obstacle()
+
+
 @functools.cache
 def _launcher(op: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"{__package__}.triton.{TRITON_OPS[op]}"), op)

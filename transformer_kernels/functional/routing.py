@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -92,7 +93,11 @@ def _size_that_pays(op: str, device_index: int, wide: bool, kind: str) -> int | 
 
 @constant_when_compiling
 def _gpu_obstacle(op: str, device_index: int) -> str | None:
-    return _why_not_on(op, device_index)
+    obstacle = _why_not_on(op, device_index)
+    if obstacle and _setting.mode == "auto":
+        message = f"transformer_kernels leaves {op} to torch's ops: {obstacle}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)  # one place, so it is shown once
+    return obstacle
 
 
 @functools.cache
@@ -106,7 +111,7 @@ def _why_not_on(op: str, device_index: int) -> str | None:
         if extension.has_cuda_code_for(architecture):
             return None
         return f"the build has no code for sm_{architecture}: add it to TORCH_CUDA_ARCH_LIST"
-    return None if cuda.HAS_TRITON else "Triton is not installed"
+    return cuda.triton_obstacle()
 
 
 @constant_when_compiling

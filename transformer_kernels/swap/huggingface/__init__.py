@@ -3,6 +3,9 @@
 from torch import nn
 
 from ..plan import Plan, SkipPadding
+from . import library  # noqa: F401  (first: it refuses an old transformers)
+
+# isort: split
 from . import attention, bert_layers, gpt_attention, loss, padding
 from .configs import restore
 
