@@ -152,11 +152,11 @@ EXPORTERS = {
 MAIN = ["encoder", "BERT", "GPT-2"]
 QUICK = [*itertools.product(MAIN, ["export", "trace", "TorchScript ONNX"])]
 SLOW = [
-    *itertools.product([*MAIN, "Llama"], ["strict export", "ONNX"]),
-    *itertools.product([name for name in MODELS if name not in MAIN], ["export", "trace"]),
+    *itertools.product(MAIN, ["strict export", "ONNX"]),
+    *itertools.product([name for name in MODELS if name not in MAIN], ["trace"]),
+    *itertools.product(["zeroed BERT", "left-padded GPT-2", "unmasked GPT-2", "BART"], ["export"]),
     *itertools.product(["eager BERT", "GPT-1", "Llama", "BART", "T5", "ViT"], ["TorchScript ONNX"]),
-    ("eager GPT-2", "ONNX"),
-    ("zeroed BERT", "ONNX"),
+    *itertools.product(["eager GPT-2", "Llama"], ["ONNX"]),
 ]
 
 

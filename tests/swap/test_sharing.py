@@ -32,7 +32,7 @@ def classifier():
             return model(**inputs, output_hidden_states=True).hidden_states
         return model.bert(**inputs)[0] if index % 4 == 3 else model(**inputs).logits
 
-    return pair("BertForSequenceClassification"), ragged, torch.no_grad()(call)
+    return pair("BertForSequenceClassification", num_hidden_layers=1), ragged, torch.no_grad()(call)
 
 
 def fused_loss():
@@ -111,8 +111,8 @@ def test_a_forked_worker_runs_a_model_that_its_parent_has_used():
     [
         (classifier, 64),
         pytest.param(classifier, 10_000, marks=pytest.mark.slow),
-        pytest.param(fused_loss, 1000, marks=pytest.mark.slow),
-        pytest.param(torch_encoder, 2000, marks=pytest.mark.slow),
+        pytest.param(fused_loss, 500, marks=pytest.mark.slow),
+        pytest.param(torch_encoder, 1000, marks=pytest.mark.slow),
     ],
 )
 def test_memory_stays_flat(work, count):

@@ -85,9 +85,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module would run a hook, its own or a global one. It is on every
-    swapped block's path, and so does not go through `hook_tables`.
-    """
+    """Whether calling the module would run a hook, its own or a global one."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -102,7 +100,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_hooks_besides(module: nn.Module, owners: tuple[str, ...]) -> bool:
     """`owners` are prefixes of the Python modules whose hooks do not count."""
-    return has_hooks(module) and any(
+    return any(
         not (getattr(hook, "__module__", None) or "").startswith(owners)
         for table in hook_tables(module)
         for hook in table.values()

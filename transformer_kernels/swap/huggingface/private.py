@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import output_capturing
 
-from ...backends.torch_private import has_hooks_besides
+from ...backends.torch_private import has_hooks, has_hooks_besides
 
 
 def implementation(config: Any) -> str:
@@ -26,4 +26,4 @@ def has_foreign_hooks(
     module: nn.Module, besides: tuple[str, ...] = ("torch.distributed.fsdp",)
 ) -> bool:
     """Hooks other than FSDP's and the output collectors, which stay installed once used."""
-    return has_hooks_besides(module, (output_capturing.__name__, *besides))
+    return has_hooks(module) and has_hooks_besides(module, (output_capturing.__name__, *besides))

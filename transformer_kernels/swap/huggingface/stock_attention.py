@@ -1,14 +1,14 @@
 """The attention function that ours stands in for, and the calls that only it can answer."""
 
 import functools
-import inspect
 import sys
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...backends.torch_private import constant_when_compiling
@@ -31,18 +31,19 @@ def function(stock: str, module: nn.Module) -> Any:
     return sys.modules[author(module).__module__].eager_attention_forward
 
 
+def _eager_function(cls: type) -> Any:
+    return getattr(_home(cls), "eager_attention_forward", None)
+
+
 @constant_when_compiling
 def is_replaced(stock: str, cls: type) -> bool:
     """As context parallelism and tools that inspect attention do."""
-    if stock == "sdpa" and not inspect.isbuiltin(F.scaled_dot_product_attention):
-        return True
-    found = ALL_ATTENTION_FUNCTIONS[stock] if stock == "sdpa" else _eager_function(cls)
+    if stock == "sdpa":
+        is_torchs = type(F.scaled_dot_product_attention) is BuiltinFunctionType
+        return not (is_torchs and ALL_ATTENTION_FUNCTIONS[stock] is sdpa_attention_forward)
+    found = _eager_function(cls)
     written_in = getattr(found, "__globals__", {}).get("__name__", "")
     return found is not None and not written_in.startswith("transformers.")
-
-
-def _eager_function(cls: type) -> Any:
-    return getattr(_home(cls), "eager_attention_forward", None)
 
 
 @constant_when_compiling
@@ -57,7 +58,7 @@ def is_needed(stock: str, module: nn.Module, kwargs: dict[str, Any]) -> bool:
     if torch.jit.is_tracing():  # it spreads grouped heads, as the TorchScript ONNX exporter needs
         return True
     for name in _SCORE_KEYWORDS:
-        if kwargs.get(name) is not None:
+        if name in kwargs and kwargs[name] is not None:
             return True
     if stock != "eager":
         return False
