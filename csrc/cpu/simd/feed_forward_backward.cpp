@@ -10,6 +10,13 @@ namespace {
 
 constexpr int64_t kRowsAtOnce = 16;  // the epilogue's five tiles stay in L1
 
+// Where ReLU is off it passes nothing back, not even a NaN, as in torch.
+template <Activation A>
+TK_INLINE Vec times_slope(Vec grad, Vec slope) {
+  if constexpr (A == Activation::Relu) return slope == 0 ? Vec{} : grad;
+  return grad * slope;
+}
+
 // On entry `grad` is the hidden layer's gradient, and `keep` holds dropout's factors. On return
 // `pre` and `gate` hold their own gradients, and `keep` the hidden layer.
 template <Activation A>
@@ -19,11 +26,11 @@ void differentiate(const Tile grad, const Tile keep, const Tile pre, const Tile 
               x = load(pre.data + i);
     const Tangent a = activate_with_slope<A>(gate.data ? load(gate.data + i) : x);
     if (gate.data) {
-      store(gate.data + i, g * x * a.slope);
+      store(gate.data + i, times_slope<A>(g * x, a.slope));
       store(pre.data + i, g * a.value);
       store(keep.data + i, a.value * x * factor);
     } else {
-      store(pre.data + i, g * a.slope);
+      store(pre.data + i, times_slope<A>(g, a.slope));
       store(keep.data + i, a.value * factor);
     }
   }

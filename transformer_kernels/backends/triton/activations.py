@@ -45,3 +45,9 @@ def activate_with_slope(x, ACTIVATION: tl.constexpr):
 def activate(x, ACTIVATION: tl.constexpr):
     """The compiler drops the unused slope."""
     return activate_with_slope(x, ACTIVATION)[0]
+
+
+@triton.jit
+def times_slope(grad, slope, ACTIVATION: tl.constexpr):
+    """Where ReLU is off it passes nothing back, not even a NaN, as in torch."""
+    return tl.where(slope == 0, 0.0, grad) if ACTIVATION == "relu" else grad * slope

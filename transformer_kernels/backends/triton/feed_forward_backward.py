@@ -10,7 +10,7 @@ from .. import outputs
 from ..checks import SHORT_BATCH
 from . import feed_forward_bulk as bulk
 from . import tiles
-from .activations import activate_with_slope
+from .activations import activate_with_slope, times_slope
 from .dropout import drop, dropout_of
 from .feed_forward import block_of_program, multiply, product_options
 from .replay import launch, replayed
@@ -48,10 +48,10 @@ def hidden_backward_kernel(
         store(hidden, 0, 0, row, col, inside, value * factor * pre if GATED else value * factor)
     if grad_products is not None:
         grad *= factor
-        first = grad * value if GATED else grad * slope
+        first = grad * value if GATED else times_slope(grad, slope, ACTIVATION)
         _store_gradient(grad_products, partials, 0, row_block, row, col, tokens, units, first)
         if GATED:
-            second = grad * pre * slope
+            second = times_slope(grad * pre, slope, ACTIVATION)
             _store_gradient(grad_products, partials, 1, row_block, row, col, tokens, units, second)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import cuda
 from . import tiles
-from .activations import activate, activate_with_slope
+from .activations import activate, activate_with_slope, times_slope
 from .replay import launch
 from .view import blocks_in, load_vector
 
@@ -95,7 +95,7 @@ def bulk_backward_kernel(
             value, slope = activate_with_slope(kept.load([row, first]).to(tl.float32), ACTIVATION)
             if hiddens is not None:
                 hiddens.store([row, first], value.to(grad_out.dtype.element_ty))
-            grad = halves[side] * slope
+            grad = times_slope(halves[side], slope, ACTIVATION)
             grads.store([row, first], grad.to(grad_out.dtype.element_ty))
             if partials is not None:
                 cols = first + tl.arange(0, HALF)
