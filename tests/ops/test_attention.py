@@ -46,6 +46,15 @@ def test_any_head_size(backend, dtype, dim):
     check(backend, heads(dtype, 43, 70, dim, count=1))
 
 
+@pytest.mark.parametrize(
+    ("length", "dim"), [(1, 8), (43, 32), (63, 40), (127, 80), (129, 128), (197, 8)]
+)
+def test_causal_with_a_distance_bias(backend, dtype, length, dim):
+    """The bias is large above the diagonal, and its rows are not aligned."""
+    distance = torch.arange(length) - torch.arange(length)[:, None]
+    check(backend, heads(dtype, length, dim=dim, count=1), bias=distance.to(dtype), is_causal=True)
+
+
 def test_values_may_have_their_own_head_size(backend, dtype):
     check(backend, heads(dtype, 20, 33, dim=24, value_dim=48))
 
@@ -174,6 +183,15 @@ def test_any_scale(backend, dtype, scale):
     check(backend, heads(dtype, 33, dim=16), scale=scale, is_causal=True)
 
 
+@pytest.mark.real_speed
+def test_gradients_where_one_of_two_keys_has_most_of_the_weight(backend, dtype):
+    """They are small differences of large terms. With these sizes torch takes its exact route."""
+    if backend.runs_gpu_code:
+        pytest.skip("the Triton kernels take one of the terms from the rounded output")
+    tensors = heads(dtype, 4, 2, dim=65, value_dim=63)
+    check(backend, tensors, bias=torch.tensor([6.0, 0.0]).to(dtype))
+
+
 def test_large_scores_do_not_overflow(backend, dtype):
     tensors = heads(dtype, 33, 150, dim=64)
     check(backend, {name: x * 10 for name, x in tensors.items()})
@@ -275,4 +293,14 @@ def test_long_sequences(backend, dtype, options):
 @pytest.mark.parametrize(("batch", "count"), [(65537, 1), (1, 65537)])
 def test_more_heads_than_a_grid_axis_holds(backend, batch, count):
     tensors = heads(torch.float32, 2, dim=16, batch=batch, count=count)
-    torch.testing.assert_close(run(backend, tensors), tk.reference.attention(**tensors))
+    check(backend, tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.real_speed
+def test_long_backward_passes_repeat_bit_for_bit(backend):
+    tensors = heads(torch.bfloat16, 1024, dim=64, batch=2, count=8)
+    leaves = [x.requires_grad_() for x in tensors.values()]
+    out = run(backend, tensors)
+    first, *others = (torch.autograd.grad(out, leaves, out, retain_graph=True) for _ in range(4))
+    assert all(all(map(torch.equal, other, first)) for other in others)

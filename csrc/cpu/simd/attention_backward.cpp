@@ -75,12 +75,29 @@ void recompute_weights(const Tile scores, const Tile stats, float exponent_scale
   }
 }
 
+// For a tile that holds every key of its queries: grad_out . out again, from the tile's own terms.
+// Their roundings then cancel in through_softmax, which counts most where a few keys have all the
+// weight.
+void recompute_dots(const Tile grad, const Tile dropped, const Tile stats) {
+  for (int64_t c = 0; c < grad.cols; c += kLanes) {
+    Vec sums[4] = {};
+    for (int64_t r = 0; r < grad.rows; r += 4) {
+      TK_UNROLL for (int i = 0; i < 4; ++i) {
+        if (r + i >= grad.rows) break;
+        sums[i] = fma(load(dropped.row(r + i) + c), load(grad.row(r + i) + c), sums[i]);
+      }
+    }
+    store(stats.row(2) + c, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+}
+
 // Turns the gradient of the dropped weights into that of the scores.
 void through_softmax(const Tile grad, const Tile weights, const Tile dropped, const Tile stats) {
   for (int64_t c = 0; c < grad.cols; c += kLanes) {
     const Vec dot = load(stats.row(2) + c);
     // A key that has all of a row's weight has no gradient. The difference would leave noise.
-    const Vec whole = load(stats.row(1) + c) == 1 ? splat(0.5f) : splat(2);
+    // A row whose dot is not finite fails the test, and so keeps its NaN.
+    const Vec whole = load(stats.row(1) + c) + dot * 0 == 1 ? splat(0.5f) : splat(2);
     for (int64_t r = 0; r < grad.rows; ++r) {
       const Vec weight = load(weights.row(r) + c), g = load(grad.row(r) + c);
       const Vec result = weights.data == dropped.data ? weight * (g - dot)
@@ -164,6 +181,9 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
 
       multiply_words(value_words.slice_rows(offset, seen.count), q.grad_out_t, grad, Into::Replace,
                      idle);
+      if (seen.count == head.key_block(q.span, {0, head.key_count()}).count) {
+        recompute_dots(grad, dropped, q.stats);
+      }
       through_softmax(grad, weights, dropped, q.stats);
       if (share.grad_bias) add_to_bias(grad, head.tile_of(share.grad_bias, q.span, seen));
       if (share.grad_key.data) {

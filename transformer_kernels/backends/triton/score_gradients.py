@@ -23,7 +23,7 @@ def make_terms(stats, dropout, at, rows, grad, out, scale, FOLD: tl.constexpr):
         shift = shift * (scale * LOG2E) - tl.log2(inverse)
     dot = tl.sum(grad.to(tl.float32) * out.to(tl.float32), axis=1)
     if dropout is not None:
-        dot = tl.where(dropout.scale > 0, dot / dropout.scale, 0.0)
+        dot = tl.where(dropout.scale > 0, dot / dropout.scale, dot)
     return shift, inverse, dot
 
 
@@ -40,8 +40,13 @@ def _place(terms, masks, at, heads, first_row, ROWS: tl.constexpr):
 @triton.jit
 def store_terms(terms, masks, at, heads, first_row, values):
     target, step, inside = _place(terms, masks, at, heads, first_row, values[0].shape[0])
-    for index in tl.static_range(3):
-        tl.store(target + index * step, values[index], inside)
+    shift, inverse, dot = values
+    # Where the inverse is exactly 1, `differentiate` zeroes a key's gradient, even if it is NaN.
+    # One rounding less keeps that NaN, and costs the loops nothing.
+    inverse = tl.where(tl.abs(dot) < float("inf"), inverse, inverse * (1 - 2**-24))
+    tl.store(target, shift, inside)
+    tl.store(target + step, inverse, inside)
+    tl.store(target + 2 * step, dot, inside)
 
 
 @triton.jit
