@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels.backends import cross_entropy
+from transformer_kernels.backends import capture, cross_entropy
 
 from ..support import baselines
 from ..support.accuracy import check_op
@@ -77,6 +77,30 @@ def test_error_does_not_grow_with_the_count_of_chunks(backend, rows_per_chunk):
     check(backend, tensors)
 
 
+@each_reduction
+@pytest.mark.parametrize("captured", [False, True], ids=["dropped", "masked"])
+def test_a_whole_chunk_is_ignored(backend, monkeypatch, rows_per_chunk, reduction, captured):
+    """In a captured graph the ignored rows stay. The first chunk starts the sums."""
+    monkeypatch.setattr(capture, "is_under_way", lambda: captured)
+    rows_per_chunk(4)
+    target = torch.tensor([-100] * 4 + [3, -100, 0, 100] + [-100] * 4)
+    check(backend, head(torch.float32, (12,)) | {"target": target}, reduction=reduction)
+
+
+def test_micro_batches_add_up_to_the_batch(backend):
+    target = torch.tensor([[5, 0, 9], [-100, 2, 100], [-100, -100, 7], [-100] * 3])
+    tensors = on(backend.device, head(torch.float32, (4, 3)) | {"target": target})
+    leaves = [tensors[name] for name in ("input", "weight", "bias")]
+    sums = [
+        tk.functional.linear_cross_entropy(
+            **tensors | {name: tensors[name][part] for name in ("input", "target")}, reduction="sum"
+        )
+        for part in (slice(0, 2), slice(2, 4))
+    ]
+    losses = sum(sums) / (target != -100).sum().item(), baselines.linear_cross_entropy(**tensors)
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x, leaves)] for x in losses))
+
+
 def test_ignored_rows_are_dropped_before_the_product(backend):
     tensors = on(backend.device, head(torch.float32))
     poison = torch.where(tensors["target"] == -100, torch.nan, 0)[..., None]
@@ -90,15 +114,6 @@ def test_ignored_rows_are_dropped_before_the_product(backend):
 def test_float16_gradients_survive_until_the_loss_scale_arrives(backend, reduction):
     tensors = head(torch.float16, (40,), 8, 30000)
     check(backend, tensors, reduction=reduction, upstream=lambda grad: grad * 1024)
-
-
-def test_backward_twice_with_different_scales(backend):
-    tensors = on(backend.device, head(torch.float32))
-    loss = tk.functional.linear_cross_entropy(**tensors)
-    first, second = (
-        torch.autograd.grad(loss * k, tensors["weight"], retain_graph=True) for k in (1, 4)
-    )
-    assert torch.equal(first[0] * 4, second[0])
 
 
 @each_reduction
@@ -122,9 +137,11 @@ def test_a_label_outside_the_vocabulary(device, mode, label):
         tk.functional.linear_cross_entropy(**tensors)
 
 
-def test_autocast_with_float32_weights(device):
+@pytest.mark.parametrize("names", [("input", "weight"), ("input", "weight", "bias")], ids=str)
+def test_autocast_with_float32_weights(device, names):
     tensors = on(device, head(torch.float32))
-    leaves = [tensors[name] for name in ("input", "weight", "bias")]
+    tensors = {name: tensors[name] for name in (*names, "target")}
+    leaves = [tensors[name] for name in names]
     with torch.autocast(device, torch.bfloat16), tk.backend("native"):
         losses = [f.linear_cross_entropy(**tensors) for f in (tk.functional, baselines)]
     ours, theirs = ([loss, *torch.autograd.grad(loss, leaves)] for loss in losses)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -27,17 +28,21 @@ CALLS = {
     "attention": lambda dtype, n: (
         heads(dtype, n, n + 3, 16, batch=2, count=2, key_count=1)
         | {"bias": torch.randn(1, 2, n, n + 3).to(dtype), "is_causal": True, "enable_gqa": True}
+        | {"query": torch.randn(2, n, 2, 16).to(dtype).transpose(1, 2)}  # as a model has it
     ),
     "packed_attention": lambda dtype, n: packed(dtype, [n - 4, 4]),
     "add_norm": lambda dtype, n: operands(dtype, n, 40, names=WITH_RESIDUAL),
     "layer_norm": lambda dtype, n: operands(dtype, n, 40) | {"normalized_shape": (40,)},
+    "rms_norm": lambda dtype, n: (
+        operands(dtype, n, 40, names=("input", "weight")) | {"normalized_shape": (40,), "eps": 1e-6}
+    ),
     "feed_forward": lambda dtype, n: block(dtype, (n,), 16, 40, gated=True),
     "linear": lambda dtype, n: layer(dtype, n, 16, 24),
     "linear_cross_entropy": lambda dtype, n: head(dtype, (n,)),
 }
 DROPS = ("attention", "packed_attention", "add_norm", "feed_forward")
-FAMILY = {"packed_attention": "attention", "add_norm": "norm", "layer_norm": "norm"}
-FAMILY["linear_cross_entropy"] = "cross_entropy"
+FAMILY = {"packed_attention": "attention", "linear_cross_entropy": "cross_entropy"}
+FAMILY |= dict.fromkeys(("add_norm", "layer_norm", "rms_norm"), "norm")
 each_op = pytest.mark.parametrize("op", CALLS)
 
 
@@ -195,6 +200,17 @@ def test_torch_func(device, op):
     torch.testing.assert_close(batched[1], expected, **close)
     slope = torch.func.jvp(total, (first,), (expected,))[1]
     torch.testing.assert_close(slope, expected.square().sum(), **close)
+
+
+@pytest.mark.slow
+@each_op
+def test_forward_mode_on_dual_tensors(device, op):
+    function, leaves = call(op, device, dropout=False)
+    expected = seeded_gradients(function, leaves)
+    with forward_ad.dual_level():
+        duals = [forward_ad.make_dual(x.detach(), t) for x, t in zip(leaves, expected, strict=True)]
+        slope = forward_ad.unpack_dual(function(*duals).square().sum()).tangent
+    torch.testing.assert_close(slope, sum(x.square().sum() for x in expected), rtol=1e-3, atol=0)
 
 
 def test_a_backward_op_is_not_taken_for_a_constant():

@@ -81,6 +81,23 @@ def test_any_strides(backend, dtype, layout):
     check_op(backend, "add_norm", **{name: layout(x) for name, x in tensors.items()})
 
 
+@pytest.mark.slow
+@each_layout
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+def test_any_strides_with_no_residual(backend, op, layout):
+    """The backward pass then reads the input itself, and not a dense sum."""
+    tensors = operands(torch.float32, 2, 5, 64, names=("input", "weight"))
+    tensors = {name: layout(x) for name, x in tensors.items()}
+    check_op(backend, op, **tensors, normalized_shape=(64,), eps=1e-6, upstream=layout)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")
+def test_narrow_input_with_a_float32_weight(backend, op):
+    tensors = {"input": torch.randn(8, 256).bfloat16(), "weight": torch.randn(256)}
+    check_op(backend, op, **tensors, normalized_shape=(256,), eps=1e-6)
+
+
 def test_broadcast_residual(backend):
     tensors = operands(torch.float32, 6, 32, names=WITH_RESIDUAL)
     check_op(backend, "add_norm", **tensors | {"residual": torch.randn(32).expand(6, 32)})

@@ -39,7 +39,7 @@ def _widen(x):
     return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
-def _run(function, arguments, frozen, upstream):
+def differentiate(function, arguments, frozen=(), upstream=lambda grad: grad):
     """Every result, and the gradient of every operand that is not frozen."""
     leaves = {
         key: x.detach().requires_grad_()
@@ -51,13 +51,16 @@ def _run(function, arguments, frozen, upstream):
     results = results if isinstance(results, tuple) else (results,)
     found = {f"result {index}": x.detach() for index, x in enumerate(results)}
     if leaves:
+        # A result that no leaf reaches takes no gradient.
+        results = [x for x in results if x.requires_grad]
         # Values that every dtype holds exactly, so that all rivals are given the same.
         generator = torch.Generator().manual_seed(2)
         given = [torch.randint(-128, 129, x.shape, generator=generator) / 64 for x in results]
         given = [upstream(grad.to(x)) for grad, x in zip(given, results, strict=True)]
         before = [grad.clone() for grad in given]
         grads = torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True)
-        assert all(map(torch.equal, given, before)), "an upstream gradient was written to"
+        for now, then in zip(given, before, strict=True):
+            assert now.allclose(then, 0, 0, equal_nan=True), "an upstream gradient was written to"
         found |= {f"gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
     return found
 
@@ -81,7 +84,7 @@ def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
         fresh = {key: x.clone() if torch.is_tensor(x) else x for key, x in given.items()}
         wide = {key: _widen(x) for key, x in given.items()}
         rivals = ((tk.functional, given), (baselines, fresh), (tk.reference, wide))
-        return [_run(getattr(source, name), x, frozen, upstream) for source, x in rivals]
+        return [differentiate(getattr(source, name), x, frozen, upstream) for source, x in rivals]
 
     def judge(draws):
         assert draws[0][0].keys() == draws[0][1].keys() == draws[0][2].keys()
@@ -93,7 +96,7 @@ def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
     if backend.device == "cuda":
         # A second call replays the first one's launches, on other addresses. A race would show too.
         moved = {key: place(x, backend.device) for key, x in arguments.items()}
-        for key, x in _run(getattr(tk.functional, name), moved, frozen, upstream).items():
+        for key, x in differentiate(getattr(tk.functional, name), moved, frozen, upstream).items():
             assert torch.equal(x, draws[0][0][key]), f"{key} does not repeat"
     for key, x in arguments.items():
         if torch.is_tensor(x):
