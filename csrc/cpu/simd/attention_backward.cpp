@@ -25,7 +25,8 @@ struct Share {
   Tile grad_key, grad_value;  // of `keys`
 };
 
-Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head& head, Span span) {
+Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head& head, Span span,
+                bool with_dots) {
   const bool paired = uses_pairs(args.forward.query.dtype);
   const auto rows_of = [&](const View& view) {
     return head.of_queries(view).slice_rows(span.first, span.count);
@@ -38,7 +39,7 @@ Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head&
   read(head.stats().slice_cols(span.first, span.count), stats.slice_rows(0, 2));
   const Tile grad_t = room_for(grad_out.transposed());
   read(grad_out.transposed(), grad_t);
-  {
+  if (with_dots) {
     Scratch passing;
     const Tile out_t = Tile::allocate(passing, grad_t.rows, grad_t.cols);
     read(rows_of(args.forward.out).transposed(), out_t);
@@ -129,11 +130,17 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
   const AttentionArgs& forward = args.forward;
   const bool paired = uses_pairs(forward.query.dtype), decoded = suits_decode(forward);
   const bool needs_scores = share.grad_query || share.grad_bias || share.grad_key.data;
+  const Span range = head.key_block(group, share.keys);
+  const auto has_every_key = [&](Span queries, Span keys) {
+    return keys.count == head.key_block(queries, {0, head.key_count()}).count;
+  };
+  const bool one_block = range.count <= kKeyBlock && has_every_key(group, range);
   Scratch scratch;
   const Partition panels = panels_of(group.count);
   Queries all[kPanelsPerGroup];
   for (int64_t p = 0; p < panels.parts(); ++p) {
-    all[p] = prepare(scratch, args, head, {group.first + panels[p].first, panels[p].count});
+    all[p] =
+        prepare(scratch, args, head, {group.first + panels[p].first, panels[p].count}, !one_block);
   }
   const auto room = [&](int64_t cols) { return Tile::allocate(scratch, kKeyBlock, cols); };
   const Tile key_room = room(forward.key.cols), value_room = room(forward.value.cols);
@@ -143,7 +150,6 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
   const Tile spare = room(kPanelCols);
   Prefetcher idle;
 
-  const Span range = head.key_block(group, share.keys);
   for (int64_t first = range.first; first < range.end(); first += kKeyBlock) {
     const Span block = head.key_block(group, {first, least(kKeyBlock, range.end() - first)});
     if (block.count == 0) continue;
@@ -181,9 +187,7 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
 
       multiply_words(value_words.slice_rows(offset, seen.count), q.grad_out_t, grad, Into::Replace,
                      idle);
-      if (seen.count == head.key_block(q.span, {0, head.key_count()}).count) {
-        recompute_dots(grad, dropped, q.stats);
-      }
+      if (one_block || has_every_key(q.span, seen)) recompute_dots(grad, dropped, q.stats);
       through_softmax(grad, weights, dropped, q.stats);
       if (share.grad_bias) add_to_bias(grad, head.tile_of(share.grad_bias, q.span, seen));
       if (share.grad_key.data) {
