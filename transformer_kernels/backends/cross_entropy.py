@@ -78,9 +78,9 @@ def linear_cross_entropy_backward(*args: Any) -> tuple[Tensor, ...]:
     grads = outputs.linear_cross_entropy_backward(*args)
     grad_losses, input, weight, bias, target, label_smoothing, _ = args
     # The logits' gradient is held in their dtype, so a loss scale must stay out of it.
-    largest = torch.nn.functional.pad(
-        grad_losses.abs(), (0, 1), value=torch.finfo(torch.float32).tiny
-    ).max()
+    # One that is not finite must stay in its own row.
+    sizes = grad_losses.abs().nan_to_num(nan=0, posinf=0)
+    largest = torch.nn.functional.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).max()
     _run(input, weight, bias, target, label_smoothing, grad_losses / largest, grads)
     return tuple(grad.mul_(largest) for grad in grads)
 

@@ -78,9 +78,11 @@ def _attend(
 
 
 def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
-    """`[tokens, heads, dim]` as `[sequences, heads, longest, dim]`, padded with any tokens."""
+    """`[tokens, heads, dim]` as `[sequences, heads, longest, dim]`, padded with zeros."""
     tokens = starts[:-1, None] + torch.arange(longest, device=x.device)
-    return x[tokens.clamp(0, x.shape[0] - 1)].transpose(1, 2)
+    # Another sequence's token would carry a NaN from one to the other in the backward pass.
+    real = (tokens < starts[1:, None])[:, :, None, None]
+    return torch.where(real, x[tokens.clamp(0, x.shape[0] - 1)], 0).transpose(1, 2)
 
 
 def packed(
