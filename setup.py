@@ -185,9 +185,10 @@ class BuildWithNinja(build_ext):
             super().build_extension(extension)
             return
         if WANTS_CUDA and CUDA_HOME and not NVCC:
-            sys.exit(
-                f"CUDA_HOME is {CUDA_HOME}, which has no bin/nvcc. Set it to a CUDA toolkit, or "
-                f"unset it. {OR_WITHOUT_CUDA}"
+            # No error: images that hold only CUDA's runtime set the variable too.
+            self.warn(
+                f"CUDA_HOME is {CUDA_HOME}, which has no bin/nvcc, so Triton will run the norms on "
+                "a GPU. For the CUDA kernels, set it to a CUDA toolkit."
             )
         folder.mkdir(parents=True, exist_ok=True)
         text = ninja_file(torch_headers())

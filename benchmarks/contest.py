@@ -38,6 +38,7 @@ class Contest:
     random: bool = False  # then only the sizes of the results can be compared
     unlike: tuple[str, ...] = ()  # rivals that compute something else, and are there for scale
     weighed: tuple[str, ...] | None = None  # whose memory to measure, if not everybody's
+    rounds: int = 0  # at least so many, for a close race
     saved: dict[str, Callable[[], int]] = dataclasses.field(default_factory=dict)
 
 

@@ -84,6 +84,7 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Cont
     }
     if name == "BERT-base" and not ON_GPU:
         makers |= runtimes.classifiers(name, dtype, functools.partial(load, name))
+        facts["rounds"] = 11 if dtype == torch.float32 and shape.shortest == shape.length else 0
     makers = {rival: functools.cache(make) for rival, make in makers.items()}
     rivals = {
         k: lambda make=make: Entry(functools.partial(make(), inputs)) for k, make in makers.items()

@@ -18,7 +18,7 @@ def test_case(benchmark, case, field, pytestconfig):
     benchmark.pedantic(
         functools.partial(heat.race.lap, OURS),
         setup=heat.run_others,
-        rounds=heat.race.rounds_in(0.2 if ON_GPU else 1.5),
+        rounds=max(heat.race.rounds_in(0.2 if ON_GPU else 1.5), field.contest.rounds),
     )
     benchmark.extra_info.update(work=case.work, **heat.row())
     if path := pytestconfig.getoption("rows"):

@@ -26,7 +26,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not in
 
 @pytest.fixture
 def failed_build(tmp_path):
-    """Runs a copy of setup.py, with no sources, and returns its last line."""
+    """Runs a copy of setup.py, with no sources, and returns what it complained of."""
 
     def build(**variables):
         shutil.copy(ROOT / "setup.py", tmp_path)
@@ -38,7 +38,7 @@ def failed_build(tmp_path):
             text=True,
         )
         assert done.returncode and "Traceback" not in done.stderr, done.stderr
-        return done.stderr.splitlines()[-1]
+        return done.stderr
 
     return build
 
@@ -58,12 +58,10 @@ def test_a_compiler_without_cpp20_is_refused(failed_build, tmp_path):
     assert "needs a C++20 compiler" in failed_build(CXX=compiler_with(tmp_path, "-std=c++17"))
 
 
-def test_a_cuda_home_without_nvcc_is_refused_unless_cuda_is_off(failed_build, tmp_path):
-    message = failed_build(CUDA_HOME=str(tmp_path))
+def test_a_cuda_home_without_nvcc_is_named_and_the_build_goes_on(failed_build, tmp_path):
+    message = failed_build(CUDA_HOME=str(tmp_path), CXX="absent++")
     assert f"CUDA_HOME is {tmp_path}, which has no bin/nvcc" in message
-    assert "TK_BUILD_CUDA=0" in message
-    # Gets as far as the next check.
-    assert "C++20" in failed_build(CUDA_HOME=str(tmp_path), TK_BUILD_CUDA="0", CXX="absent++")
+    assert "C++20" in message  # the next check
 
 
 @needs_nvcc

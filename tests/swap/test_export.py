@@ -156,7 +156,7 @@ SLOW = [
     *itertools.product([name for name in MODELS if name not in MAIN], ["trace"]),
     *itertools.product(["zeroed BERT", "left-padded GPT-2", "unmasked GPT-2", "BART"], ["export"]),
     *itertools.product(["eager BERT", "GPT-1", "Llama", "BART", "T5", "ViT"], ["TorchScript ONNX"]),
-    *itertools.product(["eager GPT-2", "Llama"], ["ONNX"]),
+    *itertools.product(["eager GPT-2", "left-padded GPT-2", "Llama"], ["ONNX"]),
 ]
 
 
@@ -172,3 +172,14 @@ def test_standard_ops_match_on_another_shape_and_mask(name, exporter):
     for tensors in inputs:
         # With gradients on, torch's encoder computes the padded positions, as an export does.
         assert_same(run(*tensors), stock(*tensors))
+
+
+@pytest.mark.parametrize("exporter", ["export", "TorchScript ONNX"])
+def test_grouped_heads_and_rms_norm_export(exporter):
+    class Own(nn.Module):
+        def forward(self, x):
+            heads = tk.functional.rms_norm(x, (32,)).unflatten(2, (4, 8)).transpose(1, 2)
+            return tk.functional.attention(heads, heads[:, :2], heads[:, 2:], enable_gqa=True)
+
+    run, x = EXPORTERS[exporter](Own(), (torch.randn(3, 7, 32),)), torch.randn(4, 11, 32)
+    assert_same(run(x), Own()(x))

@@ -77,8 +77,11 @@ def _norm_with_torch(
     eps: float,
     rms: bool,
 ) -> Tensor:
+    if torch.jit.is_tracing():  # the TorchScript ONNX exporter needs constants, and has no RMSNorm
+        shape = [int(size) for size in shape]
     if rms:
-        out = F.rms_norm(input, list(shape), weight, eps)
+        run = reference.rms_norm if torch.jit.is_tracing() else F.rms_norm
+        out = run(input, list(shape), weight, eps)
         return out if bias is None else (out + bias).to(out.dtype)
     if all(x is None or x.dtype == input.dtype for x in (weight, bias)) or autocast.is_on(input):
         return F.layer_norm(input, shape, weight, bias, eps)

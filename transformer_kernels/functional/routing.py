@@ -115,9 +115,9 @@ def _why_not_on(op: str, device_index: int) -> str | None:
 
 
 @constant_when_compiling
-def _is_exporting() -> bool:
-    """Run for real: traced, torch 2.11's is true under torch.compile too."""
-    return torch.compiler.is_exporting()
+def is_exporting() -> bool:
+    """Or tracing. Run for real: traced, torch 2.11's is true under torch.compile too."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
@@ -128,7 +128,7 @@ def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
     for x in tensors:
         if x is not None and (type(x) not in _DENSE or x.is_nested or x.layout != _STRIDED):
             return "it takes ordinary dense tensors"
-    if _is_exporting() or torch.jit.is_tracing():
+    if is_exporting():
         return "an exported model holds standard ops only"
     if under_transform():
         return "it does not run under torch.func or forward-mode differentiation"

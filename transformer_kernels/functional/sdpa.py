@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..backends.torch_private import under_transform
 from ..reference.attention import band_mask
 from .attention_options import Masks, Options
-from .routing import flag
+from .routing import flag, is_exporting
 
 
 def _in_dtype(bias: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,8 +42,8 @@ def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opti
         mask = band[None, None] if mask is None else mask & band
     if mask is not None:
         key, value = _without_garbage(key, mask), _without_garbage(value, mask)
-        if _may_be_cudnn(query):
-            # It masks with a finite number, and so averages the values where it sees no key.
+        if _may_be_cudnn(query) or is_exporting():
+            # It and ONNX mask with a finite number: with no visible key, they average the values.
             empty = ~mask.any(dim=-1, keepdim=True)
             return _attend(query, key, value, bias, mask | empty, False, options).masked_fill(
                 empty, 0
@@ -68,6 +68,9 @@ def _attend(
         bias = _in_dtype(bias, query.dtype)
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     grouped = flag(query.shape[1] != key.shape[1])
+    if grouped and torch.jit.is_tracing():  # the TorchScript ONNX exporter takes no groups
+        group = query.shape[1] // key.shape[1]
+        key, value, grouped = *(x.repeat_interleave(int(group), 1) for x in (key, value)), False
     arguments = (query, key, value, mask, options.dropout_p, is_causal)
     if under_transform():  # only this backend has forward-mode derivatives
         with sdpa_kernel(SDPBackend.MATH):

@@ -98,8 +98,6 @@ def is_norm(module: object) -> bool:
 
 def read_norm(module: Any) -> Norm | None:
     """Only a norm over the last dimension."""
-    if torch.jit.is_tracing():  # ONNX needs its width as a constant, which only the module has
-        return None
     if not (is_norm(module) and is_undisturbed(module) and len(module.normalized_shape) == 1):
         return None
     rms = isinstance(module, nn.RMSNorm)

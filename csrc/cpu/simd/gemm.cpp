@@ -82,14 +82,6 @@ Matrix rows_as_words(const Matrix& m, bool paired) {
   return {m.data, DType::Float32, m.rows, m.cols >> paired, m.row_stride, 4};
 }
 
-Panel pack_at(const Matrix& from, bool paired, float* data, int64_t pitch) {
-  const bool ready = rows_are_words(from.transposed(), paired);
-  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
-  const Tile tile = {data, source.rows, source.cols, pitch};
-  read(source, tile);
-  return ready ? Panel{tile, paired} : as_panel(tile, paired);
-}
-
 // A copy, if the panel has several groups and they do not lie apart yet.
 Panel in_groups(Scratch& scratch, const Panel& panel) {
   if (panel.steps.pitch <= kPassCols) return panel;
@@ -118,7 +110,11 @@ Panel as_panel(const Tile& source, bool paired) {
 }
 
 Panel pack(const Matrix& from, bool paired, const Tile& room) {
-  return pack_at(from, paired, room.data, round_up(from.cols, kLanes));
+  const bool ready = rows_are_words(from.transposed(), paired);
+  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  const Tile tile = room.shaped(source.rows, source.cols);
+  read(source, tile);
+  return ready ? Panel{tile, paired} : as_panel(tile, paired);
 }
 
 Tile room_for_groups(Scratch& scratch, int64_t rows, int64_t cols) {
@@ -126,13 +122,26 @@ Tile room_for_groups(Scratch& scratch, int64_t rows, int64_t cols) {
 }
 
 Panel pack_in_groups(const Matrix& from, bool paired, const Tile& room) {
-  Panel whole = pack_at(from.slice_cols(0, kPassCols), paired, room.data, room.pitch);
-  whole.steps.cols = from.cols;
-  whole.group_pitch = from.rows * room.pitch;
-  for (int64_t c = kPassCols; c < from.cols; c += kPassCols) {
-    pack_at(from.slice_cols(c, kPassCols), paired, whole.group_at(c).data, room.pitch);
+  const bool ready = rows_are_words(from.transposed(), paired);
+  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  Panel panel = {
+      {room.data, source.rows, source.cols, room.pitch}, paired, source.rows * room.pitch};
+  const auto group = [&](int64_t c) { return panel.group_at(c).slice_cols(0, kPassCols); };
+  // Dense rows are read across the groups, a few at a time and with the next few on their way.
+  const int64_t rows = source.rows_are_dense() ? 16 : source.rows;
+  for (int64_t r = 0; r < source.rows; r += rows) {
+    Prefetcher ahead;
+    ahead.add(source.slice_rows(r + rows, rows));
+    ahead.finish();
+    for (int64_t c = 0; c < source.cols; c += kPassCols) {
+      read(source.slice_rows(r, rows).slice_cols(c, kPassCols), group(c).slice_rows(r, rows));
+    }
   }
-  return whole;
+  if (paired && !ready) {
+    for (int64_t c = 0; c < source.cols; c += kPassCols) as_panel(group(c), paired);
+    panel.steps.rows = ceil_div(source.rows, 2);
+  }
+  return panel;
 }
 
 Matrix as_words(const Matrix& left, bool paired, const Tile& room) {
