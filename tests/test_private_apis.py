@@ -41,6 +41,13 @@ def test_every_kind_of_hook_is_seen(register):
     assert not torch_private.has_hooks(module)
 
 
+def test_a_compiled_module_is_seen():
+    module = nn.Identity()
+    assert not torch_private.is_compiled(module)
+    module.compile(backend="eager")
+    assert torch_private.is_compiled(module)
+
+
 def test_members():
     layer = nn.Linear(1, 1)
     chain = nn.Sequential(layer, layer)

@@ -213,3 +213,37 @@ def test_continuous_batching_gets_the_stock_attention_back(attention):
     expected = tokens(stock)
     assert [len(x) for x in expected] == [4, 4] and tokens(fast) == expected
     assert f"attention is set to {attention}" in str(tk.explain(fast))
+
+
+@pytest.mark.parametrize("place", ["file", "table", "the file's table"])
+def test_a_users_subclass_of_a_layer_finds_the_eager_function(monkeypatch, place):
+    class Own(modeling_bert.BertSelfAttention):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    stock, fast = pair("BertForSequenceClassification", attention="eager")
+    for model in (stock, fast):
+        model.bert.encoder.layer[0].attention.self.__class__ = Own
+    inputs, halved = batch(), halving_the_scale(modeling_bert.eager_attention_forward)
+    before = stock(**inputs).logits
+    if place == "file":
+        monkeypatch.setattr(modeling_bert, "eager_attention_forward", halved)
+    elif place == "table":
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "eager", halved)
+    else:
+        monkeypatch.setattr(
+            modeling_bert, "ALL_ATTENTION_FUNCTIONS", transformers.AttentionInterface()
+        )
+        modeling_bert.ALL_ATTENTION_FUNCTIONS["eager"] = halved
+    assert not torch.allclose(stock(**inputs).logits, before, atol=1e-3)
+    assert_same(logits(fast, inputs), stock(**inputs).logits)
+
+
+def test_a_compiled_model_returns_the_weights_that_are_asked_for():
+    torch.compiler.reset()
+    stock, fast = pair("BertModel", attention="eager", num_hidden_layers=1)
+    inputs = batch() | {"output_attentions": True}
+    fast(**inputs)  # transformers installs its collectors outside the graph
+    with torch.no_grad():
+        weights = torch.compile(fast, backend="eager", fullgraph=True)(**inputs).attentions
+    assert_same(weights, stock(**inputs).attentions)

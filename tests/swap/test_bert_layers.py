@@ -2,6 +2,7 @@
 
 import functools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -49,6 +50,7 @@ METHODS = [
     *((path, "forward") for path in ("", "attention", "attention.self", "attention.output")),
     *((path, "forward") for path in ("attention.self.key", "intermediate", "output.LayerNorm")),
     ("", "feed_forward_chunk"),
+    ("output", "forward"),
 ]
 
 
@@ -69,6 +71,27 @@ def test_a_change_after_the_swap_takes_effect(device, monkeypatch, direct, path,
     after = fast(**inputs).logits
     assert_same(after, stock(**inputs).logits)
     assert len(direct) == 2 and not torch.allclose(after, before)
+
+
+@pytest.mark.parametrize("path", [path for path, method in METHODS if method == "forward"])
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+def test_a_patch_of_a_modules_own_type_takes_effect(device, path, method):
+    """After the swap, `type(module)` may be a generated class."""
+    inputs, outs = batch(device), []
+    for model in pair("BertForSequenceClassification", device):
+        cls = type(model.bert.encoder.layer[1].get_submodule(path))
+        with mock.patch.object(cls, method, doubled(getattr(cls, method))):
+            outs.append(model(**inputs).logits)
+    assert_same(*outs)
+
+
+def test_layers_that_were_compiled_one_by_one_are_called(device, direct):
+    fast, graphs = pair("BertForSequenceClassification", device)[1], []
+    torch.compiler.reset()
+    fast.bert.encoder.layer[1].compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        fast(**batch(device, "none"))
+    assert graphs and not direct
 
 
 def test_a_hook_may_change_a_later_layer(device):

@@ -342,3 +342,15 @@ def test_per_sample_gradients_and_forward_mode(device):
 
     stock, fast = pair("BertForSequenceClassification", device, "eager", num_hidden_layers=1)
     assert_same(derivatives(fast), derivatives(stock))
+
+
+def test_a_compiled_fused_loss_follows_a_loss_class_patched_after_the_swap(device, monkeypatch):
+    torch.compiler.reset()
+    stock, fast = training_pair("BertForMaskedLM", device, fused_loss=True)
+    inputs = labelled("BertForMaskedLM", batch(device))
+    before = stock(**inputs).loss
+    smoothed = lambda: torch.nn.CrossEntropyLoss(label_smoothing=0.5)  # noqa: E731
+    monkeypatch.setattr("transformers.models.bert.modeling_bert.CrossEntropyLoss", smoothed)
+    loss = torch.compile(fast, backend="eager")(**inputs).loss
+    assert_same(loss, stock(**inputs).loss)
+    assert not torch.allclose(loss, before)

@@ -107,6 +107,11 @@ def has_hooks_besides(module: nn.Module, owners: tuple[str, ...]) -> bool:
     )
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether its `compile` method has been called."""
+    return module._compiled_call_impl is not None
+
+
 def version_of(x: torch.Tensor) -> int:
     """How often the tensor has been written to in place."""
     return x._version

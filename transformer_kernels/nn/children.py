@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..backends.torch_private import child, constant_when_compiling, has_hooks, weight_and_bias
 from ..reference.norm import default_rms_eps
-from .drop_in import stock_type
+from .drop_in import STOCK, stock_type
 
 
 def is_dense(x: object) -> bool:
@@ -34,18 +34,29 @@ def find(module: nn.Module, path: str) -> Any:
     return find(child(module, first), rest)
 
 
+def _home(function: object) -> str:
+    return function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+
+
+def is_intercepted(cls: Any) -> bool:
+    """Whether a user has patched `__call__`, or the `forward` of a class that we derived."""
+    call = cls.__call__
+    if call is not nn.Module.__call__ and not _home(call).startswith("transformers."):
+        return True
+    derived = cls in STOCK and "forward" in vars(cls)
+    return derived and not _home(cls.forward).startswith(("transformer_kernels.", "transformers."))
+
+
 @constant_when_compiling
 def is_patched(cls: Any) -> bool:
-    """Whether the class's `forward` was written somewhere else."""
-    forward = cls.forward
-    return (
-        type(forward) is not FunctionType or forward.__globals__.get("__name__") != cls.__module__
-    )
+    """Whether a call would run code that was not written with the stock class."""
+    stock: Any = STOCK.get(cls, cls)
+    return _home(stock.forward) != stock.__module__ or is_intercepted(cls)
 
 
 def is_undisturbed(module: nn.Module) -> bool:
     """Whether calling the module would run its class's own `forward` and nothing else."""
-    return not (has_hooks(module) or "forward" in module.__dict__ or is_patched(stock_type(module)))
+    return not (has_hooks(module) or "forward" in module.__dict__ or is_patched(type(module)))
 
 
 _ORDINARY = (nn.Parameter, Tensor, type(None))

@@ -45,7 +45,7 @@ def _attention(
         return tk_packing.attend(q, k, v, dropout_p=dropout, scale=scaling).unsqueeze(0), None
     if stock_attention.is_needed(stock, module, kwargs):
         attention_mask = masks.for_stock_code(stock, attention_mask, query, key)
-        return stock_attention.function(stock, module)(
+        return stock_attention.function(stock, type(module))(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
         )
 

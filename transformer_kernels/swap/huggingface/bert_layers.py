@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import functional
-from ...backends.torch_private import child
+from ...backends.torch_private import child, is_compiled
 from ...nn import children
 from ...nn.drop_in import stock_type
 from .. import source
@@ -25,6 +24,7 @@ from ..plan import Plan
 from ..rule import Method, Parts, Rule
 from . import configs, private
 from .first_tokens import FirstTokens
+from .library import has_cache
 
 # Digests of the `forward`s that the tests have seen. RoBERTa's are the same.
 _KNOWN = {
@@ -42,12 +42,17 @@ def _is_known(role: str, cls: type, forward: Method) -> bool:
     return in_library and source.digest(cls, "forward") in _KNOWN[role]
 
 
+def _is_diverted(module: nn.Module) -> bool:
+    """Whether calling it would do more than run its `forward`."""
+    if "forward" in module.__dict__ or is_compiled(module) or children.is_intercepted(type(module)):
+        return True
+    return private.has_foreign_hooks(module, besides=())
+
+
 def _is_plain(role: str, module: Any) -> bool:
     cls: Any = stock_type(module)
-    if not (isinstance(module, nn.Module) and _is_known(role, cls, cls.forward)):
-        return False
-    patched = "forward" in module.__dict__
-    return not (module.training or patched or private.has_foreign_hooks(module, besides=()))
+    known = isinstance(module, nn.Module) and _is_known(role, cls, cls.forward)
+    return known and not (module.training or _is_diverted(module))
 
 
 def _read_block(module: Any, method: str) -> tuple[Block, Parts] | None:
@@ -85,7 +90,8 @@ class _Layer(NamedTuple):
 
 
 def _read(layer: Any) -> _Layer | None:
-    attention, first_tokens = getattr(layer, "attention", None), None
+    attention: Any = getattr(layer, "attention", None)
+    first_tokens = None
     if isinstance(attention, FirstTokens):
         attention, first_tokens = attention.attention, attention
     heads, last = child(attention, "self"), child(attention, "output")
@@ -98,7 +104,7 @@ def _read(layer: Any) -> _Layer | None:
     output, feed_forward = _read_block(last, "forward"), _read_block(layer, "feed_forward_chunk")
     if not (name in configs.STOCK and all(projections) and output and feed_forward):
         return None
-    if private.has_foreign_hooks(last, besides=()) or len(output[0].parameters) != 2:
+    if _is_diverted(last) or len(output[0].parameters) != 2:
         return None
     attend = ALL_ATTENTION_FUNCTIONS[name]
     return _Layer(heads, attend, projections, output, feed_forward, first_tokens)
@@ -111,10 +117,9 @@ class BertLayers(Rule):
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or module.training:
             return stock(module, *args, **kwargs)
-        cls: Any = stock_type(module)
         usual = len(args) == 1 and children.is_dense(args[0]) and not private.captured_outputs()
-        cached = any(isinstance(x, Cache) for x in kwargs.values())
-        if cached or not (usual and _is_known("encoder", cls, cls.forward)):
+        cls: Any = stock_type(module)  # a pickle may bring the rule to another transformers
+        if has_cache(kwargs) or not (usual and _is_known("encoder", cls, cls.forward)):
             return stock(module, *args, **kwargs)
         # All or none: a hook on one layer might change the next after it has been read.
         layers = list(itertools.takewhile(bool, map(_read, module.layer)))

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...backends.torch_private import is_compiled
 from ..alias import alias
 from . import private
 
@@ -18,7 +19,7 @@ class FirstTokens:
     def within(self, encoder: Any) -> nn.Module:
         """The encoder to run. Hooks, such as FSDP's, must meet the layer itself."""
         *others, last = encoder.layer or [None]
-        if last is None or private.has_foreign_hooks(last, besides=()):
+        if last is None or private.has_foreign_hooks(last, besides=()) or is_compiled(last):
             return encoder
         self.attention = last.attention
         return alias(encoder, {"layer": [*others, alias(last, {"attention": self})]})

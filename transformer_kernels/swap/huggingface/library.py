@@ -17,3 +17,8 @@ def is_stock_model(module: nn.Module) -> bool:
     """False for a user's subclass."""
     from_library = author(module).__module__.startswith("transformers.models.")
     return isinstance(module, transformers.PreTrainedModel) and from_library
+
+
+def has_cache(kwargs: dict[str, object]) -> bool:
+    """By its type, since its keyword differs between versions."""
+    return any(isinstance(x, transformers.Cache) for x in kwargs.values())

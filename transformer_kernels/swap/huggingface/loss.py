@@ -25,7 +25,7 @@ from ..projections import Projections
 from ..rule import Method, Rule
 from .library import is_stock_model
 from .logits import Logits
-from .traceable import with_functional_loss
+from .traceable import watch_globals, with_functional_loss
 
 
 class _Call(threading.local):
@@ -70,11 +70,16 @@ class FusedLoss(Rule):
 
     def adapt(self, stock: Method) -> Method:
         traceable = with_functional_loss(stock)
+        if traceable is stock:
+            return stock
+        is_current = watch_globals(stock)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return (traceable if torch.compiler.is_compiling() else stock)(*args, **kwargs)
+            return (traceable if torch.compiler.is_compiling() and is_current() else stock)(
+                *args, **kwargs
+            )
 
-        return stock if traceable is stock else forward
+        return forward
 
     def obstacle(self, module: nn.Module) -> str | None:
         names = self.head.split(".")

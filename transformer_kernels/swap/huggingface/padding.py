@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 
 from ...functional.routing import backend
 from ...nn.children import qualified_name
@@ -17,6 +16,7 @@ from ..plan import Plan, SkipPadding
 from ..rule import Method, Rule
 from . import attention, configs, masks, private, stock_attention
 from .first_tokens import FirstTokens
+from .library import has_cache
 from .token_wise import why_padding_matters
 
 _PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm_roberta": "XLMRoberta"}
@@ -104,7 +104,7 @@ class PackedEncoder(Rule):
         if stock_attention.is_needed(stock, encoder, kwargs):
             return False
         # These are laid out as the padded batch is.
-        if "position_bias" in kwargs or any(isinstance(x, Cache) for x in kwargs.values()):
+        if "position_bias" in kwargs or has_cache(kwargs):
             return False
         # A head has looked through the encoder's modules already.
         if self.always and why_padding_matters(encoder):

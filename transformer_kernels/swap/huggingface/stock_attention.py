@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -20,35 +20,38 @@ _SCORE_KEYWORDS = ("softcap", "s_aux")
 
 
 @functools.cache
-def _home(cls: type) -> ModuleType:
-    return sys.modules[author(cls).__module__]
+def _find_home(cls: type) -> str:
+    own = (base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+    return author(next(own, cls)).__module__
 
 
-def function(stock: str, module: nn.Module) -> Any:
-    """Each family has its own eager function, in the file of its layers."""
-    if stock == "sdpa":
-        return ALL_ATTENTION_FUNCTIONS[stock]
-    return sys.modules[author(module).__module__].eager_attention_forward
+@constant_when_compiling
+def _home(cls: type) -> str:
+    """The Python module of the library's layer, beneath any subclass of a user's."""
+    return _find_home(cls)
 
 
-def _eager_function(cls: type) -> Any:
-    return getattr(_home(cls), "eager_attention_forward", None)
+def function(stock: str, cls: type) -> Any:
+    """Found as the layer's own code finds it. Each family has its own eager function."""
+    home = sys.modules[_home(cls)]
+    table = getattr(home, "ALL_ATTENTION_FUNCTIONS", ALL_ATTENTION_FUNCTIONS)
+    return table.get_interface(stock, getattr(home, "eager_attention_forward", None))
 
 
 @constant_when_compiling
 def is_replaced(stock: str, cls: type) -> bool:
     """As context parallelism and tools that inspect attention do."""
+    found = function(stock, cls)
     if stock == "sdpa":
         is_torchs = type(F.scaled_dot_product_attention) is BuiltinFunctionType
-        return not (is_torchs and ALL_ATTENTION_FUNCTIONS[stock] is sdpa_attention_forward)
-    found = _eager_function(cls)
+        return not (is_torchs and found is sdpa_attention_forward)
     written_in = getattr(found, "__globals__", {}).get("__name__", "")
     return found is not None and not written_in.startswith("transformers.")
 
 
 @constant_when_compiling
 def _eager_takes_bias(cls: type) -> bool:
-    found = _eager_function(cls)
+    found = function("eager", cls)
     return found is None or "position_bias" in found.__code__.co_varnames
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...backends.torch_private import named_children
-from ...nn.children import qualified_name
+from ...nn.children import is_intercepted, qualified_name
 from ...nn.drop_in import stock_type
 from ..classes import author
 from ..rule import Method
@@ -44,6 +44,8 @@ def why_padding_matters(root: nn.Module, family: str = "") -> str | None:
         state = module.__dict__
         if private.has_foreign_hooks(module) or "forward" in state:
             return f"{name} has hooks"
+        if is_intercepted(type(module)):
+            return f"{name} has a patched class"
         kind: Any = stock_type(module)
         if not _is_token_wise(kind, kind.forward, family):
             return f"{name} is a {qualified_name(author(module))}"

@@ -5,12 +5,16 @@ Dynamo sends an `nn.CrossEntropyLoss` that was made while tracing straight to to
 """
 
 import functools
+import inspect
+import operator
+from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
 
+from ...backends.torch_private import constant_when_compiling
 from ..rule import Method
 
 _NAME = nn.CrossEntropyLoss.__name__
@@ -44,3 +48,14 @@ def with_functional_loss(forward: Any) -> Method:
     scope = {name: stand_ins.get(id(x), x) for name, x in forward.__globals__.items()}
     del scope["__name__"]  # or Dynamo would read the globals from the module of that name
     return _copy(forward, scope, forward.__closure__)
+
+
+def watch_globals(forward: Any) -> Callable[[], bool]:
+    """Tells whether the names that `forward` reads are still what a copy made now would hold."""
+    inner = inspect.unwrap(forward)
+
+    def read() -> list[object]:
+        return [nn.CrossEntropyLoss, *map(inner.__globals__.get, inner.__code__.co_names)]
+
+    seen = read()
+    return constant_when_compiling(lambda: all(map(operator.is_, read(), seen)))
