@@ -177,7 +177,8 @@ def test_standard_ops_match_on_another_shape_and_mask(name, exporter):
 @pytest.mark.parametrize("exporter", ["export", "TorchScript ONNX"])
 def test_grouped_heads_and_rms_norm_export(exporter):
     class Own(nn.Module):
-        def forward(self, x):
+        def forward(self, *inputs):
+            (x,) = inputs
             heads = tk.functional.rms_norm(x, (32,)).unflatten(2, (4, 8)).transpose(1, 2)
             return tk.functional.attention(heads, heads[:, :2], heads[:, 2:], enable_gqa=True)
 
