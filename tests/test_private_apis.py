@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import nn
 from torch.autograd import forward_ad
+from transformers.models.openai import modeling_openai
 from triton.runtime import _allocation, driver
 
 from transformer_kernels.backends import torch_private
@@ -155,3 +156,28 @@ def test_attention_setting():
     private.set_implementation(model.config, "eager")
     assert private.implementation(model.config) == "eager"
     assert model(**batch(), output_attentions=True).attentions
+
+
+def test_gpts_attention_method():
+    assert callable(getattr(modeling_openai.Attention, private.GPT_ATTENTION))
+
+
+def test_an_assertion_on_the_device():
+    torch_private.assert_on_device(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="fails"):
+        torch_private.assert_on_device(torch.tensor(False), "fails")
+
+
+def test_which_ops_cudas_autocast_handles():
+    handles = torch_private.cuda_autocast_handles
+    assert handles("aten::layer_norm") and not handles("aten::relu")
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a CUDA build of torch has them")
+def test_the_allocators_ends_of_a_capture():
+    with (
+        mock.patch.object(torch._C, "_cuda_endAllocateToPool") as end,
+        mock.patch.object(torch._C, "_cuda_releasePool") as release,
+    ):
+        torch_private.leave_graph_pool(0, (1, 2))
+    assert end.call_args == release.call_args == mock.call(0, (1, 2))

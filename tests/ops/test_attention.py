@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -184,12 +186,15 @@ def test_any_scale(backend, dtype, scale):
 
 
 @pytest.mark.real_speed
-def test_gradients_where_one_of_two_keys_has_most_of_the_weight(backend, dtype):
+@pytest.mark.parametrize(("keys", "count"), [(2, 2), (80, 1)])  # threads share a lone head
+def test_gradients_where_one_key_has_most_of_the_weight(backend, dtype, keys, count):
     """They are small differences of large terms. With these sizes torch takes its exact route."""
     if backend.runs_gpu_code:
         pytest.skip("the Triton kernels take one of the terms from the rounded output")
-    tensors = heads(dtype, 4, 2, dim=65, value_dim=63)
-    check(backend, tensors, bias=torch.tensor([6.0, 0.0]).to(dtype))
+    tensors = heads(dtype, 4, keys, count=count, dim=65, value_dim=63)
+    bias = torch.zeros(keys, dtype=dtype)
+    bias[0] = 6 + math.log(keys - 1)
+    check(backend, tensors, frozen=["bias"] * (count == 1), bias=bias)
 
 
 def test_large_scores_do_not_overflow(backend, dtype):

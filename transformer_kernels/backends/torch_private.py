@@ -11,11 +11,13 @@ from torch.nn.modules import module as _module
 
 Function = TypeVar("Function", bound=Callable)
 
-# Which norms CUDA's autocast runs in float32 differs between releases.
-CUDA_AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
-    "aten::rms_norm", "AutocastCUDA"
-)
 
+def cuda_autocast_handles(op: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op, "AutocastCUDA")
+
+
+# Which norms CUDA's autocast runs in float32 differs between releases.
+CUDA_AUTOCAST_WIDENS_RMS_NORM = cuda_autocast_handles("aten::rms_norm")
 
 CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
 

@@ -41,7 +41,7 @@ def _home(function: object) -> str:
 def is_intercepted(cls: Any) -> bool:
     """Whether a user has patched `__call__`, or the `forward` of a class that we derived."""
     call = cls.__call__
-    if call is not nn.Module.__call__ and not _home(call).startswith("transformers."):
+    if call is not nn.Module.__call__ and not _home(call).startswith(("torch.", "transformers.")):
         return True
     derived = cls in STOCK and "forward" in vars(cls)
     return derived and not _home(cls.forward).startswith(("transformer_kernels.", "transformers."))

@@ -221,7 +221,9 @@ void run_key_head(const AttentionBackwardArgs& args, int64_t sequence, int64_t k
   Share share = {{0, lead.query_count()}, {0, lead.key_count()}, {}, grad_bias, {}, {}};
   if (side != Side::Both) {
     Span& span = side == Side::Queries ? share.queries : share.keys;
-    const Partition cuts(span.count, kPanelCols, parts);
+    // One block of keys stays whole, for recompute_dots.
+    const bool whole = side == Side::Keys && span.count <= kKeyBlock;
+    const Partition cuts(span.count, kPanelCols, whole ? 1 : parts);
     if (part >= cuts.parts()) return;
     span = cuts[part];
   }

@@ -82,6 +82,16 @@ Matrix rows_as_words(const Matrix& m, bool paired) {
   return {m.data, DType::Float32, m.rows, m.cols >> paired, m.row_stride, 4};
 }
 
+struct Source {
+  Matrix matrix;
+  bool ready;  // each of its rows is already one step of the panel
+};
+
+Source steps_of(const Matrix& from, bool paired) {
+  if (!rows_are_words(from.transposed(), paired)) return {from, false};
+  return {rows_as_words(from.transposed(), paired).transposed(), true};
+}
+
 // A copy, if the panel has several groups and they do not lie apart yet.
 Panel in_groups(Scratch& scratch, const Panel& panel) {
   if (panel.steps.pitch <= kPassCols) return panel;
@@ -110,8 +120,7 @@ Panel as_panel(const Tile& source, bool paired) {
 }
 
 Panel pack(const Matrix& from, bool paired, const Tile& room) {
-  const bool ready = rows_are_words(from.transposed(), paired);
-  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  const auto [source, ready] = steps_of(from, paired);
   const Tile tile = room.shaped(source.rows, source.cols);
   read(source, tile);
   return ready ? Panel{tile, paired} : as_panel(tile, paired);
@@ -122,8 +131,7 @@ Tile room_for_groups(Scratch& scratch, int64_t rows, int64_t cols) {
 }
 
 Panel pack_in_groups(const Matrix& from, bool paired, const Tile& room) {
-  const bool ready = rows_are_words(from.transposed(), paired);
-  const Matrix source = ready ? rows_as_words(from.transposed(), paired).transposed() : from;
+  const auto [source, ready] = steps_of(from, paired);
   Panel panel = {
       {room.data, source.rows, source.cols, room.pitch}, paired, source.rows * room.pitch};
   const auto group = [&](int64_t c) { return panel.group_at(c).slice_cols(0, kPassCols); };

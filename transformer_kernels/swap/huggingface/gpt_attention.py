@@ -13,8 +13,8 @@ from ...nn.drop_in import stock_type
 from .. import source
 from ..plan import Plan
 from ..rule import Method, Rule
+from .private import GPT_ATTENTION
 
-_METHOD = "_attn"
 _KNOWN = "330cce5d1b0ebdf7"  # the digest of the code that the tests have seen
 
 
@@ -29,7 +29,7 @@ class GPTAttention(Rule):
 
     @property
     def method(self) -> str:
-        return _METHOD
+        return GPT_ATTENTION
 
     def run(self, module: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         rate = children.read_dropout(module.attn_dropout)
@@ -52,5 +52,9 @@ def _is_causal(module: nn.Module) -> bool:
 def extend(plan: Plan) -> None:
     for module, rules in plan.rules.items():
         cls = stock_type(module)
-        if hasattr(cls, _METHOD) and source.digest(cls, _METHOD) == _KNOWN and _is_causal(module):
+        if (
+            hasattr(cls, GPT_ATTENTION)
+            and source.digest(cls, GPT_ATTENTION) == _KNOWN
+            and _is_causal(module)
+        ):
             rules.append(GPTAttention())

@@ -29,8 +29,10 @@ from .traceable import watch_globals, with_functional_loss
 
 
 class _Call(threading.local):
-    waiting_head: nn.Module | None = None
-    losses: list[Tensor]
+    def __init__(self) -> None:
+        # Not defaults of the class: after a graph break, torch 2.11's Dynamo would read those.
+        self.waiting_head: nn.Module | None = None
+        self.losses: list[Tensor] = []
 
 
 _call = _Call()

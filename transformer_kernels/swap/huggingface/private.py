@@ -7,6 +7,8 @@ from transformers.utils import output_capturing
 
 from ...backends.torch_private import has_hooks, has_hooks_besides
 
+GPT_ATTENTION = "_attn"  # GPT-1's method between its projections
+
 
 def implementation(config: Any) -> str:
     return config._attn_implementation or "eager"
