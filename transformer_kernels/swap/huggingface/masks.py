@@ -41,7 +41,8 @@ def encode(stock: str, **arguments: Any) -> Tensor | None:
         if not arguments.get("allow_is_bidirectional_skip"):
             return stock_mask(**arguments)
         arguments["q_length"] = 1
-    elif not (causal and arguments.get("allow_is_causal_skip", True)):
+    else:
+        # A hook or a user's layer that computes with a row of padding would lose the causality.
         return stock_mask(**arguments)
 
     # Eager attention masks with the lowest float, and T5 does under SDPA too.
