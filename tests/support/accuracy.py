@@ -70,10 +70,13 @@ def _bits(x):
 
 
 def _nudged(x):
-    """Nearly the same problem, with other roundings."""
+    """Nearly the same problem, with other roundings. Its strides and offset choose the path."""
     if not (torch.is_tensor(x) and x.is_floating_point()):
         return x
-    return x * (1 - 8 * torch.finfo(x.dtype).eps * torch.rand_like(x))
+    moved = place(x, x.device)
+    whole = moved.new_empty(0).set_(moved.untyped_storage())
+    whole.mul_(1 - 8 * torch.finfo(x.dtype).eps * torch.rand_like(whole))
+    return moved
 
 
 def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
