@@ -2,12 +2,14 @@
 
 import copy
 from collections import Counter
+from unittest import mock
 
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
+from transformer_kernels.backends import torch_private
 
 VOCABULARY = 50
 
@@ -44,7 +46,21 @@ def assert_same(ours, stock, **options):
     torch.testing.assert_close(ours, stock, **{"rtol": 1e-4, "atol": 2e-5, **options})
 
 
-class Kernels(TorchDispatchMode):
+class UnseenMode(TorchDispatchMode):
+    """An accelerated model steps aside for a dispatch mode. It does not notice this one."""
+
+    def __enter__(self):
+        count = torch_private.dispatch_mode_count
+        self._hidden = mock.patch.object(torch_private, "dispatch_mode_count", lambda: max(count() - 1, 0))
+        self._hidden.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._hidden.stop()
+        return super().__exit__(*error)
+
+
+class Kernels(UnseenMode):
     """Counts our ops by name."""
 
     def __init__(self):

@@ -4,10 +4,11 @@ import contextlib
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from transformer_kernels.backends import capture
+
+from .models import UnseenMode
 
 _SYNCS = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal")
 
@@ -17,7 +18,7 @@ def _address(x):
     return x.detach()
 
 
-class Tape(TorchDispatchMode):
+class Tape(UnseenMode):
     def __init__(self):
         super().__init__()
         self.steps, self.before = [], []

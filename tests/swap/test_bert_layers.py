@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from transformer_kernels.swap.huggingface import bert_layers
+from transformer_kernels.nn.engine import steps
+from transformer_kernels.nn.engine.binding import Binding
 
 from ..support.models import assert_same, batch, pair
 
@@ -16,9 +17,13 @@ from ..support.models import assert_same, batch, pair
 @pytest.fixture
 def direct(monkeypatch):
     """Grows by one for each layer that ran without its own code."""
-    calls, call = [], bert_layers._Layer.__call__
-    spy = lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs)  # noqa: E731
-    monkeypatch.setattr(bert_layers._Layer, "__call__", spy)
+    calls, call = [], Binding.run
+
+    def spy(binding, *args):
+        calls.extend([1] * bool(binding.plan.steps_of(steps.Attend) and binding.plan.steps_of(steps.Norm)[1:]))
+        return call(binding, *args)
+
+    monkeypatch.setattr(Binding, "run", spy)
     return calls
 
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.nn.engine.binding import state_of
 from transformer_kernels.swap.graphs.cache import MAX_GRAPHS
-from transformer_kernels.swap.graphs.rules import GRAPHS
 
 from ..support import tape
 from ..support.models import assert_same, batch, pair, tiny
@@ -33,14 +33,14 @@ def _graphs(device):
 
 
 def graphs_of(model):
-    return len(GRAPHS[model].graphs) if model in GRAPHS else 0
+    return len(held.graphs) if (held := state_of(model).graphs) else 0
 
 
 def captured(model, *args, **kwargs):
     """transformers adds its hooks on a first call, so it may take a third."""
     for _ in range(3):
         model(*args, **kwargs)
-    assert graphs_of(model), GRAPHS[model].last_refusal
+    assert graphs_of(model), state_of(model).graphs.last_refusal
     return model
 
 
@@ -106,7 +106,7 @@ def test_generation_with_a_static_cache(device, name, beams):
         ours = fast.generate(**inputs, **options, cache_implementation="static")
         assert torch.equal(ours, stock.generate(**inputs, **options))
     # Beams move their cache at every step. BART's code reads its length in transformers 5.17.
-    assert graphs_of(fast) or beams > 1 or name == "BART", GRAPHS[fast].last_refusal
+    assert graphs_of(fast) or beams > 1 or name == "BART", state_of(fast).graphs.last_refusal
 
 
 def test_a_graph_keeps_no_cache_alive(device):
@@ -174,7 +174,7 @@ def test_copies_take_no_graphs_along_and_graphs_die_with_their_model(device):
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert graphs_of(other) == 0
         assert_same(captured(other, **inputs)(**inputs)[0], model(**inputs)[0])
-    graphs = weakref.ref(GRAPHS[model])
+    graphs = weakref.ref(state_of(model).graphs)
     del model
     gc.collect()
     assert graphs() is None

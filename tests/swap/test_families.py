@@ -7,28 +7,35 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
 
 from ..support.accuracy import assert_accurate
-from ..support.models import Kernels, assert_same, run, tiny
+from ..support.models import Kernels, UnseenMode, assert_same, run, tiny
 from ..support.servers import ROOT
 from .test_training import native_step, step
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 50}
 SEQ2SEQ = {"d_model": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
 SEQ2SEQ |= {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "vocab_size": 50, "init_std": 0.2}
+GROUPED = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+GROUPED |= {"initializer_range": 0.2}
+IMAGES = {"image_size": 48, "patch_size": 16, "initializer_range": 0.2}
 FORECAST = {"context_length": 32, "prediction_length": 8}
 SETTINGS = dict.fromkeys(FAMILIES, SMALL | {"initializer_range": 0.2}) | {
     "DistilBERT": SMALL | {"hidden_dim": 48, "initializer_range": 0.2},
-    "Llama": SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2},
+    "ELECTRA": SMALL | {"embedding_size": 16, "initializer_range": 0.2},
+    "ModernBERT": SMALL | {"local_attention": 6, "initializer_range": 0.2},
+    "OPT": SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    **dict.fromkeys(("Llama", "Qwen2", "Qwen3", "Phi-3"), GROUPED),
+    **dict.fromkeys(("Mistral", "Gemma 2"), GROUPED | {"sliding_window": 5}),
+    "Gemma 3": GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2},
     "BART": SEQ2SEQ,
     "Marian": SEQ2SEQ,
     "T5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_heads": 2, "vocab_size": 50},
     "Whisper": SEQ2SEQ | {"max_source_positions": 20, "begin_suppress_tokens": None},
-    "ViT": SMALL | {"image_size": 48, "initializer_range": 0.2},
+    **dict.fromkeys(("ViT", "DINOv2", "CLIP", "SigLIP"), SMALL | IMAGES),
     "PatchTST": FORECAST | {"d_model": 32, "ffn_dim": 48, "init_std": 0.2},
     "TimeSeriesTransformer": FORECAST | {"init_std": 0.2},
 }
@@ -152,7 +159,7 @@ def test_lora_on_an_inline_feed_forward_is_not_bypassed():
     assert_same(run(models[1], inputs)[0].logits, models[0](**inputs).logits, atol=1e-4)
 
 
-class Residuals(TorchDispatchMode):
+class Residuals(UnseenMode):
     fused = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

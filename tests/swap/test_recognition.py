@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.nn import children
-from transformer_kernels.swap import recognise
 
 from ..support.models import Kernels, assert_same
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import transformer_kernels as tk
+from transformer_kernels.bench.families import loss_of
 
 from ..support.accuracy import assert_accurate
 from ..support.models import NO_DROPOUT, Kernels, assert_same, batch, labelled, pair, run, tiny
@@ -29,7 +30,7 @@ def training_pair(name, device, attention="sdpa", **options):
 def step(model, inputs, **keywords):
     """The loss and every gradient."""
     model.zero_grad()
-    loss = model(**inputs, **keywords).loss
+    loss = loss_of(model(**inputs, **keywords))
     loss.backward()
     return {"loss": loss} | {n: x.grad for n, x in model.named_parameters() if x.grad is not None}
 

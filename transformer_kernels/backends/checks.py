@@ -18,6 +18,18 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def are_tensors(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor):
+            raise ValueError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
+def are_tensors_or_none(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if x is not None and not isinstance(x, Tensor):
+            raise ValueError(f"{name} must be a tensor or None, not {type(x).__name__}")
+
+
 def operand(
     name: str,
     tensor: Tensor | None,

@@ -1,13 +1,14 @@
 """Every use of a private torch API. tests/test_private_apis.py fails when one moves."""
 
 import contextlib
-from collections.abc import Callable, ItemsView
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -19,7 +20,11 @@ def cuda_autocast_handles(op: str) -> bool:
 # Which norms CUDA's autocast runs in float32 differs between releases.
 CUDA_AUTOCAST_WIDENS_RMS_NORM = cuda_autocast_handles("aten::rms_norm")
 
+CUDA_AUTOCAST_WIDENS = {"layer_norm", *["rms_norm"] * CUDA_AUTOCAST_WIDENS_RMS_NORM}
+
 CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
+
+COMPILED_CALL = "_compiled_call_impl"  # what a module's `compile` method sets
 
 # The methods of torch's Transformer layers that subclasses often override.
 LAYER_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
@@ -37,30 +42,94 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether `torch.jit.trace`, torch.func or forward-mode differentiation is at work."""
+    functorch = torch._C._are_functorch_transforms_active()
+    return functorch or torch._C._is_tracing() or forward_ad._current_level >= 0
+
+
+WithoutFunctionModes = torch._C.DisableTorchFunction
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+backward_pass = torch._C._current_graph_task_id  # negative outside one
+
+
+def function_modes() -> list[Any]:
+    """Less the one behind `set_default_device`, which changes no call of a layer's."""
+    modes = map(torch._C._get_function_stack_at, range(function_mode_count()))
+    return [mode for mode in modes if type(mode) is not DeviceContext]
+
+
+def checkpoint_context() -> tuple[bool, Any]:
+    """The first run of a checkpoint changes one of these: the reentrant kind, or the other."""
+    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(
+        False
+    )
+
+
 def constant_when_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, less the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-def child_names(module: nn.Module) -> tuple[str, ...]:
-    """Unlike `named_children`, it keeps a child that appears twice."""
-    return tuple(module._modules)
+class _Decisions:
+    """Dynamo reads each as an attribute, since it cannot call an object that is only a constant."""
+
+    pending: Any = None
 
 
-def named_children(module: nn.Module) -> ItemsView[str, Any]:
-    """In a tenth of the time of the method. A child may be None."""
-    return module._modules.items()
+_decisions = _Decisions()
 
 
-def child(module: Any, name: str) -> Any:
-    """`getattr(module, name, None)`, in a tenth of the time for a child module."""
-    found = module._modules.get(name) if isinstance(module, nn.Module) else None
-    return getattr(module, name, None) if found is None else found
+def _decide_now(context: Any) -> None:
+    from torch._dynamo.guards import install_guard
+
+    module, decide = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("module", "decide")
+    )
+    key, decide = context.get_local("key").as_python_constant(), decide.get_function()
+    decision = _decisions.pending = decide(module.value, key) if module.source else None
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda x: isinstance(x, nn.Module) and decide(x, key) is decision,
+            ["transformer_kernels: the module still has the same plan"],
+            guard.user_stack,
+        )
+
+    if module.source:
+        install_guard(module.source.make_guard(add_guard))
+
+
+@constant_when_compiling
+def _decision_name() -> str:
+    name = f"decision_{id(_decisions.pending)}"
+    setattr(_decisions, name, _decisions.pending)
+    return name
+
+
+def decide_when_compiling(decide: Callable[[Any, Any], Any], module: nn.Module, key: Any) -> Any:
+    """`decide(module, key)`, run for real while Dynamo traces. `key` is made of constants.
+
+    The compiled code is used only for as long as `decide` returns that same object.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_decide_now)
+    return getattr(_decisions, _decision_name())
+
+
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its children, parameters and buffers by name. Any of them may be None."""
+    return module._modules, module._parameters, module._buffers
 
 
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
-    """As quickly, if they are parameters. None for one that the module lacks."""
+    """In a tenth of the time of `getattr`, if they are parameters. None for one that is missing."""
     own = module._parameters
     return (
         own["weight"] if "weight" in own else getattr(module, "weight", None),
@@ -68,43 +137,36 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     )
 
 
-def hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
+GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = (
+    _module._global_forward_hooks,
+    _module._global_forward_pre_hooks,
+    _module._global_backward_hooks,
+    _module._global_backward_pre_hooks,
+)
+
+
+def own_hook_tables(module: nn.Module) -> tuple[dict[int, Callable], ...]:
     return (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
-        _module._global_forward_hooks,
-        _module._global_forward_pre_hooks,
-        _module._global_backward_hooks,
-        _module._global_backward_pre_hooks,
     )
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {COMPILED_CALL}
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a module's attribute is one of torch's tables of hooks."""
-    return name.startswith("_") and "_hooks" in name
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module would run a hook, its own or a global one."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
-    )
+    """Whether a module's attribute is one of torch's tables of members and hooks."""
+    return name in _BOOKKEEPING
 
 
 def has_hooks_besides(module: nn.Module, owners: tuple[str, ...]) -> bool:
-    """`owners` are prefixes of the Python modules whose hooks do not count."""
+    """Its own or global ones. `owners` are prefixes of Python modules whose hooks do not count."""
     return any(
         not (getattr(hook, "__module__", None) or "").startswith(owners)
-        for table in hook_tables(module)
+        for table in (*own_hook_tables(module), *GLOBAL_HOOK_TABLES)
         for hook in table.values()
     )
 
@@ -116,7 +178,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def version_of(x: torch.Tensor) -> int:
     """How often the tensor has been written to in place."""
-    return x._version
+    return 0 if x.is_inference() else x._version
 
 
 def leave_graph_pool(device_index: int, pool: Any) -> None:

@@ -15,22 +15,37 @@ _TEXT = {"vocab_size": 8000}
 _SEQ2SEQ = {"d_model": 512, "encoder_attention_heads": 8, "decoder_attention_heads": 8}
 _SEQ2SEQ |= {"encoder_ffn_dim": 2048, "decoder_ffn_dim": 2048, **_TEXT}
 _FORECAST = {"context_length": 256, "prediction_length": 24}
+_LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "head_dim": 64}
+_LLAMA |= {"num_key_value_heads": 3, **_TEXT}
+_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, **_TEXT}
 FAMILIES = {
     "BERT": Family("BertForSequenceClassification", _TEXT),
     "RoBERTa": Family("RobertaForSequenceClassification", _TEXT),
     "DistilBERT": Family("DistilBertForSequenceClassification", _TEXT),
+    "ELECTRA": Family("ElectraForSequenceClassification", _TEXT),
+    "MPNet": Family("MPNetForSequenceClassification", _TEXT),
+    "ModernBERT": Family(
+        "ModernBertForSequenceClassification", {"cls_token_id": 0, "sep_token_id": 2, **_TEXT}
+    ),
     "GPT-1": Family("OpenAIGPTLMHeadModel", _TEXT),
     "GPT-2": Family("GPT2LMHeadModel", _TEXT),
-    "Llama": Family(
-        "LlamaForCausalLM",
-        {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
-        | {"num_key_value_heads": 3, **_TEXT},
-    ),
+    "GPT-NeoX": Family("GPTNeoXForCausalLM", _BASE),
+    "OPT": Family("OPTForCausalLM", _TEXT),
+    "Llama": Family("LlamaForCausalLM", _LLAMA),
+    "Mistral": Family("MistralForCausalLM", _LLAMA),
+    "Qwen2": Family("Qwen2ForCausalLM", _LLAMA),
+    "Qwen3": Family("Qwen3ForCausalLM", _LLAMA),
+    "Gemma 2": Family("Gemma2ForCausalLM", _LLAMA | {"num_attention_heads": 6}),
+    "Gemma 3": Family("Gemma3ForCausalLM", _LLAMA | {"num_attention_heads": 6}),
+    "Phi-3": Family("Phi3ForCausalLM", _LLAMA),
     "BART": Family("BartForConditionalGeneration", _SEQ2SEQ),
     "Marian": Family("MarianMTModel", _SEQ2SEQ),
     "T5": Family("T5ForConditionalGeneration", _TEXT),
     "Whisper": Family("WhisperForConditionalGeneration", {"max_source_positions": 300, **_TEXT}),
     "ViT": Family("ViTForImageClassification", {}),
+    "DINOv2": Family("Dinov2ForImageClassification", {"image_size": 224}),
+    "CLIP": Family("CLIPVisionModelWithProjection", {}),
+    "SigLIP": Family("SiglipVisionModel", {}),
     "PatchTST": Family(
         "PatchTSTForPrediction",
         {"num_input_channels": 7, "patch_length": 16, "patch_stride": 8, **_FORECAST},
@@ -56,9 +71,10 @@ def inputs_for(model: Any, batch: int, length: int, left: bool = False) -> dict[
     """With labels. Text has lengths from half to all of `length`; the others use the config's."""
     config, kind = model.config, model.config.model_type
     inputs: dict[str, Tensor] = {}
-    if kind == "vit":
+    if model.main_input_name == "pixel_values":
         inputs["pixel_values"] = torch.randn(batch, 3, config.image_size, config.image_size)
-        inputs["labels"] = torch.arange(batch) % 2
+        if type(model).__name__.endswith("Classification"):
+            inputs["labels"] = torch.arange(batch) % 2
     elif kind == "patchtst":
         for name, steps in (("past", config.context_length), ("future", config.prediction_length)):
             inputs[f"{name}_values"] = torch.randn(batch, steps, config.num_input_channels)
@@ -85,3 +101,8 @@ def inputs_for(model: Any, batch: int, length: int, left: bool = False) -> dict[
         name: x.to(model.device, model.dtype if x.is_floating_point() else None)
         for name, x in inputs.items()
     }
+
+
+def loss_of(outputs: Any) -> Tensor:
+    """A model with no loss of its own is trained to shrink its first output."""
+    return outputs["loss"] if "loss" in outputs else outputs[0].float().square().mean()

@@ -32,6 +32,14 @@ def _settle(
     return self_check.route(trials.attention, query, value, masks, options, training, decoding)
 
 
+def route_of(
+    query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options
+) -> routing.Route:
+    limit = head_size_limit(query.shape[3], value.shape[3])
+    route = routing.choose("attention", (query, key, value, *masks), limit)
+    return _settle(query, key, value, masks, options) if route == "either" else route
+
+
 def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Of inference, such as decoding from a short cache."""
     if not routing.is_small("attention", key) or key.is_nested or key.shape != value.shape:
@@ -72,6 +80,7 @@ def attention(
 
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
     """
+    checks.are_tensors(query=query, key=key, value=value)
     plain = attn_mask is key_mask is window is bias is None and dropout_p == 0 and not is_causal
     if plain and align == "top_left" and _is_small_step(query, key, value):
         # Anything that torch refuses gets our own checks.
@@ -89,13 +98,11 @@ def attention(
     options = options_of(dim, scale, is_causal, window, align, dropout_p)
     masks: Masks = (None, None, None)
     if attn_mask is not None or key_mask is not None or bias is not None:
+        checks.are_tensors_or_none(attn_mask=attn_mask, key_mask=key_mask, bias=bias)
         scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
         masks = sort_masks(query, scores, attn_mask, key_mask, bias)
 
-    limit = head_size_limit(dim, value.shape[3])
-    route = routing.choose("attention", (query, key, value, *masks), limit)
-    if route == "either":
-        route = _settle(query, key, value, masks, options)
+    route = route_of(query, key, value, masks, options)
     if route == "native":
         seed = draw_seed(dropout_p, query.device) if dropout_p else None
         out = with_kernel(query, key, value, *masks, seed, options)

@@ -11,12 +11,16 @@ from . import gradients
 from .attention_options import Options
 
 
+def seen_keys(attn_mask: Tensor) -> Tensor:
+    """Keys that no query sees are padding: the kernels skip them and never read their garbage."""
+    return attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+
+
 def with_kernel(*args: Any) -> Tensor:
     """Takes the op's seven tensors, then the Options."""
     query, key, value, bias, attn_mask, key_mask, seed, options = args
     if attn_mask is not None and attn_mask.shape[2] > 0:
-        # Keys that no query sees are padding: the kernels skip them and never read their garbage.
-        seen = attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+        seen = seen_keys(attn_mask)
         key_mask = seen if key_mask is None else seen & key_mask
     return attention_forward(query, key, value, bias, attn_mask, key_mask, seed, *options)[0]
 

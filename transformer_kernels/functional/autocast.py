@@ -6,17 +6,23 @@ import torch
 from torch import Tensor
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast narrows products on this tensor's device to, if it is on."""
+    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
+    if device is None or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
 def is_on(x: Tensor) -> bool:
-    return (
-        torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled()
-    )
+    return autocast_dtype(x) is not None
 
 
 def narrow(*tensors: Any) -> tuple[Any, ...]:
     """The operands of a matrix product, in the dtype that autocast would run it in."""
-    if not is_on(tensors[0]):
+    dtype = autocast_dtype(tensors[0])
+    if dtype is None:
         return tensors
-    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(
         x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
         for x in tensors

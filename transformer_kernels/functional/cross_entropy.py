@@ -41,6 +41,8 @@ def linear_cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    checks.are_tensors(input=input, weight=weight, target=target)
+    checks.are_tensors_or_none(bias=bias)
     input, weight, bias = autocast.narrow(input, weight, bias)
     checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
     route = routing.choose("cross_entropy", (input, weight, bias, target))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,17 +12,24 @@ from ..reference.dropout import draw_seed, drop_rows
 from . import gradients, routing
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`F.dropout`, with our random stream on the CPU. On a GPU it is torch's own."""
     checks.dropout_rate(p)
+    checks.are_tensors(input=input)
     if not (training and p):
         return input
-    if not input.is_cpu or input.is_nested or input.dim() == 0:
-        return F.dropout(input, p)
-    route = routing.choose("dropout", (input,))
+    ours = input.is_cpu and not input.is_nested and input.dim() > 0
+    route = routing.choose("dropout", (input,)) if ours else "torch"
+    if route == "torch":
+        return F.dropout(input, p, inplace=inplace)
     if route == "native":
-        return dropout_forward(input, draw_seed(p, input.device), p)
-    return F.dropout(input, p) if route == "torch" else drop_rows(input, p, None)
+        out = dropout_forward(input, draw_seed(p, input.device), p)
+    else:
+        out = drop_rows(input, p, None)
+    if inplace:
+        return input.copy_(out)
+    # torch keeps a permuted input's strides, and the caller's next `view` may count on them.
+    return out if input.is_contiguous() else torch.empty_like(input).copy_(out)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

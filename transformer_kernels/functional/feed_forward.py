@@ -21,7 +21,9 @@ def _with_torch(tensors: Sequence[Any], activation: str, dropout_p: float) -> Te
     return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
 
 
-def _settle(tensors: Sequence[Any], activation: str, dropout_p: float) -> routing.Route:
+def route_of(tensors: Sequence[Any], activation: str, dropout_p: float) -> routing.Route:
+    if (route := routing.choose("feed_forward", tensors)) != "either":
+        return route
     input, gated, training = tensors[0], tensors[3] is not None, gradients.are_needed(*tensors)
     *leading, features = input.shape or (0,)
     tokens = math.prod(leading)
@@ -59,10 +61,10 @@ def feed_forward(
     `activation` is "gelu", "gelu_tanh", "relu" or "silu".
     """
     checks.dropout_rate(dropout_p)
+    checks.are_tensors(input=input, w_in=w_in, w_out=w_out)
+    checks.are_tensors_or_none(b_in=b_in, b_out=b_out, w_gate=w_gate, b_gate=b_gate)
     tensors = autocast.narrow(input, w_in, b_in, w_gate, b_gate, w_out, b_out)
-    route = routing.choose("feed_forward", tensors)
-    if route == "either":
-        route = _settle(tensors, activation, dropout_p)
+    route = route_of(tensors, activation, dropout_p)
     if route == "native":
         return with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
     if route == "reference":

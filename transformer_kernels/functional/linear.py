@@ -1,7 +1,6 @@
 """A plain projection. On AMD processors torch's own is far from the peak."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from ..backends import checks
 from . import autocast, gradients, routing
+
+Product = Callable[[Tensor, Tensor, None], Tensor]  # `F.linear`, or our kernel for it
 
 
 def is_left_to_torch(weight: Tensor) -> bool:
@@ -21,6 +22,8 @@ def is_left_to_torch(weight: Tensor) -> bool:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a two-dimensional weight of any strides, which is read where it lies."""
+    checks.are_tensors(input=input, weight=weight)
+    checks.are_tensors_or_none(bias=bias)
     if input.is_cuda or input.is_nested:  # cuBLAS is our kernel for a plain product
         return F.linear(input, weight, bias)
     input, weight, bias = tensors = autocast.narrow(input, weight, bias)
@@ -30,7 +33,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
-def _product(input: Tensor, weight: Tensor) -> Tensor:
+def product(input: Tensor, weight: Tensor, bias: None = None) -> Tensor:
     """For a backward pass, whose forward pass has settled that the kernels can run."""
     if is_left_to_torch(weight):
         return F.linear(input, weight)
@@ -38,19 +41,26 @@ def _product(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
 
 
-def input_gradient(grad_out: Tensor, weight: Tensor) -> Tensor:
-    return _product(grad_out, weight.T)
-
-
-def weight_gradient(grad_out: Tensor, input: Tensor, weight: Tensor) -> Tensor:
+def weight_gradient(product: Product, grad_rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     """In the weight's own layout, which autograd then keeps without a copy."""
-    grad_out, input = as_rows(grad_out), as_rows(input)
     if weight.stride(0) < weight.stride(1):
-        return _product(input.T, grad_out.T).T
-    return _product(grad_out.T, input.T)
+        return product(as_rows(input).T, grad_rows.T, None).T
+    return product(grad_rows.T, as_rows(input).T, None)
+
+
+def linear_gradients(
+    product: Product, needs: Sequence[bool], input: Tensor, weight: Tensor, grad_out: Tensor
+) -> Sequence[Tensor | None]:
+    for_input, for_weight, for_bias = needs
+    grad_rows = as_rows(grad_out)
+    return (
+        product(grad_out, weight.T, None) if for_input else None,
+        weight_gradient(product, grad_rows, input, weight) if for_weight else None,
+        grad_rows.sum(0) if for_bias else None,
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -60,12 +70,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad_out: Tensor) -> Sequence[Tensor | None]:
     input, weight = ctx.saved_tensors
-    for_input, for_weight, for_bias = ctx.needs_input_grad
-    return (
-        input_gradient(grad_out, weight) if for_input else None,
-        weight_gradient(grad_out, input, weight) if for_weight else None,
-        as_rows(grad_out).sum(0) if for_bias else None,
-    )
+    return linear_gradients(product, ctx.needs_input_grad, input, weight, grad_out)
 
 
 linear_forward = gradients.register("linear_forward", _save, _backward)

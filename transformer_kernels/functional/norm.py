@@ -16,7 +16,7 @@ from . import autocast, gradients, routing, self_check, trials
 from .norm_gradients import add_norm_forward
 
 
-def _route(
+def route_of(
     input: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -30,7 +30,7 @@ def _route(
     return self_check.route(trials.norm, input, residual, weight, bias, rms, dropout_p)
 
 
-def _autocast_widens(input: Tensor, rms: bool) -> bool:
+def autocast_widens(input: Tensor, rms: bool) -> bool:
     return input.is_cuda and autocast.is_on(input) and (not rms or CUDA_AUTOCAST_WIDENS_RMS_NORM)
 
 
@@ -42,6 +42,7 @@ def _norm(
     eps: float,
     rms: bool,
 ) -> Tensor:
+    checks.are_tensors_or_none(weight=weight, bias=bias)
     if input.is_nested:
         return _norm_with_torch(input, shape, weight, bias, eps, rms)
     rank = len(shape)
@@ -56,14 +57,14 @@ def _norm(
         flat = input.flatten(-rank)
         return _norm(flat, flat.shape[-1:], weight, bias, eps, rms).reshape(input.shape)
 
-    route = _route(input, None, weight, bias, rms)
+    route = route_of(input, None, weight, bias, rms)
     if route == "native":
-        widen = _autocast_widens(input, rms)
+        widen = autocast_widens(input, rms)
         return add_norm_forward(input, None, weight, bias, None, eps, rms, 0.0, False, widen)[0]
     checks.add_norm(input, None, weight, bias)
     if route == "torch":
         return _norm_with_torch(input, shape, weight, bias, eps, rms)
-    input = input.float() if _autocast_widens(input, rms) else input
+    input = input.float() if autocast_widens(input, rms) else input
     if rms:
         return reference.rms_norm(input, shape, weight, eps)
     return reference.layer_norm(input, shape, weight, bias, eps)
@@ -97,6 +98,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
+    checks.are_tensors(input=input)
     # torch's 16-bit gradients are less exact than ours, and refuse some mixes of dtypes.
     if routing.is_small("layer_norm", input) and not (
         input.dtype != torch.float32 and gradients.are_needed(input, weight, bias)
@@ -104,7 +106,7 @@ def layer_norm(
         # Anything that torch refuses gets our own checks, and perhaps our kernel.
         try:
             return torch.layer_norm(input, normalized_shape, weight, bias, eps)
-        except RuntimeError:
+        except (RuntimeError, TypeError):
             pass
     return _norm(input, normalized_shape, weight, bias, eps, rms=False)
 
@@ -116,6 +118,7 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """A drop-in for `F.rms_norm`."""
+    checks.are_tensors(input=input)
     eps = default_rms_eps(input.dtype) if eps is None else eps
     return _norm(input, normalized_shape, weight, None, eps, rms=True)
 
@@ -147,9 +150,11 @@ def add_norm(
     operands may differ in dtype, and the results have the dtype that `input + residual` would.
     """
     checks.dropout_rate(dropout_p)
-    route = _route(input, residual, weight, bias, rms, dropout_p)
+    checks.are_tensors(input=input, residual=residual)
+    checks.are_tensors_or_none(weight=weight, bias=bias)
+    route = route_of(input, residual, weight, bias, rms, dropout_p)
     if route == "native":
-        seed, widen = draw_seed(dropout_p, input.device), _autocast_widens(input, rms)
+        seed, widen = draw_seed(dropout_p, input.device), autocast_widens(input, rms)
         keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias)
         out, total = add_norm_forward(
             input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, widen
@@ -164,5 +169,5 @@ def add_norm(
         out, total = reference.add_norm(
             input, residual, weight, bias, eps=eps, dropout_p=dropout_p, rms=rms, return_sum=True
         )
-        out = out.float() if _autocast_widens(input, rms) else out
+        out = out.float() if autocast_widens(input, rms) else out
     return (out, total) if return_sum else out

@@ -1,13 +1,21 @@
 """Autograd for the norms. It saves the sum alone: the statistics are cheaper to recompute."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import reference
 from ..reference.dropout import drop_rows
 from . import gradients
+
+
+class Options(NamedTuple):
+    eps: float
+    rms: bool
+    dropout_p: float
+    input_dtype: torch.dtype
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -36,6 +44,30 @@ def _differentiable(ctx: Any, grad_out: Tensor, grad_sum: Tensor | None) -> Sequ
     return drop_rows(grad, ctx.dropout_p, seed), grad, grad_weight, grad_bias
 
 
+def from_kernel(
+    kernel: gradients.Op,
+    options: Options,
+    needs: Sequence[bool],
+    total: Tensor,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    grad_out: Tensor,
+    grad_sum: Tensor | None,
+) -> Sequence[Tensor | None]:
+    """The gradients of the input, the residual, the weight and the bias."""
+    eps, rms, dropout_p, input_dtype = options
+    for_input, for_residual, for_weight, for_bias = needs[:4]
+    # With no dropout and no cast between them, one tensor is the gradient of both.
+    same = not dropout_p and input_dtype == total.dtype
+    wanted = (for_input and not same, for_residual or (for_input and same), for_weight or for_bias)
+    grad_input, grad_residual, affine = kernel(
+        grad_out, grad_sum, total, weight, seed, eps, rms, dropout_p,
+        str(input_dtype).removeprefix("torch."), gradients.as_bits(wanted),
+    )  # fmt: skip
+    grad_input = grad_residual if same else grad_input
+    return grad_input, grad_residual, *(affine.unbind() if wanted[2] else ())
+
+
 def _backward(
     ctx: Any, grad_out: Tensor | None, grad_sum: Tensor | None
 ) -> Sequence[Tensor | None]:
@@ -46,16 +78,10 @@ def _backward(
         return drop_rows(grad_sum, ctx.dropout_p, ctx.saved_tensors[2]), grad_sum
 
     total, weight, seed = ctx.saved_tensors
-    for_input, for_residual, for_weight, for_bias = ctx.needs_input_grad[:4]
-    # With no dropout and no cast between them, one tensor is the gradient of both.
-    same = not ctx.dropout_p and ctx.input_dtype == total.dtype
-    needs = (for_input and not same, for_residual or (for_input and same), for_weight or for_bias)
-    dtype = str(ctx.input_dtype).removeprefix("torch.")
-    grad_input, grad_residual, affine = add_norm_backward(
-        grad_out, grad_sum, total, weight, seed, ctx.eps, ctx.rms, ctx.dropout_p, dtype,
-        gradients.as_bits(needs),
-    )  # fmt: skip
-    return grad_residual if same else grad_input, grad_residual, *(affine if needs[2] else ())
+    options = Options(ctx.eps, ctx.rms, ctx.dropout_p, ctx.input_dtype)
+    return from_kernel(
+        add_norm_backward, options, ctx.needs_input_grad, total, weight, seed, grad_out, grad_sum
+    )
 
 
 add_norm_forward = gradients.register("add_norm_forward", _save, _backward)

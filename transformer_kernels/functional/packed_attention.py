@@ -1,6 +1,7 @@
 """Attention on sequences that lie end to end, with no padding."""
 
 import sys
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -12,7 +13,11 @@ from .attention_gradients import packed_with_kernel, packed_with_reference
 from .attention_options import Options, head_size_limit, options_of, refuse_groups, sdpa_is_better
 
 
-def _settle(query: Tensor, key: Tensor, value: Tensor, options: Options) -> routing.Route:
+def route_of(tensors: Sequence[Tensor], options: Options) -> routing.Route:
+    query, key, value = tensors[:3]
+    route = routing.choose("attention", tensors, head_size_limit(query.shape[2], value.shape[2]))
+    if route != "either":
+        return route
     training = gradients.are_needed(query, key, value)
     # SDPA needs the sequences padded again, so it cannot win by a cheaper call.
     if sdpa_is_better(query, "padded", sys.maxsize, options, training, decoding=False):
@@ -42,6 +47,9 @@ def packed_attention(
     at least the longest lengths. On a GPU, checking those values would need a sync: wrong ones are
     clamped, so they give wrong rows but never touch other memory.
     """
+    checks.are_tensors(
+        query=query, key=key, value=value, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k
+    )
     query, key, value = autocast.narrow(query, key, value)
     tensors = (query, key, value, cu_seqlens_q, cu_seqlens_k)
     if not query.dim() == key.dim() == value.dim() == 3:
@@ -51,9 +59,7 @@ def packed_attention(
         refuse_groups(heads, "key", key.shape[1])
     options = options_of(dim, scale, is_causal, window, align, dropout_p)
 
-    route = routing.choose("attention", tensors, head_size_limit(dim, value.shape[2]))
-    if route == "either":
-        route = _settle(query, key, value, options)
+    route = route_of(tensors, options)
     rest = (max_seqlen_q, max_seqlen_k, options)
     if route == "native":
         return packed_with_kernel(*tensors, draw_seed(dropout_p, query.device), *rest)

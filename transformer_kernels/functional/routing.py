@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,6 +50,28 @@ def backend(mode: Mode) -> Iterator[None]:
         # Blocks in different threads may end in any order.
         del _open_blocks[token]
         _setting.mode = ["auto", *_open_blocks.values()][-1]
+
+
+class _Dummies(threading.local):
+    are_running = False
+
+
+_dummies = _Dummies()
+
+
+@contextlib.contextmanager
+def on_torch() -> Iterator[None]:
+    """Leaves this thread's calls to torch's ops, whatever the mode. The swap runs dummies so."""
+    _dummies.are_running = True
+    try:
+        yield
+    finally:
+        _dummies.are_running = False
+
+
+@constant_when_compiling
+def _is_on_torch() -> bool:
+    return _dummies.are_running
 
 
 def current_mode() -> Mode:
@@ -142,6 +165,8 @@ def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
 def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
     """`limit` is a reason of the op's own why its kernel cannot run."""
     mode = _setting.mode
+    if _is_on_torch():
+        return "torch"
     if mode == "reference":
         return "reference"
     if obstacle := limit or _obstacle(op, tensors):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..reference.attention import band_mask, softmax_or_zeros
-from .children import is_dense
 from .drop_in import drop_in
+from .engine.plain import is_dense
 
 
 def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:
@@ -20,7 +20,7 @@ def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> Non
         raise ValueError(f"{name} must have shape {expected}, not {list(mask.shape)}")
 
 
-def project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+def _project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     """Query, key and value as `[..., heads, dim]`, in as few products as the inputs allow."""
     width, weight, bias = module.embed_dim, module.in_proj_weight, module.in_proj_bias
     if weight is not None and key is value and query is key:
@@ -36,11 +36,6 @@ def project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
     return tuple(x.view(*x.shape[:-1], module.num_heads, module.head_dim) for x in parts)
 
 
-def project_out(module: Any, heads: Tensor) -> Tensor:
-    """As in torch, `out_proj` is read and never called."""
-    return functional.linear(heads.flatten(-2), module.out_proj.weight, module.out_proj.bias)
-
-
 def _with_extra_keys(module: Any, x: Tensor, learned: Tensor | None) -> Tensor:
     """What add_bias_kv and add_zero_attn append to the keys, or to the values."""
     if learned is not None:
@@ -49,16 +44,33 @@ def _with_extra_keys(module: Any, x: Tensor, learned: Tensor | None) -> Tensor:
     return F.pad(x, (0, 0, 0, 1)) if module.add_zero_attn else x
 
 
-def _merge(masks: list[Tensor], keys: int) -> tuple[Tensor | None, Tensor | None]:
-    """Which keys are visible, and what is added. Here True means blocked, unlike in SDPA."""
+def sorted_masks(
+    scores: tuple[int, int, int, int],
+    key_padding_mask: Tensor | None,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    batched: bool,
+    need_weights: bool = False,
+) -> tuple[Tensor | None, Tensor | None, bool]:
+    """Which keys are visible, what is added, and whether it is causal besides.
+
+    In torch's masks True means blocked, unlike in SDPA's.
+    """
+    batch, heads, queries, keys = scores
+    _check_mask("key_padding_mask", key_padding_mask, (batch, keys) if batched else (keys,))
+    _check_mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
+    # As in torch, the hint replaces the mask only if there is nothing to merge it with.
+    is_causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
+    masks = [] if key_padding_mask is None else [key_padding_mask.reshape(batch, 1, 1, keys)]
+    if attn_mask is not None and not is_causal:
+        masks.append(attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (batch, heads)))
     visible = added = None
     for mask in masks:
-        mask = mask if mask.shape[-1] == keys else F.pad(mask, (0, keys - mask.shape[-1]))
         if mask.dtype == torch.bool:
             visible = ~mask if visible is None else visible & ~mask
         else:
             added = mask if added is None else added + mask
-    return visible, added
+    return visible, added, is_causal
 
 
 def _weights(query: Tensor, key: Tensor, visible: Tensor | None, added: Tensor | None) -> Tensor:
@@ -102,28 +114,27 @@ class MultiheadAttention(nn.MultiheadAttention):
         batch_axis = 1 if batched and not self.batch_first else 0
         q, k, v = (
             (x if batched else x.unsqueeze(0)).movedim(batch_axis, 0).transpose(1, 2)
-            for x in project(self, query, key, value)
+            for x in _project(self, query, key, value)
         )
         batch, heads, queries, _ = q.shape
         keys = k.shape[2]
         if k.shape[0] != batch or v.shape != k.shape:
             raise ValueError("key and value must have one length, and the batch size of query")
-        _check_mask("key_padding_mask", key_padding_mask, (batch, keys) if batched else (keys,))
-        _check_mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
-
-        # As in torch, the hint replaces the mask only if there is nothing to merge it with.
-        is_causal = is_causal and (
-            attn_mask is None or (key_padding_mask is None and not need_weights)
+        visible, added, is_causal = sorted_masks(
+            (batch, heads, queries, keys),
+            key_padding_mask,
+            attn_mask,
+            is_causal,
+            batched,
+            need_weights,
         )
-        masks = [] if key_padding_mask is None else [key_padding_mask.reshape(batch, 1, 1, keys)]
-        if attn_mask is not None and not is_causal:
-            masks.append(
-                attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (batch, heads))
-            )
         k, v = _with_extra_keys(self, k, self.bias_k), _with_extra_keys(self, v, self.bias_v)
+        if extra := (self.bias_k is not None) + self.add_zero_attn:
+            visible = None if visible is None else F.pad(visible, (0, extra), value=True)
+            added = None if added is None else F.pad(added, (0, extra))
         if is_causal and need_weights:
-            masks.append(~band_mask(queries, k.shape[2], True, None, "top_left", q))
-        visible, added = _merge(masks, k.shape[2])
+            band = band_mask(queries, k.shape[2], True, None, "top_left", q)
+            visible = band if visible is None else visible & band
 
         rate, weights = self.dropout if self.training else 0.0, None
         if need_weights:
@@ -134,5 +145,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         else:
             added = None if added is None else added.to(q.dtype)
             out = functional.attention(q, k, v, visible, rate, is_causal, bias=added)
-        out = project_out(self, out.transpose(1, 2).movedim(0, batch_axis))
+        out = out.transpose(1, 2).movedim(0, batch_axis).flatten(-2)
+        # As in torch, `out_proj` is read and never called.
+        out = functional.linear(out, self.out_proj.weight, self.out_proj.bias)
         return out if batched else out.squeeze(0), weights

@@ -12,10 +12,17 @@ Class = TypeVar("Class", bound=type)
 
 DROP_INS: dict[type, Any] = {}  # from torch's class to ours
 STOCK: dict[type, type] = {}  # from ours, and from those that `accelerate` generates
+OWN_FORWARDS: dict[type, Any] = {}  # of those same classes, which shows when one has been patched
+STATE = "_transformer_kernels"  # the attribute in which a module keeps its bindings
 
 
 def stock_type(module: object) -> type:
     return STOCK.get(type(module), type(module))
+
+
+def __getstate__(module: nn.Module) -> dict[str, Any]:
+    """No copy or pickle holds a binding."""
+    return {name: x for name, x in nn.Module.__getstate__(module).items() if name != STATE}
 
 
 def __prepare_scriptable__(module: nn.Module) -> nn.Module:
@@ -23,6 +30,7 @@ def __prepare_scriptable__(module: nn.Module) -> nn.Module:
     cls: Any = stock_type(module)
     stock = object.__new__(cls)
     vars(stock).update(vars(module))
+    vars(stock).pop(STATE, None)
     for name, value in vars(module).items():
         if isinstance(value, dict):  # TorchScript replaces children in place
             vars(stock)[name] = value.copy()
@@ -34,7 +42,7 @@ def __prepare_scriptable__(module: nn.Module) -> nn.Module:
 def drop_in(cls: Class) -> Class:
     """Registers a subclass of a torch layer. The layers that its constructor makes become ours."""
     stock = cls.__mro__[1]
-    DROP_INS[stock], STOCK[cls] = cls, stock
+    DROP_INS[stock], STOCK[cls], OWN_FORWARDS[cls] = cls, stock, vars(cls).get("forward")
 
     @functools.wraps(stock.__init__)  # type: ignore[misc]
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -46,5 +54,6 @@ def drop_in(cls: Class) -> Class:
                 module.__class__ = DROP_INS[type(module)]
 
     cls.__init__ = __init__  # type: ignore[misc]
+    cls.__getstate__ = __getstate__  # type: ignore[assignment, method-assign]
     cls.__prepare_scriptable__ = __prepare_scriptable__  # type: ignore[attr-defined]
     return cls

@@ -1,29 +1,11 @@
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from .. import functional
 from ..backends import checks
 from ..reference.feed_forward import ACTIVATIONS
-from . import children
-
-
-def run_feed_forward(
-    x: Tensor, first: Any, gate: Any, activation: Any, dropout: Any, last: Any
-) -> Tensor:
-    """`last(dropout(activation(first(x))))`, or gated. Fused if all of the modules are plain."""
-    layers = [children.read_linear(layer) for layer in (first, last)]
-    w_gate = None if gate is None else children.read_linear(gate)
-    name = activation if isinstance(activation, str) else children.read_activation(activation)
-    rate = children.read_dropout(dropout)
-    if layers[0] and layers[1] and (w_gate or gate is None) and name and rate is not None:
-        gating: dict[str, Any] = {"w_gate": w_gate.weight, "b_gate": w_gate.bias} if w_gate else {}
-        return functional.feed_forward(
-            x, *layers[0], *layers[1], activation=name, dropout_p=rate, **gating
-        )
-    activate = ACTIVATIONS[activation] if isinstance(activation, str) else activation
-    return last(dropout(activate(first(x)) if gate is None else activate(gate(x)) * first(x)))
+from . import written
+from .drop_in import __getstate__
+from .engine.plain import is_dense
 
 
 class FeedForward(nn.Module):
@@ -52,9 +34,13 @@ class FeedForward(nn.Module):
         self.linear2 = nn.Linear(dim_feedforward, d_model, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return run_feed_forward(
-            input, self.linear1, self.gate, self.activation, self.dropout, self.linear2
-        )
+        if is_dense(input) and (out := written.run(self, input)) is not None:
+            return out
+        hidden, activate = self.linear1(input), ACTIVATIONS[self.activation]
+        hidden = activate(hidden) if self.gate is None else activate(self.gate(input)) * hidden
+        return self.linear2(self.dropout(hidden))
+
+    __getstate__ = __getstate__
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -1,111 +1,95 @@
 """The encoder and decoder layers. Children that are not plain are called, as torch does."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import functional
-from ..backends.torch_private import LAYER_BLOCKS
-from . import children
+from . import written
+from .attention import sorted_masks
 from .drop_in import drop_in, stock_type
-from .feed_forward import run_feed_forward
+from .engine.masks import Band, Mask
+from .engine.packing import Padding
+from .engine.plain import is_dense, why_not_plain
 
-Sublayer = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]  # with its dropout and its norm
-
-
-def has_stock_blocks(layer: nn.Module, stock: type) -> bool:
-    """If a subclass overrides one of the blocks, torch's forward must call it."""
-    for name in LAYER_BLOCKS:
-        if name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(
-            stock, name, None
-        ):
-            return False
-    return True
+_ATTENTIONS = ("self_attn", "multihead_attn")
 
 
-def _drop(x: Tensor, dropout: nn.Module) -> Tensor:
-    rate = children.read_dropout(dropout)
-    return dropout(x) if rate is None else functional.dropout(x, rate)
-
-
-def _add_and_norm(
-    branch: Tensor, stream: Tensor, dropout: nn.Module, norm: nn.Module, pre_norm: bool
-) -> tuple[Tensor, Tensor]:
-    """The next sublayer's input, and the residual stream."""
-    rate, plain = children.read_dropout(dropout), children.read_norm(norm)
-    if rate is None or plain is None:
-        total = stream + _drop(branch, dropout)
-        normed = norm(total)
-        return normed, total if pre_norm else normed
-    operands = (branch, stream, plain.weight, plain.bias)
-    options: dict[str, Any] = {
-        "eps": plain.eps_for(stream.dtype),
-        "dropout_p": rate,
-        "rms": plain.rms,
-    }
-    if pre_norm:
-        return functional.add_norm(*operands, **options, return_sum=True)
-    normed = functional.add_norm(*operands, **options)
-    return normed, normed
-
-
-def _run(x: Tensor, sublayers: Sequence[Sublayer], pre_norm: bool) -> Tensor:
-    """In a pre-norm layer, each residual sum is fused with the next sublayer's norm."""
-    norms: list[Any] = [norm for _, _, norm in sublayers]
-    stream = x
-    if pre_norm:
-        x, norms = norms[0](x), [*norms[1:], None]
-    for (branch, dropout, _), norm in zip(sublayers, norms, strict=True):
-        if norm is None:
-            return stream + _drop(branch(x), dropout)
-        x, stream = _add_and_norm(branch(x), stream, dropout, norm, pre_norm)
-    return x
-
-
-def _feed_forward(layer: Any, x: Tensor) -> Tensor:
-    return run_feed_forward(x, layer.linear1, None, layer.activation, layer.dropout, layer.linear2)
-
-
-def _attention(
-    module: nn.Module,
-    memory: Tensor | None,
-    mask: Tensor | None,
-    padding: Tensor | None,
-    is_causal: bool,
-) -> Callable[[Tensor], Tensor]:
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        return module(
-            x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False,
-            is_causal=is_causal,
-        )[0]  # fmt: skip
-
-    return attend
-
-
-def _for_attention(module: nn.Module, mask: Tensor | None, src: Tensor) -> Tensor | None:
-    """torch's encoder layer hands on float masks, and a user's own attention may add to them."""
-    ours = stock_type(module) is nn.MultiheadAttention and children.is_undisturbed(module)
-    if mask is None or mask.dtype != torch.bool or ours:
+def _as_floats(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
         return mask
-    return torch.zeros_like(mask, dtype=src.dtype).masked_fill_(mask, -torch.inf)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
-def encode(layer: Any, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    feed = functools.partial(_feed_forward, layer)
-    sublayers = [(attend, layer.dropout1, layer.norm1), (feed, layer.dropout2, layer.norm2)]
-    return _run(x, sublayers, layer.norm_first)  # type: ignore[arg-type]
+def _for_a_slot(layer: Any, module: nn.Module, x: Tensor, given: Sequence[Any]) -> list[Any]:
+    """torch's encoder layer hands on float masks, and a user's own attention may add to them."""
+    memory, mask, padding, is_causal = given
+    if isinstance(layer, nn.TransformerEncoderLayer):
+        mask, padding = _as_floats(mask, x.dtype), _as_floats(padding, x.dtype)
+    return [memory, mask, padding, is_causal]
 
 
-def _encode_nested(layer: Any, src: Tensor) -> Tensor:
+def _for_the_kernels(module: Any, x: Tensor, given: Sequence[Any], batched: bool) -> list[Any]:
+    memory, mask, padding, is_causal = given
+    source = x if memory is None else memory
+    batch_axis = 0 if module.batch_first else 1
+    batch, queries, keys = (
+        x.shape[batch_axis],
+        x.shape[1 - batch_axis],
+        source.shape[1 - batch_axis],
+    )
+    if source.dim() != 3 or source.shape[batch_axis] != batch:
+        raise ValueError(f"memory must have the batch size of tgt, not shape {list(source.shape)}")
+    scores = (batch, module.num_heads, queries, keys)
+    visible, added, is_causal = sorted_masks(scores, padding, mask, is_causal, batched)
+    added = None if added is None else added.to(x.dtype)
+    if not is_causal and (visible is None or mask is not None):
+        return [memory, visible, added, None]
+    real = None if visible is None else Padding(visible[:, 0, 0])
+    return [memory, Mask(None, torch.bool, real, Band(right=0 if is_causal else -1)), added, None]
+
+
+def _run(layer: Any, x: Tensor, *attentions: Sequence[Any]) -> Tensor | None:
+    """Each attention is given as its memory, mask, padding mask and causality."""
+    if not is_dense(x) or x.dim() not in (2, 3):
+        return None
+    batched, axis = x.dim() == 3, 0
+    if not batched:
+        modules = [getattr(layer, name) for name in _ATTENTIONS[: len(attentions)]]
+        if any(stock_type(m) is not nn.MultiheadAttention or why_not_plain(m) for m in modules):
+            return None
+        if any(m.bias_k is not None or m.add_zero_attn for m in modules):
+            return None
+        axis = 0 if layer.self_attn.batch_first else 1
+        x = x.unsqueeze(axis)
+        attentions = tuple(
+            (None if given[0] is None else given[0].unsqueeze(axis), *given[1:])
+            for given in attentions
+        )
+
+    def prepare(slots: Sequence[str]) -> list[Any]:
+        arguments = []
+        for name, given in zip(_ATTENTIONS, attentions, strict=False):
+            module = getattr(layer, name)
+            if name in slots:
+                arguments += _for_a_slot(layer, module, x, given)
+            else:
+                arguments += _for_the_kernels(module, x, given, batched)
+        return arguments
+
+    out = written.run(layer, x, [y for given in attentions for y in given], prepare)
+    return out if batched or out is None else out.squeeze(axis)
+
+
+def _encode_nested(layer: Any, src: Tensor) -> Tensor | None:
     """torch's own encoder hands its layers a nested tensor in place of a padding mask."""
     lengths = [len(row) for row in src.unbind()]
     x = torch.nested.to_padded_tensor(src, 0.0)
     padding = (torch.arange(x.shape[1]) >= torch.tensor(lengths)[:, None]).to(x.device)
-    out = encode(layer, x, _attention(layer.self_attn, None, None, padding, False))
+    out = _run(layer, x, (None, None, padding, False))
+    if out is None:
+        return None
     return torch.nested.as_nested_tensor([row[:n] for row, n in zip(out, lengths, strict=True)])
 
 
@@ -120,15 +104,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
+        unmasked = src_mask is None and src_key_padding_mask is None and not is_causal
+        if type(src) is Tensor and src.is_nested and unmasked:
+            out = _encode_nested(self, src)
+        else:
+            out = _run(self, src, (None, src_mask, src_key_padding_mask, is_causal))
+        if out is not None:
+            return out
         stock = nn.TransformerEncoderLayer
-        if has_stock_blocks(self, stock):
-            if children.is_dense(src):
-                mask = _for_attention(self.self_attn, src_mask, src)
-                padding = _for_attention(self.self_attn, src_key_padding_mask, src)
-                return encode(self, src, _attention(self.self_attn, None, mask, padding, is_causal))
-            unmasked = src_mask is None and src_key_padding_mask is None and not is_causal
-            if type(src) is Tensor and src.is_nested and unmasked:
-                return _encode_nested(self, src)
         return stock.forward(self, src, src_mask, src_key_padding_mask, is_causal)
 
 
@@ -147,17 +130,11 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        own = (None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        cross = (memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+        out = _run(self, tgt, own, cross) if is_dense(memory) and memory.numel() else None
+        if out is not None:
+            return out
+        masks = (tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask)
         stock = nn.TransformerDecoderLayer
-        if not (has_stock_blocks(self, stock) and children.is_dense(tgt)):
-            masks = (tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask)
-            return stock.forward(self, tgt, memory, *masks, tgt_is_causal, memory_is_causal)
-        own = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        cross = _attention(
-            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
-        )
-        sublayers: list[Sublayer] = [
-            (own, self.dropout1, self.norm1),
-            (cross, self.dropout2, self.norm2),
-            (functools.partial(_feed_forward, self), self.dropout3, self.norm3),
-        ]
-        return _run(tgt, sublayers, self.norm_first)
+        return stock.forward(self, tgt, memory, *masks, tgt_is_causal, memory_is_causal)

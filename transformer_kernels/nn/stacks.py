@@ -1,24 +1,18 @@
 """Stacks of layers, and the whole Transformer."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..functional import gradients, routing
-from . import children
-from .attention import project, project_out
+from . import written
 from .drop_in import drop_in, stock_type
-from .layers import encode, has_stock_blocks
-from .packing import Packing
-
-_TOKEN_WISE = {
-    "activation": children.read_activation,
-    **dict.fromkeys(("linear1", "linear2"), children.read_linear),
-    **dict.fromkeys(("norm1", "norm2"), children.read_norm),
-    **dict.fromkeys(("dropout", "dropout1", "dropout2"), children.read_dropout),
-}
+from .engine.masks import Band, Mask
+from .engine.packing import Packing, Padding
+from .engine.plain import is_dense, why_not_plain
+from .engine.redirect import without_redirect
+from .engine.skipping import Variant
 
 
 def _torch_would_nest(
@@ -32,31 +26,26 @@ def _torch_would_nest(
         return False
     if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
         return False
+    if torch.overrides.has_torch_function((src,)):  # under any mode, a default device's too
+        return False
     if gradients.are_needed(src, *first.parameters()) or not routing.can_read(padding):
         return False
     padded = padding.bool()
     return not encoder.mask_check or not (padded[:, :-1] & ~padded[:, 1:]).any()
 
 
-def _can_run_packed(layer: Any) -> bool:
-    """Packed tokens go past the `forward` of the layer and of its attention.
-
-    Its other children must be plain too: a hook or a user's own layer might look across tokens.
-    """
-    stock, attention = nn.TransformerEncoderLayer, getattr(layer, "self_attn", None)
-    if stock_type(layer) is not stock or stock_type(attention) is not nn.MultiheadAttention:
-        return False
-    extra_keys = layer.self_attn.bias_k is not None or layer.self_attn.add_zero_attn
-    undisturbed = all(map(children.is_undisturbed, (layer, layer.self_attn)))
-    if extra_keys or layer.training or not (undisturbed and has_stock_blocks(layer, stock)):
-        return False
-    return all(read(children.find(layer, name)) is not None for name, read in _TOKEN_WISE.items())
-
-
-def _attend_packed(module: Any, packing: Packing, is_causal: bool, x: Tensor) -> Tensor:
-    rate = module.dropout if module.training else 0.0
-    heads = packing.attend(*project(module, x, x, x), is_causal=is_causal, dropout_p=rate)
-    return project_out(module, heads)
+def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor | None:
+    """Packed tokens go past each layer's `forward`, so nothing may be watching a layer or a child."""
+    if any(why_not_plain(layer) or not written.is_whole(layer, x.dtype) for layer in layers):
+        return None
+    mask = Mask(None, torch.bool, Padding(real), Band(right=0 if is_causal else -1))
+    mask.packing = Packing.of(Padding(real), reads=None)
+    if mask.packing is None:
+        return None
+    given = [None, mask, None, None]
+    for layer in layers:
+        x = written.run(layer, x, given, lambda slots: given, Variant(packed=True))  # type: ignore[assignment]
+    return mask.packing.unpack(x)
 
 
 def _is_causal_mask(mask: Tensor | None) -> bool:
@@ -83,22 +72,15 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         padding = src_key_padding_mask
         fused = all(stock_type(layer) is nn.TransformerEncoderLayer for layer in self.layers)
-        if not (fused and children.is_dense(src)):  # a user's own layer expects torch's float masks
+        if not (fused and is_dense(src)):  # a user's own layer expects torch's float masks
             return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
         is_causal = _is_causal_mask(mask) if is_causal is None else is_causal
 
-        zeroed = packing = None
-        if padding is not None and _torch_would_nest(self, src, mask, padding):
+        zeroed = x = None
+        if padding is not None and without_redirect(_torch_would_nest, self, src, mask, padding):
             zeroed = padding = padding.bool()
-            packing = Packing.of(~padding, src) if all(map(_can_run_packed, self.layers)) else None
-        if packing is not None:
-            x = packing.pack(src)
-            for layer in self.layers:
-                x = encode(
-                    layer, x, functools.partial(_attend_packed, layer.self_attn, packing, is_causal)
-                )
-            x = packing.unpack(x)
-        else:
+            x = _run_packed(self.layers, src, ~padding, is_causal)
+        if x is None:
             x = src
             for layer in self.layers:
                 x = layer(x, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)

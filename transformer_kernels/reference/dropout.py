@@ -21,6 +21,11 @@ def draw_seed(p: float, device: torch.device) -> Tensor | None:
     return torch.randint(1 << 62, (1,), device=device) if p else None
 
 
+def draw_seeds(count: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Several in one draw. Each is aligned as a tensor of its own is, so no kernel compiles anew."""
+    return torch.randint(1 << 62, (count, 2), device=device).narrow(1, 0, 1).unbind()
+
+
 def threshold_and_scale(p: float) -> tuple[int, float]:
     """The scale follows the rounded rate, which keeps the expected value exact."""
     threshold = math.floor(p * DRAWS + 0.5)

@@ -5,12 +5,21 @@ from typing import TypeVar
 
 from torch import nn
 
-from ..nn.drop_in import stock_type
-from . import graphs
-from .classes import swapped_class, unswapped_class
-from .plan import SkipPadding, is_huggingface, make_plan
+from ..nn.drop_in import STATE, STOCK
+from ..nn.engine.binding import State
+from ..nn.engine.plain import written_in
+from .generated import (
+    generated_class,
+    is_accelerated,
+    torch_layer_of,
+    unswapped_class,
+    why_not_subclassable,
+)
+from .options import FusedLoss, Options, SkipPadding
+from .structure import is_block, is_pretrained, is_projection
 
 Model = TypeVar("Model", bound=nn.Module)
+_REDIRECTED = (nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.MultiheadAttention)
 
 
 def require_module(model: object) -> None:
@@ -19,21 +28,71 @@ def require_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
 
 
+def is_ours(module: nn.Module) -> bool:
+    """Whether the module is one of `tk.nn`, and so fused as it is."""
+    return written_in(type(module).forward).startswith("transformer_kernels.nn.")
+
+
+def _outermost(module: nn.Module) -> list[nn.Module]:
+    """A list has no `forward` of its own, and a compiled wrapper must keep its class."""
+    if type(module).forward is nn.Module.forward:
+        return [found for child in module.children() for found in _outermost(child)]
+    return [module]
+
+
+def modules_to_swap(model: nn.Module) -> list[nn.Module]:
+    outermost = _outermost(model)
+    return [
+        module
+        for module in model.modules()
+        if (
+            module in outermost
+            or is_pretrained(module)
+            or is_block(module)
+            or torch_layer_of(STOCK.get(type(module), type(module)))
+        )
+        and not is_ours(module)
+    ]
+
+
+def _graph_owners(module: nn.Module) -> list[nn.Module]:
+    """A Hugging Face model inside a wrapper gets the graphs, since `generate` calls it directly."""
+    if is_pretrained(module):
+        return [module]
+    return [found for child in module.children() for found in _graph_owners(child)]
+
+
+def _check(model: nn.Module, options: Options) -> None:
+    for name, word in (("skip_padding", "auto"), ("fused_loss", "always"), ("cuda_graphs", None)):
+        value = getattr(options, name)
+        if not (isinstance(value, bool) or (word and isinstance(value, str) and value == word)):
+            allowed = f"{word!r}, True or False" if word else "True or False"
+            raise ValueError(f"{name} must be {allowed}, not {value!r}")
+    if pretrained := [module for module in model.modules() if is_pretrained(module)]:
+        from .huggingface import models
+
+        models.check(pretrained, options)
+    elif options.skip_padding is True:
+        raise ValueError("skip_padding=True needs a Hugging Face model")
+    elif options.fused_loss:
+        raise ValueError("fused_loss=True needs a Hugging Face causal or masked language model")
+
+
 def accelerate(
     model: Model,
     *,
     skip_padding: SkipPadding = "auto",
-    fused_loss: bool = False,
+    fused_loss: FusedLoss = False,
     cuda_graphs: bool = False,
 ) -> Model:
     """Swaps the fused kernels into `model`, in place, and returns it. It stays the same model.
 
-    `skip_padding` runs an encoder on its real tokens alone, which changes the hidden states at
-    padded positions. "auto" does so only where no returned value can change. True always does,
+    `skip_padding` runs a stack of layers on its real tokens alone, which changes the hidden states
+    at padded positions. "auto" does so only where no returned value can change. True always does,
     and returns zeros there. False never does.
 
     `fused_loss` makes a language model compute its loss without holding all the logits. A call
-    with labels then returns none.
+    with labels then returns none: in training mode with True, and in eval mode too with "always".
 
     `cuda_graphs` replays calls of inference that repeat their shapes from captured CUDA graphs.
     Other calls run normally, and `explain` says why.
@@ -41,34 +100,50 @@ def accelerate(
     A second call applies its own options, and takes in modules added since the first.
     """
     require_module(model)
-    if skip_padding != "auto" and not isinstance(skip_padding, bool):
-        raise ValueError(f"skip_padding must be 'auto', True or False, not {skip_padding!r}")
+    options = Options(skip_padding, fused_loss, cuda_graphs)
     # All that can fail comes before the first change.
-    plan = make_plan(model, skip_padding, fused_loss)
-    if cuda_graphs:
-        graphs.extend(plan.rules, model)
-    classes = {m: swapped_class(stock_type(m), tuple(rules)) for m, rules in plan.rules.items()}
-    if not any(plan.rules.values()) and len(plan.rules) == len(list(model.modules())):
+    _check(model, options)
+    if (
+        cuda_graphs
+        and not _graph_owners(model)
+        and (is_ours(model) or why_not_subclassable(model) or _outermost(model) != [model])
+    ):
+        raise ValueError(f"cuda_graphs=True cannot be applied to this {type(model).__name__}")
+    swap_in(model, options)
+    parts = list(model.modules())
+    has_work = any(is_projection(x) or isinstance(x, _REDIRECTED) for x in parts)
+    if not (has_work and any(is_accelerated(x) or is_ours(x) for x in parts)):
         warnings.warn(
             f"accelerate found nothing to swap in this {type(model).__name__}: see tk.explain",
             stacklevel=2,
         )
-    graphs.drop_graphs(model)
-    for module, cls in classes.items():
-        object.__setattr__(module, "__class__", cls)
-    for step in plan.steps:
-        step()
     return model
+
+
+def swap_in(model: nn.Module, options: Options) -> None:
+    classes = {
+        module: type(module) if is_accelerated(module) else generated_class(type(module))
+        for module in modules_to_swap(model)
+        if is_accelerated(module) or not why_not_subclassable(module)
+    }
+    graph_owners = (_graph_owners(model) or [model]) if options.cuda_graphs else []
+    for module in model.modules():
+        if module in classes:
+            object.__setattr__(module, "__class__", classes[module])
+            own = options._replace(cuda_graphs=module in graph_owners)
+            vars(module)[STATE] = State(id(module), own)
+        elif is_accelerated(module):  # it was the outermost module of an earlier call
+            _unswap(module)
+
+
+def _unswap(module: nn.Module) -> None:
+    object.__setattr__(module, "__class__", unswapped_class(type(module)))
+    vars(module).pop(STATE, None)
 
 
 def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place, and returns the model."""
     require_module(model)
-    graphs.drop_graphs(model)
     for module in model.modules():
-        object.__setattr__(module, "__class__", unswapped_class(type(module)))
-    if is_huggingface(model):
-        from . import huggingface
-
-        huggingface.restore(model)
+        _unswap(module)
     return model

@@ -1,15 +1,32 @@
 """`explain`: what is swapped in a model as it stands, what is left, and why."""
 
+import inspect
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
-from ..nn import children
-from .accelerate import require_module
-from .classes import rules_of
-from .plan import make_plan
-from .recognise import is_ours
+from ..functional import routing
+from ..nn import written
+from ..nn.drop_in import stock_type
+from ..nn.engine import steps
+from ..nn.engine.binding import state_of
+from ..nn.engine.plain import FSDP_HOOKS, why_not_plain
+from ..nn.engine.plan import Plan
+from ..nn.engine.redirect import patched_function, without_redirect
+from ..nn.feed_forward import FeedForward
+from . import graphs
+from .accelerate import is_ours, modules_to_swap, require_module
+from .blocks import entry_for
+from .generated import is_accelerated, torch_layer_of, why_not_subclassable
+from .options import options_of
+from .structure import is_block, is_pretrained, is_projection
+
+_WRITTEN = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, FeedForward)
+_REDIRECTED = (nn.LayerNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -41,37 +58,160 @@ class Report:
     __repr__ = __str__
 
 
-def explain(model: nn.Module) -> Report:
-    """A printable report. It reads the model as it is now, hooks and adapters included."""
-    require_module(model)
-    plan = make_plan(model)
-    entries = []
-    covered = set()  # modules whose work a parent's rule does
-    for path, module in model.named_modules():
-        swapped, left = [], []
+def _parts_of(plan: Plan) -> Iterator[str]:
+    for step in plan.steps:
+        if isinstance(step.op, steps.Attend):
+            name = "cross-attention" if step.op.cross else "attention"
+            yield name if step.op.softcap is None else f"{name} on torch's ops, for its softcap"
+        elif isinstance(step.op, steps.FeedForward):
+            yield "feed-forward"
+        elif isinstance(step.op, steps.Norm):
+            yield "norm" if step.inputs[1] is None else "residual + norm"
+        elif isinstance(step.op, steps.Linear):
+            yield "projections"
+
+
+def _guessed_signature(module: nn.Module) -> Any:
+    """For a block that has not been called, and whose model could not be rehearsed."""
+    first: Any = next(filter(is_projection, module.modules()), None)
+    weight = next(module.parameters(), None)
+    if first is None or weight is None:
+        return None
+    width = getattr(first, "in_features", None) or first.weight.shape[0]
+    parameters = inspect.signature(module.forward).parameters.values()
+    required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in parameters)
+    kinds = (("tensor", weight.dtype, 3, width), *[("value", None)] * (required - 1))
+    return len(kinds), (), kinds, width, False, weight.device, None
+
+
+class _Explainer:
+    def __init__(self, model: nn.Module) -> None:
+        self.swapped: dict[nn.Module, list[str]] = defaultdict(list)
+        self.left: dict[nn.Module, list[str]] = defaultdict(list)
+        self._planned: set[nn.Module] = set()  # whose work a plan does
+        self._redirected: set[nn.Module] = set()
+        self._signatures: dict[nn.Module, Any] = {}  # from rehearsals
+        self._described: set[nn.Module] = set()
+        self._has_fsdp = any(
+            type(x).__module__.startswith(FSDP_HOOKS) or type(x).__name__.startswith("FSDP")
+            for x in model.modules()
+        )
+        self._wanted = set(modules_to_swap(model))
+
+    def visit(self, module: nn.Module) -> None:
+        if module in self._planned:
+            return
+        if is_ours(module) or (is_accelerated(module) and torch_layer_of(stock_type(module))):
+            self._torch_layer(module)
+        elif is_accelerated(module):
+            self._accelerated(module)
+        elif module in self._wanted:
+            self.left[module].append(
+                why_not_subclassable(module) or "accelerate has not been called on it"
+            )
+        elif next(module.parameters(recurse=False), None) is not None:
+            self._leaf(module)
+        if options_of(module).cuda_graphs:
+            reason = graphs.obstacle(module)
+            self._either(module, "CUDA graphs", reason and f"CUDA graphs is off: {reason}")
+
+    def _either(self, module: nn.Module, swapped: str, left: str | None) -> None:
+        (self.left if left else self.swapped)[module].append(left or swapped)
+
+    def _with_plan(self, module: nn.Module, plan: Plan) -> None:
+        self.swapped[module].append(f"has a plan: {', '.join(dict.fromkeys(_parts_of(plan)))}")
+        self.left[module] += [f"its plan calls {path}, which {why}" for path, why in plan.slots]
+        slots = (
+            getattr(module, x) if "." not in x else module.get_submodule(x) for x, _ in plan.slots
+        )
+        called = {x for slot in slots if isinstance(slot, nn.Module) for x in slot.modules()}
+        self._planned |= set(module.modules()) - called
+        self._redirected |= called
+
+    def _torch_layer(self, module: Any) -> None:
         if is_ours(module):
-            swapped.append("a tk.nn layer")
-            covered |= set(filter(children.is_linear, module.children()))
-            covered.add(children.find(module, "out_proj"))
-        for rule in rules_of(module):
-            if obstacle := rule.obstacle(module):
-                left.append(f"{rule.label} is off: {obstacle}")
-            elif rule.label:
-                swapped.append(rule.label)
-                covered |= {children.find(module, child) for child in rule.covers()}
-        if module not in covered:
-            if set(rules_of(module)) <= set(plan.rules.get(module, ())):  # or other options apply
-                left += plan.reasons.get(module, [])
-            if not rules_of(module) and plan.rules.get(module):
-                left.append("accelerate has not been called on it")
-            elif not (swapped or left) and next(module.parameters(recurse=False), None) is not None:
-                left.append(_why_a_leaf_is_left(module))
+            self.swapped[module].append("a tk.nn layer")
+        if isinstance(module, _WRITTEN):
+            plan = written.write(module, next(module.parameters()).dtype)
+            if plan is None:
+                self.left[module].append(f"has no plan: {written.why_no_plan(module)}")
+            else:
+                self._with_plan(module, plan)
+        elif isinstance(module, nn.MultiheadAttention):
+            self._either(module, "attention and projections", patched_function())
+            self._planned.add(module.out_proj)
+        elif isinstance(module, nn.TransformerEncoder):
+            self.swapped[module].append("skips padding where torch's does")
+
+    def _accelerated(self, module: Any) -> None:
+        if (
+            "forward" in vars(module)
+            and getattr(module, "_old_forward", None)
+            and inspect.unwrap(module.forward).__code__ is not None
+            and getattr(module._old_forward, "__func__", None) is not type(module).forward
+        ):
+            self.left[module].append(
+                "was offloaded before accelerate was called, and keeps its own code"
+            )
+            return
+        self._redirected |= set(module.modules())
+        if is_pretrained(module):
+            if module not in self._described:
+                self._model(module)
+            return
+        if not is_block(module):
+            return
+        latest = state_of(module).latest
+        signature = latest[:-1] if latest else self._signatures.get(module)
+        signature = signature or (guess := _guessed_signature(module))
+        entry = signature and entry_for(
+            module, (*signature, routing.current_mode()), sharding=not self._has_fsdp
+        )
+        if entry and entry.plan is not None:
+            self._with_plan(module, entry.plan)
+        elif not entry or (
+            signature is locals().get("guess") and "on a small input it raised" in entry.refusal
+        ):
+            self.left[module].append("is read at its first call, since its arguments are not known")
+        else:
+            self.left[module].append(f"has no plan: {entry.refusal}")
+
+    def _model(self, model: Any) -> None:
+        from .huggingface import reports
+
+        for module, swapped, left in reports.describe(model, self._signatures, self._described):
+            self._either(module, swapped, left)
+
+    def _leaf(self, module: nn.Module) -> None:
+        has_kernel = isinstance(module, _REDIRECTED) or is_projection(module)
+        weight = next(module.parameters())
+        if not has_kernel:
+            self.left[module].append("there is no kernel for it")
+        elif module not in self._redirected:
+            self.left[module].append("no accelerated module calls it")
+        elif (reason := why_not_plain(module)) and ("weight" in reason or "offloading" in reason):
+            self.left[module].append(reason)
+        elif not weight.is_cpu:
+            self.left[module].append("outside a plan, torch's own call costs a GPU's host less")
+        elif is_projection(module) and weight.dtype in routing.CPU_ROUTES["linear"]:
+            self.left[module].append("torch's product is expected to be faster on this processor")
+        else:
+            self._either(module, "its call is redirected", patched_function())
+
+
+def explain(model: nn.Module) -> Report:
+    """A printable report. It reads the model as it is now, hooks and adapters included.
+
+    It describes calls like the latest one. Before the first, it takes a padded batch of text.
+    """
+    require_module(model)
+    explainer = _Explainer(model)
+    entries = []
+    for module in model.modules():
+        with torch.no_grad():
+            without_redirect(explainer.visit, module)
+    for path, module in model.named_modules():
+        swapped, left = tuple(explainer.swapped[module]), tuple(explainer.left[module])
         if swapped or left:
-            entries.append(Entry(path, type(module).__name__, tuple(swapped), tuple(left)))
+            entries.append(Entry(path, type(module).__name__, swapped, left))
     return Report(tuple(entries))
-
-
-def _why_a_leaf_is_left(module: nn.Module) -> str:
-    if children.is_linear(module):
-        return "a projection is swapped through its parent, and this one's is not"
-    return "there is no kernel for it"

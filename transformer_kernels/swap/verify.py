@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from ..functional.routing import backend
 from .accelerate import accelerate, require_module, restore
-from .classes import rules_of
+from .generated import is_accelerated
+from .options import options_of
 
 # Roundings of the largest value that a whole model may add to twice the original's error. An output
 # can be as few as two numbers, so the original's error alone may be small by luck.
@@ -145,8 +146,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """
     require_module(model)
     fast = twin(model)
-    rules = [rule for module in model.modules() for rule in rules_of(module)]
-    ours = _outputs(fast if rules else accelerate(fast), args, kwargs)
+    options = [options_of(module) for module in model.modules() if is_accelerated(module)]
+    ours = _outputs(fast if options else accelerate(fast), args, kwargs)
     with backend("auto"):
         stock = _outputs(restore(twin(model)), args, kwargs)
         dtype = _wider_dtype(model)
@@ -155,14 +156,14 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         with contextlib.suppress(RuntimeError):
             exact = _outputs(restore(twin(model, dtype)), args, kwargs, dtype) if dtype else None
     widened, exact = exact is not None, exact or stock
-    if any(rule.drops_logits for rule in rules) and "loss" in ours:
+    if any(x.fused_loss for x in options) and "loss" in ours:
         stock = {name: x for name, x in stock.items() if name in ours or "logits" not in name}
     if not stock:
         raise ValueError("model returned no tensors to compare")
 
     names = inspect.signature(model.forward).parameters
     mask = (dict(zip(names, args, strict=False)) | kwargs).get("attention_mask")
-    if mask is not None and any(rule.zeroes_padding for rule in rules):
+    if mask is not None and any(x.skip_padding is True for x in options):
         # The user asked for other values at padded positions.
         ours, stock, exact = (
             {k: x[mask.bool()] if x.shape[:2] == mask.shape else x for k, x in outputs.items()}

@@ -1,5 +1,5 @@
 """`cuda_graphs=True`: a call of inference that repeats is captured once and then replayed."""
 
-from .rules import drop_graphs, extend
+from .cache import obstacle, run, why_not
 
-__all__ = ["drop_graphs", "extend"]
+__all__ = ["obstacle", "run", "why_not"]

@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 from ...backends import capture
-from ...backends.torch_private import has_hooks_besides, version_of
+from ...backends.torch_private import is_traced, version_of
+from ...nn.engine.binding import state_of
+from ...nn.engine.plain import why_not_plain
+from ...nn.engine.redirect import is_observed
 from .state import Call, Snapshot, Uncapturable, has_address, tensors_in
 
 MAX_GRAPHS = 16
@@ -60,11 +63,8 @@ def why_not(model: nn.Module) -> str | None:
     for path, module in model.named_modules():
         if module.training:
             return f"{path or 'it'} is in training mode"
-        # transformers' own hooks collect hidden states, which then come back among the outputs.
-        if path and has_hooks_besides(module, ("transformers.",)):
-            return f"{path} has hooks"
-        if "forward" in vars(module):
-            return f"{path or 'it'} has its forward replaced, as offloading does"
+        if path and (reason := why_not_plain(module, weights=False)):
+            return f"{path} {reason}"
     tensors = [*model.parameters(), *model.buffers()]
     if not all(map(has_address, tensors)):
         return "it has a quantised, sharded or sparse weight"
@@ -90,7 +90,9 @@ class Graphs:
                 next(itertools.chain(model.parameters(), model.buffers())).device
             )
 
-    def run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         try:
             if torch.is_grad_enabled():
                 raise Uncapturable("gradients are on: call it under torch.inference_mode()")
@@ -103,17 +105,17 @@ class Graphs:
         except Uncapturable as reason:
             self.last_refusal = str(reason)
         else:
-            return self._first_run(forward, call)
+            return self._first_run(model, forward, call)
         return forward(*args, **kwargs)
 
-    def _first_run(self, forward: Forward, call: Call) -> Any:
+    def _first_run(self, model: nn.Module, forward: Forward, call: Call) -> Any:
         args, kwargs = call.arguments
         outputs = forward(*args, **kwargs)
         try:
             repeats = Call(call.arguments, self._recorder.device).key == call.key
         except Uncapturable:
             repeats = False
-        if not self.snapshot.holds():
+        if not self.snapshot.holds(model):
             self.last_refusal = "its forward changes the model"
         elif not repeats:
             self.last_refusal = "its forward changes an argument, or more than a cache's values"
@@ -142,3 +144,20 @@ class Graphs:
                 return graph
         self._seen.move_to_end(call.key)
         raise Uncapturable(self._seen[call.key])
+
+
+def obstacle(model: nn.Module) -> str | None:
+    graphs = state_of(model).graphs
+    refusal = graphs and graphs.last_refusal
+    return why_not(model) or (refusal and f"the last call ran normally, because {refusal}")
+
+
+def run(model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    traced = torch.compiler.is_compiling() or is_traced() or is_observed()
+    if traced or model.training or capture.is_under_way():
+        return forward(*args, **kwargs)
+    state = state_of(model)
+    graphs = state.graphs
+    if graphs is None or not graphs.snapshot.holds(model):
+        graphs = state.graphs = Graphs(model)
+    return forward(*args, **kwargs) if graphs.obstacle else graphs.run(model, forward, args, kwargs)

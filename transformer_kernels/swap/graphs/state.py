@@ -1,15 +1,15 @@
 """Everything that a captured graph takes for granted: about the call, and about the model."""
 
-import operator
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...backends.torch_private import hook_tables, is_bookkeeping
 from ...functional.routing import current_mode
-from ...nn.children import is_dense
+from ...nn.engine.guard import Footprint, Guard
+from ...nn.engine.plain import is_dense
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
@@ -89,36 +89,17 @@ def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
 
 
 class Snapshot:
-    """A model's modules, weights, settings and hooks. Checking it is a few loops in C."""
+    """The guard of a whole model, and where its tensors lie."""
 
     def __init__(self, model: nn.Module) -> None:
-        tables: dict[int, Any] = {}
-        for module in model.modules():
-            tables[id(module.__dict__)] = module.__dict__
-            for name, x in module.__dict__.items():
-                # Such as the children, a config, or the adapters that LoRA has switched on.
-                table = x if isinstance(x, (dict, list)) else getattr(x, "__dict__", None)
-                if type(table) in (dict, list) and not is_bookkeeping(name):
-                    tables[id(table)] = table
-        self._tables = list(tables.values())
-        self._copies = [table.copy() for table in self._tables]
-        hooks = {id(t): t for m in model.modules() if m is not model for t in hook_tables(m)}
-        self._hooks = list(hooks.values())
-        self._hook_count = sum(map(len, self._hooks))
+        self._guard = Guard(model, Footprint(names=None))
+        self._is_ordinary = list(map(has_address, self._guard.tensors()))
+        self._addresses = self._read_addresses()
 
-        dicts = [table for table in self._tables if isinstance(table, dict)]
-        held = [(t, name, x) for t in dicts for name, x in t.items() if isinstance(x, Tensor)]
-        self._holders, self._names = [row[0] for row in held], [row[1] for row in held]
-        self._tensors: list[Tensor] = [row[2] for row in held]
-        self._ordinary = [x for x in self._tensors if has_address(x)]
-        self._addresses = list(map(Tensor.data_ptr, self._ordinary))
+    def _read_addresses(self) -> list[int]:
+        return list(
+            map(Tensor.data_ptr, itertools.compress(self._guard.tensors(), self._is_ordinary))
+        )
 
-    def holds(self) -> bool:
-        if not all(map(operator.is_, map(dict.get, self._holders, self._names), self._tensors)):
-            return False
-        if list(map(Tensor.data_ptr, self._ordinary)) != self._addresses:
-            return False
-        try:
-            return self._tables == self._copies and sum(map(len, self._hooks)) == self._hook_count
-        except (RuntimeError, ValueError):  # a new array or tensor, which is neither true nor false
-            return False
+    def holds(self, model: nn.Module) -> bool:
+        return self._guard.holds(model) and self._read_addresses() == self._addresses

@@ -1,21 +1,10 @@
 """The Hugging Face glue. It is imported only for a model of theirs."""
 
-from torch import nn
+import transformers
+from packaging.version import Version
 
-from ..plan import Plan, SkipPadding
-from . import library  # noqa: F401  (first: it refuses an old transformers)
-
-# isort: split
-from . import attention, bert_layers, gpt_attention, loss, padding
-from .configs import restore
-
-__all__ = ["extend", "restore"]
-
-
-def extend(plan: Plan, model: nn.Module, skip_padding: SkipPadding, fused_loss: bool) -> None:
-    attention.extend(plan, model)
-    gpt_attention.extend(plan)
-    padding.extend(plan, model, skip_padding)
-    bert_layers.extend(plan)
-    if fused_loss:
-        loss.extend(plan)
+if Version(transformers.__version__).release < (5, 17):
+    raise ImportError(
+        f"transformer_kernels needs transformers 5.17 or newer, and this is "
+        f'{transformers.__version__}: pip install "transformers>=5.17"'
+    )

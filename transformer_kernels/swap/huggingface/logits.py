@@ -1,6 +1,5 @@
 """Logits that are not computed yet, so that a model's own loss code can be left as it is."""
 
-import operator
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from ... import functional
 from ...functional import autocast
+from ...nn.engine.plain import is_dense
+from ...nn.engine.redirect import OwnMode
 
 _LOSS_OPTIONS = ("ignore_index", "reduction", "label_smoothing")
 
@@ -16,7 +17,7 @@ _LOSS_OPTIONS = ("ignore_index", "reduction", "label_smoothing")
 class Logits:
     """`linear(hidden, weight, bias)`. Passed to `F.cross_entropy`, it becomes the fused loss.
 
-    It stays lazy through what models do on the way there. Any other use computes it.
+    It has only what models use on the way there. A rehearsal shows whether that is enough.
     """
 
     def __init__(
@@ -32,9 +33,6 @@ class Logits:
         self.shape = torch.Size((*hidden.shape[:-1], weight.shape[0]))
         self.losses = losses  # the fused ones, made from these logits or from any derived from them
 
-    def compute(self) -> Tensor:
-        return functional.linear(self.hidden, self.weight, self.bias).to(self.dtype)
-
     def _of(self, hidden: Tensor) -> "Logits":
         return Logits(hidden, self.weight, self.bias, self.dtype, self.losses)
 
@@ -49,7 +47,7 @@ class Logits:
 
     def view(self, *shape: Any) -> Any:
         if len(shape) < 2 or shape[-1] != self.shape[-1]:
-            return self.compute().reshape(*shape)
+            raise TypeError("the logits are reshaped")
         return self._of(self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
 
     reshape = view
@@ -60,20 +58,15 @@ class Logits:
             reaches_the_labels = len(parts) == len(self.shape) or Ellipsis in parts
             if not reaches_the_labels or parts[-1] == slice(None):
                 return self._of(self.hidden[index])
-        return self.compute()[index]
+        raise TypeError("the logits are indexed")
 
     def __add__(self, other: Any) -> Any:
         labels = self.shape[-1]
         if not (isinstance(other, Tensor) and other.shape in ((labels,), (1, labels))):
-            return self.compute() + _computed(other)
+            raise TypeError("the logits are added to")
         bias = other.flatten() if self.bias is None else other.flatten() + self.bias
         dtype = torch.promote_types(self.dtype, other.dtype)
         return Logits(self.hidden, self.weight, bias.to(self.weight.dtype), dtype, self.losses)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.compute(), name)
 
     @classmethod
     def __torch_function__(
@@ -83,7 +76,7 @@ class Logits:
         if function is Tensor.add and isinstance(args[-1], Logits) and not kwargs:
             return args[1].__add__(args[0])  # which is how Dynamo spells `logits + bias`
         if function is not F.cross_entropy or not _is_plain_loss(*args, **kwargs):
-            return function(*_computed(args), **{key: _computed(x) for key, x in kwargs.items()})
+            raise TypeError(f"the logits go through {function.__name__}")
         logits, target = args
         options = {name: kwargs[name] for name in _LOSS_OPTIONS if name in kwargs}
         loss = functional.linear_cross_entropy(
@@ -91,12 +84,6 @@ class Logits:
         )
         logits.losses.append(loss)
         return loss if autocast.is_on(loss) else loss.to(logits.dtype)
-
-
-def _computed(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_computed, value))
-    return value.compute() if isinstance(value, Logits) else value
 
 
 def _is_plain_loss(*args: Any, **kwargs: Any) -> bool:
@@ -108,12 +95,24 @@ def _is_plain_loss(*args: Any, **kwargs: Any) -> bool:
     return isinstance(logits, Logits) and len(logits.shape) == 2 and target.dtype == torch.int64
 
 
-def _define_arithmetic(name: str) -> None:
-    run = getattr(operator, name)
-    if name != "add":
-        setattr(Logits, f"__{name}__", lambda *args: run(*_computed(args)))
-    setattr(Logits, f"__r{name}__", lambda *args: run(*_computed(args[::-1])))
+class WithheldLogits(OwnMode):
+    """The product with `weight` gives `Logits`. The head keeps its class and its own code."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+        self.losses: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and args[1] is self.weight and is_dense(args[0]):
+            hidden, weight, bias = autocast.narrow(*args)
+            return Logits(hidden, weight, bias, hidden.dtype, self.losses)
+        return function(*args, **(kwargs or {}))
 
 
-for _name in ("add", "sub", "mul", "truediv", "pow", "neg", "matmul"):
-    _define_arithmetic(_name)
+def without_logits(outputs: Any) -> Any:
+    if isinstance(outputs, tuple):
+        return tuple(x for x in outputs if not isinstance(x, Logits))
+    return type(outputs)(**{key: x for key, x in outputs.items() if not isinstance(x, Logits)})

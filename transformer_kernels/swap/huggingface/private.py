@@ -1,31 +1,40 @@
 """Every use of a private transformers API. tests/test_private_apis.py fails when one moves."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from transformers import masking_utils
 from transformers.utils import output_capturing
 
-from ...backends.torch_private import has_hooks, has_hooks_besides
-
-GPT_ATTENTION = "_attn"  # GPT-1's method between its projections
+IMPLEMENTATION = "_attn_implementation"
+STORED_IMPLEMENTATION = "_attn_implementation_internal"
 
 
 def implementation(config: Any) -> str:
     return config._attn_implementation or "eager"
 
 
-def set_implementation(config: Any, name: str) -> None:
-    """This config only: the public setter also changes its sub-configs."""
-    config._attn_implementation_internal = name
+def _cells(function: Any) -> dict[str, Any]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
 
 
-def captured_outputs() -> dict[str, Any]:
-    """The hidden states and attention weights that the running call is collecting, by name."""
-    return output_capturing._active_collector.get() or {}
+def collector_of(hook: Any) -> tuple[Any, str]:
+    """What holds the outputs that the running call collects, and the one that this hook adds to."""
+    return output_capturing._active_collector, _cells(hook)["key"]
 
 
-def has_foreign_hooks(
-    module: nn.Module, besides: tuple[str, ...] = ("torch.distributed.fsdp",)
-) -> bool:
-    """Hooks other than FSDP's and the output collectors, which stay installed once used."""
-    return has_hooks(module) and has_hooks_besides(module, (output_capturing.__name__, *besides))
+def conditions_of(pattern: Any) -> Iterator[tuple[str, Any]]:
+    """What a mask function asks of a query and a key, all at once: each maker's name and argument."""
+    if getattr(pattern, "__globals__", None) is not vars(masking_utils):
+        yield "unknown", None
+        return
+    maker, cells = pattern.__qualname__.partition(".")[0], _cells(pattern)
+    if maker == "and_masks":
+        for part in cells["mask_functions"]:
+            yield from conditions_of(part)
+    elif maker == "remap_positions_for_packed_sequence":
+        # Within a document, positions are as far apart as the tokens are.
+        yield from conditions_of(cells["mask_function"])
+    else:
+        yield maker, next(iter(cells.values()), None)

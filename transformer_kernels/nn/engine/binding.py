@@ -1,0 +1,161 @@
+"""A plan bound to one layer, and what an accelerated module keeps between its calls."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends import capture, torch_private
+from ...backends.checks import KERNEL_DTYPES
+from ...functional import routing
+from ...functional.autocast import autocast_dtype
+from ..drop_in import STATE
+from .guard import Guard
+from .kernels import Setting
+from .lowering import general_program, kernel_program
+from .masks import Mask
+from .plan import Plan
+from .program import Program, execute
+from .skipping import Variant, own_masks, rewritten
+from .steps import Attend, Masks, Slot
+
+_WHOLE = Variant()
+
+
+class State:
+    """Lives in the module's `__dict__`. Copies and pickles take only the options along."""
+
+    def __init__(self, owner: int, options: Any = None) -> None:
+        self.owner, self.options = owner, options
+        self.bindings: dict[Any, Any] = {}  # by the kind of call
+        self.latest: Any = None  # what `explain` reports
+        self.block: Any = None
+        self.graphs: Any = None
+
+    def __deepcopy__(self, memo: Any) -> "State":
+        return State(0, self.options)
+
+
+def state_of(module: nn.Module) -> State:
+    state = module.__dict__.get(STATE)
+    # DataParallel's replicas, and shallow copies, start with the original's `__dict__`.
+    if state is None or state.owner != id(module):
+        state = module.__dict__[STATE] = State(id(module), state and state.options)
+    return state
+
+
+def _table_of(root: nn.Module, path: str) -> tuple[dict[str, Any], str]:
+    parent, _, name = path.rpartition(".")
+    owner = root.get_submodule(parent)
+    tables = (*torch_private.member_tables(owner), vars(owner))
+    return next(table for table in tables if name in table), name
+
+
+def traceable_program(plan: Plan, arguments: int) -> tuple[Program, tuple[tuple[str, ...], ...]]:
+    """The general program, and the way to each of its members."""
+    if (key := ("traceable", arguments)) not in plan.programs:
+        paths = tuple(tuple(member.path.split(".")) for member in plan.members)
+        plan.programs[key] = general_program(plan, arguments, plan.members), paths
+    return plan.programs[key]
+
+
+def run_traceable(traceable: Any, module: nn.Module, arguments: Sequence[Any]) -> Any:
+    """Reads the weights as the layer's own code would, which a tracer can follow."""
+    program, paths = traceable
+    values = list(arguments)
+    for path in paths:
+        found = module
+        for name in path:
+            found = getattr(found, name)
+        values.append(found)
+    values.extend(program.blank)
+    execute(program.code, values)
+    return values[program.result]
+
+
+class Binding:
+    """It holds the tables in which the weights lie, and never a weight."""
+
+    def __init__(self, module: nn.Module, plan: Plan, guard: Guard) -> None:
+        self.plan, self.guard = plan, guard
+        places = [_table_of(module, member.path) for member in plan.members]
+        self._tables, self._names = [table for table, _ in places], [name for _, name in places]
+        weights = [
+            x
+            for x in map(operator.getitem, self._tables, self._names)
+            if isinstance(x, Tensor) and x.is_floating_point()
+        ]
+        self._trains_all = all(x.requires_grad for x in weights if x.dim() <= 2)
+        # A child may return anything, so only `tk.functional` can take its result.
+        self._is_general = bool(plan.steps_of(Slot)) or any(
+            x.dtype not in KERNEL_DTYPES for x in weights
+        )
+        masks = own_masks(plan)
+        self.mask_index: int | None = masks and masks.inputs[0].index  # type: ignore[assignment, union-attr]
+        self._mask_indices = [
+            getattr(step.inputs[0], "index", None) for step in plan.steps_of(Masks)
+        ]
+        self._is_sequence_first = not all(step.op.batch_first for step in plan.steps_of(Attend))
+        self._programs: dict[Any, Program] = {}
+
+    def run(self, arguments: list[Any], variant: Variant = _WHOLE) -> Any:
+        """The caller has one binding for each device, dtype, autocast and mode."""
+        x = arguments[0]
+        key: Any = (torch.is_grad_enabled(), variant)
+        if not x.is_cpu or routing.CPU_ROUTES["feed_forward"]:
+            key += self._sizes(arguments, variant)
+        values = [*arguments, *map(operator.getitem, self._tables, self._names)]
+        program = self._programs.get(key) or self._prepare(key, values, len(arguments), variant)
+        values += program.blank
+        if program.below_autograd:
+            with torch_private.BelowAutograd():
+                execute(program.code, values)
+        else:
+            execute(program.code, values)
+        return values[program.result]
+
+    def _sizes(self, arguments: list[Any], variant: Variant) -> tuple[Any, ...]:
+        """What routes depend on, where they depend on more than the dtype."""
+        shape = arguments[0].shape
+        queries = shape[-2] if len(shape) > 1 else 1
+        batch, kind = shape.numel() // (queries * shape[-1]), "dense"
+        if self._is_sequence_first:
+            batch, queries = queries, batch
+        for index in self._mask_indices:
+            mask = None if index is None else arguments[index]
+            if mask is not None and kind != "scored":
+                found = mask.kind() if type(mask) is Mask else "scored"
+                kind = kind if found == "dense" else found
+                if type(mask) is Mask and (variant.packed or mask.documents is not None):
+                    kind = "packed"
+                    break
+        if variant.packed:
+            batch, queries = 1, len(arguments[self.mask_index].packing.tokens)  # type: ignore[index]
+        # Up to a power of 2 for the decode kernels' limit, and down to one for the count of tokens.
+        queries_class = queries if queries <= 16 else 1 << (queries.bit_length() - 1) | 1
+        tokens_class = 1 << ((batch * queries).bit_length() - 1)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return deterministic, -(-tokens_class // queries_class), queries_class, kind
+
+    def _prepare(self, key: Any, values: list[Any], count: int, variant: Variant) -> Program:
+        x, training = values[0], key[0]
+        sizes = key[2:] or (False, 1, 1, "packed" if variant.packed else "dense")
+        autocast = autocast_dtype(x)
+        setting = Setting(x.device, autocast, routing.current_mode(), training, *sizes)
+        operands = tuple(y.dtype if isinstance(y, Tensor) else None for y in values)
+        shared = (setting, variant, self._trains_all, operands)
+        program = self.plan.programs.get(shared)
+        if program is None:
+            plan, members = rewritten(self.plan, variant), self.plan.members
+            if self._is_general or x.dtype not in KERNEL_DTYPES or not (x.is_cpu or x.is_cuda):
+                program = general_program(plan, count, members)
+            else:
+                given = dict(zip(members, values[count:], strict=True))
+                program = kernel_program(plan, setting, values[:count], given, self._trains_all)
+        if (
+            not capture.is_under_way()
+        ):  # or a kernel that awaits its self-check is left out for good
+            self._programs[key] = self.plan.programs[shared] = program
+        return program

@@ -1,0 +1,176 @@
+"""A mask that is described and not stored, and how any mask reaches the attention kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...functional.attention_gradients import seen_keys
+from ...functional.routing import can_read
+from .packing import Packing, Padding
+
+
+class Band(NamedTuple):
+    """How far a query sees on each side, where negative is endless, and where sequences start."""
+
+    left: int = -1
+    right: int = -1
+    bottom_right: bool = False
+    offsets: Tensor | None = None
+    longest: int = 0
+
+    def window(self) -> tuple[int | None, int | None]:
+        return None if self.left < 0 else self.left, None if self.right < 0 else self.right
+
+
+class Visibility(NamedTuple):
+    """The masks as the kernels take them, each four-dimensional."""
+
+    bias: Tensor | None = None
+    attn_mask: Tensor | None = None
+    key_mask: Tensor | None = None
+    band: Band = Band()
+
+
+class Mask:
+    """Stands for the mask that `make_stock` would give. All the layers of a stack share one."""
+
+    def __init__(
+        self,
+        make_stock: Callable[[], Tensor | None] | None,
+        dtype: torch.dtype,
+        padding: Padding | None = None,
+        band: Band = Band(),  # noqa: B008  (a tuple)
+        queries: int = 0,
+    ) -> None:
+        self.dtype = dtype  # of the stock mask: bool, or a float that is added to the scores
+        self.padding, self.band, self.queries = padding, band, queries
+        self.documents: Tensor | None = None  # [batch, length]: tokens see only their own number
+        self.is_described = True  # or else only the stock mask says what it is
+        # Where the stock mask would be None, the layer's own `is_causal` would have to be this.
+        self.implied_causal: bool | None = None
+        self.packing: Packing | None = None
+        self.last_layer = 0  # the id of the layer after which the tokens go back to their places
+        self.first_tokens = False  # whether nothing else of that layer's result is read
+        self._make_stock = make_stock
+        self._stock: tuple[Tensor | None] | None = None
+        self._compact: dict[tuple[bool, bool], Visibility | None] = {}
+
+    def stock(self) -> Tensor | None:
+        assert self._make_stock is not None  # `tk.nn` makes only masks that the kernels can take
+        if torch.compiler.is_compiling():
+            return self._make_stock()
+        if self._stock is None:
+            self._stock = (self._make_stock(),)
+        return self._stock[0]
+
+    def kind(self) -> str:
+        """As the routes name it."""
+        if not self.is_described:
+            return "scored"
+        plain = self.padding is self.documents is None and self.band.left < 0 >= self.band.right
+        return "dense" if plain else "padded"
+
+    def packed(self, causal: bool) -> Visibility:
+        assert self.packing is not None
+        left, right = self.band.left, 0 if causal else self.band.right
+        return Visibility(band=Band(left, right, False, self.packing.offsets, self.packing.longest))
+
+    def compact(self, finite: bool, has_bias: bool) -> Visibility | None:
+        """None if only the stock mask gives the stock result."""
+        if torch.compiler.is_compiling():
+            return self._work_out(finite, has_bias)
+        if (finite, has_bias) not in self._compact:
+            self._compact[finite, has_bias] = self._work_out(finite, has_bias)
+        return self._compact[finite, has_bias]
+
+    def _work_out(self, finite: bool, has_bias: bool) -> Visibility | None:
+        if not self.is_described:
+            return None if finite else _of_boolean(self.stock(), Band())
+        if self.documents is not None:
+            usable = can_read(self.documents) and not has_bias
+            return Visibility(band=self._of_documents(self.documents)) if usable else None
+        if self.padding is None:
+            return Visibility(band=self.band)
+        real, banded = self.padding.real, self.band.left >= 0 or self.band.right >= 0
+        # A GPU is waited for only where the answer decides between a row and a whole mask.
+        host = self.padding.on_host() if real.is_cpu or (banded and finite) else None
+        if host is not None and host.all():
+            return Visibility(band=self.band)
+        if not finite or (host is not None and self._every_query_sees_a_key(host)):
+            return Visibility(key_mask=real[:, None, None], band=self.band)
+        if banded:
+            return None
+        dtype = torch.float32 if self.dtype == torch.bool else self.dtype
+        row = torch.zeros_like(real, dtype=dtype).masked_fill(~real, torch.finfo(dtype).min)
+        return Visibility(bias=row[:, None, None])
+
+    def _every_query_sees_a_key(self, real: Tensor) -> bool:
+        """A finite mask gives a query that sees none the mean of all values, and not zeros."""
+        if self.band.left >= 0:
+            return False
+        reach = real.shape[1] - self.queries + 1 if self.band.right >= 0 else None
+        return bool(real[:, :reach].any(dim=1).all())
+
+    def _of_documents(self, documents: Tensor) -> Band:
+        starts = F.pad(documents.diff(dim=1) != 0, (1, 0), value=True).flatten().cpu()
+        offsets = F.pad(starts.nonzero().squeeze(1), (0, 1), value=starts.numel()).int()
+        on_device = offsets.to(documents.device, non_blocking=True)
+        return Band(self.band.left, self.band.right, False, on_device, int(offsets.diff().max()))
+
+
+def _four_dimensional(x: Tensor) -> Tensor:
+    return x if x.dim() == 4 else x[(None,) * (4 - x.dim())]
+
+
+def _of_boolean(mask: Tensor | None, band: Band) -> Visibility:
+    if mask is None:
+        return Visibility(band=band)
+    mask = _four_dimensional(mask)
+    if mask.shape[1] == 1 and mask.shape[2] == 1:
+        return Visibility(key_mask=mask, band=band)
+    return Visibility(None, mask, seen_keys(mask) if mask.shape[1] == 1 else None, band)
+
+
+def visibility_of(
+    mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool, dense: bool
+) -> Visibility:
+    """`causal` is the layer's own, and counts from the top left."""
+    band = Band(right=0 if causal else -1)
+    bias = None if bias is None else _four_dimensional(bias)
+    if isinstance(mask, Mask):
+        finite = finite or mask.dtype != torch.bool
+        found = None if dense else mask.compact(finite, bias is not None)
+        if found is not None and not causal and bias is None:
+            return found
+        if found is not None:
+            if found.bias is not None:
+                bias = found.bias if bias is None else bias + found.bias
+            band = Band(found.band[0], 0, *found.band[2:]) if causal else found.band
+            return Visibility(bias, found.attn_mask, found.key_mask, band)
+        mask = mask.stock()
+    if mask is None:
+        return Visibility(bias, None, None, band)
+    mask = _four_dimensional(mask)
+    if mask.dtype != torch.bool:
+        return Visibility(mask if bias is None else bias + mask, None, None, band)
+    if finite:
+        lowest = torch.finfo(torch.float32 if bias is None else bias.dtype).min
+        return Visibility(
+            torch.where(mask, 0.0 if bias is None else bias, lowest), None, None, band
+        )
+    return Visibility(bias, *_of_boolean(mask, band)[1:])
+
+
+def first_keys_are_real(mask: Mask | Tensor | None) -> bool:
+    """If they are, every query has an earlier key that outweighs a finite causal mask."""
+    if mask is None:
+        return True
+    if isinstance(mask, Mask):
+        if mask.packing is not None or (mask.padding is None and mask.is_described):
+            return True
+        real = None if mask.padding is None else mask.padding.on_host()
+        return real is not None and bool(real[:, 0].all())
+    return can_read(mask) and bool((mask[..., 0] == (mask.dtype == torch.bool)).all())

@@ -1,0 +1,78 @@
+"""Whether a module is plain: calling it runs its class's own code on ordinary weights.
+
+A module that is not plain must be called and never read. That is what keeps hooks, adapters, and
+quantised or sharded layers from being bypassed.
+"""
+
+from types import FunctionType
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ...backends import torch_private
+from ..drop_in import OWN_FORWARDS
+
+# transformers leaves these installed once outputs have been asked for. They do nothing until then.
+COLLECTOR_HOOKS = "transformers.utils.output_capturing"
+FSDP_HOOKS = "torch.distributed.fsdp"
+
+
+def is_dense(x: object) -> bool:
+    """An ordinary tensor: not nested, not a subclass and not a tracer's proxy."""
+    return type(x) in (Tensor, nn.Parameter) and not x.is_nested  # type: ignore[attr-defined]
+
+
+def written_in(function: object) -> str:
+    """The Python module of a function's code. `functools.wraps` cannot disguise it."""
+    return function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+
+
+def why_not_plain(module: nn.Module, weights: bool = True, sharding: bool = True) -> str | None:
+    """Looks at this module and not at its children.
+
+    Without `weights`, it asks only whether other code sees the module's arguments and results.
+    Without `sharding`, FSDP does not count: it gathers a module's weights before the call.
+    """
+    harmless = (COLLECTOR_HOOKS,) if sharding else (COLLECTOR_HOOKS, FSDP_HOOKS)
+    if torch_private.has_hooks_besides(module, harmless):
+        return "has hooks"
+    if "forward" in vars(module):
+        return "has its forward replaced, as offloading does"
+    if torch_private.is_compiled(module):
+        return "is compiled"
+    cls = type(module)
+    if not written_in(cls.__call__).startswith(("torch.nn.", "transformers.")):
+        return "has a patched class"
+    if any(
+        vars(base).get("forward") is not OWN_FORWARDS.get(base)
+        for base in cls.__mro__
+        if base in OWN_FORWARDS
+    ):
+        return "has a patched class"
+    if not weights:
+        return None
+    if parametrize.is_parametrized(module):
+        return "is parametrized"
+    for x in module.parameters(recurse=False):
+        sharded = not sharding and type(x).__name__ == "DTensor"
+        if not ((is_dense(x) or sharded) and x.is_floating_point()):
+            return "has a quantised or sharded weight"
+    return None
+
+
+def is_token_wise(module: nn.Module) -> bool:
+    """Whether a child that is called as it is treats each token alone, and nothing watches it.
+
+    Any other layer, such as one that quantises by a whole batch's range, could let padding reach
+    a real token.
+    """
+    for part in module.modules():
+        home = written_in(type(part).forward)
+        known = isinstance(part, (nn.ModuleDict, nn.ParameterDict)) or home in _TOKEN_WISE
+        if not known or why_not_plain(part, sharding=False):
+            return False
+    return True
+
+
+_TOKEN_WISE = ("torch.nn.modules.linear", "transformers.pytorch_utils", "peft.tuners.lora.layer")
+_TOKEN_WISE += ("torch.nn.modules.dropout",)  # type: ignore[assignment]

@@ -1,0 +1,34 @@
+"""What the running call of a model tells the code inside it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Permit(NamedTuple):
+    """From a caller that drops some of what a model returns. Modules are given by their ids."""
+
+    root: int  # the cache that this model returns is read only at real tokens
+    body: int = 0  # the results of this one are read only at real tokens, and at `reads`
+    reads: str = "real tokens"
+
+
+class Current(threading.local):
+    def __init__(self) -> None:
+        # Not defaults of the class: after a graph break, torch 2.11's Dynamo would read those.
+        self.call: Any = None
+        self.permit: Permit | None = None
+        self.row_mask: Any = None  # stands for a row of padding that the model made itself
+
+
+current = Current()
+
+
+@contextlib.contextmanager
+def permitting(permit: Permit | None) -> Iterator[None]:
+    before, current.permit = current.permit, permit
+    try:
+        yield
+    finally:
+        current.permit = before

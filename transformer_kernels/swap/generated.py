@@ -1,0 +1,140 @@
+"""How a module is swapped: its class becomes a generated subclass, and nothing else changes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..backends import torch_private
+from ..nn import drop_in
+from ..nn.drop_in import DROP_INS, OWN_FORWARDS, STATE, STOCK
+from ..nn.engine.binding import State, state_of
+from ..nn.engine.plain import written_in
+from ..nn.engine.redirect import is_observed, patched_function, without_redirect
+from . import graphs, sentences
+from .blocks import run_block, run_own_code
+from .options import Options, options_of
+from .structure import is_pretrained
+
+Method = Callable[..., Any]
+
+_GENERATED: set[type] = set()
+_TORCH_LAYERS = (
+    nn.MultiheadAttention,
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+    nn.TransformerEncoder,
+)
+
+
+def is_accelerated(module: nn.Module) -> bool:
+    return not _GENERATED.isdisjoint(type(module).__mro__)
+
+
+def torch_layer_of(cls: type) -> type | None:
+    """Also for a subclass that keeps torch's `forward`."""
+    return next((x for x in _TORCH_LAYERS if issubclass(cls, x) and cls.forward is x.forward), None)
+
+
+def why_not_subclassable(module: nn.Module) -> str | None:
+    if parametrize.is_parametrized(module):
+        return "it is parametrized, and torch must find that class again"
+    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
+        return "its code is generated"
+    for cls in unswapped_class(type(module)).__mro__:
+        if cls.__module__.startswith(("torch.", "transformers.", "builtins", "abc", "typing")):
+            continue
+        if "__init_subclass__" in vars(cls):
+            return "its class registers its subclasses"
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            names = set(method.__code__.co_names)
+            if "super" in names and names & {"__class__", "type"}:
+                return "it calls super() with its own type, which a subclass would send in a circle"
+    return None
+
+
+def _run_torch_layer(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:
+    """torch.nn's own layers run the `forward` of their drop-in."""
+    cls = next(x for x in _TORCH_LAYERS if isinstance(module, x))
+    patched = written_in(stock) != cls.__module__
+    if patched or (not torch.compiler.is_compiling() and (is_observed() or patched_function())):
+        return stock(module, *args, **kwargs)
+    if cls is nn.TransformerEncoder:  # its last norm has no plan
+        return run_own_code(module, DROP_INS[cls].forward, args, kwargs)
+    return without_redirect(lambda: DROP_INS[cls].forward(module, *args, **kwargs))
+
+
+def _members_for(base: Any) -> tuple[Method, dict[str, Method]]:
+    """What runs a call of `forward`, and the other methods that the class overrides."""
+    if is_pretrained(base):
+        from .huggingface import models
+
+        return models.runner_for(base)
+    if torch_layer_of(base):
+        return _run_torch_layer, {}
+    return run_block, sentences.members_for(base)
+
+
+def rebuild(base: type, options: dict[str, Any]) -> Any:
+    """Pickles of accelerated modules call this function by name."""
+    module = object.__new__(generated_class(base))
+    vars(module)[STATE] = State(id(module), Options(**options))
+    return module
+
+
+@functools.cache
+def generated_class(base: Any) -> Any:
+    run, members = _members_for(base)
+
+    @functools.wraps(base.forward)  # Trainer and generate read the signature
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return run(self, base.forward, args, kwargs)
+        state = self.__dict__.get(STATE)
+        if state is None and not is_accelerated(self):  # a wrapper has kept this since `restore`
+            return base.forward(self, *args, **kwargs)
+        if state is not None and state.options and state.options.cuda_graphs:
+            return graphs.run(self, lambda *a, **k: run(self, base.forward, a, k), args, kwargs)
+        return run(self, base.forward, args, kwargs)
+
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
+        state = {name: x for name, x in self.__getstate__().items() if name != STATE}
+        return rebuild, (base, options_of(self)._asdict()), state
+
+    def convert(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The next call would drop the graphs too, but `model.cpu()` must free the GPU at once."""
+        state_of(self).graphs = None
+        return getattr(base, torch_private.CONVERTS_TENSORS)(self, *args, **kwargs)
+
+    members |= {
+        "forward": forward,
+        "__reduce_ex__": __reduce_ex__,
+        "__prepare_scriptable__": drop_in.__prepare_scriptable__,
+        torch_private.CONVERTS_TENSORS: convert,
+    }
+    # Other libraries look classes up by name, module and `str`, so these stay the base's.
+    names = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+    }
+    cls = type(base)(base.__name__, (base,), members | names)
+    _GENERATED.add(cls)
+    STOCK[cls], OWN_FORWARDS[cls] = base, vars(cls)["forward"]
+    return cls
+
+
+def unswapped_class(cls: type) -> Any:
+    """FSDP and parametrizations derive classes at run time, so ours may sit among the bases."""
+    if cls in _GENERATED:
+        return STOCK[cls]
+    if _GENERATED.isdisjoint(cls.__mro__):
+        return cls
+    own = dict(vars(cls))
+    if inspect.unwrap(own.get("forward", print)) is inspect.unwrap(cls.__bases__[-1].forward):
+        del own["forward"]  # transformers' wrapper of ours, which it will make anew
+    return type(cls)(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), own)

@@ -1,0 +1,140 @@
+"""One running call of a whole model: its masks, and whether its stacks skip their padding."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...functional import routing
+from ...nn.engine.guard import Guard
+from ...nn.engine.masks import Mask
+from ...nn.engine.packing import Packing, Padding
+from ..blocks import entry_for
+from ..current import current
+from ..options import Options
+from ..structure import is_pretrained
+from .light_masks import RowMask
+from .reads import READS
+from .rehearsal import Script, Stack
+
+_EXACT_CACHES = ("DynamicCache", "EncoderDecoderCache")  # a quantised one mixes tokens
+
+
+class Cast:
+    """A script, with the modules of one model in its parts."""
+
+    def __init__(self, model: nn.Module, script: Script, guard: Guard) -> None:
+        self.script, self.guard = script, guard
+        self.bodies = {id(part) for part in model.modules() if is_pretrained(part)}
+        self.stacks = {
+            id(model.get_submodule(path)): (
+                stack,
+                [model.get_submodule(x) for x, _ in stack.layers],
+            )
+            for path, stack in script.stacks.items()
+        }
+
+
+def why_layers_need_padding(stack: Stack, layers: list[nn.Module]) -> str | None:
+    for layer, (path, signature) in zip(layers, stack.layers, strict=True):
+        entry = signature and entry_for(layer, (*signature, routing.current_mode()), sharding=False)
+        if reason := "it has no plan" if entry is None else entry.why_padding_matters:
+            return f"in {path}, {reason}"
+    return None
+
+
+class Call:
+    """Without a cast, as under `torch.compile`, no padding is skipped."""
+
+    def __init__(
+        self,
+        model: Any,
+        script: Script,
+        cast: Cast | None,
+        arguments: dict[str, Any],
+        options: Options,
+    ) -> None:
+        self.script, self.has_light_masks = script, script.why_dense is None
+        self.body: Any = None  # the innermost model that is running
+        self._model, self._cast, self._arguments, self._options = model, cast, arguments, options
+        self._paddings: list[tuple[Any, Padding]] = []
+        self._packings: dict[int, Packing | None] = {}
+
+    def covers(self, model: nn.Module) -> bool:
+        """Where the rehearsal of the whole gave nothing, an inner model has its own."""
+        return self.has_light_masks and (self._cast is None or id(model) in self._cast.bodies)
+
+    def enter(self, body: Any) -> Any:
+        """Returns the body that was running."""
+        before, self.body = self.body, body
+        found = self._cast and self._cast.stacks.get(id(body))
+        given = self._arguments.get("attention_mask")
+        # A checkpoint's second run would get the row again, and not what stands for it.
+        if (
+            found
+            and found[0].makes_row
+            and not any(getattr(x, "gradient_checkpointing", False) for x in found[1])
+        ):
+            padding, length = self.padding_of(given, given != 0), given.shape[1]
+            if not given.is_floating_point():
+                current.row_mask = RowMask(padding, lambda x: self.on_own_mask(x, length, length))
+        return before
+
+    def padding_of(self, given: Any, real: Tensor) -> Padding:
+        """One for all the masks that come from a tensor, so that it is fetched once."""
+        for source, padding in self._paddings:
+            if source is given and padding.real.shape == real.shape:
+                return padding
+        self._paddings.append((given, Padding(real)))
+        return self._paddings[-1][1]
+
+    def on_own_mask(self, mask: Mask, queries: int, keys: int) -> None:
+        """Decides, before a stack's first layer runs, what of its work can be skipped."""
+        found = self._cast and self._cast.stacks.get(id(self.body))
+        if not found or found[0].obstacle or not self._options.skip_padding or queries != keys:
+            return
+        stack, layers = found
+        mask.last_layer = id(layers[-1])
+        mask.first_tokens = stack.first_tokens and self._options.skip_padding == "auto"
+        if mask.padding is not None and mask.documents is None:
+            if id(self.body) not in self._packings:
+                self._packings[id(self.body)] = self._packing(stack, layers, mask.padding)
+            mask.packing = self._packings[id(self.body)]
+
+    def _packing(self, stack: Stack, layers: list[nn.Module], padding: Padding) -> Packing | None:
+        caches = [x for x in self._arguments.values() if hasattr(x, "get_seq_length")]
+        if any(type(x).__name__ not in _EXACT_CACHES or x.get_seq_length() for x in caches):
+            return None
+        reads = None
+        if self._options.skip_padding == "auto":
+            permit, name = current.permit, stack.reads
+            if permit is not None and permit.body == id(self._model):
+                name = None if stack.is_watched else permit.reads
+            cache_is_seen = bool(caches) or self.script.returns_cache
+            if name is None or (
+                cache_is_seen and (permit is None or permit.root != id(self._model))
+            ):
+                return None
+            reads = READS[name](self._arguments, self._model.config, padding.real)
+            if reads is None:
+                return None
+        packing = Packing.of(padding, reads, stack.windowed)
+        return None if packing is None or why_layers_need_padding(stack, layers) else packing
+
+
+def with_zeros_at_padding(outputs: Any, mask: Any) -> Any:
+    """What `skip_padding=True` promises, whether or not this call could skip anything."""
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return outputs
+
+    def zeroed(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(zeroed, x))
+        if not (isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] == mask.shape[0]):
+            return x
+        # With a cache, the mask covers earlier tokens too.
+        fits = x.shape[1] <= mask.shape[1]
+        return x.masked_fill(mask[:, mask.shape[1] - x.shape[1] :, None] == 0, 0) if fits else x
+
+    if isinstance(outputs, (tuple, Tensor)):
+        return zeroed(outputs)
+    return type(outputs)(**{key: zeroed(x) for key, x in outputs.items()})

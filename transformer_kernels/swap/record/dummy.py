@@ -1,0 +1,211 @@
+"""A module's own code, run on a copy that has no hooks and next to no weights.
+
+The user's module is never called, so nothing that it or its hooks would do is done twice.
+"""
+
+import copy
+import gc
+from collections.abc import Callable
+from threading import Thread
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...backends import torch_private
+from ...nn.drop_in import STATE, STOCK
+
+_RANK = 16  # of the products that stand in for a layer's own
+CASTS = frozenset({"to", "float", "double", "half", "bfloat16", "type", "type_as"})
+
+
+class Unfit(Exception):
+    """The code cannot be planned. `path` is the child in which that showed."""
+
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(reason)
+        self.path = path
+
+
+def in_own_thread(work: Callable[[], Any]) -> Any:
+    """A new thread is free of the caller's modes, autocast, profiler and saved-tensor hooks."""
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(work())
+        except Exception as error:
+            outcome.append(error)
+
+    thread, collecting = Thread(target=run), gc.isenabled()
+    gc.disable()  # or a finaliser's code might be taken for the layer's
+    try:
+        thread.start()
+        thread.join()
+    finally:
+        if collecting:
+            gc.enable()
+    if isinstance(outcome[0], Exception):
+        raise outcome.pop()
+    return outcome[0]
+
+
+def own_class(module: nn.Module | type) -> Any:
+    """The module's class, beneath ours and any that FSDP derived."""
+    derived = lambda cls: cls in STOCK or cls.__module__.startswith("torch.distributed")  # noqa: E731
+    return next(
+        cls
+        for cls in (module if isinstance(module, type) else type(module)).__mro__
+        if not derived(cls)
+    )
+
+
+def noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+class Dummies:
+    """Makes the copies. `substitute` may give another module for the one at a path."""
+
+    def __init__(
+        self, substitute: Callable[[str, nn.Module], nn.Module | None], wide: bool = False
+    ) -> None:
+        self._substitute, self._wide = substitute, wide
+        self.generator = torch.Generator().manual_seed(0)
+        self.modules: dict[str, nn.Module] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def of(self, module: nn.Module, path: str = "", cls: Any = None) -> nn.Module:
+        dummy = self._substitute(path, module)
+        self.modules[path] = self.copy(module, path, cls) if dummy is None else dummy
+        return self.modules[path]
+
+    def copy(self, module: nn.Module, path: str, cls: Any = None) -> Any:
+        dummy: nn.Module = object.__new__(cls or own_class(module))
+        nn.Module.__init__(dummy)
+        prefix = f"{path}." if path else ""
+        for name, x in vars(module).items():
+            if isinstance(x, Tensor):
+                x = self._tensor(x, prefix + name)
+            elif isinstance(x, MethodType) and x.__self__ is module:
+                x = MethodType(x.__func__, dummy)
+            elif type(x) in (list, dict, set):
+                x = copy.copy(x)
+            if not (torch_private.is_bookkeeping(name) or name in (STATE, "forward")):
+                vars(dummy)[name] = x
+        children, *tables = torch_private.member_tables(module)
+        new_children, *new_tables = torch_private.member_tables(dummy)
+        for table, new in zip(tables, new_tables, strict=True):
+            new |= {k: x if x is None else self._tensor(x, prefix + k) for k, x in table.items()}
+        new_children |= {k: x if x is None else self.of(x, prefix + k) for k, x in children.items()}
+        return dummy
+
+    def _tensor(self, x: Tensor, path: str) -> Tensor:
+        dtype = torch.float64 if self._wide and x.is_floating_point() else x.dtype
+        if isinstance(x, nn.Parameter) or x.requires_grad or x.is_meta:
+            # Rows overlap, so a matrix takes the memory of one row and one column.
+            strides = range(1, x.dim() + 1)
+            count = 1 + sum(size * stride for size, stride in zip(x.shape, strides, strict=True))
+            made = noise(count, dtype, self.generator).as_strided(x.shape, tuple(strides))
+        else:
+            made = x.detach().to("cpu", dtype, copy=True)
+        self.tensors[path] = made
+        return made
+
+
+def name_of(function: Any) -> str:
+    """`x.shape` reaches a mode as its descriptor's `__get__`."""
+    name = getattr(function, "__name__", str(function))
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Depends on every input and gives every output, as the real product would, in far less time."""
+    if x.shape[-1] != weight.shape[1]:
+        raise RuntimeError(f"a weight takes {weight.shape[1]} features, and gets {x.shape[-1]}")
+    narrow = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+    if x.dtype != weight.dtype and not narrow:
+        raise RuntimeError(f"a weight is {weight.dtype}, and its input {x.dtype}")
+    rank = min(_RANK, x.shape[-1])
+    phases = torch.arange(1.0, x.shape[-1] * rank + 1, dtype=torch.float64).square()
+    mixed = x.double() @ phases.sin().view(-1, rank) * (x.shape[-1] * rank) ** -0.5
+    out = mixed @ weight[:, :rank].double().T
+    out = out if bias is None else out + bias
+    return out.to(torch.get_autocast_dtype("cpu") if narrow else x.dtype)
+
+
+def as_product(name: str, args: Any, kwargs: Any) -> tuple[Any, Any, Any, bool] | None:
+    """A projection's input, weight and bias, and whether the weight is `[in, out]`."""
+    if name == "linear":
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        return given["input"], given["weight"], given.get("bias"), False
+    if name == "addmm" and not kwargs:
+        return args[1], args[2], args[0], True
+    if name == "matmul" and args[1].ndim == 2:
+        return args[0], args[1], None, True
+    return None
+
+
+class Sketch(TorchFunctionMode):
+    """Computes enough for dataflow, dtypes and a comparison. It draws no random number.
+
+    `wide` keeps everything in float64. `on_gpu` follows CUDA's autocast where the CPU's differs.
+    """
+
+    def __init__(self, wide: bool = False, on_gpu: bool = False) -> None:
+        super().__init__()
+        self._wide, self._on_gpu = wide, on_gpu
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.compute(function, name_of(function), args, kwargs or {})
+
+    def compute(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if (found := as_product(name, args, kwargs)) and found[1].dim() == 2:
+            x, weight, bias, transposed = found
+            return _product(x, weight.T if transposed else weight, bias)
+        if function is F.dropout:
+            return (
+                args[0] * (1 - kwargs["p"] / 2) if kwargs["training"] and kwargs["p"] else args[0]
+            )
+        if name == "scaled_dot_product_attention":
+            rate = args[4] if args[4:] else kwargs.get("dropout_p", 0.0)
+            args = (*args[:4], *[0.0] * len(args[4:5]), *args[5:])
+            return function(*args, **_without(kwargs, "dropout_p")) * (1 - rate / 2)
+        if any(
+            word in name
+            for word in (
+                "rand",
+                "bernoulli",
+                "normal_",
+                "uniform",
+                "multinomial",
+                "dropout",
+                "rrelu",
+                "gumbel",
+            )
+        ):
+            raise Unfit(f"it draws random numbers in {name}")
+        if name in CASTS and self._wide:
+            result = function(*args, **kwargs)
+            return (
+                args[0].double()
+                if isinstance(result, Tensor) and result.is_floating_point()
+                else result
+            )
+        if (
+            self._on_gpu
+            and torch.is_autocast_enabled("cpu")
+            and name in torch_private.CUDA_AUTOCAST_WIDENS
+        ):
+            wide = lambda x: x.float() if isinstance(x, Tensor) else x  # noqa: E731
+            args, kwargs = tuple(map(wide, args)), {key: wide(x) for key, x in kwargs.items()}
+        return function(*args, **kwargs)
+
+
+def _without(kwargs: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: x for key, x in kwargs.items() if key != name}

@@ -1,0 +1,51 @@
+"""sentence-transformers' `encode` returns only what pooling reads, which is no padding."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..nn.engine.plain import why_not_plain, written_in
+from .current import Permit, permitting
+
+_LIBRARY = "sentence_transformers."
+
+
+def _permit(model: Any, arguments: dict[str, Any]) -> Permit | None:
+    parts = list(model.children())
+    names = [type(part).__name__ for part in parts]
+    if names[:2] != ["Transformer", "Pooling"] or not {*names[2:]} <= {"Dense", "Normalize"}:
+        return None
+    if arguments.get("output_value", "sentence_embedding") != "sentence_embedding":
+        return None
+    (body,) = parts[0].children()
+    for module in (*parts, *parts[2:]):
+        if not written_in(type(module).forward).startswith(_LIBRARY):
+            return None
+    if any(why_not_plain(module, weights=False) for module in (model, body, *parts)):
+        return None
+    outputs = getattr(parts[0], "modality_config", {}).get("text", {}).get("method_output_name")
+    if outputs not in (None, "last_hidden_state"):
+        return None
+    body = getattr(body, "get_base_model", lambda: body)()  # beneath an adapter's wrapper
+    first = "cls" in str(getattr(parts[1], "pooling_mode", "cls"))
+    return Permit(body=id(body), reads="first token" if first else "real tokens", root=id(body))
+
+
+def members_for(base: Any) -> dict[str, Callable[..., Any]]:
+    if not any(
+        cls.__name__ == "SentenceTransformer" and cls.__module__.startswith(_LIBRARY)
+        for cls in base.__mro__
+    ):
+        return {}
+
+    @functools.wraps(base.encode)
+    def encode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        names = list(inspect.signature(base.encode).parameters)[1:]
+        stock = inspect.unwrap(base.encode).__module__.startswith(_LIBRARY)
+        with permitting(
+            _permit(self, dict(zip(names, args, strict=False)) | kwargs) if stock else None
+        ):
+            return base.encode(self, *args, **kwargs)
+
+    return {"encode": encode}

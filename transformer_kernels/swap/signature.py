@@ -1,0 +1,56 @@
+"""The kind of a call: all that a plan may depend on in its arguments, and no length or value."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..nn.engine.masks import Mask
+
+BY_VALUE = frozenset({type(None), bool, str, float})
+
+
+class Signature(NamedTuple):
+    positional: int
+    keywords: tuple[str, ...]
+    arguments: tuple[Any, ...]  # from `describe`
+    width: int  # of the first
+    one_query: bool  # with a cache, for which attention's code takes another path
+    device: torch.device
+    autocast: torch.dtype | None
+    mode: str
+
+
+def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) -> tuple[Any, ...]:
+    """A tuple for each value, which starts with a word for its kind. Fills `leaves` in order."""
+    kinds: list[Any] = []
+    for x in values:
+        kind = type(x)
+        if kind is tuple:
+            kinds.append(("tuple", describe(x, leaves, layer_index)))
+            continue
+        leaves.append(x)
+        if kind in BY_VALUE or (kind is int and x <= 1):
+            kinds.append(("value", x))
+        elif kind is Tensor and not x.is_nested:
+            # Of tokens, the features. Of a mask or a bias, the heads.
+            rank = len(shape := x.shape)
+            size = shape[-1] if rank == 3 else shape[1] if rank == 4 else 0
+            kinds.append(("tensor", x.dtype, rank, operator.index(size)))
+        elif kind is Mask:
+            kinds.append(("mask", x.dtype, x.implied_causal))
+        elif hasattr(kind, "get_seq_length"):
+            updated = getattr(x, "is_updated", None)
+            kinds.append(
+                ("cache", kind, None if updated is None else bool(updated.get(layer_index)))
+            )
+        else:
+            kinds.append(("opaque", kind))
+    return tuple(kinds)
+
+
+def flattened(kinds: Iterable[Any]) -> list[Any]:
+    """One for each leaf."""
+    return [x for kind in kinds for x in (flattened(kind[1]) if kind[0] == "tuple" else [kind])]
