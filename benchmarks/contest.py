@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from transformer_kernels.bench import memory, timing
-from transformer_kernels.bench.model_bench import VendorCalls
+from transformer_kernels.bench.model_bench import vendor_kernels
 
 OURS, OWN_KERNEL, EAGER = "ours", "our own kernel", "eager"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -139,7 +139,5 @@ class Heat:
         weighed = [name for name in entries if contest.weighed is None or name in contest.weighed]
         row["peak_mb"] = {k: memory.peak_bytes(entries[k].call, DEVICE) / 1e6 for k in weighed}
         row["saved_mb"] = {name: measure() / 1e6 for name, measure in contest.saved.items()}
-        with VendorCalls() as vendor:
-            entries[OURS].call()
-        row["vendor"] = sorted(vendor.seen)
+        row["vendor"] = vendor_kernels(entries[OURS].call)
         return {key: value for key, value in row.items() if value}

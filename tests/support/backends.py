@@ -30,7 +30,7 @@ GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy")
 
 
 @contextlib.contextmanager
-def redirected(names, run, key="CPU"):
+def redirected(names, run, key="CPU", must_run=True):
     """Sends the ops to `run(name, *args)`, and fails if none of them was then called."""
     called = []
 
@@ -42,7 +42,7 @@ def redirected(names, run, key="CPU"):
         for name in names:
             library.impl(name, functools.partial(record, name), key, allow_override=True)
         yield
-    assert called, "the test ran no kernel of this backend"
+    assert called or not must_run, "the test ran no kernel of this backend"
 
 
 @contextlib.contextmanager

@@ -37,6 +37,11 @@ def entry_of(op: Any) -> tuple[Callable[..., Any], int]:
     return op._op, sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, less the Python that only torch.func needs."""
+    return super(torch.autograd.Function, function).apply
+
+
 def under_transform() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

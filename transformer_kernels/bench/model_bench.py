@@ -1,6 +1,7 @@
 """A whole model, stock against accelerated."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..swap import accelerate, verify
 from ..swap.verify import twin
 from . import memory, timing
+from .families import loss_of
 from .models import Shape, forward_flops, make_batch
 
 
@@ -29,24 +31,18 @@ class Row:
     saved_mb: dict[str, float] | None = None
 
 
-class VendorCalls(TorchFunctionMode):
-    """Notes where a route of ours hands the work to torch's kernel."""
+_VENDOR_OPS = {
+    "aten::scaled_dot_product_attention": "attention",
+    "aten::layer_norm": "norm",
+    "aten::linear": "products",
+}
 
-    KINDS: ClassVar = {
-        F.scaled_dot_product_attention: "attention",
-        F.layer_norm: "norm",
-        torch.layer_norm: "norm",
-        F.linear: "products",
-    }
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.KINDS:
-            self.seen.add(self.KINDS[func])
-        return func(*args, **(kwargs or {}))
+def vendor_kernels(call: Callable[[], Any]) -> list[str]:
+    """Where our routes hand the work to torch. A function mode would make the model step aside."""
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return sorted({_VENDOR_OPS[x.name] for x in profile.function_events if x.name in _VENDOR_OPS})
 
 
 def infer(model: Any, inputs: dict[str, Any]) -> object:
@@ -56,7 +52,7 @@ def infer(model: Any, inputs: dict[str, Any]) -> object:
 
 def gradients(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     weights = [x for x in model.parameters() if x.requires_grad]
-    return torch.autograd.grad(model(**inputs).loss, weights, materialize_grads=True)
+    return torch.autograd.grad(loss_of(model(**inputs)), weights, materialize_grads=True)
 
 
 def _gradients_agree(stock: Any, ours: Any, inputs: dict[str, Any]) -> bool:
@@ -79,8 +75,6 @@ def measure(stock: Any, shape: Shape, seconds: float, train: bool = False, **opt
     }
     probe = timing.peak_probe(stock.dtype, stock.device)
     times = timing.race(rivals | ({"peak": probe[0]} if probe else {}), stock.device, seconds)
-    with VendorCalls() as vendor:
-        rivals["ours"]()
 
     peak_mb = saved_mb = None
     if train:
@@ -101,7 +95,7 @@ def measure(stock: Any, shape: Shape, seconds: float, train: bool = False, **opt
         flops / times["ours"] / peak if peak and flops else None,
         peak / 1e9 if peak else None,
         same_answers,
-        sorted(vendor.seen),
+        vendor_kernels(rivals["ours"]),
         peak_mb,
         saved_mb,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ops
-from ..backends.torch_private import BelowAutograd, entry_of
+from ..backends.torch_private import BelowAutograd, bare_apply, entry_of, under_transform
 
 Op = Callable[..., Any]
 
@@ -37,17 +37,17 @@ def is_differentiated_again() -> bool:
 
 
 def through(
-    reference: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad_out: Tensor
+    reference: Callable[..., Any], inputs: Sequence[Tensor | None], *grad_outputs: Tensor
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, by way of the plain PyTorch op."""
     # Views, so that a tensor passed twice gets each of its two gradients once.
     inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
     wanted = [x for x in inputs if x is not None and x.requires_grad]
-    out = reference(*inputs)
+    outputs = reference(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    given = [grad.to(out.dtype) for grad, out in zip(grad_outputs, outputs, strict=True)]
     grads = iter(
-        torch.autograd.grad(
-            out, wanted, grad_out.to(out.dtype), create_graph=True, materialize_grads=True
-        )
+        torch.autograd.grad(outputs, wanted, given, create_graph=True, materialize_grads=True)
     )
     return [next(grads) if x is not None and x.requires_grad else None for x in inputs]
 
@@ -70,12 +70,13 @@ def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     formula: Any = type(name, (torch.autograd.Function,), methods)
+    apply = bare_apply(formula)
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling():
             return op(*args)
         if torch.is_grad_enabled() and are_needed(*args[:tensors]):
-            return formula.apply(*args)
+            return (formula.apply if under_transform() else apply)(*args)
         with BelowAutograd():
             return entry(*args)
 

@@ -46,9 +46,9 @@ def as_rows(x: Tensor) -> Tensor:
 
 def weight_gradient(product: Product, grad_rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     """In the weight's own layout, which autograd then keeps without a copy."""
-    if weight.stride(0) < weight.stride(1):
-        return product(as_rows(input).T, grad_rows.T, None).T
-    return product(grad_rows.T, as_rows(input).T, None)
+    rows = input if input.dim() == 2 else as_rows(input)
+    outer, inner = weight.stride()
+    return product(rows.T, grad_rows.T, None).T if outer < inner else product(grad_rows.T, rows.T, None)
 
 
 def linear_gradients(

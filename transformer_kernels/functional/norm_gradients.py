@@ -65,7 +65,7 @@ def from_kernel(
         str(input_dtype).removeprefix("torch."), gradients.as_bits(wanted),
     )  # fmt: skip
     grad_input = grad_residual if same else grad_input
-    return grad_input, grad_residual, *(affine.unbind() if wanted[2] else ())
+    return grad_input, grad_residual, *(affine.unbind() if wanted[2] else (None, None))
 
 
 def _backward(

@@ -96,7 +96,7 @@ class Entry:
         self.ends_on_first_tokens = False
         if (plan := self.plan) is None:
             return
-        self.binding = Binding(module, plan, self.guard)
+        self.binding, self.has_slots = Binding(module, plan, self.guard), bool(plan.slots)
         finite = [step.inputs[0] for step in plan.steps_of(Masks) if step.op.finite_causal]
         self.conditions = Conditions(
             takes_masks=_takes_masks(module, signature, plan, sharding),
@@ -121,7 +121,7 @@ def entry_for(module: nn.Module, signature: Any, sharding: bool = True) -> Entry
     entry = bindings.get(key)
     if entry is None and len(bindings) >= MAX_SIGNATURES:
         return None
-    if entry is None or not entry.guard.holds(module):
+    if entry is None or not entry.guard.holds(module, current.unchanged):
         entry = bindings[key] = Entry(module, Signature(*signature), sharding)
     return entry
 
@@ -166,6 +166,7 @@ def run_own_code(module: nn.Module, stock: Callable[..., Any], args: Any, kwargs
     args, kwargs = _with_stock_masks(args, kwargs)
     if torch.compiler.is_compiling():
         return stock(module, *args, **kwargs)
+    current.unchanged = None
     tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
     lead = next(tensors, None)
     with redirecting(next(module.parameters(), None) if lead is None else lead):
@@ -237,6 +238,8 @@ def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) ->
                 return run_own_code(module, stock, args, kwargs)
             first_tokens = is_last and mask.first_tokens and entry.ends_on_first_tokens
             variant = tuple.__new__(Variant, (packed, packed and is_last, first_tokens))
+        if entry.has_slots:
+            current.unchanged = None
         return entry.binding.run(leaves, variant)
     finally:
         for mode in modes:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from .guard import Guard
 from .kernels import Setting
 from .lowering import general_program, kernel_program
 from .masks import Mask
-from .plan import Plan
+from .plan import Member, Plan
 from .program import Program, execute
 from .skipping import Variant, own_masks, rewritten
 from .steps import Attend, Masks, Slot
 
 _WHOLE = Variant()
+_needs_grad = operator.attrgetter("requires_grad")
 
 
 class State:
@@ -82,12 +84,10 @@ class Binding:
         self.plan, self.guard = plan, guard
         places = [_table_of(module, member.path) for member in plan.members]
         self._tables, self._names = [table for table, _ in places], [name for _, name in places]
-        weights = [
-            x
-            for x in map(operator.getitem, self._tables, self._names)
-            if isinstance(x, Tensor) and x.is_floating_point()
-        ]
-        self._trains_all = all(x.requires_grad for x in weights if x.dim() <= 2)
+        members = list(map(operator.getitem, self._tables, self._names))
+        weights = [x for x in members if isinstance(x, Tensor) and x.is_floating_point()]
+        buffers = {Member(path) for path, _ in module.named_buffers(remove_duplicate=False)}
+        self._is_learned = [isinstance(x, Tensor) and x.is_floating_point() and path not in buffers for x, path in zip(members, plan.members, strict=True)]
         # A child may return anything, so only `tk.functional` can take its result.
         self._is_general = bool(plan.steps_of(Slot)) or any(
             x.dtype not in KERNEL_DTYPES for x in weights
@@ -103,10 +103,13 @@ class Binding:
     def run(self, arguments: list[Any], variant: Variant = _WHOLE) -> Any:
         """The caller has one binding for each device, dtype, autocast and mode."""
         x = arguments[0]
-        key: Any = (torch.is_grad_enabled(), variant)
+        members = [*map(operator.getitem, self._tables, self._names)]
+        training = torch.is_grad_enabled()
+        trains_all = training and all(map(_needs_grad, compress(members, self._is_learned)))
+        key: Any = (training, trains_all, variant)
         if not x.is_cpu or routing.CPU_ROUTES["feed_forward"]:
             key += self._sizes(arguments, variant)
-        values = [*arguments, *map(operator.getitem, self._tables, self._names)]
+        values = arguments + members
         program = self._programs.get(key) or self._prepare(key, values, len(arguments), variant)
         values += program.blank
         if program.below_autograd:
@@ -140,12 +143,12 @@ class Binding:
         return deterministic, -(-tokens_class // queries_class), queries_class, kind
 
     def _prepare(self, key: Any, values: list[Any], count: int, variant: Variant) -> Program:
-        x, training = values[0], key[0]
-        sizes = key[2:] or (False, 1, 1, "packed" if variant.packed else "dense")
+        x, (training, trains_all) = values[0], key[:2]
+        sizes = key[3:] or (False, 1, 1, "packed" if variant.packed else "dense")
         autocast = autocast_dtype(x)
         setting = Setting(x.device, autocast, routing.current_mode(), training, *sizes)
         operands = tuple(y.dtype if isinstance(y, Tensor) else None for y in values)
-        shared = (setting, variant, self._trains_all, operands)
+        shared = (setting, variant, trains_all, operands)
         program = self.plan.programs.get(shared)
         if program is None:
             plan, members = rewritten(self.plan, variant), self.plan.members
@@ -153,7 +156,7 @@ class Binding:
                 program = general_program(plan, count, members)
             else:
                 given = dict(zip(members, values[count:], strict=True))
-                program = kernel_program(plan, setting, values[:count], given, self._trains_all)
+                program = kernel_program(plan, setting, values[:count], given, trains_all)
         if (
             not capture.is_under_way()
         ):  # or a kernel that awaits its self-check is left out for good

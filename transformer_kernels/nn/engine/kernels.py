@@ -98,6 +98,7 @@ class Kernel(NamedTuple):
     # `backward(*saved, *gradients of the step's results)` gives the gradients of its first inputs.
     backward: Callable[..., Sequence[Tensor | None]] | None = None
     saves: tuple[int, ...] = ()  # which of the inputs, the seed and the results it takes
+    differentiates: int = 1  # how many of those inputs
     on_torch: bool = False  # autocast knows it, and keeps the weights that it has cast
 
 
@@ -111,7 +112,7 @@ def _product(site: Site) -> Callable[..., Tensor]:
 def _linear(op: steps.Linear, site: Site) -> Kernel:
     product, needs = _product(site), (True, True, site.inputs_are_given[2])
     backward = functools.partial(linear_gradients, product, needs)
-    return Kernel(product, backward=backward, saves=(0, 1), on_torch=product is _torch_linear)
+    return Kernel(product, backward=backward, saves=(0, 1), differentiates=3, on_torch=product is _torch_linear)
 
 
 def _feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
@@ -130,7 +131,7 @@ def _feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
         feed_forward_gradients.from_kernel, _bare("feed_forward_backward"), _product(site),
         activation, rate, site.inputs_are_given,
     )  # fmt: skip
-    return Kernel(run, extras=1, takes_seed=True, backward=backward, saves=(9, 0, 1, 3, 5, 7))
+    return Kernel(run, extras=1, takes_seed=True, backward=backward, saves=(9, 0, 1, 3, 5, 7), differentiates=7)
 
 
 def _on_torch(activate: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -157,7 +158,7 @@ def _norm(op: steps.Norm, site: Site) -> Kernel:
         norm_gradients.Options(op.eps, op.rms, op.dropout_p, x.dtype), site.inputs_are_given,
     )  # fmt: skip
     run = lambda *operands: entry(*operands, *options)  # noqa: E731
-    return Kernel(run, takes_seed=True, backward=backward, saves=(6 if adds else 0, 2, 4))
+    return Kernel(run, takes_seed=True, backward=backward, saves=(6 if adds else 0, 2, 4), differentiates=4)
 
 
 def _dropout(op: steps.Dropout, site: Site) -> Kernel:
@@ -196,8 +197,7 @@ def _attention(op: steps.Attend, site: Site) -> Kernel:
         return Kernel(op, on_torch=True)
     heads, key_heads, dim, scale, rate = op.heads, op.key_heads, op.dim, op.scale, op.dropout_p
     dense, packed = site.entries.attention, site.entries.packed_attention
-    # The way from `[batch, length, heads, dim]`, or from sequence-first, to heads first and back.
-    there, back = ((0, 2, 1, 3),) * 2 if op.batch_first else ((1, 2, 0, 3), (2, 0, 1, 3))
+    batch_first, cached = op.batch_first, op.cached
 
     def run(
         query: Tensor,
@@ -210,7 +210,7 @@ def _attention(op: steps.Attend, site: Site) -> Kernel:
         seed: Tensor | None = None,
     ) -> Any:
         left, right, bottom_right, offsets, longest = band
-        shape = query.shape
+        *leading, length, _ = query.shape
         if offsets is not None:
             if route == "torch":
                 return op(query, key, value, bias, attn_mask, key_mask, band)
@@ -220,19 +220,23 @@ def _attention(op: steps.Attend, site: Site) -> Kernel:
                 query, key, value, offsets, offsets, seed, longest, longest, scale, left, right,
                 False, rate,
             )  # fmt: skip
-            return out.reshape(shape), out, stats, query, key, value
-        query = query.view(-1, shape[-2], heads, dim).permute(there)
-        if not op.cached:
-            key_shape = (-1, key.shape[-2], key_heads, dim)
-            key, value = key.view(key_shape).permute(there), value.view(key_shape).permute(there)
+            return out.view(*leading, length, -1), out, stats, query, key, value
+        query = query.view(-1, length, heads, dim).transpose(1, 2)
+        if not cached:
+            keys = key.shape[-2]
+            key = key.view(-1, keys, key_heads, dim).transpose(1, 2)
+            value = value.view(-1, keys, key_heads, dim).transpose(1, 2)
+        if not batch_first:
+            query, key, value = query.transpose(0, 2), key.transpose(0, 2), value.transpose(0, 2)
         if route == "torch":
-            masks, options = (bias, attn_mask, key_mask), Options(scale, *band[:3], rate)
-            return _sdpa(query, key, value, masks, options).permute(back).reshape(shape)
-        out, stats = dense(
-            query, key, value, bias, attn_mask, key_mask, seed, scale, left, right, bottom_right,
-            rate,
-        )  # fmt: skip
-        return out.permute(back).reshape(shape), out, stats, query, key, value
+            out = _sdpa(query, key, value, (bias, attn_mask, key_mask), Options(scale, *band[:3], rate))
+        else:
+            out, stats = dense(
+                query, key, value, bias, attn_mask, key_mask, seed, scale, left, right,
+                bottom_right, rate,
+            )  # fmt: skip
+        mixed = (out if batch_first else out.transpose(0, 2)).transpose(1, 2).reshape(*leading, length, -1)
+        return mixed if route == "torch" else (mixed, out, stats, query, key, value)
 
     if route == "torch":
         return Kernel(run)
@@ -254,26 +258,27 @@ def _attention(op: steps.Attend, site: Site) -> Kernel:
         grad: Tensor,
     ) -> Sequence[Tensor | None]:
         left, right, bottom_right, offsets, longest = band
-        shape = grad.shape
+        *leading, length, _ = grad.shape
         if offsets is not None:
             grads = packed_backward(
-                grad.reshape(out.shape), out, stats, query, key, value, offsets, offsets, seed,
-                longest, longest, scale, left, right, False, rate, 0b111,
+                grad.reshape(-1, heads, dim), out, stats, query, key, value, offsets, offsets,
+                seed, longest, longest, scale, left, right, False, rate, 0b111,
             )  # fmt: skip
-            return [x.reshape(*shape[:-1], -1) for x in grads]
+            return *[x.view(*leading, length, -1) for x in grads], None
         learned = bias is not None and bias.requires_grad
+        grad = grad.reshape(-1, length, heads, dim).transpose(1, 2)
         *grads, grad_bias = dense_backward(
-            grad.reshape(-1, shape[-2], heads, dim).permute(there), out, stats, query, key, value,
-            bias, attn_mask, key_mask, seed, scale, left, right, bottom_right, rate,
+            grad if batch_first else grad.transpose(0, 2), out, stats, query, key, value, bias,
+            attn_mask, key_mask, seed, scale, left, right, bottom_right, rate,
             0b1111 if learned else 0b111,
         )  # fmt: skip
-        flat = [x.permute(back).flatten(2) for x in grads]
-        if len(shape) > 3:
-            flat = [x.unflatten(0, shape[:-2]) for x in flat]
-        return *flat, grad_bias if learned else None
+        for index in range(1 if cached else 3):
+            x = (grads[index] if batch_first else grads[index].transpose(0, 2)).transpose(1, 2)
+            grads[index] = x.flatten(2) if len(leading) == 1 else x.reshape(*leading, x.shape[1], -1)
+        return *grads, grad_bias if learned else None
 
     saves = (9, 10, 11, 12, 13, 3, 4, 5, 6, 7)
-    return Kernel(run, 5, True, None if op.cached else backward, saves)
+    return Kernel(run, extras=5, takes_seed=True, backward=backward, saves=saves, differentiates=4)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, masks: Any, options: Options) -> Tensor:
@@ -307,7 +312,7 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Attend: _attention,
     steps.Torch: _torch,
     steps.Sections: _sections,
-    steps.Add: lambda op, site: Kernel(operator.add, backward=lambda grad: (grad, grad)),
+    steps.Add: lambda op, site: Kernel(operator.add, backward=lambda grad: (grad, grad), differentiates=2),
     steps.Multiply: lambda op, site: Kernel(operator.mul),
     steps.Cast: lambda op, site: Kernel(
         operator.methodcaller("to", op.dtype), backward=lambda grad: (grad,)

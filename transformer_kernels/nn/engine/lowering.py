@@ -11,7 +11,7 @@ from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from . import steps
 from .kernels import BARE, DIFFERENTIABLE, Entries, Kernel, Setting, Site, kernel_for
-from .node import Node
+from .node import Node, Row
 from .plan import INPUT, Argument, Builder, Plan, Step, Value
 from .program import Call, Program, assemble
 from .skipping import Move, PackedMasks
@@ -74,7 +74,7 @@ class _Lowering:
             kernel_for(step.op, site) for step, site in zip(self._plan.steps, sites, strict=True)
         ]
 
-    def expand(self, entries: Entries, casts_all: bool) -> list[tuple[Step, Kernel, Call]]:
+    def expand(self, entries: Entries, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
         builder, rows = Builder(self._plan.steps), []
         pairs = list(zip(self._plan.steps, self.kernels(entries), strict=True))
@@ -83,7 +83,7 @@ class _Lowering:
         if seeds:
             draw = functools.partial(draw_seeds, len(seeds), self._setting.device)
             run = draw if len(seeds) > 1 else lambda: draw()[0]
-            rows.append((Step(steps.Op(), (), seeds), Kernel(run), Call(run, (), seeds)))
+            rows.append(Row(Step(steps.Op(), (), seeds), Kernel(run), Call(run, (), seeds)))
         casts: dict[Value, int] = {}
         for step, kernel in pairs:
             inputs = list(step.inputs)
@@ -101,47 +101,71 @@ class _Lowering:
                     self.dtypes[casts[x]] = dtype
                     cast = builder.steps[-1]
                     caster = kernel_for(cast.op, None)  # type: ignore[arg-type]
-                    rows.append((cast, caster, Call(caster.run, cast.inputs, cast.outputs)))
+                    rows.append(Row(cast, caster, Call(caster.run, cast.inputs, cast.outputs)))
                 inputs[index] = casts[x]
             if kernel.takes_seed:
                 inputs.append(seeds[seeded.index(step)] if step in seeded else None)
             outputs = (*step.outputs, *builder.new_values(kernel.extras))
-            rows.append((step, kernel, Call(kernel.run, tuple(inputs), outputs)))
+            rows.append(Row(step, kernel, Call(kernel.run, tuple(inputs), outputs)))
         return rows
 
-    def as_one_node(self) -> list[Call] | None:
-        """None unless every step between packing and unpacking has its gradients written out."""
-        rows = self.expand(BARE, casts_all=True)
+    def in_nodes(self) -> list[Call]:
+        """Each run of steps whose gradients are written out becomes one autograd node."""
+        bare, outer = (self.expand(entries, casts_all=True) for entries in (BARE, DIFFERENTIABLE))
+        masks = (steps.Masks, PackedMasks)
+        bands = [row.step.outputs[-1] for row in bare if isinstance(row.step.op, masks)]
+        # Packed, the layer's input is saved as it would be otherwise.
+        packs = [row.step for row in bare if isinstance(row.step.op, Move)]
+        inputs = {INPUT, *(step.outputs[0] for step in packs if step.inputs[0] == INPUT)}
         tokens: set[Value] = {INPUT}
-        before, inside, after = [], [], []
-        for index, (step, kernel, call) in enumerate(rows):
-            if not tokens.intersection(call.inputs) and not isinstance(step.op, steps.Linear):
-                before.append(index)
-                continue
-            tokens.update(call.outputs)
-            if kernel.backward is not None and not after:
-                inside.append(index)
-            elif isinstance(step.op, (Move, steps.Collect)):
-                (after if inside else before).append(index)
+        calls: list[Call] = []
+        run: list[int] = []
+
+        def end_run(later: list[Row]) -> None:
+            """What cannot be in the node runs through autograd, before it or after it."""
+            start, end = _node_within([bare[index] for index in run], tokens - inputs)
+            calls.extend(outer[index].call for index in run[:start])
+            if start < end:
+                rows = [bare[index] for index in run[start:end]]
+                readers = [*(bare[index] for index in run[end:]), *later]
+                read = {self._plan.result, *(x for row in readers for x in row.call.inputs)}
+                outputs = tuple(x for row in rows for x in row.step.outputs if x in read)
+                again = [outer[index].call for index in run[start:end]]
+                node = Node(rows, again, outputs, self.dtypes, bands)
+                calls.append(Call(node, node.inputs, outputs))
+            calls.extend(outer[index].call for index in run[end:])
+            run.clear()
+
+        for index, (step, kernel, call) in enumerate(bare):
+            has_tokens = isinstance(step.op, steps.Linear) or tokens.intersection(call.inputs)
+            if has_tokens and kernel.backward is not None:
+                run.append(index)
             else:
-                return None
-        node_steps, kernels, calls = zip(*(rows[index] for index in inside), strict=True)
-        leaving = {x for index in after for x in rows[index][2].inputs} | {self._plan.result}
-        made = {x for call in calls for x in call.outputs}
-        if leaving & made != {node_steps[-1].outputs[0]}:
-            return None
-        if any(made.intersection(rows[index][2].inputs) for index in before):
-            return None
-        outer = self.expand(DIFFERENTIABLE, casts_all=True)
-        bands = [
-            step.outputs[-1]
-            for step, _, _ in rows
-            if isinstance(step.op, (steps.Masks, PackedMasks))
-        ]
-        again = [outer[index][2] for index in inside]
-        node = Node(node_steps, kernels, calls, again, self.dtypes, bands)
-        ends = [[outer[index][2] for index in part] for part in (before, after)]
-        return [*ends[0], Call(node, node.inputs, (node.output,)), *ends[1]]
+                if {x for other in run for x in bare[other].call.outputs}.intersection(call.inputs):
+                    end_run(bare[index:])
+                calls.append(outer[index].call)
+            tokens.update(call.outputs if has_tokens else ())
+        end_run([])
+        return calls
+
+
+def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
+    """A node saves its inputs, so it starts where all that it is given would be saved anyway.
+
+    It returns no view, which autograd would not let anyone edit.
+    """
+    end = len(rows)
+    while end and isinstance(rows[end - 1].step.op, (steps.Sections, steps.Cast)):
+        end -= 1
+    for start in range(end - 1):
+        kept: set[Value] = set()
+        for step, kernel, call in rows[start:end]:
+            if isinstance(step.op, steps.Attend):
+                kept.update(call.inputs)  # as views, with their heads apart
+            kept.update(call.outputs, (x for i, x in enumerate(call.inputs) if i in kernel.saves))
+        if all(x in kept for row in rows[start:end] for x in row.call.inputs if x in tokens):
+            return start, end
+    return len(rows), len(rows)
 
 
 def kernel_program(
@@ -157,8 +181,9 @@ def kernel_program(
     """
     given = {Argument(index): x for index, x in enumerate(arguments)} | members
     lowering = _Lowering(plan, setting, given)
-    calls = lowering.as_one_node() if setting.training and trains_all else None
-    if calls is None:
+    if setting.training and trains_all:
+        calls = lowering.in_nodes()
+    else:
         entries = DIFFERENTIABLE if setting.training else BARE
         calls = [call for _, _, call in lowering.expand(entries, casts_all=False)]
     return assemble(calls, plan.result, len(arguments), list(members), not setting.training)

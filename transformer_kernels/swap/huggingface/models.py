@@ -170,6 +170,8 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
             head = model.get_submodule(call.script.head).weight
         before = current.row_mask
         current.call, current.row_mask = call, None
+        # With light masks no hook looks at a layer, so no code of a user's runs between two.
+        current.unchanged = set() if call is not None and call.has_light_masks and call.script.stacks else None
         left = call and call.enter(model)
         try:
             forward = stock if call is None else own_forward.function
@@ -180,7 +182,7 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
                     with WithheldLogits(head):
                         outputs = without_logits(forward(model, *args, **kwargs))
         finally:
-            current.call, current.row_mask = outer, before
+            current.call, current.row_mask, current.unchanged = outer, before, None
             if call is not None:
                 call.body = left
         if options_of(model).skip_padding is True and not any(
