@@ -1,6 +1,7 @@
 """One test for each private API that we lean on, to fail when it moves or changes meaning."""
 
 import contextvars
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,11 +10,15 @@ import triton
 import triton.language as tl
 from torch import nn
 from torch.autograd import forward_ad
-from transformers.models.openai import modeling_openai
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import masking_utils
 from triton.runtime import _allocation, driver
 
 from transformer_kernels.backends import torch_private
 from transformer_kernels.backends.triton import private as triton_private
+from transformer_kernels.nn.engine.plain import why_not_plain
+from transformer_kernels.swap.collectors import collectors_inside
 from transformer_kernels.swap.huggingface import private
 
 from .support.models import batch, tiny
@@ -38,8 +43,8 @@ module_api = nn.modules.module
 def test_every_kind_of_hook_is_seen(register):
     module = nn.Identity()
     with register(module, print):
-        assert torch_private.has_hooks(module)
-    assert not torch_private.has_hooks(module)
+        assert torch_private.has_hooks_besides(module, ())
+    assert not torch_private.has_hooks_besides(module, ())
 
 
 def test_a_compiled_module_is_seen():
@@ -52,17 +57,67 @@ def test_a_compiled_module_is_seen():
 def test_members():
     layer = nn.Linear(1, 1)
     chain = nn.Sequential(layer, layer)
-    assert torch_private.child_names(chain) == ("0", "1")
-    assert dict(torch_private.named_children(chain)) == {"0": layer, "1": layer}
-    assert torch_private.child(chain, "1") is layer
+    assert torch_private.member_tables(chain) == ({"0": layer, "1": layer}, {}, {})
+    assert list(torch_private.member_tables(layer)[1]) == ["weight", "bias"]
     weight, bias = torch_private.weight_and_bias(layer)
     assert weight is layer.weight and bias is layer.bias
 
 
-def test_tables_of_hooks_are_bookkeeping_and_children_are_not():
-    tables = {name for name, x in vars(nn.Identity()).items() if isinstance(x, dict)}
-    others = {name for name in tables if not torch_private.is_bookkeeping(name)}
-    assert others == {"_parameters", "_buffers", "_modules"}
+def test_all_of_torchs_attributes_but_the_mode_are_bookkeeping():
+    names = {*vars(nn.Identity()), torch_private.COMPILED_CALL}
+    assert {name for name in names if not torch_private.is_bookkeeping(name)} == {"training"}
+
+
+def test_a_functions_bare_apply():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(torch_private.bare_apply(Twice)(x), x) == (2,)
+
+
+def test_the_stacks_of_modes():
+    mode = torch.overrides.BaseTorchFunctionMode()
+    with torch.device("cpu"), mode:
+        assert torch_private.function_modes() == [mode]
+        assert torch_private.pop_function_mode() is mode
+        assert torch_private.function_mode_count() == 1
+        torch_private.push_function_mode(mode)
+    with torch.device("meta"), torch_private.WithoutFunctionModes():
+        assert torch.ones(1).is_cpu
+    with FlopCounterMode(display=False):
+        assert torch_private.dispatch_mode_count() == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_shows_in_its_first_run_and_the_backward_pass_in_its_second(reentrant):
+    seen = []
+
+    def work(x):
+        seen.append((torch_private.checkpoint_context(), torch_private.backward_pass()))
+        return x.sin()
+
+    checkpoint(work, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    (context, first), (_, second) = seen
+    assert context != torch_private.checkpoint_context() and first < 0 <= second
+
+
+def test_a_decision_is_made_for_real_and_guards_the_compiled_code():
+    answers = {0: SimpleNamespace(factor=2)}
+
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * torch_private.decide_when_compiling(decide, self, (1, "key")).factor
+
+    def decide(module, key):
+        assert type(module) is Scaled and key == (1, "key") and torch.ones(1).item()
+        return answers[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(Scaled(), fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1)) == 2
+    answers[0] = SimpleNamespace(factor=3)
+    assert compiled(torch.ones(1)) == 3
 
 
 def test_an_ops_entry_below_autograd():
@@ -140,26 +195,35 @@ def test_a_compiled_triton_kernel_starts_as_a_launch_does_on_the_current_stream(
     assert started[4:6] + started[7:] == launched[4:6] + launched[7:]
 
 
-def test_captured_outputs_and_their_hooks():
+def test_collectors_say_what_the_running_call_collects():
     model, seen = tiny("BertModel"), []
-    model.encoder.register_forward_hook(lambda *_: seen.append(set(private.captured_outputs())))
+    model(**batch(), output_hidden_states=True)
+    (collector,) = (x for x in collectors_inside(model) if x.key == "hidden_states")
+    assert why_not_plain(model.encoder.layer[0]) is None
+    model.encoder.register_forward_hook(lambda *_: seen.append(set(collector.active.get() or ())))
     model(**batch(), output_hidden_states=True)
     model(**batch())
     assert seen == [{"hidden_states"}, set()]
-    layer = model.encoder.layer[0]
-    assert torch_private.has_hooks(layer) and not private.has_foreign_hooks(layer)
-    assert private.has_foreign_hooks(model.encoder)
 
 
 def test_attention_setting():
-    model = tiny("BertModel")
-    private.set_implementation(model.config, "eager")
-    assert private.implementation(model.config) == "eager"
-    assert model(**batch(), output_attentions=True).attentions
+    config = tiny("BertModel", attention="eager").config
+    assert private.implementation(config) == getattr(config, private.IMPLEMENTATION) == "eager"
+    assert vars(config)[private.STORED_IMPLEMENTATION] == "eager"
 
 
-def test_gpts_attention_method():
-    assert callable(getattr(modeling_openai.Attention, private.GPT_ATTENTION))
+def test_the_conditions_of_a_mask():
+    documents = torch.zeros(1, 4)
+    window = masking_utils.sliding_window_causal_mask_function(3)
+    pattern = masking_utils.and_masks(
+        window, masking_utils.packed_sequence_mask_function(documents)
+    )
+    assert dict(private.conditions_of(pattern)) == {
+        "sliding_window_overlay": 3,
+        "causal_mask_function": None,
+        "packed_sequence_mask_function": documents,
+    }
+    assert dict(private.conditions_of(lambda *_: True)) == {"unknown": None}
 
 
 def test_an_assertion_on_the_device():

@@ -72,6 +72,12 @@ def _bytes(values):
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
 
 
+def _is_view(op, tensors, result):
+    """Below autograd, `to` and `reshape` arrive whole, and say that they may return a view."""
+    storage = op.is_view and tensors[0].untyped_storage()
+    return op.is_view and all(x.untyped_storage() is storage for x in tree_leaves(result))
+
+
 class DeviceWork(UnseenMode):
     """A tensor is on the host if `cpu()` made it, or if it comes from such tensors alone."""
 
@@ -130,7 +136,7 @@ class DeviceWork(UnseenMode):
             self._on_host |= {id(x): x for x in tree_leaves(result)}
         elif name in _WAITS:
             self.syncs += 1
-        elif not (op.is_view or name.startswith(_NO_LAUNCH)):
+        elif not (name.startswith(_NO_LAUNCH) or _is_view(op, tensors, result)):
             self._note(name, (tensors, result))
         return result
 
@@ -166,3 +172,15 @@ def for_each_layer(few, many, more_layers):
     """What the model around the layers costs drops out of the difference."""
     pairs = zip(astuple(few), astuple(many), strict=True)
     return Counts(*((b - a) / more_layers for a, b in pairs))
+
+
+class Largest(UnseenMode):
+    """The most elements that any op has returned."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result

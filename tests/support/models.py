@@ -1,15 +1,20 @@
 """Tiny Hugging Face models, batches for them, and a record of which kernels ran."""
 
+import contextlib
 import copy
 from collections import Counter
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import transformer_kernels as tk
 from transformer_kernels.backends import torch_private
+from transformer_kernels.nn.engine import steps
+from transformer_kernels.nn.engine.binding import Binding
 
 VOCABULARY = 50
 
@@ -51,7 +56,9 @@ class UnseenMode(TorchDispatchMode):
 
     def __enter__(self):
         count = torch_private.dispatch_mode_count
-        self._hidden = mock.patch.object(torch_private, "dispatch_mode_count", lambda: max(count() - 1, 0))
+        self._hidden = mock.patch.object(
+            torch_private, "dispatch_mode_count", lambda: max(count() - 1, 0)
+        )
         self._hidden.start()
         return super().__enter__()
 
@@ -97,3 +104,36 @@ def labelled(name, inputs):
         return inputs | {"labels": ids[:, -1] % 2}
     skipped = padding | (ids % 3 != 0) if "Masked" in name else padding
     return inputs | {"labels": ids.masked_fill(skipped, -100)}
+
+
+@contextlib.contextmanager
+def plans_run():
+    """Yields a list that grows by each plan that runs, and the shape of what it returned."""
+    ran, run_plan = [], Binding.run
+
+    def spy(binding, *args):
+        result = run_plan(binding, *args)
+        ran.append(Ran(binding.plan, tree_leaves(result)[0].shape))
+        return result
+
+    with mock.patch.object(Binding, "run", spy):
+        yield ran
+
+
+class Ran(NamedTuple):
+    plan: object
+    shape: torch.Size
+
+    @property
+    def is_whole_layer(self):
+        """Or else it is an attention or a feed-forward by itself."""
+        norms = self.plan.steps_of(steps.Norm) + self.plan.steps_of(steps.BatchNorm)
+        return bool(self.plan.steps_of(steps.Attend) and norms)
+
+
+def whole_layers(ran):
+    return sum(x.is_whole_layer for x in ran)
+
+
+def attentions(kernels, way="forward"):
+    return kernels[f"attention_{way}"] + kernels[f"packed_attention_{way}"]

@@ -1,8 +1,9 @@
-"""Our attention and mask functions, against everything that transformers asks of its own."""
+"""Planned attention and light masks, against everything that transformers asks of its own."""
 
 import copy
 import functools
 import pickle
+import re
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers.models.bert import modeling_bert
 
 import transformer_kernels as tk
 
-from ..support.models import VOCABULARY, assert_same, batch, pair, run
+from ..support.models import VOCABULARY, assert_same, attentions, batch, pair, run
 from .test_families import family_pair
 
 each_attention = pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -124,23 +125,15 @@ def test_keywords_mean_what_they_do_to_the_stock_function(attention, keyword):
     values = {"s_aux": torch.ones(2), "position_bias": torch.randn(1, 2, 21, 21)}
     inputs = batch() | {keyword: values.get(keyword, 2)}
 
-    def outcome(model):
-        try:
-            return logits(model, inputs)
-        except ValueError:
-            return None
-
-    assert_same(*map(outcome, pair("BertForSequenceClassification", attention=attention)))
-
-
-@each_attention
-@pytest.mark.parametrize("kind", ["causal", "bidirectional"])
-def test_a_caller_that_allows_no_skip_gets_the_whole_mask(attention, kind):
-    create = getattr(masking_utils, f"create_{kind}_mask")
-    option = {f"allow_is_{kind}_skip": False}
-    arguments = (torch.zeros(4, 21, 32), batch()["attention_mask"], None)
-    models = family_pair("Llama", "cpu", attention)
-    assert_same(*(create(model.config, *arguments, **option) for model in models))
+    stock, fast = pair("BertForSequenceClassification", attention=attention)
+    try:
+        expected = logits(stock, inputs)
+    except ValueError as refusal:
+        with pytest.raises(ValueError, match=re.escape(str(refusal))):
+            logits(fast, inputs)
+        assert attention == "sdpa" and keyword in str(refusal)
+    else:
+        assert_same(logits(fast, inputs), expected)
 
 
 def halving_the_scale(function):
@@ -169,7 +162,7 @@ def test_a_replaced_stock_function_is_not_bypassed(monkeypatch, name, place):
             "torch": (vars(F), "scaled_dot_product_attention"),
         }[place]
         monkeypatch.setitem(table, key, halving_the_scale(table[key]))
-        assert "function has been replaced" in str(tk.explain(fast))
+        assert "has no plan" in str(tk.explain(fast))
     expected = stock(**inputs).logits
     assert not torch.allclose(expected, before, atol=1e-3)
     assert_same(logits(fast, inputs), expected)
@@ -189,7 +182,7 @@ def test_an_eager_config_takes_output_attentions_after_the_swap(tmp_path, name, 
     kernels = run(fast, inputs)[1]
     assert kernels["attention_forward"] + kernels["packed_attention_forward"] == 2
     assert transformers.AutoModel.from_config(fast.config).config.model_type
-    assert type(tk.restore(fast).config) is type(stock.config)
+    assert type(fast.config) is type(stock.config)
 
 
 def test_an_encoders_cache_holds_the_padded_batch():
@@ -201,7 +194,7 @@ def test_an_encoders_cache_holds_the_padded_batch():
 
 @pytest.mark.slow
 @each_attention
-def test_continuous_batching_gets_the_stock_attention_back(attention):
+def test_continuous_batching_runs_the_stock_attention(attention):
     generation = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1)
     sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
 
@@ -212,7 +205,7 @@ def test_continuous_batching_gets_the_stock_attention_back(attention):
     stock, fast = family_pair("Llama", "cpu", attention)
     expected = tokens(stock)
     assert [len(x) for x in expected] == [4, 4] and tokens(fast) == expected
-    assert f"attention is set to {attention}" in str(tk.explain(fast))
+    assert attentions(run(fast, batch())[1]) == 2
 
 
 @pytest.mark.parametrize("place", ["file", "table", "the file's table"])

@@ -99,10 +99,7 @@ def test_sentence_transformers(skip_padding):
     expected = model.encode(sentences)
     with Kernels() as kernels, tk.backend("native"):
         ours = tk.accelerate(model, skip_padding=skip_padding).encode(sentences)
-    assert (
-        kernels.calls["packed_attention_forward" if skip_padding is True else "attention_forward"]
-        == 6
-    )
+    assert kernels.calls["packed_attention_forward"] == 6
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
 
 

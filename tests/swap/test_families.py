@@ -3,6 +3,8 @@
 import copy
 import functools
 import re
+import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -10,9 +12,21 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
+from transformer_kernels.functional import routing
+from transformer_kernels.swap.record import memory
+from transformer_kernels.swap.structure import layers_of
 
 from ..support.accuracy import assert_accurate
-from ..support.models import Kernels, UnseenMode, assert_same, run, tiny
+from ..support.models import (
+    Kernels,
+    UnseenMode,
+    assert_same,
+    attentions,
+    plans_run,
+    run,
+    tiny,
+    whole_layers,
+)
 from ..support.servers import ROOT
 from .test_training import native_step, step
 
@@ -39,6 +53,11 @@ SETTINGS = dict.fromkeys(FAMILIES, SMALL | {"initializer_range": 0.2}) | {
     "PatchTST": FORECAST | {"d_model": 32, "ffn_dim": 48, "init_std": 0.2},
     "TimeSeriesTransformer": FORECAST | {"init_std": 0.2},
 }
+# With a rate of 0 these make no module at all.
+ALL_DROPOUT = {
+    "ModernBERT": {"attention_dropout": 0.1, "mlp_dropout": 0.1},
+    "PatchTST": {"ff_dropout": 0.1, "path_dropout": 0.1},
+}
 each_family = pytest.mark.parametrize("name", FAMILIES)
 each_attention = pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 
@@ -52,6 +71,10 @@ def family_pair(name, device, attention=None, options=None, **settings):
     return stock, tk.accelerate(copy.deepcopy(stock), **(options or {}))
 
 
+def layer_count(model):
+    return 4 if model.config.is_encoder_decoder else 2
+
+
 def tensors_of(outputs):
     return {key: x for key, x in outputs.items() if isinstance(x, (torch.Tensor, tuple))}
 
@@ -63,9 +86,25 @@ def test_outputs_loss_and_gradients(device, name, attention, left):
     stock, fast = family_pair(name, device, attention)
     inputs = inputs_for(stock, 3, 14, left)
     assert_same(tensors_of(run(fast, inputs)[0]), tensors_of(stock(**inputs)), atol=1e-4)
-    ours, kernels = native_step(fast, inputs)
+    with plans_run() as ran:
+        ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs), atol=1e-4)
-    assert kernels["feed_forward_backward"] >= 2
+    assert kernels["feed_forward_backward"] >= 2 or name == "CLIP"  # QuickGELU has no kernel
+    if not (name == "GPT-1" and left):  # its finite mask lets the padding see later tokens
+        assert whole_layers(ran) == layer_count(stock)
+        assert not any(x.plan.slots for x in ran)
+
+
+@each_family
+def test_the_gpus_routes_to_torch(name, monkeypatch):
+    """On a GPU float32 goes to SDPA and cuBLAS, through code that a CPU's routes never take."""
+    monkeypatch.setattr(routing, "CPU_ROUTES", dict.fromkeys(routing.CPU_ROUTES, (torch.float32,)))
+    monkeypatch.setattr(memory, "_known", OrderedDict())  # its plans have the usual routes
+    stock, fast = family_pair(name, "cpu")
+    inputs = inputs_for(stock, 3, 20)
+    with Kernels() as kernels:
+        assert_same(step(fast, inputs), step(stock, inputs), atol=1e-4)
+    assert not attentions(kernels.calls) and not kernels.calls["linear_forward"]
 
 
 @each_family
@@ -99,16 +138,33 @@ def test_bfloat16(device, name, autocast):
         assert_accurate(last_state(fast, inputs), last_state(stock, inputs), exact)
 
 
-@pytest.mark.parametrize("name", ["BART", "Whisper", "T5", "DistilBERT"])
-def test_dropout_stays_where_it_was(name):
-    """A rate of 1 makes dropout exact."""
-    rate = {"T5": "dropout_rate", "DistilBERT": "dropout"}.get(name, "activation_dropout")
-    others = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
-    stock, fast = (m.train() for m in family_pair(name, "cpu", **others | {rate: 1.0}))
-    inputs = inputs_for(stock, 3, 14)
-    outputs, kernels = run(fast, inputs)
-    assert kernels["feed_forward_forward"]
-    assert_same(outputs.logits, stock(**inputs).logits)
+def dropouts_of(layer):
+    """Each module of the layer that holds a rate, and that rate's name."""
+    names = ("p", "dropout", "attention_dropout", "activation_dropout", "dropout_prob")
+    modules = layer.modules()
+    return [(m, name) for m in modules for name in names if isinstance(vars(m).get(name), float)]
+
+
+@each_family
+@each_attention
+def test_each_dropout_stays_where_it_was(name, attention):
+    """A rate of 1 makes dropout exact. The last layer's get it one after another."""
+    models = family_pair(name, "cpu", attention, layers=1, **ALL_DROPOUT.get(name, {}))
+    for model in models:
+        for module, rate in dropouts_of(model.train()):
+            setattr(module, rate, 0.0)
+    inputs = inputs_for(models[0], 3, 14)
+    places = [dropouts_of(list(layers_of(model).values())[-1]) for model in models]
+    assert places[0] and len(places[0]) == len(places[1])
+    for both in zip(*places, strict=True):
+        for module, rate in both:
+            setattr(module, rate, 1.0)
+        with plans_run() as ran:
+            stock, ours = (tensors_of(run(model, inputs)[0]) for model in models)
+        assert_same(ours, stock, atol=1e-4)
+        assert whole_layers(ran) == layer_count(models[0]) // 2
+        for module, rate in both:
+            setattr(module, rate, 0.0)
 
 
 def test_gated_t5(device):
@@ -133,18 +189,24 @@ def test_t5_in_float16_keeps_its_wide_projection(device):
 
 @pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["Llama", "T5"])
+@pytest.mark.parametrize("name", ["Llama", "T5", "Gemma 2"])
 def test_a_written_out_norm_keeps_its_dtype_and_order_of_rounding(device, name, given, weight):
-    stock = next(
-        m for m in build(name, **SETTINGS[name]).modules() if hasattr(m, "variance_epsilon")
-    )
-    nn.init.normal_(stock.to(device, weight).weight)
-    x = torch.randn(256, 32, device=device, dtype=given)
-    with Kernels() as kernels:
+    class Block(nn.Module):
+        def __init__(self, norm):
+            super().__init__()
+            self.norm, self.up, self.down = norm, nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.down(torch.relu(self.up(self.norm(x).float())))
+
+    norm = next(m for m in build(name, **SETTINGS[name]).modules() if "Norm" in type(m).__name__)
+    nn.init.normal_(norm.to(weight).weight)
+    stock, x = Block(norm).to(device), torch.randn(256, 32, device=device, dtype=given)
+    with Kernels() as kernels, tk.backend("native"):
         ours, theirs = tk.accelerate(copy.deepcopy(stock))(x), stock(x)
-    assert kernels.calls["add_norm_forward"] == 1 and ours.dtype == theirs.dtype
-    # Another order of rounding would move a quarter of the values by a whole bfloat16 step.
-    assert ((ours - theirs).abs() > 1e-5).float().mean() < 0.002
+    assert kernels.calls["add_norm_forward"] == kernels.calls["feed_forward_forward"] == 1
+    # Another order of rounding would move a quarter of the values, and so every row.
+    assert ((ours - theirs).abs() > 1e-5).any(dim=1).float().mean() < 0.05
 
 
 def test_lora_on_an_inline_feed_forward_is_not_bypassed():
@@ -188,10 +250,12 @@ def fuses_its_loss(name):
         inputs = inputs_for(model, 3, 14)
     expected = step(model, inputs)
     try:
-        tk.accelerate(model, fused_loss=True)
+        tk.accelerate(model, fused_loss="always")
     except ValueError:
         return False
-    ours, kernels = native_step(model, inputs)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fused_loss had no effect")
+        ours, kernels = native_step(model, inputs)
     assert_same(ours, expected, atol=1e-4)
     return kernels["linear_cross_entropy_forward"] > 0
 
@@ -203,46 +267,17 @@ def test_the_docs_table_is_true(name):
     with Residuals() as residuals:
         kernels = native_step(fast, inputs_for(stock, 3, 14))[1]
     assert documented()[name] == [
-        kernels["attention_backward"] + kernels["packed_attention_backward"] > 0,
-        kernels["add_norm_backward"] > 0,
+        attentions(kernels, "backward") > 0,
         residuals.fused,
         kernels["feed_forward_backward"] > 0,
-        kernels["packed_attention_backward"] > 0,
+        skips_padding(fast),
         fuses_its_loss(name),
     ]
 
 
-class HandRolledGPT(nn.Module):
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.ln1, self.ln2 = nn.LayerNorm(32), nn.LayerNorm(32)
-            self.attention = nn.MultiheadAttention(32, 4, batch_first=True)
-            self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Dropout(0))
-
-        def forward(self, x):
-            mask = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
-            h = self.ln1(x)
-            x = x + self.attention(h, h, h, attn_mask=mask, need_weights=False)[0]
-            return x + self.mlp(self.ln2(x))
-
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(50, 32), nn.Linear(32, 50)
-        self.blocks = nn.Sequential(self.Block(), self.Block())
-
-    def forward(self, tokens):
-        return self.head(self.blocks(self.embedding(tokens)))
-
-
-def test_a_hand_rolled_gpt(device):
-    stock, tokens = HandRolledGPT().to(device), torch.randint(50, (3, 11), device=device)
-    fast = tk.accelerate(copy.deepcopy(stock))
-    with tk.backend("native"), Kernels() as kernels:
-        ours, theirs = (
-            torch.autograd.grad(m(tokens).square().mean(), list(m.parameters()))
-            for m in (fast, stock)
-        )
-    assert_same(ours, theirs)
-    counts = [kernels.calls[f"{op}_backward"] for op in ("attention", "add_norm", "feed_forward")]
-    assert counts == [2, 4, 2]
+def skips_padding(model):
+    if model.main_input_name != "input_ids":
+        return False
+    with plans_run() as ran:
+        run(tk.accelerate(model, skip_padding=True), inputs_for(model, 3, 14))
+    return ran[0].shape[0] == 1

@@ -10,11 +10,18 @@ import transformer_kernels as tk
 from transformer_kernels.bench import memory
 from transformer_kernels.bench.families import inputs_for
 
-from ..support.models import Kernels
+from ..support.models import Kernels, attentions
 from .test_families import family_pair
 
 STATIC = {"cache_implementation": "static"}
 SEARCHES = [{}, {"num_beams": 3}, STATIC, STATIC | {"num_beams": 3}]
+
+
+GENERATORS = ["GPT-1", "GPT-2", "Llama", "Gemma 3", "BART", "T5", "Whisper"]
+GENERATORS += [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("GPT-NeoX", "OPT", "Mistral", "Qwen2", "Qwen3", "Phi-3", "Marian")
+]
 
 
 def prompts_for(model, batch=3, length=8):
@@ -23,7 +30,7 @@ def prompts_for(model, batch=3, length=8):
     return {k: x for k, x in given.items() if k != "labels" and not k.startswith("decoder")}
 
 
-@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "BART", "Marian", "T5", "Whisper"])
+@pytest.mark.parametrize("name", GENERATORS)
 @pytest.mark.parametrize("options", SEARCHES, ids=str)
 @pytest.mark.parametrize("mode", ["native", "auto"])
 def test_the_same_tokens(device, name, options, mode):
@@ -36,7 +43,7 @@ def test_the_same_tokens(device, name, options, mode):
         ours = fast.generate(**inputs, **options)
     assert torch.equal(ours, stock.generate(**inputs, **options))
     # GPT-1 keeps its own attention for prompts that are padded on the left.
-    assert kernels.calls["attention_forward"] >= 12 or mode == "auto" or name == "GPT-1"
+    assert attentions(kernels.calls) >= 12 or mode == "auto" or name == "GPT-1"
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "Llama"])

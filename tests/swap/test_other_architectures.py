@@ -9,7 +9,7 @@ import transformers
 import transformer_kernels as tk
 from transformer_kernels.functional import routing
 
-from ..support.models import Kernels, assert_same, batch
+from ..support.models import Kernels, batch
 
 TEXT = """albert big_bird biogpt bloom camembert codegen cohere convbert ctrl data2vec-text deberta
 deberta-v2 electra ernie esm falcon fnet gemma gemma2 gpt_bigcode gpt_neox gptj granite layoutlm
@@ -83,11 +83,14 @@ def test_outputs_and_gradients(kind, monkeypatch):
         for model in (fast, stock):
             out = model(**inputs)[0]
             weights = [x for x in model.parameters() if x.requires_grad]
-            upstream = (
-                torch.linspace(-1, 1, out.numel()).view(out.shape).flip(0).sin() / out.numel()
-            )
-            results.append(
-                [out, *torch.autograd.grad(out, weights, upstream, materialize_grads=True)]
-            )
+            upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+            grads = torch.autograd.grad(out, weights, upstream, materialize_grads=True)
+            results.append([out, *grads])
     assert kernels.calls
-    assert_same(*results, atol=1e-4)
+    # Each tensor is held to its own size. Only one that is rounding noise in the stock model, as a
+    # key's bias is, passes by the floor.
+    floor = 1e-6 * max(x.abs().max() for x in results[1][1:])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() <= 2e-4 * theirs.abs().max() + floor
+    used = [x.abs().max() for x in results[1] if x.any()]
+    assert sum(size > 10 * floor for size in used) >= 0.85 * len(used)

@@ -1,4 +1,4 @@
-"""Blocks are recognised by what their code does. Code that a trace could misread is left alone."""
+"""A block's plan comes from what its code does. Code that one run could misread is left alone."""
 
 import copy
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.swap.record import parser
 
 from ..support.models import Kernels, assert_same
 
@@ -44,6 +45,7 @@ FEED_FORWARDS = {
     "hidden dropout": lambda m, x: m.down(m.drop(m.act(m.up(x)))),
     "output dropout": lambda m, x: m.drop(m.down(m.act(m.up(x)))),
     "post-norm": lambda m, x: m.norm(x + m.drop(m.down(m.act(m.up(x))))),
+    "mode branch": lambda m, x: m.down(m.act(m.up(x) if m.training else m.gate(x))),
     "post-RMS": lambda m, x: m.rms(m.down(m.act(m.up(x))) + x),
 }
 
@@ -77,27 +79,24 @@ def _writes(m, x):
     return m.down(m.act(m.last))
 
 
-def _unused_call(m, x):
-    m.same(x)
-    return m.down(m.act(m.up(x)))
-
-
 def _helper(x):
     return F.relu(x) if USE_RELU else F.gelu(x)
 
 
 LOOKALIKES = {
-    "mode branch": lambda m, x: m.down(m.act(m.up(x))) if m.training else m.same(x),
+    "length branch": lambda m, x: m.down(m.act(m.up(x))) if x.shape[0] < 100 else m.same(x),
+    "value branch": lambda m, x: m.down(m.act(m.up(x))) if x.sum() < 1e9 else m.same(x),
+    "far clamp": lambda m, x: m.down(m.act(m.up(x)).clamp(max=1e3)),
+    "cut": lambda m, x: m.down(m.act(m.up(x)))[:100],
+    "across tokens": lambda m, x: m.down(m.act(m.up(x - x.mean(0)))),
     "type branch": lambda m, x: (
         m.same(x) if isinstance(x, torch.Tensor) else m.down(m.act(m.up(x)))
     ),
-    "helper": lambda m, x: m.down(_helper(m.up(x))),
     "scaled": lambda m, x: m.down(m.act(m.up(x)) * m.factor),
     "constant": lambda m, x: m.down(m.act(m.up(x)) * 2),
     "unknown activation": lambda m, x: m.down(torch.tanh(m.up(x))),
     "dropout first": lambda m, x: m.down(m.act(m.drop(m.up(x)))),
     "writes": _writes,
-    "unused call": _unused_call,
 }
 
 
@@ -106,7 +105,7 @@ def test_lookalikes_keep_their_own_code(kind):
     module = block(LOOKALIKES[kind])
     kernels = fused_kernels(module, torch.randn(5, 8))
     assert kernels["linear_forward"] and not kernels["feed_forward_forward"]
-    assert "not fused" in str(tk.explain(tk.accelerate(module)))
+    assert "has no plan: " in str(tk.explain(tk.accelerate(module)))
 
 
 def test_attributes_written_by_a_forward_reach_the_module():
@@ -115,12 +114,41 @@ def test_attributes_written_by_a_forward_reach_the_module():
     assert module.last.shape == (5, 12)
 
 
-def test_a_match_that_computes_something_else_is_refused(monkeypatch):
-    monkeypatch.setattr(recognise, "_confirmed", {})
-    monkeypatch.setitem(children._ACTIVATION_CLASSES, children.qualified_name(nn.SiLU), "gelu")
+def test_a_global_that_a_helper_tests_is_guarded(monkeypatch):
+    stock = block(lambda m, x: m.down(_helper(m.up(x))))
+    fast, x = tk.accelerate(copy.deepcopy(stock)), torch.randn(5, 8)
+    for value in (False, True, False):
+        monkeypatch.setitem(globals(), "USE_RELU", value)
+        with Kernels() as kernels:
+            assert_same(fast(x), stock(x))
+        assert kernels.calls["feed_forward_forward"] == 1
+
+
+def test_a_plan_that_computes_something_else_is_refused(monkeypatch):
+    found = parser._activation
+    monkeypatch.setattr(parser, "_activation", lambda node: (x := found(node)) and (x[0], "relu"))
     module = block(FEED_FORWARDS["plain"])
     assert not fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"]
-    assert "another result" in str(tk.explain(module))
+    assert "another result" in str(tk.explain(tk.accelerate(module)))
+
+
+def test_a_layer_that_cannot_be_read_runs_its_own_code(monkeypatch):
+    monkeypatch.setattr(parser.Parser, "plan", lambda *_: 1 / 0)
+    module = block(FEED_FORWARDS["plain"])
+    assert fused_kernels(module, torch.randn(5, 8))["linear_forward"] == 2
+    assert "ZeroDivisionError" in str(tk.explain(tk.accelerate(module)))
+
+
+def test_reading_a_layer_calls_no_hook_and_draws_no_random_number():
+    module, calls = tk.accelerate(block(FEED_FORWARDS["post-norm"])), []
+    for part in (module, module.norm):
+        part.register_forward_hook(lambda part, *_: calls.append(part))
+    x, module.drop.p = torch.randn(5, 8), 0.5
+    outs = []
+    for _ in range(2):  # the first call reads it
+        torch.manual_seed(1)
+        outs.append(module(x))
+    assert torch.equal(*outs) and calls == [module.norm, module] * 2
 
 
 @pytest.mark.parametrize(

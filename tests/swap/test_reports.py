@@ -1,13 +1,20 @@
 """`explain` and `verify`."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels import functional
+from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.functional.feed_forward_gradients import with_reference
+from transformer_kernels.swap.structure import layers_of
 
-from ..support.models import batch, pair, run, tiny
+from ..support.backends import redirected
+from ..support.models import batch, pair, plans_run, run, tiny, whole_layers
+from .test_families import each_family, family_pair
+from .test_other_architectures import small
 
 
 def entries(model):
@@ -16,9 +23,11 @@ def entries(model):
 
 def test_explain_says_what_is_swapped_and_why_the_rest_is_not():
     found = entries(tk.accelerate(tiny("BertForTokenClassification")))
-    assert "attention" in found["bert"].swapped
-    assert "feed-forward" in found["bert.encoder.layer.1"].swapped
-    assert "skip_padding=True" in found["bert.encoder"].left[0]
+    parts = "projections, attention, residual + norm, feed-forward"
+    assert found["bert.encoder.layer.1"].swapped == (f"has a plan: {parts}",)
+    assert not any(path.startswith("bert.encoder.layer.1.") for path in found)
+    assert "skip_padding=True" in found["bert"].left[0]
+    assert found["bert.embeddings.LayerNorm"].swapped == ("its call is redirected",)
     assert found["bert.embeddings.word_embeddings"].left == ("there is no kernel for it",)
 
 
@@ -27,9 +36,53 @@ def test_explain_reads_the_model_as_it_is_now():
     assert not any(entry.swapped for entry in entries(model).values())
     assert "accelerate has not been called" in str(tk.explain(model))
     tk.accelerate(model).encoder.layer[0].intermediate.dense.register_forward_hook(print)
-    assert entries(model)["encoder.layer.0"].left == (
-        "feed-forward is off: intermediate.dense has hooks",
+    layer = entries(model)["encoder.layer.0"]
+    assert layer.left == ("its plan calls intermediate.dense, which has hooks",)
+    assert "attention" in layer.swapped[0] and "feed-forward" not in layer.swapped[0]
+
+
+@each_family
+def test_explain_finds_a_plan_for_just_the_layers_that_run_one(name):
+    stock, fast = family_pair(name, "cpu")
+    before = entries(fast)
+    with plans_run() as ran:
+        run(fast, inputs_for(stock, 3, 14))
+    paths = layers_of(fast)
+    assert sum("has a plan" in entries(fast)[x].swapped[0] for x in paths) == whole_layers(ran)
+    assert not any("has no plan" in text for x in paths for text in before[x].left)
+
+
+def test_explain_names_the_op_that_refused_a_layer():
+    fast = tk.accelerate(small("deberta-v2"))
+    fast(**batch())
+    (reason,) = entries(fast)["encoder.layer.0"].left
+    assert re.fullmatch(r"has no plan: in attention\.self, it calls \w+", reason)
+
+
+def test_explain_says_why_padding_is_computed():
+    model = tk.accelerate(tiny("BertForSequenceClassification"))
+    assert entries(model)["bert"].swapped == (
+        "skips padding, since the model reads only its first token",
     )
+    model.bert.encoder.layer[1].output.register_forward_hook(print)
+    assert entries(model)["bert"].left == (
+        "padding is computed: in bert.encoder.layer.1, output has hooks",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "training", "text"),
+    [
+        ("Llama", True, None),
+        ("Llama", False, "it is in eval mode"),
+        ("Gemma 2", True, "does not pass the logits straight to a cross-entropy"),
+    ],
+)
+def test_explain_says_when_the_fused_loss_goes_unused(name, training, text):
+    fast = family_pair(name, "cpu", options={"fused_loss": True})[1].train(training)
+    whole = entries(fast)[""]
+    assert ("fused loss" in whole.swapped) == (text is None)
+    assert text is None or text in whole.left[0]
 
 
 @pytest.mark.parametrize("accelerated", [False, True])
@@ -46,11 +99,14 @@ def test_verify_passes_and_changes_nothing(device, dtype, accelerated):
 @pytest.mark.parametrize(
     "fault", [lambda x: x * 1.001, lambda x: x * torch.nan], ids=["small", "NaN"]
 )
-def test_verify_fails_on_a_wrong_kernel(monkeypatch, fault):
+def test_verify_fails_on_a_wrong_kernel(fault):
     model = tk.accelerate(tiny("BertModel"))
-    right = functional.feed_forward
-    monkeypatch.setattr(functional, "feed_forward", lambda *a, **k: fault(right(*a, **k)))
-    result = tk.verify(model, **batch())
+
+    def reference(name, *args):
+        return fault(with_reference(*args[:-1])), torch.empty(0)
+
+    with redirected(["feed_forward_forward"], reference):
+        result = tk.verify(model, **batch())
     assert not result.ok and "DIFFERS" in str(result)
 
 

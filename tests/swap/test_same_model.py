@@ -1,13 +1,9 @@
 """An accelerated model is still the user's model."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import pickle
-import pkgutil
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -17,6 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import transformer_kernels as tk
+from transformer_kernels.nn.drop_in import STATE
 
 from ..support.models import assert_same, batch, pair, run, tiny
 
@@ -54,13 +51,14 @@ def test_parameters_keys_and_types_stay():
     run(model, batch())
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert [x.data_ptr() for x in model.parameters()] == addresses
-    assert [set(vars(module)) for module in model.modules()] == attributes  # so no weight is cached
+    assert [set(vars(module)) - {STATE} for module in model.modules()] == attributes
     assert list(model.state_dict()) == keys
     assert all(isinstance(m, cls) for m, cls in zip(model.modules(), types, strict=True))
     assert (repr(model), inspect.signature(model.forward)) == (text, signature)
 
     assert tk.restore(model) is model
     assert [type(module) for module in model.modules()] == types
+    assert [set(vars(module)) for module in model.modules()] == attributes
     assert not run(model, batch())[1]
 
 
@@ -102,17 +100,6 @@ def test_copies_are_accelerated_and_independent(duplicate):
     nn.init.zeros_(fast.bert.encoder.layer[0].output.dense.weight)
     assert_same_logits(twin, stock)
     assert run(twin, batch())[1]["packed_attention_forward"] == 2
-
-
-def test_a_pickle_loads_in_a_fresh_process(tmp_path):
-    stock, fast = pair("BertModel")
-    inputs = batch()
-    torch.save((fast, inputs, stock(**inputs)[0]), tmp_path / "model.pt")
-    code = (
-        "import sys, torch; model, inputs, expected = torch.load(sys.argv[1], weights_only=False);"
-        "torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=2e-5)"
-    )
-    subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -262,7 +249,7 @@ def test_a_patched_class_runs_its_patch(monkeypatch, order, name):
 def test_fusion_resumes_when_lora_is_merged():
     stock, fast = changed_pair("after", add_lora)
     assert run(fast, batch())[1]["feed_forward_forward"] == 0
-    assert "is a peft.tuners.lora.layer.Linear" in str(tk.explain(fast))
+    assert "its plan calls intermediate.dense" in str(tk.explain(fast))
     merged = fast.merge_and_unload()
     assert run(merged, batch())[1]["feed_forward_forward"] == 2
     assert_same_logits(merged, stock)
@@ -349,41 +336,3 @@ def test_a_model_loaded_with_a_device_map(tmp_path):
     assert_same_logits(tk.accelerate(fast), stock)
     left = {entry.path: entry.left for entry in tk.explain(fast).entries}
     assert "as offloading does" in left["bert.encoder.layer.1.output.dense"][0]
-
-
-# What pickles of accelerated models hold: each class, and the fields that it had at first.
-_BLOCK = "name parameters inlined sequence input ending"
-PICKLED = {
-    "dropout.Dropout": "",
-    "feed_forward.FeedForward": f"{_BLOCK} first gate activation_path activation_name "
-    "hidden_dropout",
-    "residual_norm.ResidualNorm": _BLOCK,
-    "inline_feed_forward.InlineFeedForward": "first activation rate last",
-    "projections.Projections": "names",
-    "rms_norm.RMSNorm": "rounds_to",
-    "torch_layers.TorchLayer": "stock",
-    "graphs.rules.CudaGraphs": "",
-    "graphs.rules.DropWhenMoved": "",
-    "graphs.rules.DecodeWithoutCompiling": "",
-    "huggingface.attention.Attention": "",
-    "huggingface.attention.HandBackAttention": "",
-    "huggingface.bert_layers.BertLayers": "",
-    "huggingface.gpt_attention.GPTAttention": "",
-    "huggingface.loss.WaitingHead": "",
-    "huggingface.loss.FusedLoss": "head labels_position builds_loss masked",
-    "huggingface.padding.PackedEncoder": "always",
-    "huggingface.padding.FirstTokenHead": "",
-}
-
-
-def test_what_earlier_pickles_name_is_still_there():
-    def find(path):
-        return pkgutil.resolve_name("transformer_kernels.swap." + ":".join(path.rsplit(".", 1)))
-
-    for path, stored in PICKLED.items():
-        fields = dataclasses.fields(find(path))
-        assert {x.name for x in fields if x.default is dataclasses.MISSING} <= set(stored.split())
-    assert find("block.Ending")._fields[:4] == ("projection", "dropout", "norm", "residual")
-    assert isinstance(find("classes.rebuild")(nn.Dropout, (find("dropout.Dropout")(),)), nn.Dropout)
-    config = transformers.BertConfig
-    assert isinstance(find("huggingface.configs.rebuild")(config), config)

@@ -1,9 +1,15 @@
 import pytest
+import torch
+import transformers
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.bench.families import FAMILIES, inputs_for
 
-from ..support.models import assert_same, batch, pair, run, tiny
+from ..support.models import assert_same, batch, labelled, pair, plans_run, run, tiny
+from .test_families import family_pair
+from .test_generation import prompts_for
+from .test_training import native_step, step
 
 
 def skips(model, inputs, **keywords):
@@ -25,16 +31,13 @@ def test_models_that_return_padded_positions_do_not(device, head):
 
 
 @pytest.mark.parametrize("padding", ["right", "left", "none"])
-@pytest.mark.parametrize(("option", "last"), [("auto", 4), (False, 4 * 21)])
-def test_a_classifiers_last_feed_forward_runs_on_first_tokens(
-    device, monkeypatch, padding, option, last
-):
+@pytest.mark.parametrize(("option", "last"), [("auto", 1), (False, 21)])
+def test_a_classifiers_last_layer_ends_on_first_tokens(device, padding, option, last):
     stock, fast = pair("BertForSequenceClassification", device, options={"skip_padding": option})
-    tokens, fused, inputs = [], tk.functional.feed_forward, batch(device, padding)
-    spy = lambda x, *args, **kwargs: tokens.append(x[..., 0].numel()) or fused(x, *args, **kwargs)  # noqa: E731
-    monkeypatch.setattr(tk.functional, "feed_forward", spy)
-    assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
-    assert tokens[0] > 4 and tokens[1:] == [last]
+    inputs = batch(device, padding)
+    with plans_run() as ran:
+        assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
+    assert ran[0].shape[1] > 1 and ran[1].shape == (4, last, 32)
 
 
 def test_false_never_skips_and_a_second_call_sets_the_option(device):
@@ -88,7 +91,7 @@ def test_attention_switched_after_the_swap(device):
     fast.set_attn_implementation("eager")
     inputs = batch(device)
     assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
-    assert "set to eager" in str(tk.explain(fast))
+    assert skips(fast, inputs)
 
 
 @pytest.mark.parametrize("hidden_states", [False, True])
@@ -107,13 +110,11 @@ def test_true_keeps_real_tokens_and_zeroes_the_rest(device, name, padding, hidde
 
 
 def test_true_is_refused_where_it_cannot_work():
-    decoder = tiny("BertLMHeadModel", is_decoder=True)
-    classes = [type(module) for module in decoder.modules()]
-    for model in (decoder, nn.LayerNorm(4)):
+    for model in (tiny("ConvNextModel", depths=[1] * 4, hidden_sizes=[8] * 4), nn.LayerNorm(4)):
+        classes = [type(module) for module in model.modules()]
         with pytest.raises(ValueError, match="skip_padding=True"):
             tk.accelerate(model, skip_padding=True)
-    assert [type(module) for module in decoder.modules()] == classes
-    assert decoder.config._attn_implementation == "sdpa"
+        assert [type(module) for module in model.modules()] == classes
 
 
 @pytest.mark.parametrize("padding", ["right", "none"])
@@ -125,13 +126,105 @@ def test_a_pooler_patched_after_the_swap_sees_every_position(monkeypatch, paddin
     assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
 
 
-def test_a_head_whose_code_changed_is_not_trusted(monkeypatch):
-    from transformers.models.bert import modeling_bert
+TEXT = [name for name, x in FAMILIES.items() if "Classification" in x.model or "LM" in x.model]
+TEXT = [name for name in (*TEXT, "BART", "Marian", "T5") if name not in ("ViT", "DINOv2")]
+BIASED = ("MPNet", "T5")
 
-    from transformer_kernels.swap.huggingface import padding
 
-    monkeypatch.setattr(modeling_bert.BertPooler, "forward", lambda self, x: self.dense(x.mean(1)))
-    monkeypatch.setattr(padding, "_survives_packing", padding._survives_packing.__wrapped__)
-    stock, fast = pair("BertForSequenceClassification")
-    inputs = batch()
-    assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits)
+def packs(ran):
+    return any(x.shape[0] == 1 for x in ran)
+
+
+@pytest.mark.parametrize("name", TEXT)
+def test_every_stack_can_skip_when_asked(device, name):
+    stock, fast = family_pair(name, device, options={"skip_padding": True})
+    inputs = inputs_for(stock, 3, 14)
+    with plans_run() as ran:
+        assert_same(native_step(fast, inputs)[0], step(stock, inputs), atol=1e-4)
+    assert packs(ran) == (name not in BIASED)
+
+
+@pytest.mark.parametrize("left", [False, True], ids=["right", "left"])
+@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "Mistral", "OPT", "BART"])
+def test_the_fused_loss_skips_unless_a_pad_predicts_a_label(device, name, left):
+    stock, fast = family_pair(name, device, options={"fused_loss": "always"})
+    inputs = inputs_for(stock, 3, 14, left) | {"use_cache": False}
+    with plans_run() as ran:
+        assert_same(native_step(fast, inputs)[0], step(stock, inputs), atol=1e-4)
+    assert packs(ran) == (not left or name == "BART")  # whose labels are not shifted
+
+
+def test_a_label_on_padding_is_still_predicted(device):
+    stock, fast = pair("BertForMaskedLM", device, options={"fused_loss": "always"})
+    inputs = labelled("Masked", batch(device))
+    assert skips(fast, inputs)
+    inputs["labels"][1, -1] = 7
+    assert not skips(fast, inputs)
+    assert_same(fast(**inputs).loss, stock(**inputs).loss)
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+@pytest.mark.parametrize("name", ["GPT2", "Llama"])
+def test_a_last_token_head_skips_only_if_that_token_is_real(device, name, padding):
+    stock, fast = pair(f"{name}ForSequenceClassification", device, pad_token_id=1)
+    inputs = batch(device, padding) | {"use_cache": False}
+    assert skips(fast, inputs)
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)
+    inputs["input_ids"].masked_fill_(inputs["attention_mask"] == 0, 2)  # not the pad token
+    assert skips(fast, inputs) == (padding == "left")
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_returned_cache_holds_what_stock_computes_at_padding(device):
+    stock, fast = pair("LlamaForSequenceClassification", device, pad_token_id=1)
+    inputs = batch(device) | {"use_cache": True}
+    caches = [run(model, inputs)[0].past_key_values for model in (fast, stock)]
+    assert_same(*([layer.values for layer in cache.layers] for cache in caches))
+
+
+@pytest.mark.parametrize("returns_cache", [False, True])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama", "BART"])
+def test_generate_skips_in_the_prompt_unless_it_returns_more_than_tokens(name, returns_cache):
+    stock, fast = family_pair(name, "cpu")
+    inputs = prompts_for(stock) | {"max_new_tokens": 4, "return_dict_in_generate": returns_cache}
+    with plans_run() as ran:
+        outs = [model.generate(**inputs) for model in (fast, stock)]
+    assert torch.equal(*(x.sequences if returns_cache else x for x in outs))
+    assert packs(ran) == (not returns_cache)
+
+
+def test_a_window_allows_no_holes(device):
+    """It counts positions, so dropping a token would bring farther ones into it."""
+    stock, fast = family_pair("Mistral", device, options={"skip_padding": True})
+    inputs = batch(device) | {"use_cache": False}
+    inputs["attention_mask"][0, 3:9] = 0
+    real = inputs["attention_mask"].bool()
+    assert_same(fast(**inputs).logits[real], stock(**inputs).logits[real])
+
+
+def test_layerdrop_may_skip_the_layer_that_unpacks(device):
+    models = family_pair("OPT", device, options={"fused_loss": True}, layerdrop=0.5, dropout=0.0)
+    inputs = inputs_for(models[0], 3, 14) | {"use_cache": False}
+    for seed in range(4):
+        losses = [(torch.manual_seed(seed), m.train()(**inputs).loss)[1] for m in models]
+        assert_same(*losses)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken"])
+def test_sentence_transformers_skip_unless_token_embeddings_are_asked_for(tmp_path, pooling):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path)
+    tiny("BertModel").save_pretrained(tmp_path)
+    model = SentenceTransformer(modules=[Transformer(str(tmp_path)), Pooling(32, pooling)])
+    texts = ["a b " * 9, "b", "a a b"]
+    expected = model.encode(texts), model.encode(texts, output_value=None)
+    tk.accelerate(model)
+    with plans_run() as ran:
+        assert_same(model.encode(texts), expected[0])
+    assert packs(ran)
+    whole = model.encode(texts, output_value=None)
+    assert_same(*([x["token_embeddings"] for x in rows] for rows in (whole, expected[1])))

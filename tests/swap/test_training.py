@@ -68,6 +68,17 @@ def test_checkpointing_replays_dropout_and_skipped_padding(device, name, reentra
     assert [kernels[op] for _, kernels in results] == [2, 4]
 
 
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_a_compiled_model_checkpoints(device, name):
+    torch.compiler.reset()
+    stock, fast = training_pair(name, device)
+    fast.loss_type = stock.loss_type or "ForCausalLM"
+    fast.gradient_checkpointing_enable({"use_reentrant": False})
+    fast.compile(fullgraph=True, backend="aot_eager")
+    inputs = labelled(name, batch(device)) | {"use_cache": False}
+    assert_same(step(fast, inputs), step(stock, inputs))
+
+
 def test_reentrant_checkpointing_on_the_default_route(device):
     stock, fast = training_pair("GPT2LMHeadModel", device)
     fast.gradient_checkpointing_enable({"use_reentrant": True})
@@ -184,6 +195,16 @@ def test_logits_stay_by_default_and_come_back_with_restore(device, training):
     assert torch.equal(fast(**inputs).logits, stock(**inputs).logits)
 
 
+def test_true_returns_logits_in_eval_mode_and_always_does_not(device):
+    stock, fast = pair("GPT2LMHeadModel", device, options={"fused_loss": True})
+    inputs = labelled("GPT2", batch(device))
+    expected = stock(**inputs)
+    assert_same(fast(**inputs).logits, expected.logits)
+    outputs = tk.accelerate(fast, fused_loss="always")(**inputs)
+    assert outputs.logits is None
+    assert_same(outputs.loss, expected.loss)
+
+
 def test_micro_batches_add_up_to_the_whole_batch(device):
     stock, fast = training_pair("GPT2LMHeadModel", device, fused_loss=True)
     inputs = labelled("GPT2", batch(device))
@@ -227,7 +248,7 @@ def test_a_users_own_loss_function(device, loss_function, fused):
 
 @pytest.mark.parametrize("name", ["GPT2DoubleHeadsModel", "OPTForCausalLM"])
 def test_fused_loss_through_slices_and_copies(name):
-    stock, fast = pair(name, options={"fused_loss": True}, ffn_dim=48, word_embed_proj_dim=32)
+    stock, fast = pair(name, options={"fused_loss": "always"}, ffn_dim=48, word_embed_proj_dim=32)
     inputs = labelled(name, batch())
     ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs))
@@ -235,7 +256,7 @@ def test_fused_loss_through_slices_and_copies(name):
 
 
 def test_logits_are_returned_when_no_loss_was_computed():
-    stock, fast = pair("BertForPreTraining", options={"fused_loss": True})
+    stock, fast = pair("BertForPreTraining", options={"fused_loss": "always"})
     inputs = labelled("Masked", batch())  # it wants next_sentence_label too
     with pytest.warns(UserWarning, match="had no effect"):
         assert_same(fast(**inputs).to_tuple(), stock(**inputs).to_tuple())
@@ -285,7 +306,7 @@ SEQ2SEQ |= {"num_hidden_layers": 1, "num_decoder_layers": 1, "d_kv": 16, "d_ff":
     ],
 )
 def test_a_compiled_model_that_builds_its_loss_holds_no_logits(name):
-    stock, fast = pair(name, options={"fused_loss": True}, **SEQ2SEQ)
+    stock, fast = pair(name, options={"fused_loss": "always"}, **SEQ2SEQ)
     inputs = labelled(name, batch()) | {"use_cache": False}
     ours, ops = compiled_step(fast, inputs)
     assert "linear_cross_entropy_forward" in ops
@@ -294,7 +315,7 @@ def test_a_compiled_model_that_builds_its_loss_holds_no_logits(name):
 
 @pytest.mark.slow
 def test_a_compiled_model_that_cannot_fuse_its_loss_warns():
-    stock, fast = pair("GPT2LMHeadModel", options={"fused_loss": True}, num_hidden_layers=1)
+    stock, fast = pair("GPT2LMHeadModel", options={"fused_loss": "always"}, num_hidden_layers=1)
     stock.loss_function = fast.loss_function = reads_the_logits
     inputs = labelled("GPT2", batch()) | {"use_cache": False}
     with pytest.warns(UserWarning, match="had no effect"):

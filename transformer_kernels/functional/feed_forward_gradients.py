@@ -105,6 +105,7 @@ def _differentiable(
     if grad_out is not None:
         with torch.enable_grad():
             grad, grad_w_out = gradients.through(second_layer, (products, w_out), as_rows(grad_out))
+        assert grad is not None
         grad_products = grad if grad_products is None else grad_products + grad
         grad_b_out = as_rows(grad_out).sum(0)
     assert grad_products is not None

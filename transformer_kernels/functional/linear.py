@@ -48,7 +48,11 @@ def weight_gradient(product: Product, grad_rows: Tensor, input: Tensor, weight: 
     """In the weight's own layout, which autograd then keeps without a copy."""
     rows = input if input.dim() == 2 else as_rows(input)
     outer, inner = weight.stride()
-    return product(rows.T, grad_rows.T, None).T if outer < inner else product(grad_rows.T, rows.T, None)
+    return (
+        product(rows.T, grad_rows.T, None).T
+        if outer < inner
+        else product(grad_rows.T, rows.T, None)
+    )
 
 
 def linear_gradients(

@@ -1,5 +1,7 @@
 """The route through torch's `scaled_dot_product_attention`, under our mask model."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,32 +29,54 @@ def _without_garbage(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(seen, x, 0)
 
 
-def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> Tensor:
-    """Everything that SDPA cannot express is merged into its one mask."""
-    bias, mask, key_mask = masks
-    queries, keys = query.shape[2], key.shape[2]
+def merged(
+    like: Tensor,
+    queries: int,
+    keys: int,
+    attn_mask: Tensor | None,
+    key_mask: Tensor | None,
+    options: Options,
+) -> Tensor | None:
+    """The boolean masks and the band, as SDPA's one mask."""
+    mask = attn_mask
     if key_mask is not None:
         mask = key_mask if mask is None else mask & key_mask
-    is_causal = bias is None and mask is None and options.is_plain_causal(queries, keys)
-    if is_causal and queries < keys:
-        key, value = key[:, :, :queries], value[:, :, :queries]
-    elif not is_causal and (options.left >= 0 or options.right >= 0):
+    if options.left >= 0 or options.right >= 0:
         keywords = options.as_keywords()
-        band = band_mask(queries, keys, False, keywords["window"], keywords["align"], query)
+        band = band_mask(queries, keys, False, keywords["window"], keywords["align"], like)
         mask = band[None, None] if mask is None else mask & band
+    return mask
+
+
+def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> Tensor:
+    bias, attn_mask, key_mask = masks
+    queries, keys = query.shape[2], key.shape[2]
+    if bias is attn_mask is key_mask is None and options.is_plain_causal(queries, keys):
+        if queries < keys:
+            key, value = key[:, :, :queries], value[:, :, :queries]
+        return attend(query, key, value, None, None, True, options)
+    mask = merged(query, queries, keys, attn_mask, key_mask, options)
     if mask is not None:
         key, value = _without_garbage(key, mask), _without_garbage(value, mask)
-        if _may_be_cudnn(query) or is_exporting():
-            # It and ONNX mask with a finite number: with no visible key, they average the values.
-            empty = ~mask.any(dim=-1, keepdim=True)
-            return _attend(query, key, value, bias, mask | empty, False, options).masked_fill(
-                empty, 0
-            )
-    return _attend(query, key, value, bias, mask, is_causal, options)
+    return attend(query, key, value, bias, mask, False, options)
 
 
-def _may_be_cudnn(query: Tensor) -> bool:
-    return query.is_cuda and query.element_size() == 2
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    is_causal: bool,
+    options: Options,
+) -> Tensor:
+    """The band of `options` is in `mask` already."""
+    may_be_cudnn = query.is_cuda and query.element_size() == 2
+    if mask is None or not (may_be_cudnn or is_exporting()):
+        return _attend(query, key, value, bias, mask, is_causal, options)
+    # cuDNN and ONNX mask with a finite number: with no visible key, they average the values.
+    empty = ~mask.any(dim=-1, keepdim=True)
+    return _attend(query, key, value, bias, mask | empty, False, options).masked_fill(empty, 0)
 
 
 def _attend(
@@ -68,7 +92,10 @@ def _attend(
         bias = _in_dtype(bias, query.dtype)
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     grouped = flag(query.shape[1] != key.shape[1])
-    if grouped and torch.jit.is_tracing():  # the TorchScript ONNX exporter takes no groups
+    # The TorchScript ONNX exporter takes no groups. Nor does the one fused CUDA kernel for float32
+    # or a mask, and torch would then hold every score.
+    unfused = query.is_cuda and (mask is not None or query.element_size() == 4)
+    if grouped and (unfused or torch.jit.is_tracing()):
         group = query.shape[1] // key.shape[1]
         key, value, grouped = *(x.repeat_interleave(int(group), 1) for x in (key, value)), False
     arguments = (query, key, value, mask, options.dropout_p, is_causal)
@@ -78,6 +105,29 @@ def _attend(
                 *arguments, scale=options.scale, enable_gqa=grouped
             )
     return F.scaled_dot_product_attention(*arguments, scale=options.scale, enable_gqa=grouped)
+
+
+class Spread(NamedTuple):
+    """How a stack's packed tokens are padded again for SDPA, in one gather each way."""
+
+    tokens: Tensor  # for each padded place. Padding repeats its own sequence's last token.
+    places: Tensor  # for each token
+    mask: Tensor | None  # None if it is plainly causal, which hides the padding too
+
+    @classmethod
+    def of(cls, starts: Tensor, longest: int, left: int, right: int, packed: Tensor) -> "Spread":
+        count, steps = packed.shape[:-1].numel(), torch.arange(longest, device=starts.device)
+        wanted, ends = starts[:-1, None] + steps, starts[1:, None]
+        real = wanted < ends
+        places = real.flatten().nonzero_static(size=count).squeeze(1)
+        tokens = torch.minimum(wanted, ends - 1).clamp(min=0).flatten()
+        if left < 0 == right:
+            return cls(tokens, places, None)
+        band = Options(1.0, left, right, False, 0.0)
+        mask = merged(packed, longest, longest, None, real[:, None, None], band)
+        assert mask is not None
+        # A padded query that would see no key sees them all, so that no row is empty.
+        return cls(tokens, places, mask | ~mask.any(dim=-1, keepdim=True))
 
 
 def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:

@@ -35,7 +35,7 @@ def _torch_would_nest(
 
 
 def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor | None:
-    """Packed tokens go past each layer's `forward`, so nothing may be watching a layer or a child."""
+    """Packed tokens bypass each layer's `forward`, so nothing may watch a layer or a child."""
     if any(why_not_plain(layer) or not written.is_whole(layer, x.dtype) for layer in layers):
         return None
     mask = Mask(None, torch.bool, Padding(real), Band(right=0 if is_causal else -1))

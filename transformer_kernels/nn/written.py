@@ -200,7 +200,8 @@ def _binding(layer: nn.Module, signature: tuple[Any, ...]) -> Binding | None:
     # A checkpoint's second run must repeat its first, though a hook may have gone since.
     if binding is None or not (torch_private.backward_pass() >= 0 or binding.guard.holds(layer)):
         plan = write(layer, signature[0])
-        binding = bindings[signature] = plan and Binding(layer, plan, Guard(layer, _FOOTPRINT))
+        binding = None if plan is None else Binding(layer, plan, Guard(layer, _FOOTPRINT))
+        bindings[signature] = binding
     return binding
 
 
@@ -211,7 +212,9 @@ class _Traced:
 
 
 def _traced(plan: Plan | None, count: int) -> _Traced | None:
-    return plan and _Traced(traceable_program(plan, count), tuple(dict(plan.slots)))
+    return (
+        None if plan is None else _Traced(traceable_program(plan, count), tuple(dict(plan.slots)))
+    )
 
 
 _SHARED: dict[Any, _Traced | None] = {}

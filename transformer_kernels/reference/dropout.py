@@ -22,7 +22,7 @@ def draw_seed(p: float, device: torch.device) -> Tensor | None:
 
 
 def draw_seeds(count: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Several in one draw. Each is aligned as a tensor of its own is, so no kernel compiles anew."""
+    """In one draw. Each is aligned as a tensor of its own is, so no kernel compiles anew."""
     return torch.randint(1 << 62, (count, 2), device=device).narrow(1, 0, 1).unbind()
 
 

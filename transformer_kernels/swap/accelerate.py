@@ -1,11 +1,11 @@
 """`accelerate` and `restore`."""
 
 import warnings
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from ..nn.drop_in import STATE, STOCK
+from ..nn.drop_in import STATE, stock_type
 from ..nn.engine.binding import State
 from ..nn.engine.plain import written_in
 from .generated import (
@@ -42,17 +42,12 @@ def _outermost(module: nn.Module) -> list[nn.Module]:
 
 def modules_to_swap(model: nn.Module) -> list[nn.Module]:
     outermost = _outermost(model)
-    return [
-        module
-        for module in model.modules()
-        if (
-            module in outermost
-            or is_pretrained(module)
-            or is_block(module)
-            or torch_layer_of(STOCK.get(type(module), type(module)))
-        )
-        and not is_ours(module)
-    ]
+
+    def is_wanted(module: nn.Module) -> bool:
+        is_torchs = torch_layer_of(stock_type(module)) is not None
+        return module in outermost or is_torchs or is_pretrained(module) or is_block(module)
+
+    return [module for module in model.modules() if is_wanted(module) and not is_ours(module)]
 
 
 def _graph_owners(module: nn.Module) -> list[nn.Module]:
@@ -103,11 +98,10 @@ def accelerate(
     options = Options(skip_padding, fused_loss, cuda_graphs)
     # All that can fail comes before the first change.
     _check(model, options)
-    if (
-        cuda_graphs
-        and not _graph_owners(model)
-        and (is_ours(model) or why_not_subclassable(model) or _outermost(model) != [model])
-    ):
+    gets_a_class = _outermost(model) == [model] and not (
+        is_ours(model) or why_not_subclassable(model)
+    )
+    if cuda_graphs and not (gets_a_class or _graph_owners(model)):
         raise ValueError(f"cuda_graphs=True cannot be applied to this {type(model).__name__}")
     swap_in(model, options)
     parts = list(model.modules())
@@ -121,11 +115,11 @@ def accelerate(
 
 
 def swap_in(model: nn.Module, options: Options) -> None:
-    classes = {
-        module: type(module) if is_accelerated(module) else generated_class(type(module))
-        for module in modules_to_swap(model)
-        if is_accelerated(module) or not why_not_subclassable(module)
-    }
+    classes: dict[nn.Module, Any] = {}
+    for module in modules_to_swap(model):
+        cls: Any = type(module)
+        if is_accelerated(module) or not why_not_subclassable(module):
+            classes[module] = cls if is_accelerated(module) else generated_class(cls)
     graph_owners = (_graph_owners(model) or [model]) if options.cuda_graphs else []
     for module in model.modules():
         if module in classes:

@@ -19,7 +19,7 @@ class Current(threading.local):
         # Not defaults of the class: after a graph break, torch 2.11's Dynamo would read those.
         self.call: Any = None
         self.permit: Permit | None = None
-        # While no code of a user's can have run: the guards' surroundings that were found to hold.
+        # While no code of a user's can have run: the guards that were found to hold.
         self.unchanged: set[Any] | None = None
         self.row_mask: Any = None  # stands for a row of padding that the model made itself
 

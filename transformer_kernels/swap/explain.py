@@ -1,6 +1,7 @@
 """`explain`: what is swapped in a model as it stands, what is left, and why."""
 
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,15 +15,16 @@ from ..nn import written
 from ..nn.drop_in import stock_type
 from ..nn.engine import steps
 from ..nn.engine.binding import state_of
-from ..nn.engine.plain import FSDP_HOOKS, why_not_plain
+from ..nn.engine.plain import has_fsdp, why_not_plain
 from ..nn.engine.plan import Plan
 from ..nn.engine.redirect import patched_function, without_redirect
 from ..nn.feed_forward import FeedForward
 from . import graphs
 from .accelerate import is_ours, modules_to_swap, require_module
-from .blocks import entry_for
+from .entries import entry_for
 from .generated import is_accelerated, torch_layer_of, why_not_subclassable
 from .options import options_of
+from .record.planner import RAISED
 from .structure import is_block, is_pretrained, is_projection
 
 _WRITTEN = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, FeedForward)
@@ -92,10 +94,7 @@ class _Explainer:
         self._redirected: set[nn.Module] = set()
         self._signatures: dict[nn.Module, Any] = {}  # from rehearsals
         self._described: set[nn.Module] = set()
-        self._has_fsdp = any(
-            type(x).__module__.startswith(FSDP_HOOKS) or type(x).__name__.startswith("FSDP")
-            for x in model.modules()
-        )
+        self._has_fsdp = has_fsdp(model)
         self._wanted = set(modules_to_swap(model))
 
     def visit(self, module: nn.Module) -> None:
@@ -121,9 +120,7 @@ class _Explainer:
     def _with_plan(self, module: nn.Module, plan: Plan) -> None:
         self.swapped[module].append(f"has a plan: {', '.join(dict.fromkeys(_parts_of(plan)))}")
         self.left[module] += [f"its plan calls {path}, which {why}" for path, why in plan.slots]
-        slots = (
-            getattr(module, x) if "." not in x else module.get_submodule(x) for x, _ in plan.slots
-        )
+        slots = [operator.attrgetter(path)(module) for path, _ in plan.slots]
         called = {x for slot in slots if isinstance(slot, nn.Module) for x in slot.modules()}
         self._planned |= set(module.modules()) - called
         self._redirected |= called
@@ -144,37 +141,29 @@ class _Explainer:
             self.swapped[module].append("skips padding where torch's does")
 
     def _accelerated(self, module: Any) -> None:
-        if (
-            "forward" in vars(module)
-            and getattr(module, "_old_forward", None)
-            and inspect.unwrap(module.forward).__code__ is not None
-            and getattr(module._old_forward, "__func__", None) is not type(module).forward
-        ):
-            self.left[module].append(
-                "was offloaded before accelerate was called, and keeps its own code"
-            )
+        wrapped = getattr(vars(module).get("_old_forward"), "__func__", type(module).forward)
+        if "forward" in vars(module) and wrapped is not type(module).forward:
+            self.left[module].append("was offloaded before accelerate, and keeps its own code")
             return
         self._redirected |= set(module.modules())
-        if is_pretrained(module):
-            if module not in self._described:
-                self._model(module)
-            return
-        if not is_block(module):
-            return
-        latest = state_of(module).latest
-        signature = latest[:-1] if latest else self._signatures.get(module)
-        signature = signature or (guess := _guessed_signature(module))
-        entry = signature and entry_for(
-            module, (*signature, routing.current_mode()), sharding=not self._has_fsdp
-        )
+        if is_pretrained(module) and module not in self._described:
+            self._model(module)
+        elif is_block(module):
+            self._block(module)
+
+    def _block(self, module: nn.Module) -> None:
+        state = state_of(module)
+        known = state.latest[:-1] if state.latest else self._signatures.get(module)
+        signature, entry = known or _guessed_signature(module), None
+        if signature is not None:
+            signature = (*signature, routing.current_mode())
+            entry = entry_for(module, state, signature, sharding=not self._has_fsdp)
         if entry and entry.plan is not None:
             self._with_plan(module, entry.plan)
-        elif not entry or (
-            signature is locals().get("guess") and "on a small input it raised" in entry.refusal
-        ):
-            self.left[module].append("is read at its first call, since its arguments are not known")
-        else:
+        elif entry and (known or RAISED not in str(entry.refusal)):
             self.left[module].append(f"has no plan: {entry.refusal}")
+        else:
+            self.left[module].append("is read at its first call, since its arguments are not known")
 
     def _model(self, model: Any) -> None:
         from .huggingface import reports

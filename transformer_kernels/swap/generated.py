@@ -128,7 +128,7 @@ def generated_class(base: Any) -> Any:
     return cls
 
 
-def unswapped_class(cls: type) -> Any:
+def unswapped_class(cls: Any) -> Any:
     """FSDP and parametrizations derive classes at run time, so ours may sit among the bases."""
     if cls in _GENERATED:
         return STOCK[cls]

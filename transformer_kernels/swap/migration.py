@@ -49,11 +49,9 @@ def _rebuild(base: type, rules: tuple[Any, ...] = ()) -> Any:
             }
         swap_in(module, options)
 
-    return object.__new__(
-        type(base)(
-            base.__name__, (base,), {"__setstate__": __setstate__, "__module__": base.__module__}
-        )
-    )
+    members = {"__setstate__": __setstate__, "__module__": base.__module__}
+    metaclass: Any = type(base)
+    return object.__new__(metaclass(base.__name__, (base,), members))
 
 
 def _attribute(name: str) -> Any:

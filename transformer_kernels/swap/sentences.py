@@ -19,9 +19,8 @@ def _permit(model: Any, arguments: dict[str, Any]) -> Permit | None:
     if arguments.get("output_value", "sentence_embedding") != "sentence_embedding":
         return None
     (body,) = parts[0].children()
-    for module in (*parts, *parts[2:]):
-        if not written_in(type(module).forward).startswith(_LIBRARY):
-            return None
+    if not all(written_in(type(part).forward).startswith(_LIBRARY) for part in parts):
+        return None
     if any(why_not_plain(module, weights=False) for module in (model, body, *parts)):
         return None
     outputs = getattr(parts[0], "modality_config", {}).get("text", {}).get("method_output_name")

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..functional import routing
+from ..functional.autocast import autocast_dtype
 from ..nn.engine.masks import Mask
 
+LAYER_INDEX = "layer_idx"  # transformers' name for a layer's place in a cache
 BY_VALUE = frozenset({type(None), bool, str, float})
 
 
@@ -54,3 +57,27 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
 def flattened(kinds: Iterable[Any]) -> list[Any]:
     """One for each leaf."""
     return [x for kind in kinds for x in (flattened(kind[1]) if kind[0] == "tuple" else [kind])]
+
+
+def layer_index_of(module: nn.Module) -> int | None:
+    for part in module.modules():
+        if isinstance(index := getattr(part, LAYER_INDEX, None), int):
+            return index
+    return None
+
+
+def signature_of(
+    args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], layer_index: int | None
+) -> tuple[Any, ...] | None:
+    """A `Signature`, as a plain tuple for speed. None if the first argument is not tokens."""
+    kinds = describe((*args, *kwargs.values()), leaves, layer_index)
+    if not kinds or kinds[0][0] != "tensor":
+        return None
+    x, (_, dtype, rank, _) = leaves[0], kinds[0]
+    if not (dtype.is_floating_point and 0 < rank < 5 and x.numel()):
+        return None
+    one_query = False
+    if rank > 1 and x.shape[-2] == 1:
+        one_query = "cache" in [kind[0] for kind in kinds]
+    width, mode = operator.index(x.shape[-1]), routing.current_mode()
+    return len(args), tuple(kwargs), kinds, width, one_query, x.device, autocast_dtype(x), mode

@@ -6,6 +6,7 @@ Checking arguments and finding Triton's compiled kernel takes several times as l
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +15,21 @@ from torch import Tensor
 from .private import in_order, starter, with_scratch
 
 Launcher = Callable[..., tuple[Tensor, ...]]
-Filler = Callable[[list[int]], Any]  # makes an argument from the tensors' addresses
+Picker = Callable[[list[Any]], tuple[Any, ...]]
 
 _MAX_PLANS = 4096  # each length of a growing cache has its own
 MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis, the only one that we use
 
 
 class _Plan(NamedTuple):
+    """A replay makes a list of the addresses and the constants, and adds each tuple of arguments.
+
+    Each tuple is picked from that list by an `itemgetter`, inner tuples first, so no Python runs.
+    """
+
     results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
-    launches: list[tuple[Callable[..., None], Filler]]
+    constants: list[Any]
+    launches: list[tuple[Callable[..., None], list[Picker]]]
 
 
 class _Recording(threading.local):
@@ -47,25 +54,27 @@ def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
         _recording.launches.append((compiled, programs, in_order(kernel, args, keywords)))
 
 
-def _filler(argument: Any, addresses: list[int]) -> Filler | None:
-    """None if the argument holds no tensor."""
-    if isinstance(argument, Tensor):
-        slot = addresses.index(argument.data_ptr())
-        return lambda addresses: addresses[slot]
-    if not isinstance(argument, tuple):
-        return None
-    holes = [(i, fill) for i, x in enumerate(argument) if (fill := _filler(x, addresses))]
-    fixed = list(argument)
-    for index, _ in holes:
-        fixed[index] = None  # a plan must keep no tensor alive
+def _pickers(
+    arguments: tuple[Any, ...], addresses: list[int], constants: list[Any]
+) -> list[Picker]:
+    """The last one gives the arguments. It adds to `constants`, and keeps no tensor alive."""
+    pickers: list[Picker] = []
 
-    def filled(addresses: list[int]) -> tuple[Any, ...]:
-        values = fixed.copy()
-        for index, fill in holes:
-            values[index] = fill(addresses)
-        return tuple(values)
+    def place_of(x: Any) -> int:
+        """A tuple's place is not known yet, so it is counted backwards from -1 for now."""
+        if isinstance(x, Tensor):
+            return addresses.index(x.data_ptr())
+        if not (isinstance(x, tuple) and x):
+            constants.append(x)
+            return len(addresses) + len(constants) - 1
+        places = [place_of(item) for item in x]
+        # When this picker runs, the tuples made so far are the last items of the list.
+        first, *others = (place if place >= 0 else -place - 1 - len(pickers) for place in places)
+        pickers.append(itemgetter(first, *others) if others else lambda values: (values[first],))
+        return -len(pickers)
 
-    return filled if holes else None
+    place_of(arguments)
+    return pickers
 
 
 def _record(
@@ -79,11 +88,12 @@ def _record(
     if any(compiled is None for compiled, _, _ in launches):  # Triton's interpreter ran them
         return results, None
     addresses = addresses + [x.data_ptr() for x in results]
-    steps: list[Any] = [
-        (starter(compiled, programs), _filler(arguments, addresses))
+    constants: list[Any] = []
+    steps = [
+        (starter(compiled, programs), _pickers(arguments, addresses, constants))
         for compiled, programs, arguments in launches
     ]
-    return results, _Plan([(x.shape, x.stride(), x.dtype) for x in results], steps)
+    return results, _Plan([(x.shape, x.stride(), x.dtype) for x in results], constants, steps)
 
 
 def replayed(launcher: Launcher) -> Launcher:
@@ -117,10 +127,14 @@ def replayed(launcher: Launcher) -> Launcher:
                 _plans[key] = plan
             return results
 
-        results = tuple([lead.new_empty_strided(n, s, dtype=t) for n, s, t in plan.results])
-        addresses += [x.data_ptr() for x in results]
-        for start, fill in plan.launches:
-            with_scratch(start, *fill(addresses))
-        return results
+        made = []
+        for shape, strides, dtype in plan.results:
+            made.append(lead.new_empty_strided(shape, strides, dtype=dtype))
+        values: list[Any] = [*addresses, *map(Tensor.data_ptr, made), *plan.constants]
+        for start, pickers in plan.launches:
+            for pick in pickers:
+                values.append(pick(values))
+            with_scratch(start, *values[-1])
+        return tuple(made)
 
     return run

@@ -14,11 +14,11 @@ from ...functional import routing
 from ...functional.autocast import autocast_dtype
 from ..drop_in import STATE
 from .guard import Guard
-from .kernels import Setting
 from .lowering import general_program, kernel_program
 from .masks import Mask
 from .plan import Member, Plan
 from .program import Program, execute
+from .site import Setting
 from .skipping import Variant, own_masks, rewritten
 from .steps import Attend, Masks, Slot
 
@@ -87,13 +87,16 @@ class Binding:
         members = list(map(operator.getitem, self._tables, self._names))
         weights = [x for x in members if isinstance(x, Tensor) and x.is_floating_point()]
         buffers = {Member(path) for path, _ in module.named_buffers(remove_duplicate=False)}
-        self._is_learned = [isinstance(x, Tensor) and x.is_floating_point() and path not in buffers for x, path in zip(members, plan.members, strict=True)]
+        self._is_learned = [
+            isinstance(x, Tensor) and x.is_floating_point() and path not in buffers
+            for x, path in zip(members, plan.members, strict=True)
+        ]
         # A child may return anything, so only `tk.functional` can take its result.
         self._is_general = bool(plan.steps_of(Slot)) or any(
             x.dtype not in KERNEL_DTYPES for x in weights
         )
         masks = own_masks(plan)
-        self.mask_index: int | None = masks and masks.inputs[0].index  # type: ignore[assignment, union-attr]
+        self.mask_index: int | None = masks and getattr(masks.inputs[0], "index", None)
         self._mask_indices = [
             getattr(step.inputs[0], "index", None) for step in plan.steps_of(Masks)
         ]
@@ -128,14 +131,16 @@ class Binding:
             batch, queries = queries, batch
         for index in self._mask_indices:
             mask = None if index is None else arguments[index]
-            if mask is not None and kind != "scored":
-                found = mask.kind() if type(mask) is Mask else "scored"
-                kind = kind if found == "dense" else found
-                if type(mask) is Mask and (variant.packed or mask.documents is not None):
-                    kind = "packed"
-                    break
-        if variant.packed:
-            batch, queries = 1, len(arguments[self.mask_index].packing.tokens)  # type: ignore[index]
+            if type(mask) is not Mask:
+                kind = kind if mask is None else "scored"
+            elif mask.packing is not None and variant.packed:
+                batch, queries, kind = 1, mask.packing.count, "packed"
+                break
+            elif mask.documents is not None:
+                kind = "packed"
+                break
+            elif kind != "scored" and (found := mask.kind()) != "dense":
+                kind = found
         # Up to a power of 2 for the decode kernels' limit, and down to one for the count of tokens.
         queries_class = queries if queries <= 16 else 1 << (queries.bit_length() - 1) | 1
         tokens_class = 1 << ((batch * queries).bit_length() - 1)
@@ -157,8 +162,7 @@ class Binding:
             else:
                 given = dict(zip(members, values[count:], strict=True))
                 program = kernel_program(plan, setting, values[:count], given, trains_all)
-        if (
-            not capture.is_under_way()
-        ):  # or a kernel that awaits its self-check is left out for good
+        # During a capture, a kernel that awaits its self-check would be left out for good.
+        if not capture.is_under_way():
             self._programs[key] = self.plan.programs[shared] = program
         return program

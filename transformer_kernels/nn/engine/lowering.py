@@ -10,10 +10,11 @@ from torch import Tensor
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from . import steps
-from .kernels import BARE, DIFFERENTIABLE, Entries, Kernel, Setting, Site, kernel_for
+from .kernels import cast_kernel, kernel_for
 from .node import Node, Row
 from .plan import INPUT, Argument, Builder, Plan, Step, Value
 from .program import Call, Program, assemble
+from .site import BARE, DIFFERENTIABLE, Entries, Kernel, Setting, Site
 from .skipping import Move, PackedMasks
 
 # For each op that autocast narrows: how many of its first inputs.
@@ -94,13 +95,12 @@ class _Lowering:
                     isinstance(step.op, steps.Attend) and step.op.cached and index in (1, 2)
                 )
                 differs = dtype != self.dtypes.get(x) or (from_cache and self._setting.autocast)
-                if not differs or (index and kernel.on_torch and not casts_all):
+                if dtype is None or not differs or (index and kernel.on_torch and not casts_all):
                     continue
                 if x not in casts:
-                    casts[x] = builder.add(steps.Cast(dtype), x)  # type: ignore[arg-type]
+                    casts[x] = builder.add(steps.Cast(dtype), x)
                     self.dtypes[casts[x]] = dtype
-                    cast = builder.steps[-1]
-                    caster = kernel_for(cast.op, None)  # type: ignore[arg-type]
+                    cast, caster = builder.steps[-1], cast_kernel(dtype)
                     rows.append(Row(cast, caster, Call(caster.run, cast.inputs, cast.outputs)))
                 inputs[index] = casts[x]
             if kernel.takes_seed:

@@ -1,7 +1,7 @@
 """A mask that is described and not stored, and how any mask reaches the attention kernels."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +20,13 @@ class Band(NamedTuple):
     bottom_right: bool = False
     offsets: Tensor | None = None
     longest: int = 0
+    shared: dict[str, Any] | None = None  # what one layer has derived from the masks, for the next
 
     def window(self) -> tuple[int | None, int | None]:
         return None if self.left < 0 else self.left, None if self.right < 0 else self.right
+
+
+_ENDLESS, _CAUSAL = Band(), Band(right=0)
 
 
 class Visibility(NamedTuple):
@@ -31,7 +35,7 @@ class Visibility(NamedTuple):
     bias: Tensor | None = None
     attn_mask: Tensor | None = None
     key_mask: Tensor | None = None
-    band: Band = Band()
+    band: Band = _ENDLESS
 
 
 class Mask:
@@ -42,7 +46,7 @@ class Mask:
         make_stock: Callable[[], Tensor | None] | None,
         dtype: torch.dtype,
         padding: Padding | None = None,
-        band: Band = Band(),  # noqa: B008  (a tuple)
+        band: Band = _ENDLESS,
         queries: int = 0,
     ) -> None:
         self.dtype = dtype  # of the stock mask: bool, or a float that is added to the scores
@@ -56,7 +60,8 @@ class Mask:
         self.first_tokens = False  # whether nothing else of that layer's result is read
         self._make_stock = make_stock
         self._stock: tuple[Tensor | None] | None = None
-        self._compact: dict[tuple[bool, bool], Visibility | None] = {}
+        self._packed: dict[bool, Visibility] = {}
+        self._compact: dict[tuple[bool, bool, bool], Visibility | None] = {}
 
     def stock(self) -> Tensor | None:
         assert self._make_stock is not None  # `tk.nn` makes only masks that the kernels can take
@@ -75,20 +80,29 @@ class Mask:
 
     def packed(self, causal: bool) -> Visibility:
         assert self.packing is not None
-        left, right = self.band.left, 0 if causal else self.band.right
-        return Visibility(band=Band(left, right, False, self.packing.offsets, self.packing.longest))
+        if causal not in self._packed:
+            left, right = self.band.left, 0 if causal else self.band.right
+            band = Band(left, right, False, self.packing.offsets, self.packing.longest, {})
+            self._packed[causal] = Visibility(band=band)
+        return self._packed[causal]
 
-    def compact(self, finite: bool, has_bias: bool) -> Visibility | None:
+    def compact(self, causal: bool, finite: bool, has_bias: bool) -> Visibility | None:
         """None if only the stock mask gives the stock result."""
-        if torch.compiler.is_compiling():
-            return self._work_out(finite, has_bias)
-        if (finite, has_bias) not in self._compact:
-            self._compact[finite, has_bias] = self._work_out(finite, has_bias)
-        return self._compact[finite, has_bias]
+        if (key := (causal, finite, has_bias)) in self._compact:
+            return self._compact[key]
+        found, is_traced = self._work_out(finite, has_bias), torch.compiler.is_compiling()
+        if found is not None:
+            left, right, bottom_right, offsets, longest, _ = found.band
+            shared: dict[str, Any] | None = None if is_traced else {}
+            band = Band(left, 0 if causal else right, bottom_right, offsets, longest, shared)
+            found = Visibility(found.bias, found.attn_mask, found.key_mask, band)
+        if not is_traced:  # Dynamo allows no writes from inside a checkpoint
+            self._compact[key] = found
+        return found
 
     def _work_out(self, finite: bool, has_bias: bool) -> Visibility | None:
         if not self.is_described:
-            return None if finite else _of_boolean(self.stock(), Band())
+            return None if finite else _of_boolean(self.stock(), _ENDLESS)
         if self.documents is not None:
             usable = can_read(self.documents) and not has_bias
             return Visibility(band=self._of_documents(self.documents)) if usable else None
@@ -138,22 +152,19 @@ def visibility_of(
     mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool, dense: bool
 ) -> Visibility:
     """`causal` is the layer's own, and counts from the top left."""
-    band = Band(right=0 if causal else -1)
-    bias = None if bias is None else _four_dimensional(bias)
+    bias = bias if bias is None or bias.dim() == 4 else _four_dimensional(bias)
     if isinstance(mask, Mask):
         finite = finite or mask.dtype != torch.bool
-        found = None if dense else mask.compact(finite, bias is not None)
-        if found is not None and not causal and bias is None:
-            return found
+        found = None if dense else mask.compact(causal, finite, bias is not None)
         if found is not None:
-            if found.bias is not None:
-                bias = found.bias if bias is None else bias + found.bias
-            band = Band(found.band[0], 0, *found.band[2:]) if causal else found.band
-            return Visibility(bias, found.attn_mask, found.key_mask, band)
+            if bias is None:
+                return found
+            return Visibility(bias if found.bias is None else bias + found.bias, *found[1:])
         mask = mask.stock()
+    band = _CAUSAL if causal else _ENDLESS
     if mask is None:
         return Visibility(bias, None, None, band)
-    mask = _four_dimensional(mask)
+    mask = mask if mask.dim() == 4 else _four_dimensional(mask)
     if mask.dtype != torch.bool:
         return Visibility(mask if bias is None else bias + mask, None, None, band)
     if finite:
@@ -171,6 +182,5 @@ def first_keys_are_real(mask: Mask | Tensor | None) -> bool:
     if isinstance(mask, Mask):
         if mask.packing is not None or (mask.padding is None and mask.is_described):
             return True
-        real = None if mask.padding is None else mask.padding.on_host()
-        return real is not None and bool(real[:, 0].all())
+        return mask.padding is not None and mask.padding.starts_with_real_tokens()
     return can_read(mask) and bool((mask[..., 0] == (mask.dtype == torch.bool)).all())

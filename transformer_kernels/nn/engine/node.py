@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...backends.torch_private import BelowAutograd, bare_apply
 from ...functional import gradients
-from .kernels import Kernel
 from .plan import Argument, Step, Value
 from .program import Call, Layout, execute
+from .site import Kernel
 
 
 class Row(NamedTuple):
@@ -39,7 +39,7 @@ class Node:
         self.inputs = tuple(sorted(dict.fromkeys(outside), key=bands.__contains__))
         self._tensor_count = sum(x not in bands for x in self.inputs)
 
-        renamed = {x: Argument(index) for index, x in enumerate(self.inputs)}
+        renamed: dict[Value, Value] = {x: Argument(index) for index, x in enumerate(self.inputs)}
         calls, differentiable = (
             [call._replace(inputs=tuple(renamed.get(x, x) for x in call.inputs)) for call in some]
             for some in ([row.call for row in rows], differentiable)

@@ -17,6 +17,7 @@ class Padding:
 
     def __init__(self, real: Tensor) -> None:
         self.real = real  # [batch, length]
+        self._starts_real: bool | None = None
 
     @functools.cached_property
     def _copy(self) -> Tensor:
@@ -25,6 +26,12 @@ class Padding:
     def on_host(self) -> Tensor | None:
         """None while compiling or capturing a graph."""
         return self._copy if can_read(self.real) else None
+
+    def starts_with_real_tokens(self) -> bool:
+        """False too where the answer cannot be read."""
+        if self._starts_real is None and (real := self.on_host()) is not None:
+            self._starts_real = bool(real[:, 0].all())
+        return bool(self._starts_real)
 
     def fetch_with(self, other: Tensor) -> Tensor:
         """Brings another mask of this shape to the host in the same transfer."""
@@ -42,7 +49,7 @@ class Packing:
     def __init__(self, real: Tensor, device: torch.device) -> None:
         lengths = real.sum(dim=1)
         self.shape = real.shape
-        self.longest = int(lengths.max())
+        self.count, self.longest = int(lengths.sum()), int(lengths.max())
         self.offsets = _to_device(F.pad(lengths.cumsum(0), (1, 0)).int(), device)
         self.tokens = _to_device(real.flatten().nonzero().squeeze(1), device)
         self._packed: dict[int, tuple[Tensor, Tensor]] = {}

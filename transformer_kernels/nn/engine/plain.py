@@ -15,6 +15,12 @@ from ..drop_in import OWN_FORWARDS
 # transformers leaves these installed once outputs have been asked for. They do nothing until then.
 COLLECTOR_HOOKS = "transformers.utils.output_capturing"
 FSDP_HOOKS = "torch.distributed.fsdp"
+_TOKEN_WISE = (
+    "torch.nn.modules.linear",
+    "torch.nn.modules.dropout",
+    "transformers.pytorch_utils",
+    "peft.tuners.lora.layer",
+)
 
 
 def is_dense(x: object) -> bool:
@@ -60,6 +66,13 @@ def why_not_plain(module: nn.Module, weights: bool = True, sharding: bool = True
     return None
 
 
+def has_fsdp(model: nn.Module) -> bool:
+    """Its weights are then sharded between calls, and whole while their own layer runs."""
+    return any(
+        x.__module__.startswith(FSDP_HOOKS) for m in model.modules() for x in type(m).__mro__
+    )
+
+
 def is_token_wise(module: nn.Module) -> bool:
     """Whether a child that is called as it is treats each token alone, and nothing watches it.
 
@@ -72,7 +85,3 @@ def is_token_wise(module: nn.Module) -> bool:
         if not known or why_not_plain(part, sharding=False):
             return False
     return True
-
-
-_TOKEN_WISE = ("torch.nn.modules.linear", "transformers.pytorch_utils", "peft.tuners.lora.layer")
-_TOKEN_WISE += ("torch.nn.modules.dropout",)  # type: ignore[assignment]

@@ -28,7 +28,7 @@ class Layout:
     """Gives each value its place in the list: arguments, then members, then all else."""
 
     def __init__(self, arguments: int, members: Sequence[Member]) -> None:
-        given = [*map(Argument, range(arguments)), *members]
+        given: list[Value] = [*map(Argument, range(arguments)), *members]
         self._places: dict[Value, int] = {x: place for place, x in enumerate(given)}
         self.blank: list[Any] = []  # the list's tail, with the constants filled in
         self._given = len(given)

@@ -211,19 +211,19 @@ class Attend(Op):
             lengths = (band.offsets, band.offsets, band.longest, band.longest)
             out = functional.packed_attention(q, k, v, *lengths, enable_gqa=True, **options)
             return out.reshape(query.shape)
-        q = self.heads_first(query, self.heads)
+        q, k, v = self.heads_first(query, self.heads), key, value
         if not self.cached:
-            key, value = (self.heads_first(x, self.key_heads) for x in (key, value))
+            k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
         if self.cuts_keys:
-            key, value = key[:, :, : q.shape[2]], value[:, :, : q.shape[2]]
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         if self.softcap is None:
             out = functional.attention(
-                q, key, value, attn_mask, enable_gqa=True, bias=bias, **options,
+                q, k, v, attn_mask, enable_gqa=True, bias=bias, **options,
                 key_mask=None if key_mask is None else key_mask[:, 0, 0],
                 align="bottom_right" if band.bottom_right else "top_left",
             )  # fmt: skip
         else:
-            out = self._capped(q, key, value, bias, self.softcap)
+            out = self._capped(q, k, v, bias, self.softcap)
         out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
         return out.reshape(query.shape)
 
@@ -231,11 +231,13 @@ class Attend(Op):
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, cap: float
     ) -> Tensor:
         """No kernel takes a softcap, so this holds every score."""
-        key, value = (x.repeat_interleave(self.heads // self.key_heads, 1) for x in (key, value))
+        if (group := self.heads // self.key_heads) > 1:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         scores = torch.tanh(query @ key.mT * (self.scale / cap)) * cap
         scores = scores if bias is None else scores + bias
         weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-        return functional.dropout(weights.to(value.dtype), self.dropout_p) @ value
+        weights = weights.to(value.dtype)
+        return (functional.dropout(weights, self.dropout_p) if self.dropout_p else weights) @ value
 
 
 @dataclass(frozen=True)

@@ -4,42 +4,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...functional import routing
-from ...nn.engine.guard import Guard
 from ...nn.engine.masks import Mask
 from ...nn.engine.packing import Packing, Padding
-from ..blocks import entry_for
 from ..current import current
 from ..options import Options
-from ..structure import is_pretrained
+from .casts import Cast
 from .light_masks import RowMask
 from .reads import READS
 from .rehearsal import Script, Stack
 
 _EXACT_CACHES = ("DynamicCache", "EncoderDecoderCache")  # a quantised one mixes tokens
-
-
-class Cast:
-    """A script, with the modules of one model in its parts."""
-
-    def __init__(self, model: nn.Module, script: Script, guard: Guard) -> None:
-        self.script, self.guard = script, guard
-        self.bodies = {id(part) for part in model.modules() if is_pretrained(part)}
-        self.stacks = {
-            id(model.get_submodule(path)): (
-                stack,
-                [model.get_submodule(x) for x, _ in stack.layers],
-            )
-            for path, stack in script.stacks.items()
-        }
-
-
-def why_layers_need_padding(stack: Stack, layers: list[nn.Module]) -> str | None:
-    for layer, (path, signature) in zip(layers, stack.layers, strict=True):
-        entry = signature and entry_for(layer, (*signature, routing.current_mode()), sharding=False)
-        if reason := "it has no plan" if entry is None else entry.why_padding_matters:
-            return f"in {path}, {reason}"
-    return None
 
 
 class Call:
@@ -67,15 +41,12 @@ class Call:
         """Returns the body that was running."""
         before, self.body = self.body, body
         found = self._cast and self._cast.stacks.get(id(body))
-        given = self._arguments.get("attention_mask")
-        # A checkpoint's second run would get the row again, and not what stands for it.
-        if (
-            found
-            and found[0].makes_row
-            and not any(getattr(x, "gradient_checkpointing", False) for x in found[1])
-        ):
-            padding, length = self.padding_of(given, given != 0), given.shape[1]
-            if not given.is_floating_point():
+        if found and found[0].makes_row:
+            given = self._arguments["attention_mask"]
+            # A checkpoint's second run would get the row again, and not what stands for it.
+            reruns = any(vars(x).get("gradient_checkpointing") for x in found[1])
+            if not (reruns or given.is_floating_point()):
+                padding, length = self.padding_of(given, given != 0), given.shape[1]
                 current.row_mask = RowMask(padding, lambda x: self.on_own_mask(x, length, length))
         return before
 
@@ -97,10 +68,10 @@ class Call:
         mask.first_tokens = stack.first_tokens and self._options.skip_padding == "auto"
         if mask.padding is not None and mask.documents is None:
             if id(self.body) not in self._packings:
-                self._packings[id(self.body)] = self._packing(stack, layers, mask.padding)
+                self._packings[id(self.body)] = self._packing(stack, mask.padding)
             mask.packing = self._packings[id(self.body)]
 
-    def _packing(self, stack: Stack, layers: list[nn.Module], padding: Padding) -> Packing | None:
+    def _packing(self, stack: Stack, padding: Padding) -> Packing | None:
         caches = [x for x in self._arguments.values() if hasattr(x, "get_seq_length")]
         if any(type(x).__name__ not in _EXACT_CACHES or x.get_seq_length() for x in caches):
             return None
@@ -118,7 +89,8 @@ class Call:
             if reads is None:
                 return None
         packing = Packing.of(padding, reads, stack.windowed)
-        return None if packing is None or why_layers_need_padding(stack, layers) else packing
+        assert self._cast is not None
+        return None if packing is None or self._cast.why_layers_need_padding(self.body) else packing
 
 
 def with_zeros_at_padding(outputs: Any, mask: Any) -> Any:

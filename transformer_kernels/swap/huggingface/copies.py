@@ -20,7 +20,7 @@ _LOSS = nn.CrossEntropyLoss
 
 
 def _cross_entropy_loss(*args: Any, **options: Any) -> Callable[..., Any]:
-    """Dynamo sends a loss module that was made while tracing straight to torch's op, past `Logits`."""
+    """Dynamo sends a loss module made while tracing straight to torch's op, past `Logits`."""
     if torch.compiler.is_dynamo_compiling() and not args:
         return functools.partial(F.cross_entropy, **options)
     return _LOSS(*args, **options)
@@ -47,7 +47,7 @@ def _with(function: Any, scope: dict[str, Any], cells: Any) -> Any:
 
 
 def copy_of(function: Any) -> Any:
-    """The function itself if it names nothing that has a stand-in. Decorators are copied with it."""
+    """The function itself if it names nothing with a stand-in. Decorators are copied with it."""
     if (inner := getattr(function, "__wrapped__", None)) is not None:
         new = copy_of(inner)
         if new is inner or not getattr(function, "__closure__", None):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,14 @@ from ..signature import BY_VALUE
 from .reads import LABELLED, PAD_TOKENS, REAL
 
 _OF_TOKENS = ("embeds", "hidden_state", "encoder_outputs")  # names of [batch, length, features]
+
+
+class ModelSignature(NamedTuple):
+    arguments: tuple[tuple[str, Any], ...]  # each name, and `inputs.kind_of` its value
+    device: torch.device
+    autocast: torch.dtype | None
+    fuses_loss: bool
+    grad: bool  # a model that checkpoints keeps no cache while gradients are on
 
 
 def kind_of(name: str, x: Any) -> Any:

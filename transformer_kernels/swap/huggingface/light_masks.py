@@ -14,6 +14,7 @@ from transformers import AttentionMaskInterface, masking_utils
 from ...functional.routing import flag
 from ...nn.engine.masks import Band, Mask
 from ...nn.engine.packing import Padding
+from ...nn.engine.redirect import without_redirect
 from ..current import current
 from . import private
 
@@ -75,10 +76,10 @@ def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], 
     if found is None or isinstance(first_key, Tensor):
         return None
     left, right, documents = found
-    if left >= 0 or right >= 0:
-        # A static cache's last query does not line up with its last key.
-        if isinstance(first_query, Tensor) or first_query - first_key != keys - queries:
-            return None
+    # A static cache's last query does not line up with its last key.
+    lines_up = not isinstance(first_query, Tensor) and first_query - first_key == keys - queries
+    if (left >= 0 or right >= 0) and not lines_up:
+        return None
     if real is not None:
         if (
             real.dim() != 2
@@ -108,10 +109,14 @@ def _summarised(stock: Any) -> Any:
 
 
 def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
-    def make_light(*args: Any, **kwargs: Any) -> Any:
-        call, config = current.call, kwargs.get("config")
-        if args or config is None or call is None or not call.has_light_masks:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        call = current.call
+        if args or kwargs.get("config") is None or call is None or not call.has_light_masks:
             return make(*args, **kwargs)
+        return without_redirect(make_light, call, kwargs)
+
+    def make_light(call: Any, kwargs: dict[str, Any]) -> Any:
+        config = kwargs["config"]
         name = private.implementation(config)
         if (
             name not in _STOCK
@@ -130,7 +135,7 @@ def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
             call.on_own_mask(mask, asked["q_length"], asked["kv_length"])
         return mask
 
-    return make_light
+    return stand_in
 
 
 class RowMask:
@@ -141,10 +146,13 @@ class RowMask:
         self._shape = (padding.real.shape[0], 1, 1, padding.real.shape[1])
         self._mask: Mask | None = None
 
-    def instead_of(self, x: Any) -> Any:
-        if not (type(x) is Tensor and x.shape == self._shape):
-            return x
-        if self._mask is None:
-            self._mask = Mask(lambda: x, x.dtype, self._padding, queries=x.shape[-1])
-            self._prepare(self._mask)
-        return self._mask
+    def among(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A layer's arguments, with a `Mask` in the place of that row."""
+        for index, row in enumerate(args):
+            if type(row) is Tensor and row.shape == self._shape:
+                if self._mask is None:
+                    length = row.shape[-1]
+                    self._mask = Mask(row.detach, row.dtype, self._padding, queries=length)
+                    self._prepare(self._mask)
+                return *args[:index], self._mask, *args[index + 1 :]
+        return args

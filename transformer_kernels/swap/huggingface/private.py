@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformers import masking_utils
-from transformers.utils import output_capturing
 
 IMPLEMENTATION = "_attn_implementation"
 STORED_IMPLEMENTATION = "_attn_implementation_internal"
@@ -19,13 +18,8 @@ def _cells(function: Any) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, cells, strict=True))
 
 
-def collector_of(hook: Any) -> tuple[Any, str]:
-    """What holds the outputs that the running call collects, and the one that this hook adds to."""
-    return output_capturing._active_collector, _cells(hook)["key"]
-
-
 def conditions_of(pattern: Any) -> Iterator[tuple[str, Any]]:
-    """What a mask function asks of a query and a key, all at once: each maker's name and argument."""
+    """All that a mask function asks of a query and a key: each maker's name and argument."""
     if getattr(pattern, "__globals__", None) is not vars(masking_utils):
         yield "unknown", None
         return

@@ -1,44 +1,29 @@
-"""Runs a dummy of a whole model, with stubs for its layers, to see what may cross its own code.
+"""Finds out, from runs of a model's dummy, what may cross its own code.
 
 A light mask, packed tokens and logits that are not computed may do so only where that code just
 hands them on, and no hook is looking.
 """
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass, field
-from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
-from ...backends.torch_private import WithoutFunctionModes
-from ...functional import routing
-from ...nn.drop_in import STOCK
 from ...nn.engine.masks import Mask
-from ...nn.engine.packing import Padding
 from ...nn.engine.plain import why_not_plain
-from ..blocks import signature_of
-from ..current import current
-from ..record.dummy import Dummies, Sketch, Unfit, noise, own_class
+from ..record.dummy import Unfit
 from ..record.footprint import Follower
 from ..record.recorder import leaves_of
-from ..structure import is_pretrained, layers_of
-from . import inputs
-from .copies import copies_for
-from .logits import Logits, WithheldLogits
+from ..signature import signature_of
+from ..structure import is_pretrained
+from .inputs import ModelSignature
+from .logits import Logits
 from .reads import READS
-
-
-class ModelSignature(NamedTuple):
-    arguments: tuple[tuple[str, Any], ...]  # each name, and `inputs.kind_of` its value
-    device: torch.device
-    autocast: torch.dtype | None
-    fuses_loss: bool
-    grad: bool  # a model that checkpoints keeps no cache while gradients are on
+from .stage import Probe, Run, Seen, Stage, tensors_of
 
 
 @dataclass(frozen=True)
@@ -61,188 +46,19 @@ class Script:
     why_logits: str | None = None  # why the loss is not fused
     head: str | None = None  # the path of the projection whose logits are withheld
     returns_cache: bool = False
+    is_unwatched: bool = False  # no hook or patch can run between two of its layers
     stacks: dict[str, Stack] = field(default_factory=dict)  # by the body's path
 
-
-class _Stub(nn.Module):
-    def __init__(self, layer: nn.Module, call: Any) -> None:
-        super().__init__()
-        vars(self).update(_layer=layer, _call=call)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with WithoutFunctionModes():
-            return self._call(args, kwargs)
-
-
-class _Seen(NamedTuple):
-    path: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Tensor
-
-
-def _tensors(x: Any) -> list[Tensor]:
-    return [y for y in leaves_of(x) if isinstance(y, Tensor)]
+    @classmethod
+    def unread(cls, reason: str) -> "Script":
+        return cls(why_dense=reason, why_logits=reason)
 
 
 def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
     return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
-class _Run(Sketch):
-    """One call of the dummy. It also plays the part of the running call, for the masks' makers."""
-
-    def __init__(self, stage: "_Stage", light: bool, head: str | None, probe: Any = None) -> None:
-        super().__init__(stage.wide, stage.signature.device.type == "cuda")
-        self.stage, self.has_light_masks, self._probe = stage, light, probe
-        self.seen: dict[str, list[_Seen]] = {}  # by body
-        self.masks: dict[str, list[Mask]] = {}
-        self.bodies, self.watchers = [""], {}  # type: ignore[var-annotated]
-        self.withheld = (
-            None if head is None else WithheldLogits(stage.dummy.get_submodule(head).weight)
-        )
-
-    def padding_of(self, given: Any, real: Tensor) -> Padding:
-        return Padding(real)
-
-    def on_own_mask(self, mask: Mask, queries: int, keys: int) -> None:
-        self.masks.setdefault(self.bodies[-1], []).append(mask)
-
-    def compute(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name == "rand" and not kwargs and args == ([],):
-            return torch.zeros(())  # LayerDrop then drops every layer that it ever might
-        results = [x.result for calls in self.seen.values() for x in calls]
-        unpacks = name in ("__iter__", "unbind") or (name == "__getitem__" and type(args[1]) is int)
-        if unpacks and any(args[0] is x for x in results):
-            raise Unfit("its layers return several values")
-        if name in ("conv1d", "conv2d"):  # one channel gives the shape
-            out = function(args[0][:, :1], args[1][:1, :1].to(args[0].dtype), None, *args[3:6])
-            return out.expand(-1, len(args[1]), *out.shape[2:])
-        return super().compute(function, name, args, kwargs)
-
-    def on_layer(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        body = self.bodies[-1]
-        calls = self.seen.setdefault(body, [])
-        x = calls[0].result if calls else _tensors((args, kwargs))[0]
-        result = noise(x.shape, x.dtype, torch.Generator().manual_seed(len(calls)))
-        if self._probe is not None and self._probe.body == body:
-            is_last = len(calls) + 1 == self._probe.count
-            result = noise(self._probe.shape, x.dtype, torch.Generator().manual_seed(len(calls)))
-            result = self._probe.change(result) if is_last else result[:1, :2] * torch.nan
-        calls.append(_Seen(path, args, kwargs, result))
-        self.on_exit(path, (args, kwargs), None)
-        return (result, *[None] * (self.stage.results - 1)) if self.stage.results else result
-
-    def on_exit(self, path: str, given: Any, result: Any) -> None:
-        """Notes what a hook on this module would have seen."""
-        values, reason = list(leaves_of((given, result))), self.stage.watched.get(path)
-        # FSDP's hooks look for tensors among the results, and so would miss the logits.
-        if path in self.stage.hooked and any(isinstance(x, Logits) for x in values):
-            self.watchers.setdefault(Logits, f"{path} {reason or 'has hooks'}")
-        if reason is None:
-            return
-        if any(isinstance(x, Mask) for x in values):
-            self.watchers.setdefault(Mask, f"{path} {reason}")
-        for seen in (*self.seen, *[Logits] * bool(self.seen and "forward" in reason)):
-            self.watchers.setdefault(seen, f"{path} {reason}")
-
-    def observed(self) -> list[Tensor]:
-        """All that the caller and the layers get, less what each layer hands the next."""
-        given = [
-            (x.args[index > 0 :], x.kwargs)
-            for calls in self.seen.values()
-            for index, x in enumerate(calls)
-        ]
-        return _tensors((self.outputs, given))
-
-    def through_model(self) -> "_Run":
-        current.call, self.stage.run = self, self
-        arguments = dict(self.stage.arguments)
-        if self.withheld is None:
-            self.outputs = self.stage.dummy.forward(**arguments)
-        else:
-            with self.withheld:
-                self.outputs = self.stage.dummy.forward(**arguments)
-        return self
-
-
-class _Probe(NamedTuple):
-    """Packed tokens show as NaN wherever they leak. `change` edits the last layer's result."""
-
-    body: str
-    count: int
-    shape: torch.Size
-    change: Any
-
-
-class _Stage:
-    """A dummy of the model, and its arguments."""
-
-    def __init__(
-        self, model: Any, signature: ModelSignature, wide: bool, follower: Follower | None
-    ) -> None:
-        self.signature, self.wide, self._follower = signature, wide, follower
-        self.results = 0  # in the tuple that a layer returns, or 0 for a bare tensor
-        self.run: Any = None
-        layers = layers_of(model)
-        stub = lambda path, m: (
-            _Stub(m, lambda *call: self.run.on_layer(path, *call)) if path in layers else None
-        )  # noqa: E731
-        dummies, configs = Dummies(stub, wide), {}
-        self.dummy: Any = dummies.of(model)
-        self.watched: dict[str, str] = {}
-        self.hooked: set[str] = set()  # FSDP's hooks count here
-        for path, dummy in dummies.modules.items():
-            real = model.get_submodule(path)
-            reason = why_not_plain(real, weights=False, sharding=False)
-            if path in layers and STOCK.keys().isdisjoint(type(real).__mro__):
-                reason = reason or "was added after accelerate was called"
-            if path and reason:
-                self.watched[path] = reason
-            if path in layers:
-                continue
-            if isinstance(config := vars(dummy).get("config"), PreTrainedConfig):
-                vars(dummy)["config"] = configs.setdefault(id(config), copy.copy(config))
-            if path and why_not_plain(real, weights=False):
-                self.hooked.add(path)
-                dummy.register_forward_hook(
-                    lambda _, a, k, out, p=path: self.run.on_exit(p, (a, k), out), with_kwargs=True
-                )
-            if is_pretrained(real):
-                self._prepare_body(path, dummy)
-        kinds = dict(signature.arguments)
-        self.arguments = {
-            name: inputs.sample(name, kind, model.config, kinds, wide)
-            for name, kind in kinds.items()
-        }
-
-    def _prepare_body(self, path: str, dummy: nn.Module) -> None:
-        for name, method in copies_for(own_class(dummy)).items():
-            method.refresh()
-            vars(dummy)[name] = MethodType(method.function, dummy)
-        dummy.register_forward_pre_hook(lambda *_: self.run.bodies.append(path))
-        dummy.register_forward_hook(lambda *_: self.run.bodies.__delitem__(-1))
-
-    def play(self, light: bool, head: str | None = None, probe: _Probe | None = None) -> _Run:
-        run, narrow = _Run(self, light, head, probe), None if self.wide else self.signature.autocast
-        autocast = torch.autocast("cpu", narrow, enabled=narrow is not None, cache_enabled=False)
-        try:
-            with autocast, torch.set_grad_enabled(self.signature.grad), routing.on_torch(), run:
-                return (
-                    run.through_model()
-                    if self._follower is None
-                    else self._follower.follow(run.through_model)
-                )
-        except Unfit:
-            raise
-        except Exception as error:
-            raise Unfit(f"{type(error).__name__}: {error}".splitlines()[0]) from None
-
-
-def _stock_run(stage: _Stage) -> _Run:
+def _stock_run(stage: Stage) -> Run:
     """A stub does not know what its layer returns, so it tries each length of tuple."""
     faults = []
     for stage.results in range(5):
@@ -253,7 +69,7 @@ def _stock_run(stage: _Stage) -> _Run:
     raise next((x for x in faults if "several values" not in str(x)), faults[0])
 
 
-def _why_dense(stage: _Stage, stock: _Run) -> str | None:
+def _why_dense(stage: Stage, stock: Run) -> str | None:
     try:
         light = stage.play(light=True)
     except Unfit as unfit:
@@ -267,21 +83,15 @@ def _why_dense(stage: _Stage, stock: _Run) -> str | None:
     ]
     for ours, theirs in zip(*map(leaves_of, given), strict=False):
         ours = ours.stock() if isinstance(ours, Mask) else ours
-        if not _are_equal(_tensors(ours), _tensors(theirs)):
+        if not _are_equal(tensors_of(ours), tensors_of(theirs)):
             return "the model's own code changes its mask"
-    # The layer finds a mask only among its own arguments, and not inside another.
-    inside = [
-        y
-        for args, kwargs in given[0]
-        for x in (*args, *kwargs.values())
-        if not isinstance(x, Mask)
-        for y in leaves_of(x)
+    # A layer finds a mask only among its own arguments, and not inside another.
+    others = [
+        x for args, kwargs in given[0] for x in (*args, *kwargs.values()) if type(x) is not Mask
     ]
-    return (
-        "its layers get their masks inside another argument"
-        if any(isinstance(x, Mask) for x in inside)
-        else None
-    )
+    if any(isinstance(x, Mask) for x in leaves_of(others)):
+        return "its layers get their masks inside another argument"
+    return None
 
 
 def head_of(model: Any) -> str | None:
@@ -294,14 +104,12 @@ def head_of(model: Any) -> str | None:
     return None if is_pretrained(model.get_submodule(path.partition(".")[0])) else path
 
 
-def _why_logits(model: Any, stage: _Stage, light: bool) -> str | None:
+def _why_logits(model: Any, stage: Stage, light: bool) -> str | None:
     head = head_of(model)
-    if head is None or why_not_plain(model.get_submodule(head), sharding=False):
-        return (
-            f"{head or 'its head'} is not a plain nn.Linear"
-            if head not in stage.watched
-            else f"{head} {stage.watched[head]}"
-        )
+    if head is None:
+        return "its head is not a plain nn.Linear"
+    if reason := why_not_plain(model.get_submodule(head), sharding=False):
+        return f"{head} {reason}"
     try:
         run = stage.play(light, head)
     except Unfit as unfit:
@@ -312,90 +120,96 @@ def _why_logits(model: Any, stage: _Stage, light: bool) -> str | None:
     return run.watchers.get(Logits)
 
 
-def _row_of(calls: list[_Seen], real: Any) -> bool:
-    """Whether each layer is given the padding as a row of zeros and lowest floats, and no other."""
+def _gets_row(call: Seen, real: Any) -> bool:
+    """Whether a layer is given the padding as one row of zeros and lowest floats."""
     if not isinstance(real, Tensor) or real.dim() != 2:
         return False
-    rows = [
-        [x for x in _tensors((call.args, call.kwargs)) if x.shape == real[:, None, None].shape]
-        for call in calls
-    ]
-    return all(
-        len(row) == 1
-        and any(row[0] is x for x in call.args)
-        and row[0].is_floating_point()
-        and torch.equal(
-            row[0][:, 0, 0],
-            ~real.bool() * torch.tensor(torch.finfo(row[0].dtype).min, dtype=row[0].dtype),
-        )
-        for row, call in zip(rows, calls, strict=True)
+    rows = [x for x in tensors_of((call.args, call.kwargs)) if x.shape == real[:, None, None].shape]
+    if (
+        len(rows) != 1
+        or not rows[0].is_floating_point()
+        or all(rows[0] is not x for x in call.args)
+    ):
+        return False
+    row = rows[0][:, 0, 0]
+    return torch.equal(
+        row, torch.zeros_like(row).masked_fill(real == 0, torch.finfo(row.dtype).min)
     )
 
 
-def _stacks(model: Any, stage: _Stage, head: str | None) -> Iterator[tuple[str, Stack]]:
-    run = stage.play(light=True, head=head)
-    # In float64, so that no effect of a change is lost to rounding.
-    wide = _Stage(model, stage.signature, wide=True, follower=None)
-    wide.results = stage.results
-    expected = wide.play(True, head).observed()
-    for body, calls in run.seen.items():
-        masks = run.masks.get(body, [])
-        makes_row = not masks and _row_of(calls, stage.arguments.get("attention_mask"))
-        real = (
-            stage.arguments["attention_mask"].bool()
-            if makes_row
-            else next((x.padding.real for x in masks if x.padding), None)
-        )
-        layers = tuple((x.path, _signature_of(x, makes_row, stage.signature)) for x in calls)
-        stack = functools.partial(
-            Stack, layers, makes_row=makes_row, windowed=any(x.band.left >= 0 for x in masks)
-        )
-        shape = calls[0].result.shape
+class _Stacks:
+    """Changes what a stack's last layer returns, and sees whether anything else changes with it."""
 
-        def is_unseen(
-            change: Any, body: str = body, count: int = len(calls), shape: Any = shape
-        ) -> bool:
-            try:
-                return _are_equal(
-                    wide.play(True, head, _Probe(body, count, shape, change)).observed(), expected
-                )
-            except Unfit:
-                return False
+    def __init__(self, model: Any, stage: Stage, head: str | None) -> None:
+        self._model, self._stage, self._head = model, stage, head
+        self._run = stage.play(light=True, head=head)
+        # In float64, so that no effect of a change is lost to rounding.
+        self._wide = Stage(model, stage.signature, wide=True, follower=None)
+        self._wide.results = stage.results
+        self._expected = self._wide.play(light=True, head=head).observed()
 
-        chained = all(
-            b.args and b.args[0] is a.result for a, b in zip(calls, calls[1:], strict=False)
+    def all(self) -> dict[str, Stack]:
+        return {body: self._stack(body, calls) for body, calls in self._run.seen.items()}
+
+    def _is_unseen(self, body: str, change: Any) -> bool:
+        calls = self._run.seen[body]
+        probe = Probe(body, len(calls), calls[0].result.shape, change)
+        try:
+            return _are_equal(self._wide.play(True, self._head, probe).observed(), self._expected)
+        except Unfit:
+            return False
+
+    def _stack(self, body: str, calls: list[Seen]) -> Stack:
+        masks, given = self._run.masks.get(body, []), self._stage.arguments.get("attention_mask")
+        makes_row = not masks and all(_gets_row(call, given) for call in calls)
+        stack = Stack(
+            layers=tuple(
+                (x.path, _signature_of(x, makes_row, self._stage.signature)) for x in calls
+            ),
+            obstacle=self._obstacle(body, calls, bool(masks or makes_row)),
+            makes_row=makes_row,
+            windowed=any(x.band.left >= 0 for x in masks),
         )
-        watched = next(
-            (f"{x.path} {stage.watched[x.path]}" for x in calls if x.path in stage.watched), None
-        )
-        if not (masks or makes_row) or len(shape) != 3:
-            yield body, stack("its layers take no mask of padding")
-        elif watched or len({x.path for x in calls}) < len(calls):
-            yield body, stack(watched or "it runs a layer more than once")
-        elif not (chained and is_unseen(lambda x: x)) or _collects(model, body, stage.arguments):
-            yield body, stack("the hidden states between its layers are read")
-        elif body in run.watchers:
-            yield body, stack(why_seen=run.watchers[body], is_watched=True)
-        else:
-            given = torch.ones(shape[:2], dtype=torch.bool) if real is None else real
-            marks = {
-                name: reads(wide.arguments, model.config, given) for name, reads in READS.items()
-            }
-            marks["real tokens"] = real
-            fits = (
-                name
-                for name, x in marks.items()
-                if x is not None
-                and is_unseen(lambda y, x=x: torch.where(x[..., None], y, 1 - 2 * y.flip(-1)))
-            )
-            reads = next(fits, None)
-            yield (
-                body,
-                stack(
-                    reads=reads,
-                    first_tokens=reads == "first token" and is_unseen(lambda x: x[:, :1]),
-                ),
-            )
+        if stack.obstacle:
+            return stack
+        if body in self._run.watchers:
+            return dataclasses.replace(stack, why_seen=self._run.watchers[body], is_watched=True)
+        rows = [self._stage.arguments["attention_mask"].bool()] if makes_row else []
+        real = next(iter(rows + [x.padding.real for x in masks if x.padding]), None)
+        reads = self._reads(body, calls[0].result.shape[:2], real)
+        first_tokens = reads == "first token" and self._is_unseen(body, lambda x: x[:, :1])
+        return dataclasses.replace(stack, reads=reads, first_tokens=first_tokens)
+
+    def _obstacle(self, body: str, calls: list[Seen], has_mask: bool) -> str | None:
+        if not has_mask or calls[0].result.dim() != 3:
+            return "its layers take no mask of padding"
+        for call in calls:
+            if call.path in self._stage.watched:
+                return f"{call.path} {self._stage.watched[call.path]}"
+        if len({call.path for call in calls}) < len(calls):
+            return "it runs a layer more than once"
+        chained = all(b.args and b.args[0] is a.result for a, b in itertools.pairwise(calls))
+        collects = _collects(self._model, body, self._stage.arguments)
+        if collects or not (chained and self._is_unseen(body, lambda x: x)):
+            return "the hidden states between its layers are read"
+        return None
+
+    def _reads(self, body: str, shape: torch.Size, real: Tensor | None) -> str | None:
+        """The first kind of head whose positions are the only ones that matter."""
+        given = torch.ones(shape, dtype=torch.bool) if real is None else real
+        for name, reads in READS.items():
+            marks = reads(self._wide.arguments, self._model.config, given)
+            marks = real if name == "real tokens" else marks
+            if marks is not None and self._is_unseen(
+                body, functools.partial(_spoil_all_but, marks)
+            ):
+                return name
+        return None
+
+
+def _spoil_all_but(marks: Tensor, x: Tensor) -> Tensor:
+    """No norm undoes this change, as one would a scale or a shift."""
+    return torch.where(marks[..., None], x, 1 - 2 * x.flip(-1))
 
 
 def _collects(model: Any, body: str, arguments: dict[str, Any]) -> bool:
@@ -407,7 +221,7 @@ def _collects(model: Any, body: str, arguments: dict[str, Any]) -> bool:
     )
 
 
-def _signature_of(call: _Seen, makes_row: bool, model: ModelSignature) -> Any:
+def _signature_of(call: Seen, makes_row: bool, model: ModelSignature) -> Any:
     def light(x: Any) -> Any:
         is_row = makes_row and isinstance(x, Tensor) and x.dim() == 4 and x.shape[1:3] == (1, 1)
         return Mask(None, x.dtype) if is_row else x
@@ -417,14 +231,14 @@ def _signature_of(call: _Seen, makes_row: bool, model: ModelSignature) -> Any:
 
 
 def rehearse(model: Any, signature: ModelSignature, follower: Follower) -> Script:
-    stage = _Stage(model, signature, wide=False, follower=follower)
+    stage = Stage(model, signature, wide=False, follower=follower)
     try:
         stock = _stock_run(stage)
     except Unfit as unfit:
-        return Script(*[f"its own code cannot be read: {unfit}"] * 2)
+        return Script.unread(f"its own code cannot be read: {unfit}")
     why_dense = _why_dense(stage, stock)
     why_logits = _why_logits(model, stage, not why_dense) if signature.fuses_loss else None
     head = head_of(model) if signature.fuses_loss and not why_logits else None
     returns_cache = any(hasattr(x, "get_seq_length") for x in leaves_of(stock.outputs))
-    stacks = {} if why_dense else dict(_stacks(model, stage, head))
-    return Script(why_dense, why_logits, head, returns_cache, stacks)
+    stacks = {} if why_dense else _Stacks(model, stage, head).all()
+    return Script(why_dense, why_logits, head, returns_cache, not stage.watched, stacks)

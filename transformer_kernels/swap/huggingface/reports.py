@@ -10,9 +10,9 @@ from torch import nn
 from ...nn.engine.binding import state_of
 from ..options import options_of
 from ..structure import is_pretrained
-from .calls import why_layers_need_padding
-from .models import cast_for
-from .rehearsal import ModelSignature, Script, Stack, head_of
+from .casts import Cast, cast_for
+from .inputs import ModelSignature
+from .rehearsal import Script, head_of
 
 _TEXT = ("input_ids", "attention_mask", "decoder_input_ids")
 Line = tuple[nn.Module, str, str | None]  # what is swapped in a module, or else why it is not
@@ -34,15 +34,15 @@ def _signature(model: Any) -> ModelSignature | None:
     return signature
 
 
-def _why_padded(model: Any, script: Script, stack: Stack, layers: list[nn.Module]) -> str | None:
-    option = options_of(model).skip_padding
+def _why_padded(model: Any, cast: Cast, body: nn.Module) -> str | None:
+    option, stack = options_of(model).skip_padding, cast.stacks[id(body)][0]
     if option is False:
         return "skip_padding is False"
-    if reason := stack.obstacle or why_layers_need_padding(stack, layers):
+    if reason := stack.obstacle or cast.why_layers_need_padding(body):
         return reason
     if option == "auto" and stack.reads is None:
         return stack.why_seen
-    if option == "auto" and script.returns_cache:
+    if option == "auto" and cast.script.returns_cache:
         return "the cache that it returns would change; use_cache=False allows that"
     return None
 
@@ -70,11 +70,7 @@ def describe(
     inner = [part for part in model.modules() if is_pretrained(part)][1:]
     if script.why_dense:
         if not inner:
-            yield (
-                model,
-                "",
-                f"its masks are built whole, and padding is computed: {script.why_dense}",
-            )
+            yield model, "", f"it builds whole masks and computes padding: {script.why_dense}"
         return
     described.update(inner)
     for path, stack in script.stacks.items():
@@ -85,12 +81,7 @@ def describe(
             body.main_input_name in ("pixel_values", "input_features") and stack.obstacle
         ):
             continue
-        reason = _why_padded(model, script, stack, layers)
-        where = (
-            ""
-            if options_of(model).skip_padding is True
-            else f", since only its {stack.reads} are read".replace(
-                "token are", "token is"
-            ).replace("position are", "position is")
-        )
-        yield body, f"skips padding{where}", reason and f"padding is computed: {reason}"
+        reason, skips = _why_padded(model, cast, body), "skips padding"
+        if options_of(model).skip_padding == "auto":
+            skips += f", since the model reads only its {stack.reads}"
+        yield body, skips, reason and f"padding is computed: {reason}"

@@ -35,6 +35,10 @@ def _number(x: Any) -> float | None:
     return x if isinstance(x, (int, float)) else None
 
 
+def _hides(score: Any) -> bool:
+    return (_number(score) or 0) <= _HIDDEN
+
+
 def _past(node: Node, names: Any) -> Node:
     while node.name in names:
         node = node.args[0]
@@ -62,15 +66,14 @@ def _split_sum(node: Node) -> tuple[Node, Any] | None:
     with_tokens = [isinstance(x, Node) and x.has_tokens for x in node.args]
     if node.kwargs or sorted(with_tokens) != [False, True]:
         return None
-    return node.args if with_tokens[0] else node.args[::-1]  # type: ignore[return-value]
+    return node.args if with_tokens[0] else node.args[::-1]
 
 
 def _read_masks(node: Node, scores: Scores) -> Node:
     while True:
         node = _past(node, CASTS)
         if node.name == "masked_fill" and _is_causal_buffer(node.args[1], negated=True):
-            fill = _number(node.args[2])
-            if fill is None or fill > _HIDDEN:
+            if not _hides(fill := node.args[2]):
                 raise Unfit("it fills later keys' scores with an unusual value")
             scores.causal, scores.finite_causal, node = True, fill > -torch.inf, node.args[0]
         elif node.name == "add" and (parts := _split_sum(node)) and isinstance(parts[1], Node):
@@ -94,11 +97,8 @@ def _read_factor(node: Node) -> tuple[Node, float]:
     factor = 1.0
     while (node := _past(node, CASTS)).name in ("mul", "div") and (parts := _split_sum(node)):
         number = _number(parts[1])
-        if (
-            number is None
-            or number not in node.twin.args
-            or (node.name == "div" and parts[0] is not node.args[0])
-        ):
+        divides_by_tokens = node.name == "div" and parts[0] is not node.args[0]
+        if number is None or number not in node.twin.args or divides_by_tokens:
             break
         node, factor = parts[0], factor * (number if node.name == "mul" else 1 / number)
     return node, factor
@@ -119,23 +119,16 @@ def _read_softmax(node: Node, scores: Scores) -> tuple[Node, Node]:
         scores.scale = inner * scores.softcap
     if node.name != "matmul" or not all(x.has_tokens for x in node.args):
         raise Unfit(f"its attention scores go through {node.name}")
-    return node.args  # type: ignore[return-value]
+    return node.args
 
 
 def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
     mask = _past(mask, ("contiguous",))
     if mask.value.dtype == torch.bool:
         scores.visible = mask
-    elif (
-        mask.name == "where"
-        and (_number(mask.args[2]) or 0) <= _HIDDEN
-        and isinstance(mask.args[1], Node)
-    ):
-        scores.visible, scores.added, scores.finite = (
-            mask.args[0],
-            [mask.args[1]],
-            mask.args[2] > -torch.inf,
-        )
+    elif mask.name == "where" and _hides(mask.args[2]) and isinstance(mask.args[1], Node):
+        scores.visible, scores.added = mask.args[0], [mask.args[1]]
+        scores.finite = mask.args[2] > -torch.inf
     elif mask.name == "add" and all(isinstance(x, Node) for x in mask.args) and not mask.kwargs:
         scores.added = list(mask.args[::-1])
     else:
@@ -194,7 +187,7 @@ def _check_layout(query: Tokens, key: Tokens, queries: int) -> int:
         rows = key.rows.repeat_interleave(query.rows.shape[1] // key.rows.shape[1], dim=1)
         key, sequence = dataclasses.replace(key, rows=rows), torch.arange(batch)[:, None, None]
         position = torch.arange(query.rows.shape[2]) if queries > 1 else 0
-        fits = (
+        fits = bool(
             query.rows.shape[0] == batch
             and (query.token == sequence * queries + position).all()
             and (queries == 1 or (query.head == torch.arange(query.heads)[:, None]).all())

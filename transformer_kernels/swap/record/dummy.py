@@ -18,8 +18,14 @@ from torch.overrides import TorchFunctionMode
 from ...backends import torch_private
 from ...nn.drop_in import STATE, STOCK
 
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _RANK = 16  # of the products that stand in for a layer's own
-CASTS = frozenset({"to", "float", "double", "half", "bfloat16", "type", "type_as"})
+CASTS = words("to float double half bfloat16 type type_as")
+_RANDOM = words("rand bernoulli normal_ uniform multinomial dropout rrelu gumbel")  # parts of names
 
 
 class Unfit(Exception):
@@ -55,11 +61,9 @@ def in_own_thread(work: Callable[[], Any]) -> Any:
 
 def own_class(module: nn.Module | type) -> Any:
     """The module's class, beneath ours and any that FSDP derived."""
-    derived = lambda cls: cls in STOCK or cls.__module__.startswith("torch.distributed")  # noqa: E731
+    bases = (module if isinstance(module, type) else type(module)).__mro__
     return next(
-        cls
-        for cls in (module if isinstance(module, type) else type(module)).__mro__
-        if not derived(cls)
+        x for x in bases if not (x in STOCK or x.__module__.startswith("torch.distributed"))
     )
 
 
@@ -123,7 +127,7 @@ def name_of(function: Any) -> str:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Depends on every input and gives every output, as the real product would, in far less time."""
+    """Depends on every input and gives every output, as the real product does, but is cheap."""
     if x.shape[-1] != weight.shape[1]:
         raise RuntimeError(f"a weight takes {weight.shape[1]} features, and gets {x.shape[-1]}")
     narrow = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
@@ -168,44 +172,26 @@ class Sketch(TorchFunctionMode):
         if (found := as_product(name, args, kwargs)) and found[1].dim() == 2:
             x, weight, bias, transposed = found
             return _product(x, weight.T if transposed else weight, bias)
+        # A factor stands for each dropout, so that its place and its rate show in the result.
         if function is F.dropout:
-            return (
-                args[0] * (1 - kwargs["p"] / 2) if kwargs["training"] and kwargs["p"] else args[0]
-            )
+            rate = kwargs["p"] if kwargs["training"] else 0
+            return args[0] * (1 - rate / 2) if rate else args[0]
         if name == "scaled_dot_product_attention":
             rate = args[4] if args[4:] else kwargs.get("dropout_p", 0.0)
             args = (*args[:4], *[0.0] * len(args[4:5]), *args[5:])
-            return function(*args, **_without(kwargs, "dropout_p")) * (1 - rate / 2)
-        if any(
-            word in name
-            for word in (
-                "rand",
-                "bernoulli",
-                "normal_",
-                "uniform",
-                "multinomial",
-                "dropout",
-                "rrelu",
-                "gumbel",
-            )
-        ):
+            kwargs = {key: x for key, x in kwargs.items() if key != "dropout_p"}
+            return function(*args, **kwargs) * (1 - rate / 2)
+        if any(word in name for word in _RANDOM):
             raise Unfit(f"it draws random numbers in {name}")
         if name in CASTS and self._wide:
             result = function(*args, **kwargs)
-            return (
-                args[0].double()
-                if isinstance(result, Tensor) and result.is_floating_point()
-                else result
-            )
-        if (
-            self._on_gpu
-            and torch.is_autocast_enabled("cpu")
-            and name in torch_private.CUDA_AUTOCAST_WIDENS
-        ):
-            wide = lambda x: x.float() if isinstance(x, Tensor) else x  # noqa: E731
-            args, kwargs = tuple(map(wide, args)), {key: wide(x) for key, x in kwargs.items()}
+            is_float = isinstance(result, Tensor) and result.is_floating_point()
+            return args[0].double() if is_float else result
+        widens = self._on_gpu and name in torch_private.CUDA_AUTOCAST_WIDENS
+        if widens and torch.is_autocast_enabled("cpu"):
+            args, kwargs = tuple(map(_widened, args)), {k: _widened(x) for k, x in kwargs.items()}
         return function(*args, **kwargs)
 
 
-def _without(kwargs: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: x for key, x in kwargs.items() if key != name}
+def _widened(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) else x

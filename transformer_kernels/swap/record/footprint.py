@@ -15,7 +15,7 @@ from torch import Size, Tensor, nn
 
 from ...nn.engine.guard import Footprint
 from ...nn.engine.redirect import CALLED_BY_OUR_OPS
-from .dummy import Unfit
+from .dummy import Unfit, words
 
 ORIGINAL_GLOBALS = "__original_globals__"  # in the globals of a copy of a function
 LIBRARIES = ("torch", "transformers", "huggingface_hub", "packaging", "kernels")
@@ -31,18 +31,11 @@ _UNREADABLE = {
 }
 _IGNORED = ("logging", "warnings", "importlib", "_frozen_importlib", "transformer_kernels.swap")
 _PURE_BUILTINS = ("len", "isinstance", "getattr", "hasattr", "super")
-_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR")
-_EFFECTS += ("DELETE_SUBSCR", "DELETE_GLOBAL")  # type: ignore[assignment]
-_CONTROL = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH", "IMPORT_NAME")
-_OF_GUARDED_VALUES = (
-    "LOAD_ATTR",
-    "LOAD_CONST",
-    "LOAD_SMALL_INT",
-    "LOAD_GLOBAL",
-    "COMPARE_OP",
-    "IS_OP",
-)
-_OF_GUARDED_VALUES += ("CONTAINS_OP", "UNARY_NOT", "TO_BOOL", "EXTENDED_ARG", "BINARY_")  # type: ignore[assignment]
+_EFFECTS = words("""STORE_ATTR STORE_GLOBAL STORE_SUBSCR STORE_SLICE DELETE_ATTR DELETE_SUBSCR
+DELETE_GLOBAL""")
+_CONTROL = words("PUSH_EXC_INFO SETUP_FINALLY SETUP_WITH IMPORT_NAME")
+_OF_GUARDED_VALUES = words("""LOAD_ATTR LOAD_CONST LOAD_SMALL_INT LOAD_GLOBAL COMPARE_OP IS_OP
+CONTAINS_OP UNARY_NOT TO_BOOL EXTENDED_ARG BINARY_""")
 
 
 def _globals_of(frame: FrameType) -> dict[str, Any]:
@@ -70,7 +63,7 @@ def why_unreadable(code: CodeType, is_method: bool) -> str | None:
 
     def is_guarded(x: dis.Instruction) -> bool:
         is_self = x.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and x.argval == own
-        return is_self or x.opname.startswith(_OF_GUARDED_VALUES)
+        return is_self or x.opname.startswith(tuple(_OF_GUARDED_VALUES))
 
     if set(code.co_freevars) - {"__class__"} and not code.co_name.endswith(("expr>", "comp>")):
         return "reads variables of an enclosing function"

@@ -131,7 +131,9 @@ class Parser:
             items = list(map(self.side, items_of(x), items_of(twin)))
             if all(item is None or isinstance(item, Constant) for item in items):
                 return Constant(x)
-            return self.emitter.add(steps.Collect(kind, tuple(x) if kind is dict else ()), *items)
+            return self.emitter.add(
+                steps.Collect(kind, tuple(x) if isinstance(x, dict) else ()), *items
+            )
         if isinstance(x, Opaque):
             return x.source
         if isinstance(x, Member) or x is None:
@@ -172,6 +174,7 @@ class Parser:
 
     def _replay(self, node: Node, args: list[Value]) -> Value:
         function = node.function
+        assert function is not None
         if function.__name__ == "__get__":
             return self.emitter.add(steps.Get(node.name), *args)
         if getattr(Tensor, function.__name__, None) is function:
@@ -190,7 +193,7 @@ class Parser:
     # Values with tokens.
 
     def operand(self, node: Node, transposed: bool = False, whole: bool = True) -> Tokens:
-        """The node's tokens, past any views. With `transposed`, features are its last axis but one."""
+        """The node's tokens, past any views. If `transposed`, its last two axes are swapped."""
         views = []
         while node.name in LAYOUTS:
             views.append(node)

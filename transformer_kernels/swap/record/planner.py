@@ -13,15 +13,16 @@ from ...nn.engine.binding import run_traceable, traceable_program
 from ...nn.engine.guard import Footprint, Guard
 from ...nn.engine.plain import why_not_plain
 from ...nn.engine.plan import Plan
-from ..signature import Signature, flattened
+from ..signature import LAYER_INDEX, Signature, flattened
 from . import memory
 from .dummy import Unfit
 from .footprint import Follower
 from .parser import Parser
-from .recorder import LAYER_INDEX, Recorder
+from .recorder import Recorder
 from .samples import OpaqueWasUsed, Sizes, sizes_for
 
 _MAX_SLOTS = 32
+RAISED = "on a small input it raised"
 
 
 class Reading(NamedTuple):
@@ -51,11 +52,10 @@ class _Reader:
         kinds = flattened(self._signature.arguments)
         if any(kind[0] == "cache" and kind[2] for kind in kinds):
             self._memory = self._shape_of_cached_memory()
+        sizes = sizes_for(self._signature, has_cache=any(kind[0] == "cache" for kind in kinds))
         for _ in range(_MAX_SLOTS):
             try:
-                plan = self._attempt(
-                    sizes_for(self._signature, any(x[0] == "cache" for x in kinds))
-                )
+                plan = self._attempt(sizes)
             except Unfit as unfit:
                 if isinstance(unfit, OpaqueWasUsed) and self.opaque:
                     self.opaque = frozenset()
@@ -63,22 +63,19 @@ class _Reader:
                 first = first or unfit
                 if not unfit.path or unfit.path in self._slots:
                     break
-                inside = f"{unfit.path}."
-                reason = next(
-                    (
-                        f"holds {x}, which {why}"
-                        for x, why in self._slots.items()
-                        if x.startswith(inside)
-                    ),
-                    None,
-                )
-                self._slots = {x: why for x, why in self._slots.items() if not x.startswith(inside)}
-                self._slots[unfit.path] = reason or f"cannot be read: {unfit}"
+                self._make_slot(unfit.path, f"cannot be read: {unfit}")
             else:
                 if plan.steps_of(steps.Attend) or plan.steps_of(steps.FeedForward):
                     return plan
                 break
         raise Unfit(self._refusal(first))
+
+    def _make_slot(self, path: str, reason: str) -> None:
+        """It takes the place of any slots inside it, which are then the better reason."""
+        inner = {x: why for x, why in self._slots.items() if x.startswith(f"{path}.")}
+        reasons = [f"holds {x}, which {why}" for x, why in inner.items()]
+        self._slots = {x: why for x, why in self._slots.items() if x not in inner}
+        self._slots[path] = [*reasons, reason][0]
 
     def _refusal(self, first: Unfit | None) -> str:
         slots = dict(_slots_of(self._layer, True))
@@ -111,7 +108,7 @@ class _Reader:
             unfit.path = recorder.path if unfit.path is None else unfit.path
             raise
         except Exception as error:
-            reason = f"on a small input it raised {type(error).__name__}: {error}".splitlines()[0]
+            reason = f"{RAISED} {type(error).__name__}: {error}".splitlines()[0]
             raise Unfit(reason, recorder.path) from None
 
     def _record(self, sizes: Sizes) -> tuple[Recorder, Any]:

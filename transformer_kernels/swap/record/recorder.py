@@ -11,82 +11,20 @@ from torch import Tensor, nn
 from ...backends.torch_private import WithoutFunctionModes
 from ...nn.engine.plan import Argument, Member
 from ..signature import Signature
-from .dummy import CASTS, Dummies, Sketch, Unfit, name_of, noise
+from .dummy import CASTS, Dummies, Sketch, Unfit, name_of, noise, words
 from .samples import Opaque, Samples, Sizes
 
-LAYOUTS = frozenset(
-    [
-        "view",
-        "reshape",
-        "transpose",
-        "permute",
-        "contiguous",
-        "unsqueeze",
-        "squeeze",
-        "expand",
-        "flatten",
-        "unflatten",
-        "getitem",
-        "split",
-        "chunk",
-        "unbind",
-        "narrow",
-        "repeat_interleave",
-        "mT",
-        "T",
-        "t",
-        "swapaxes",
-        "movedim",
-        "clone",
-        "view_as",
-    ]
-)
+LAYOUTS = words("""view reshape transpose permute contiguous unsqueeze squeeze expand flatten
+unflatten getitem split chunk unbind narrow repeat_interleave mT T t swapaxes movedim clone
+view_as""")
 # Each treats a token's features alone.
-POINTWISE = frozenset(
-    [
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "tanh",
-        "sigmoid",
-        "erf",
-        "softplus",
-        "gelu",
-        "relu",
-        "silu",
-        "mish",
-        "leaky_relu",
-        "elu",
-        "hardswish",
-    ]
-)
-ROW_WISE = POINTWISE | CASTS | {"clamp", "isinf", "mean", "cat", "dropout"}
-_OF_TOKENS = LAYOUTS | ROW_WISE | {"linear", "addmm", "layer_norm", "rms_norm", "batch_norm", "any"}
-_OF_TOKENS |= {"matmul", "softmax", "masked_fill", "scaled_dot_product_attention"}
-_FACTS = frozenset(
-    [
-        "size",
-        "shape",
-        "dim",
-        "ndim",
-        "dtype",
-        "device",
-        "numel",
-        "is_floating_point",
-        "len",
-        "is_nested",
-    ]
-)
+POINTWISE = words("""add sub rsub mul div neg pow square sqrt rsqrt exp tanh sigmoid erf softplus
+gelu relu silu mish leaky_relu elu hardswish""")
+ROW_WISE = POINTWISE | CASTS | words("clamp isinf mean cat dropout")
+_OF_TOKENS = LAYOUTS | ROW_WISE | words("linear addmm layer_norm rms_norm batch_norm any")
+_OF_TOKENS |= words("matmul softmax masked_fill scaled_dot_product_attention")
+_FACTS = words("size shape dim ndim dtype device numel is_floating_point len is_nested")
 _RENAMED = {"truediv": "div", "radd": "add", "rmul": "mul", "iadd": "add", "imul": "mul"}
-LAYER_INDEX = "layer_idx"  # transformers' name for a layer's place in a cache
 
 
 @dataclass(eq=False)
@@ -270,12 +208,8 @@ class Recorder(Sketch):
     def _in_place(self, function: Any, name: str, args: Any, kwargs: Any) -> Tensor:
         """As a new tensor, which is the same if nothing else looks at the old one's memory."""
         target = self.node_of(args[0])
-        if (
-            isinstance(target.source, Member)
-            and name == "add"
-            and args[1:] == (1,)
-            and not args[0].dim()
-        ):
+        counts = name == "add" and args[1:] == (1,) and not args[0].dim()
+        if counts and isinstance(target.source, Member):
             self.report("count", args[:1], {}, ())  # a batch norm's count of batches
             return args[0]
         if target.name in (*LAYOUTS, "source", "update", "read", "length") or target.has_views:
@@ -287,9 +221,8 @@ class Recorder(Sketch):
         result = self.compute(function, name, args, kwargs)
         self.report(name, args, kwargs, result, function)
         if result.dtype != args[0].dtype:
-            self.report(
-                "to", (result, args[0].dtype), {}, result := result.to(args[0].dtype), Tensor.to
-            )
+            wide, result = result, result.to(args[0].dtype)
+            self.report("to", (wide, args[0].dtype), {}, result, Tensor.to)
         self._by_tensor[id(args[0])] = self._by_tensor[id(result)]
         return args[0].copy_(result) if result is not args[0] else result
 

@@ -40,6 +40,9 @@ class OpaqueWasUsed(Unfit):
 class Opaque:
     """A value that the layer may hand on, and must not look at."""
 
+    source: Argument | Member
+    name: str
+
     def __init__(self, source: Argument | Member, name: str) -> None:
         self.__dict__.update(source=source, name=name)
 
@@ -62,11 +65,8 @@ class _Cache:
         self.__dict__.update(source=source, length=length, samples=samples)
 
     def __getattribute__(self, name: str) -> Any:
-        if (
-            name not in vars(_Cache)
-            and name not in object.__getattribute__(self, "__dict__")
-            and name[:2] != "__"
-        ):
+        known = name in vars(_Cache) or name in object.__getattribute__(self, "__dict__")
+        if not (known or name.startswith("__")):
             raise Unfit(f"it uses its cache's {name}")
         return object.__getattribute__(self, name)
 
@@ -114,7 +114,7 @@ class _Marks(defaultdict):
         super().__init__()
         self._updated, self._report = updated, report
 
-    def get(self, *args: Any) -> bool:  # type: ignore[override]
+    def get(self, *args: Any) -> bool:
         return self._updated
 
     def __setitem__(self, index: Any, value: bool) -> None:
@@ -186,7 +186,7 @@ class Samples:
         return cache
 
     def _tensor(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Tensor:
-        """The name is only a hint for a length. If it misleads, the layer raises and has no plan."""
+        """The name only hints at a length. If it misleads, the layer raises and has no plan."""
         batch, queries, _, memory = self._sizes
         crosses = any(word in name for word in ("encoder", "cross", "memory", "context"))
         index, role = len(self.leaves), None

@@ -1,0 +1,119 @@
+"""What each layer costs the host, on a CPU and down a GPU's routes. Nothing here is timed."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from transformer_kernels.bench.families import FAMILIES, inputs_for
+
+from ..support import host_work
+from ..swap.test_families import family_pair
+
+CPU_FRAMES = {False: 40, True: 90}  # in inference, and in training's forward pass
+# Its softcap has no kernel, so its attention takes the general way through torch's ops.
+ON_TORCH = {"Gemma 2": 50}
+QUICK = ("BERT", "Llama")
+each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+each_precision = pytest.mark.parametrize("precision", ["bf16", "autocast", "fp32"])
+
+
+def families(names):
+    return [pytest.param(x, marks=[] if x in QUICK else [pytest.mark.slow]) for x in names]
+
+
+def call_of(model, training, precision="fp32", length=14):
+    """On a padded batch. A cache is left out, since making one is transformers' own Python."""
+    model.train(training).to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    inputs = inputs_for(model, 4, length)
+    inputs |= {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+
+    def call():
+        autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast")
+        with torch.set_grad_enabled(training), autocast:
+            model(**inputs)
+
+    return call
+
+
+def pairs_of(name):
+    """With two and with four layers, and the count of layers between them."""
+    never_dropped = {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
+    few, many = (family_pair(name, "cpu", layers=n, **never_dropped) for n in (2, 4))
+    return few, many, 4 if few[0].config.is_encoder_decoder else 2
+
+
+@each_mode
+@pytest.mark.parametrize("name", FAMILIES)
+def test_python_frames_on_a_cpu(name, training):
+    few, many, layers = pairs_of(name)
+    calls = [call_of(fast, training) for _, fast in (few, many)]
+    for call in calls * 2:
+        call()
+    budget = max(CPU_FRAMES[training], ON_TORCH.get(name, 0))
+    assert (host_work.frames(calls[1]) - host_work.frames(calls[0])) / layers <= budget
+
+
+@functools.cache
+def on_a_gpu(name, training, precision):
+    """Stock's and our counts for each layer, and the syncs that we add to a whole call."""
+    few, many, layers = pairs_of(name)
+    # A forecaster would find the garbage that stands for the kernels' results.
+    unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+    with host_work.gpu_routes(), unchecked:
+        few, many = (
+            [host_work.counts(call_of(model, training, precision, 160)) for model in models]
+            for models in (few, many)
+        )
+    stock, ours = (host_work.for_each_layer(*both, layers) for both in zip(few, many, strict=True))
+    return stock, ours, many[1].syncs - many[0].syncs
+
+
+@each_mode
+@each_precision
+@pytest.mark.parametrize("name", families(FAMILIES))
+def test_a_layer_costs_a_gpus_host_less_than_stock_and_never_waits(name, training, precision):
+    stock, ours, more_syncs = on_a_gpu(name, training, precision)
+    assert ours.frames < stock.frames
+    assert ours.syncs == 0 and more_syncs <= 1
+
+
+# By family and precision: the most launches, and bytes as a share of stock's, in inference.
+BUDGETS = {
+    ("BERT", "bf16"): (9, 1.0),
+    ("BERT", "autocast"): (9, 1.0),
+    ("BERT", "fp32"): (9, 1.0),
+    ("GPT-2", "bf16"): (9, 1.0),
+    ("GPT-2", "autocast"): (9, 1.0),
+    ("GPT-2", "fp32"): (9, 1.0),
+    ("Llama", "bf16"): (9, 1.0),
+    ("Llama", "autocast"): (9, 1.0),
+    ("Llama", "fp32"): (9, 1.0),
+}
+
+
+@each_precision
+@pytest.mark.parametrize("name", families(["BERT", "GPT-2", "Llama"]))
+def test_launches_and_bytes_moved(name, precision):
+    stock, ours, _ = on_a_gpu(name, False, precision)
+    launches, share = BUDGETS[name, precision]
+    assert ours.launches <= launches and ours.bytes <= share * stock.bytes, (stock, ours)
+
+
+def test_the_counter_sees_a_sync_a_launch_and_its_bytes():
+    x = torch.ones(1000)
+    with host_work.gpu_routes():
+        found = host_work.counts(lambda: (x.view(10, 100).to(torch.float32) + 1).sum().item())
+    assert (found.launches, found.syncs, found.bytes) == (2, 1, 3 * 4000 + 4)
+
+
+@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "Mistral", "ModernBERT", "BART"])
+def test_no_tensor_grows_with_the_square_of_the_length(name):
+    long = {"max_position_embeddings": 1024, "n_positions": 1024}
+    model = family_pair(name, "cpu", options={"skip_padding": False}, **long)[1]
+    call = call_of(model, training=True, length=1000)
+    call()
+    with host_work.Largest() as largest:
+        call()
+    assert 4 * 1000 * 32 <= largest.elements < 1000 * 1000

@@ -1,0 +1,164 @@
+"""Models that users write by hand: whole layers where they can be read, redirected calls if not."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import transformer_kernels as tk
+
+from ..support.models import Kernels, assert_same, plans_run, whole_layers
+
+WIDTH, HEADS, LONGEST = 32, 4, 24
+
+
+class CausalAttention(nn.Module):
+    """Both ways in which small GPTs spell it."""
+
+    def __init__(self, fused, rate):
+        super().__init__()
+        self.mix, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.fused, self.rate, self.drop = fused, rate, nn.Dropout(rate)
+        self.register_buffer("earlier", torch.ones(1, 1, LONGEST, LONGEST).tril())
+
+    def forward(self, x):
+        batch, length, width = x.size()
+        parts = self.mix(x).split(WIDTH, dim=2)
+        q, k, v = (y.view(batch, length, HEADS, width // HEADS).transpose(1, 2) for y in parts)
+        if self.fused:
+            rate = self.rate if self.training else 0
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
+        else:
+            scores = (q @ k.transpose(-2, -1)) * (1.0 / math.sqrt(k.size(-1)))
+            scores = scores.masked_fill(self.earlier[:, :, :length, :length] == 0, float("-inf"))
+            mixed = self.drop(F.softmax(scores, dim=-1)) @ v
+        return self.drop(self.out(mixed.transpose(1, 2).contiguous().view(batch, length, width)))
+
+
+class TorchsAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+
+    def forward(self, x):
+        later = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
+        return self.inner(x, x, x, attn_mask=later, need_weights=False)[0]
+
+
+class ShiftedAttention(CausalAttention):
+    """No plan moves tokens along the sequence."""
+
+    def forward(self, x):
+        return super().forward(x + x.roll(1, dims=1))
+
+
+class Block(nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.first, self.second, self.attention = (
+            nn.LayerNorm(WIDTH),
+            nn.LayerNorm(WIDTH),
+            attention,
+        )
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
+
+    def forward(self, x):
+        x = x + self.attention(self.first(x))
+        return x + self.mlp(self.second(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, make_attention, reentrant=None):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
+        self.blocks = nn.ModuleList(Block(make_attention()) for _ in range(2))
+        self.reentrant = reentrant
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x) if self.reentrant is None else self.again(block, x)
+        return self.head(x)
+
+    def again(self, block, x):
+        """The checkpoint covers calls of torch's as well as the block."""
+        return checkpoint(lambda y: F.dropout(block(y), 0.3), x, use_reentrant=self.reentrant)
+
+
+def step(model, tokens):
+    model.zero_grad()
+    out = model(tokens)
+    out.square().mean().backward()
+    return out, [x.grad for x in model.parameters()]
+
+
+def compared(stock, device, length=11):
+    tokens = torch.randint(50, (3, length), device=device)
+    fast = tk.accelerate(copy.deepcopy(stock.to(device)))
+    with tk.backend("native"), Kernels() as kernels, plans_run() as ran:
+        ours = step(fast, tokens)
+    assert_same(ours, step(stock, tokens))
+    counts = [kernels.calls[f"{op}_backward"] for op in ("attention", "add_norm", "feed_forward")]
+    return counts, whole_layers(ran)
+
+
+@pytest.mark.parametrize("length", [1, 11, LONGEST])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_small_gpt_runs_whole_layers(device, fused, length):
+    assert compared(GPT(lambda: CausalAttention(fused, 0.0)), device, length) == ([2, 4, 2], 2)
+
+
+def test_a_window_in_the_place_of_the_causal_buffer_is_not_taken_for_it(device):
+    stock = GPT(lambda: CausalAttention(False, 0.0))
+    fast, tokens = tk.accelerate(copy.deepcopy(stock)), torch.randint(50, (3, LONGEST))
+    fast(tokens)
+    for model in (stock, fast):
+        model.blocks[1].attention.earlier.triu_(-15)  # no small sample reaches that far
+    assert_same(fast(tokens), stock(tokens))
+
+
+@pytest.mark.parametrize("attention", [TorchsAttention, lambda: ShiftedAttention(True, 0.0)])
+def test_attention_with_no_plan_still_reaches_the_kernels(device, attention):
+    assert compared(GPT(attention), device) == ([2, 4, 2], 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("attention", [CausalAttention, ShiftedAttention])
+def test_a_checkpoints_second_run_drops_what_its_first_did(attention, reentrant):
+    """A gradient under other masks would not be the slope of the function that ran."""
+    model = tk.accelerate(GPT(lambda: attention(True, 0.3), reentrant))
+    tokens, weight = torch.randint(50, (3, 11)), model.embedding.weight
+
+    def loss(shift):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            weight.add_(shift)
+        return model(tokens).square().mean()
+
+    with tk.backend("native"):
+        loss(0).backward()
+        shift = 0.03 * F.normalize(weight.grad.flatten(), dim=0).view_as(weight)
+        slope = (loss(shift) - loss(-2 * shift)).item() / 0.06
+    assert slope == pytest.approx(weight.grad.norm().item(), rel=0.01)
+
+
+def test_a_compiled_child_is_traced_outside_the_redirect():
+    torch.compiler.reset()
+    stock, graphs = GPT(lambda: ShiftedAttention(True, 0.0)), []
+    fast, tokens = tk.accelerate(copy.deepcopy(stock)), torch.randint(50, (3, 11))
+    fast.head.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    fast.blocks[0].compile(backend="aot_eager", fullgraph=True)
+    for _ in range(3):
+        assert_same(step(fast, tokens), step(stock, tokens))
+    assert len(graphs) == 1
+
+
+def test_an_error_leaves_no_mode_behind():
+    fast = tk.accelerate(GPT(lambda: CausalAttention(True, 0.0)))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([[50]]))
+    assert not torch.overrides.has_torch_function((torch.ones(1),))

@@ -1,0 +1,88 @@
+"""What a step's kernel is chosen from, and what it consists of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import ops
+from ...backends.torch_private import entry_of
+from ...functional import attention_gradients, feed_forward_gradients, norm_gradients
+from ...functional.dropout import dropout_forward
+from ...functional.linear import linear_forward
+
+
+def bare(name: str) -> Callable[..., Any]:
+    """An op's C function, which may be called only below autograd."""
+    return entry_of(getattr(ops, name).default)[0]
+
+
+class Entries(NamedTuple):
+    """A way into each forward op."""
+
+    linear: Callable[..., Any]
+    attention: Callable[..., Any]
+    packed_attention: Callable[..., Any]
+    add_norm: Callable[..., Any]
+    feed_forward: Callable[..., Any]
+    dropout: Callable[..., Any]
+
+
+BARE = Entries(*(bare(f"{name}_forward") for name in Entries._fields))
+DIFFERENTIABLE = Entries(
+    linear_forward,
+    attention_gradients.attention_forward,
+    attention_gradients.packed_attention_forward,
+    norm_gradients.add_norm_forward,
+    feed_forward_gradients.feed_forward_forward,
+    dropout_forward,
+)
+
+
+class Setting(NamedTuple):
+    """All that decides routes, besides a step's own dtypes. Sizes are rounded to a few classes."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    mode: str
+    training: bool  # whether gradients are on
+    deterministic: bool
+    batch: int
+    queries: int
+    mask: str  # "dense", "padded", "scored" or "packed"
+
+
+class Site(NamedTuple):
+    """Where a step stands."""
+
+    setting: Setting
+    entries: Entries
+    dtypes: Sequence[torch.dtype | None]  # of its inputs, once autocast has cast them
+    inputs_are_given: Sequence[bool]
+    read_results: Sequence[bool]
+    width: int  # of the layer's input
+
+    def stand_in(self, index: int, *shape: int) -> Any:
+        """A tensor with no memory, which the ops' own routing takes for that input."""
+        if self.dtypes[index] is None:
+            return None
+        one = torch.empty((), dtype=self.dtypes[index], device=self.setting.device)
+        return one.expand(shape).requires_grad_(self.setting.training)
+
+
+class Kernel(NamedTuple):
+    """`run` takes the step's inputs, then a seed if it takes one.
+
+    It returns the step's results, then `extras` more that only the backward pass reads.
+    `backward(*saved, *gradients of the step's results)` gives the gradients of the first
+    `differentiates` inputs. `saves` counts through the inputs, the seed and all the results.
+    """
+
+    run: Callable[..., Any]
+    extras: int = 0
+    takes_seed: bool = False
+    backward: Callable[..., Sequence[Tensor | None]] | None = None
+    saves: tuple[int, ...] = ()
+    differentiates: int = 1
+    on_torch: bool = False  # autocast knows it, and keeps the weights that it has cast

@@ -1,0 +1,117 @@
+"""The globals, classes and configs that a module's code reads, and whether they have changed."""
+
+import logging
+import weakref
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends import torch_private
+
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
+_CODE = (FunctionType, BuiltinFunctionType, type)
+# What comparing raises when, say, a tensor has taken a number's place.
+UNCOMPARABLE = (AttributeError, RuntimeError, ValueError)
+_ABSENT = object()
+
+
+def named(table: Iterable[Any], names: frozenset[str] | None) -> list[str]:
+    if names is None:
+        return [x for x in table if isinstance(x, str) and not x.startswith("__")]
+    return sorted(names.intersection(table))
+
+
+class Surroundings:
+    """Layers that are alike share one, so that a call of their model need test it only once."""
+
+    def __init__(self, names: frozenset[str] | None, facts: list[Any]) -> None:
+        self._names, self._facts = names, facts
+        self._seen: set[Any] = set()
+        self._tables: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._classes: list[type] = []
+        self._attributes: list[str] = []
+        self._whole: list[Any] = list(torch_private.GLOBAL_HOOK_TABLES)
+
+    def close(self) -> "Surroundings":
+        """Returns one that is in use already, if that watches the same."""
+        key = frozenset(self._seen)
+        if (twin := _IN_USE.get(key)) is not None and twin.holds():
+            return twin
+        del self._facts
+        self._copies, self._state = [x.copy() for x in self._whole], self._read()
+        _IN_USE[key] = self
+        return self
+
+    def _read(self) -> list[Any]:
+        entries = map(dict.get, self._tables, self._keys)
+        return [*entries, *map(getattr, self._classes, self._attributes)]
+
+    def holds(self) -> bool:
+        try:
+            return self._whole == self._copies and self._read() == self._state
+        except UNCOMPARABLE:
+            return False
+
+    def _is_new(self, *key: Any) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
+
+    def watch_class(self, cls: type, stock: type) -> None:
+        is_module = issubclass(cls, nn.Module)
+        for owner in dict.fromkeys((cls, stock)):
+            if not self._is_new(owner):
+                continue
+            bases = [base for base in owner.__mro__ if base not in (nn.Module, object)]
+            defined = {x for base in bases for x in vars(base)} if owner is stock else ()
+            names = [x for x in named(defined, self._names) if not x.startswith("__")]
+            for name in dict.fromkeys([*names, *["forward", "__call__"] * is_module]):
+                found = getattr(owner, name, _ABSENT)  # some descriptors answer instances alone
+                if found is _ABSENT or (self._names is None and not callable(found)):
+                    continue
+                self._seen.add((owner, name))
+                self._classes.append(owner)
+                self._attributes.append(name)
+                if owner is stock:
+                    self.watch_value(found, self._names, depth=1)
+
+    def watch_entries(
+        self, table: dict[str, Any], names: frozenset[str] | None, depth: int
+    ) -> None:
+        for name in named(table, names):
+            if self._is_new(id(table), name):
+                self._tables.append(table)
+                self._keys.append(name)
+            self.watch_value(table[name], names, depth)
+
+    def watch_value(self, x: Any, names: frozenset[str] | None, depth: int) -> None:
+        if type(x) in _PLAIN or isinstance(x, _CODE):
+            self._facts.append(x)
+            return
+        self._facts.append(x.__func__ if isinstance(x, MethodType) else type(x))
+        if not depth or isinstance(x, (Tensor, nn.Module, logging.Logger, MethodType)):
+            return
+        if isinstance(x, ModuleType):
+            if names is not None:
+                self.watch_entries(vars(x), names, depth - 1)
+        elif isinstance(x, (tuple, list, set, dict)):
+            if not isinstance(x, tuple) and self._is_new(id(x)):
+                self._whole.append(x)
+            for item in x.items() if isinstance(x, dict) else x:
+                self.watch_value(item, names, depth - (not isinstance(x, tuple)))
+        elif hasattr(x, "__dict__") and self._is_new(id(x)):
+            self._whole.append(vars(x))
+            # Its methods may lie in any file, and transformers' configs answer to further names.
+            aliases, names = getattr(type(x), "attribute_map", {}), self._names
+            names = names and names.union(aliases[name] for name in names.intersection(aliases))
+            for name in named(vars(x), names):
+                self._facts.append(name)
+                self.watch_value(vars(x)[name], names, depth - 1)
+            self.watch_class(type(x), type(x))
+
+
+_IN_USE: weakref.WeakValueDictionary[frozenset[Any], Surroundings] = weakref.WeakValueDictionary()

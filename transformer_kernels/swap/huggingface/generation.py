@@ -1,0 +1,58 @@
+"""What a generated class adds to `generate`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ...nn.engine.plain import why_not_plain, written_in
+from .. import graphs
+from ..current import Permit, permitting
+from ..options import options_of
+from ..record.dummy import own_class
+
+Method = Callable[..., Any]
+
+
+def members_for(base: Any) -> dict[str, Method]:
+    members = {"get_compiled_call": _get_compiled_call(base)}
+    return members | ({"generate": _generate(base)} if hasattr(base, "generate") else {})
+
+
+def _get_compiled_call(base: Any) -> Method:
+    def get_compiled_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """With a static cache, `generate` would compile the model, for graphs of its own."""
+        replays = options_of(self).cuda_graphs and not graphs.why_not(self)
+        return self.__call__ if replays else base.get_compiled_call(self, *args, **kwargs)
+
+    return get_compiled_call
+
+
+def _generation_permit(model: Any, args: Any, kwargs: dict[str, Any]) -> Permit | None:
+    """`generate` returns tokens alone, unless it is asked for more or runs the caller's code."""
+    config = kwargs.get("generation_config") or model.generation_config
+    if len(args) > 1 or kwargs.get("return_dict_in_generate", config.return_dict_in_generate):
+        return None
+    if any(hasattr(x, "get_seq_length") for x in kwargs.values()) or kwargs.get("custom_generate"):
+        return None
+    if model.generation_config.return_dict_in_generate or why_not_plain(model, weights=False):
+        return None
+    if not model.config.is_encoder_decoder:
+        return Permit(root=id(model))
+    for part in model.modules():
+        code = inspect.unwrap(own_class(part).forward)
+        if why_not_plain(part, weights=False) or not written_in(code).startswith(
+            ("torch.", "transformers.", "peft.")
+        ):
+            return None
+    return Permit(root=id(model), body=id(model.get_encoder()))
+
+
+def _generate(base: Any) -> Method:
+    @functools.wraps(base.generate)
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stock = inspect.unwrap(base.generate).__module__ == "transformers.generation.utils"
+        with permitting(_generation_permit(self, args, kwargs) if stock else None):
+            return base.generate(self, *args, **kwargs)
+
+    return generate
