@@ -81,15 +81,15 @@ def test_a_layer_costs_a_gpus_host_less_than_stock_and_never_waits(name, trainin
 
 # By family and precision: the most launches, and bytes as a share of stock's, in inference.
 BUDGETS = {
-    ("BERT", "bf16"): (9, 1.0),
-    ("BERT", "autocast"): (9, 1.0),
-    ("BERT", "fp32"): (9, 1.0),
-    ("GPT-2", "bf16"): (9, 1.0),
-    ("GPT-2", "autocast"): (9, 1.0),
-    ("GPT-2", "fp32"): (9, 1.0),
-    ("Llama", "bf16"): (9, 1.0),
-    ("Llama", "autocast"): (9, 1.0),
-    ("Llama", "fp32"): (9, 1.0),
+    ("BERT", "bf16"): (10, 0.5),
+    ("BERT", "autocast"): (24, 0.5),
+    ("BERT", "fp32"): (14, 0.7),
+    ("GPT-2", "bf16"): (9, 0.4),
+    ("GPT-2", "autocast"): (18, 0.4),
+    ("GPT-2", "fp32"): (9, 0.4),
+    ("Llama", "bf16"): (22, 0.5),
+    ("Llama", "autocast"): (31, 0.55),
+    ("Llama", "fp32"): (25, 0.75),
 }
 
 

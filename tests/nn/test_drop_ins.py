@@ -315,7 +315,7 @@ def test_feed_forward(gated):
         assert_same(module(x), module.linear2(hidden))
         module.linear2.register_forward_hook(lambda module, args, out: -out)
         assert_same(module(x), module.linear2(hidden))
-    assert kernels.calls == {"feed_forward_forward": 1}
+    assert kernels.calls == {"feed_forward_forward": 1, "linear_forward": 2 + gated}
 
 
 def test_the_samples_that_ship_with_torch():

@@ -53,10 +53,11 @@ SETTINGS = dict.fromkeys(FAMILIES, SMALL | {"initializer_range": 0.2}) | {
     "PatchTST": FORECAST | {"d_model": 32, "ffn_dim": 48, "init_std": 0.2},
     "TimeSeriesTransformer": FORECAST | {"init_std": 0.2},
 }
-# With a rate of 0 these make no module at all.
+# With a rate of 0 the first two make no module at all. LayerDrop would not be exact.
 ALL_DROPOUT = {
     "ModernBERT": {"attention_dropout": 0.1, "mlp_dropout": 0.1},
     "PatchTST": {"ff_dropout": 0.1, "path_dropout": 0.1},
+    "TimeSeriesTransformer": {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
 }
 each_family = pytest.mark.parametrize("name", FAMILIES)
 each_attention = pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])

@@ -75,8 +75,9 @@ def test_a_patch_of_a_modules_own_type_takes_effect(device, path, method):
 def test_layers_that_were_compiled_one_by_one_share_a_graph_of_our_ops(device):
     (stock, fast), graphs = pair("BertForSequenceClassification", device), []
     torch.compiler.reset()
+    record = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
     for layer in fast.bert.encoder.layer:
-        layer.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+        layer.compile(backend=record, fullgraph=True)
     inputs = batch(device)
     with torch.no_grad(), tk.backend("native"):
         assert_same(fast(**inputs).logits, stock(**inputs).logits)

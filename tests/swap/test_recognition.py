@@ -200,7 +200,9 @@ def test_layers_that_the_kernels_do_not_take():
     stock = block(lambda m, x: m.up(x) + m.gate(x.cfloat()).real)
     stock.gate = nn.Linear(8, 12, dtype=torch.cfloat)
     stock.up.bias = nn.Parameter(torch.ones(1))
-    assert not fused_kernels(stock, torch.randn(5, 8))
+    x = torch.randn(5, 8)
+    with tk.backend("native"):
+        assert_same(tk.accelerate(copy.deepcopy(stock))(x), stock(x))
 
 
 class Plain(nn.Module):
@@ -222,8 +224,15 @@ class OldStyle(Plain):
         return self.layer(super(self.__class__, self).forward(x))
 
 
+class Named(Plain):
+    def forward(self, x):
+        return super().forward(x) * len(type(self).__name__ + self.__class__.__name__)
+
+
 @pytest.mark.filterwarnings("ignore:.*nothing to swap")
-@pytest.mark.parametrize(("cls", "kernels"), [(Plain, 1), (Registered, 0), (OldStyle, 0)])
+@pytest.mark.parametrize(
+    ("cls", "kernels"), [(Plain, 1), (Named, 1), (Registered, 0), (OldStyle, 0)]
+)
 def test_classes_that_cannot_take_a_subclass_are_left(cls, kernels):
     assert fused_kernels(cls(), torch.randn(5, 8))["linear_forward"] == kernels
 

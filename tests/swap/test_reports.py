@@ -64,9 +64,9 @@ def test_explain_says_why_padding_is_computed():
     assert entries(model)["bert"].swapped == (
         "skips padding, since the model reads only its first token",
     )
-    model.bert.encoder.layer[1].output.register_forward_hook(print)
+    model.bert.encoder.layer[1].intermediate.register_forward_hook(print)
     assert entries(model)["bert"].left == (
-        "padding is computed: in bert.encoder.layer.1, output has hooks",
+        "padding is computed: in bert.encoder.layer.1, intermediate has hooks",
     )
 
 

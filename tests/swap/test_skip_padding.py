@@ -110,7 +110,10 @@ def test_true_keeps_real_tokens_and_zeroes_the_rest(device, name, padding, hidde
 
 
 def test_true_is_refused_where_it_cannot_work():
-    for model in (tiny("ConvNextModel", depths=[1] * 4, hidden_sizes=[8] * 4), nn.LayerNorm(4)):
+    for model in (
+        tiny("ConvNextModel", "cpu", "eager", depths=[1] * 4, hidden_sizes=[8] * 4),
+        nn.LayerNorm(4),
+    ):
         classes = [type(module) for module in model.modules()]
         with pytest.raises(ValueError, match="skip_padding=True"):
             tk.accelerate(model, skip_padding=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from ..backends import torch_private
 from ..functional import routing
@@ -68,8 +67,8 @@ def _block_of(module: nn.Module, state: State) -> _Block:
 
 
 def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if is_dynamo_compiling():
-        return _run_traced(module, stock, args, kwargs)
+    if id(module) in current.head_owners:  # it has to run under the mode that withholds them
+        return stock(module, *args, **kwargs)
     modes = leave_own_modes()
     try:
         state = module.__dict__.get(STATE)
@@ -139,7 +138,7 @@ def _for_dynamo(module: nn.Module, signature: Any) -> _Traced | None:
     return entry.plan.programs[key]
 
 
-def _run_traced(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def trace_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     leaves: list[Any] = []
     # The index only says whether a cache holds the layer's cross-attention keys. Reading it
     # otherwise would make Dynamo compile each layer apart.
@@ -152,5 +151,5 @@ def _run_traced(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) 
     if traced is None or not traced.conditions.are_met(leaves):
         return run_own_code(module, stock, args, kwargs)
     if not traced.conditions.takes_masks:
-        return _run_traced(module, stock, *_with_stock_masks(args, kwargs))
+        return trace_block(module, stock, *_with_stock_masks(args, kwargs))
     return run_traceable(traced.program, module, leaves)

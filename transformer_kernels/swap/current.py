@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 
@@ -21,6 +21,7 @@ class Current(threading.local):
         self.permit: Permit | None = None
         # While no code of a user's can have run: the guards that were found to hold.
         self.unchanged: set[Any] | None = None
+        self.head_owners: Container[int] = ()  # ids of the modules around logits that are withheld
         self.row_mask: Any = None  # stands for a row of padding that the model made itself
 
 

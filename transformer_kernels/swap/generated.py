@@ -1,7 +1,9 @@
 """How a module is swapped: its class becomes a generated subclass, and nothing else changes."""
 
+import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +18,7 @@ from ..nn.engine.binding import State, state_of
 from ..nn.engine.plain import written_in
 from ..nn.engine.redirect import is_observed, patched_function, without_redirect
 from . import graphs, sentences
-from .blocks import run_block, run_own_code
+from .blocks import run_block, run_own_code, trace_block
 from .options import Options, options_of
 from .structure import is_pretrained
 
@@ -50,11 +52,20 @@ def why_not_subclassable(module: nn.Module) -> str | None:
             continue
         if "__init_subclass__" in vars(cls):
             return "its class registers its subclasses"
-        for method in filter(inspect.isfunction, vars(cls).values()):
-            names = set(method.__code__.co_names)
-            if "super" in names and names & {"__class__", "type"}:
-                return "it calls super() with its own type, which a subclass would send in a circle"
+        if any(map(_passes_own_type_to_super, filter(inspect.isfunction, vars(cls).values()))):
+            return "it calls super() with its own type, which a subclass would send in a circle"
     return None
+
+
+def _passes_own_type_to_super(method: Any) -> bool:
+    """As `super(type(self), self)` does. A class that is named, or none at all, is safe."""
+    if "super" not in method.__code__.co_names:
+        return False
+    loads = [x for x in dis.get_instructions(method) if x.opname.startswith(("LOAD", "CALL"))]
+    return any(
+        first.argval == "super" and (second.argval == "type" or "LOAD_FAST" in second.opname)
+        for first, second in itertools.pairwise(loads)
+    )
 
 
 def _run_torch_layer(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:
@@ -68,15 +79,16 @@ def _run_torch_layer(module: nn.Module, stock: Method, args: Any, kwargs: Any) -
     return without_redirect(lambda: DROP_INS[cls].forward(module, *args, **kwargs))
 
 
-def _members_for(base: Any) -> tuple[Method, dict[str, Method]]:
-    """What runs a call of `forward`, and the other methods that the class overrides."""
+def _members_for(base: Any) -> tuple[Method, Method, dict[str, Method]]:
+    """What runs a call of `forward`, what Dynamo traces for one, and other methods to override."""
     if is_pretrained(base):
         from .huggingface import models
 
-        return models.runner_for(base)
+        run, members = models.runner_for(base)
+        return run, run, members
     if torch_layer_of(base):
-        return _run_torch_layer, {}
-    return run_block, sentences.members_for(base)
+        return _run_torch_layer, _run_torch_layer, {}
+    return run_block, trace_block, sentences.members_for(base)
 
 
 def rebuild(base: type, options: dict[str, Any]) -> Any:
@@ -88,12 +100,12 @@ def rebuild(base: type, options: dict[str, Any]) -> Any:
 
 @functools.cache
 def generated_class(base: Any) -> Any:
-    run, members = _members_for(base)
+    run, trace, members = _members_for(base)
 
     @functools.wraps(base.forward)  # Trainer and generate read the signature
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return run(self, base.forward, args, kwargs)
+            return trace(self, base.forward, args, kwargs)
         state = self.__dict__.get(STATE)
         if state is None and not is_accelerated(self):  # a wrapper has kept this since `restore`
             return base.forward(self, *args, **kwargs)

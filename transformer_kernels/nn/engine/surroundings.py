@@ -93,16 +93,19 @@ class Surroundings:
             self._facts.append(x)
             return
         self._facts.append(x.__func__ if isinstance(x, MethodType) else type(x))
-        if not depth or isinstance(x, (Tensor, nn.Module, logging.Logger, MethodType)):
+        if isinstance(x, tuple):  # it cannot change, and so counts as its items do
+            for item in x:
+                self.watch_value(item, names, depth)
+        elif not depth or isinstance(x, (Tensor, nn.Module, logging.Logger, MethodType)):
             return
-        if isinstance(x, ModuleType):
+        elif isinstance(x, ModuleType):
             if names is not None:
                 self.watch_entries(vars(x), names, depth - 1)
-        elif isinstance(x, (tuple, list, set, dict)):
-            if not isinstance(x, tuple) and self._is_new(id(x)):
+        elif isinstance(x, (list, set, dict)):
+            if self._is_new(id(x)):
                 self._whole.append(x)
             for item in x.items() if isinstance(x, dict) else x:
-                self.watch_value(item, names, depth - (not isinstance(x, tuple)))
+                self.watch_value(item, names, depth - 1)
         elif hasattr(x, "__dict__") and self._is_new(id(x)):
             self._whole.append(vars(x))
             # Its methods may lie in any file, and transformers' configs answer to further names.

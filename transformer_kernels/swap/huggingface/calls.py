@@ -28,6 +28,7 @@ class Call:
         options: Options,
     ) -> None:
         self.script, self.has_light_masks = script, script.why_dense is None
+        self.head_owners = () if cast is None else cast.head_owners
         self.body: Any = None  # the innermost model that is running
         self._model, self._cast, self._arguments, self._options = model, cast, arguments, options
         self._paddings: list[tuple[Any, Padding]] = []

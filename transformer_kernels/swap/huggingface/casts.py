@@ -33,6 +33,8 @@ class Cast:
     def __init__(self, model: nn.Module, script: Script, guard: Guard) -> None:
         self.script, self.guard, self._is_sharded = script, guard, has_fsdp(model)
         self.bodies = {id(part) for part in model.modules() if is_pretrained(part)}
+        names = (script.head or "").split(".")
+        self.head_owners = {id(model.get_submodule(".".join(names[:n]))) for n in range(len(names))}
         self.stacks: dict[int, tuple[Stack, list[nn.Module]]] = {}  # by the body's id
         for path, stack in script.stacks.items():
             layers = [model.get_submodule(x) for x, _ in stack.layers]

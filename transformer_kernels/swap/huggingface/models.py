@@ -113,10 +113,13 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
                 if head is None or not is_dense(head):
                     outputs = forward(model, *args, **kwargs)
                 else:
+                    current.head_owners = call.head_owners
                     with WithheldLogits(head):
                         outputs = without_logits(forward(model, *args, **kwargs))
         finally:
             current.call, current.row_mask, current.unchanged = outer, outer_row_mask, None
+            if head is not None:
+                current.head_owners = ()
             if call is not None:
                 call.body = outer_body
         if options_of(model).skip_padding is True and _is_innermost(model):

@@ -77,6 +77,8 @@ def why_unreadable(code: CodeType, is_method: bool) -> str | None:
             continue
         test = _tested(instructions, index if branches else index + 1)
         names = [step.opname for step in test]
+        if not branches and "BUILD_SLICE" in names and names[-4] == "BUILD_TUPLE":
+            continue  # only a tensor takes `[:, :n]`, and the recording sees it compared
         if branches and ("NONE" in x.opname or names[-1] == "IS_OP"):
             fits = all(is_guarded(step) or step.opname.startswith("LOAD_FAST") for step in test)
         else:

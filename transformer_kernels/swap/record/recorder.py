@@ -208,8 +208,8 @@ class Recorder(Sketch):
     def _in_place(self, function: Any, name: str, args: Any, kwargs: Any) -> Tensor:
         """As a new tensor, which is the same if nothing else looks at the old one's memory."""
         target = self.node_of(args[0])
-        counts = name == "add" and args[1:] == (1,) and not args[0].dim()
-        if counts and isinstance(target.source, Member):
+        is_counter = isinstance(target.source, Member) and not args[0].dim()
+        if is_counter and name == "add" and args[1:] == (1,):
             self.report("count", args[:1], {}, ())  # a batch norm's count of batches
             return args[0]
         if target.name in (*LAYOUTS, "source", "update", "read", "length") or target.has_views:
