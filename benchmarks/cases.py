@@ -14,6 +14,7 @@ PASSES = {False: "forward", True: "forward and backward"}
 STEPS = {False: "inference", True: "training"}
 MAIN = "bf16" if ON_GPU else "fp32"
 OTHERS = ("fp16", "fp32") if ON_GPU else ("bf16",)
+IMAGES = ("ViT", "DINOv2", "CLIP", "SigLIP")
 USUAL = (64, 12, 512, 64) if ON_GPU else (4, 12, 512, 64)
 TOKENS = USUAL[0] * USUAL[2]
 
@@ -144,6 +145,21 @@ def _models() -> Iterator[Case]:
         yield _model("BERT-base", True, "8x16-256")
         yield _model("GPT-2", True, "1x512", fused_loss=True)
 
+        work = "all-MiniLM-L6-v2, encode, 256 texts of 3 to 60 words, fp32"
+        yield Case("inference", work, partial(models.sentences, 256))
+
+    for name in ("DistilBERT", "ModernBERT-base"):
+        case = _model(name, False, "32x102-512" if ON_GPU else "8x16-256")
+        yield case._replace(build=partial(ops.only, (EAGER, OURS), case.build))
+    documents, sizes = (64, (16, 1024)) if ON_GPU else (16, (4, 128))
+    work = f"Qwen3, 4 layers, {documents} packed documents of 256, {MAIN}"
+    yield Case("training", work, partial(models.packed_documents, DTYPES[MAIN], documents, 256))
+    work = f"Llama, 4 layers, LoRA on every projection, {_sizes(*sizes)}, {MAIN}"
+    yield Case("training", work, partial(models.lora, DTYPES[MAIN], *sizes))
+    for name in ("BERT", "GPT-2", "Llama"):
+        for train in STEPS:
+            yield Case("host", f"{name}, {STEPS[train]}", partial(models.host_time, name, train))
+
     batch, length = (32, 512) if ON_GPU else (2, 128)
     for train in STEPS:
         for name in ("RoBERTa-base", "GPT-1", "GPT-2", "ViT-base", "T5-small"):
@@ -173,7 +189,7 @@ def _models() -> Iterator[Case]:
         yield Case("lstm", work, partial(models.beside_lstm, DTYPES[dtype], tokens, length))
     for name in FAMILIES:
         for train in STEPS:
-            sizes = (32, 256) if ON_GPU else (2 if name == "ViT" else 4, 64)
+            sizes = (32, 256) if ON_GPU else (2 if name in IMAGES else 4, 64)
             build = partial(models.family, name, DTYPES[MAIN], train, *sizes)
             yield Case("families", f"{name}, {MAIN}, {STEPS[train]}", build)
 

@@ -1,6 +1,7 @@
 """Contests of whole models. A CPU loads real checkpoints, and a GPU needs no network."""
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ _SMOL = {"vocab_size": 49152, "tie_word_embeddings": True, "layers": 30}
 MODELS = {
     "BERT-base": ("google-bert/bert-base-uncased", "BERT", {"vocab_size": 30522}),
     "RoBERTa-base": (None, "RoBERTa", {"vocab_size": 50265, "max_position_embeddings": 514}),
+    "DistilBERT": (None, "DistilBERT", {"vocab_size": 30522, "layers": 6}),
+    "ModernBERT-base": (None, "ModernBERT", {"vocab_size": 50368, "layers": 22}),
     "GPT-1": (None, "GPT-1", {"vocab_size": 40478}),
     "GPT-2": ("openai-community/gpt2", "GPT-2", {"vocab_size": 50257}),
     "ViT-base": (None, "ViT", {}),
@@ -136,6 +139,67 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
     )
 
 
+def _eager_and_ours(stock: nn.Module, step: Callable[..., Any], inputs: Any) -> dict[str, Any]:
+    return {
+        EAGER: lambda: Entry(functools.partial(step, stock, inputs)),
+        OURS: lambda: Entry(functools.partial(step, tk.accelerate(twin(stock)), inputs)),
+    }
+
+
+def _decoder(name: str, dtype: torch.dtype) -> Any:
+    """Four layers of SmolLM2-135M's width."""
+    with DEVICE:
+        return families.build(name, layers=4, max_position_embeddings=1 << 15).to(dtype).train()
+
+
+def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Contest:
+    """One row, in which each document's positions start again from 0."""
+    stock = _decoder("Qwen3", dtype)
+    positions = torch.arange(length, device=DEVICE).repeat(1, documents)
+    ids = torch.randint_like(positions, stock.config.vocab_size)
+    inputs = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
+    rivals = _eager_and_ours(stock, gradients, inputs)
+    return Contest(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+
+
+def lora(dtype: torch.dtype, batch: int, length: int) -> Contest:
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(_decoder("Llama", dtype), config)
+    ids = torch.randint(stock.config.vocab_size, (batch, length), device=DEVICE)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    rivals = _eager_and_ours(stock, gradients, inputs)
+    return Contest(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+
+
+def sentences(count: int) -> Contest:
+    """sentence-transformers sorts the texts by length, and encodes 32 at a time."""
+    from sentence_transformers import SentenceTransformer
+
+    stock = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    rng, words = (
+        random.Random(0),
+        ["a", "quick", "search", "for", "understandable", "documentation"],
+    )
+    texts = [" ".join(rng.choices(words, k=rng.randint(3, 60))) for _ in range(count)]
+    rivals = _eager_and_ours(stock, lambda model, given: model.encode(given), texts)
+    return Contest(rivals, torch.float32, items=(count, "texts"), tolerance=_DEPTH)
+
+
+def host_time(name: str, train: bool) -> Contest:
+    """24 layers of width 16, on 8 tokens: the arithmetic is next to nothing."""
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 64, "vocab_size": 50}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 8} if name == "Llama" else {}
+    with DEVICE:
+        stock = families.build(name, layers=24, **sizes, use_cache=False).train(train)
+    inputs = families.inputs_for(stock, 1, 8)
+    inputs = {key: inputs[key] for key in ("input_ids", *["labels"] * train)}
+    step = gradients if train else lambda *args: infer(*args).logits
+    rivals = _eager_and_ours(stock, step, inputs)
+    return Contest(rivals, torch.float32, tolerance=_DEPTH, random=train, weighed=())
+
+
 def _step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Entry:
     return Entry(lambda: torch.autograd.grad(loss(model), list(model.parameters())))
 
@@ -199,7 +263,7 @@ def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) 
     autocast = torch.autocast(DEVICE.type, dtype, enabled=not cast and dtype != torch.float32)
 
     def entry(model: Any) -> Entry:
-        run = autocast(gradients if train else lambda *args: infer(*args).loss)
+        run = autocast(gradients if train else lambda *args: families.loss_of(infer(*args)))
         return Entry(functools.partial(run, model, inputs))
 
     rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(twin(stock)))}

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from . import targets
 
-_LEFT_OUT = ("scaling", "lstm", "families", "few_rows")
+_LEFT_OUT = ("scaling", "lstm", "families", "few_rows", "host")
 
 
 def ratios(hardware: str, groups: dict[str, list[dict]]) -> Figure:

@@ -23,6 +23,7 @@ TITLES = {
     "loss": "Output projection and loss (tokens x width x vocabulary)",
     "scaling": "Ten times the work, forward and backward",
     "lstm": "A Transformer beside an LSTM of equal size, training (batch x length)",
+    "host": "Host time: 24 layers of width 16, on 8 tokens",
     "families": "Every family, two layers",
 }
 

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import transformer_kernels as tk
@@ -24,7 +25,6 @@ from ..support.models import (
     attentions,
     plans_run,
     run,
-    tiny,
     whole_layers,
 )
 from ..support.servers import ROOT
@@ -243,9 +243,7 @@ def fuses_its_loss(name):
     model = build(name, **SETTINGS[name])
     if type(model).__name__.endswith("SequenceClassification"):
         inputs = inputs_for(model, 3, 14)
-        model = tiny(
-            type(model).__name__.replace("SequenceClassification", "MaskedLM"), hidden_dim=48
-        )
+        model = transformers.AutoModelForMaskedLM.from_config(model.config).eval()
         inputs["labels"] = inputs["input_ids"]
     else:
         inputs = inputs_for(model, 3, 14)

@@ -9,7 +9,7 @@ import transformers
 import transformer_kernels as tk
 from transformer_kernels.functional import routing
 
-from ..support.models import Kernels, batch
+from ..support.models import Kernels, assert_same, batch, pair
 
 TEXT = """albert big_bird biogpt bloom camembert codegen cohere convbert ctrl data2vec-text deberta
 deberta-v2 electra ernie esm falcon fnet gemma gemma2 gpt_bigcode gpt_neox gptj granite layoutlm
@@ -94,3 +94,16 @@ def test_outputs_and_gradients(kind, monkeypatch):
         assert (ours - theirs).abs().max() <= 2e-4 * theirs.abs().max() + floor
     used = [x.abs().max() for x in results[1] if x.any()]
     assert sum(size > 10 * floor for size in used) >= 0.85 * len(used)
+
+
+def test_a_model_that_rebuilds_its_layers_for_short_inputs_is_not_changed_by_being_read():
+    stock, fast = pair("BigBirdModel", attention="eager", block_size=4, num_random_blocks=1)
+    inputs = batch(lengths=(48, 30))
+    assert_same(fast(**inputs)[0], stock(**inputs)[0])
+    assert fast.encoder.layer[0].attention_type == "block_sparse"
+
+
+def test_falcons_default_layout():
+    stock, fast = pair("FalconModel")
+    inputs = batch()
+    assert_same(fast(**inputs)[0], stock(**inputs)[0])

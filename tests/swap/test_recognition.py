@@ -1,7 +1,13 @@
 """A block's plan comes from what its code does. Code that one run could misread is left alone."""
 
 import copy
+import dataclasses
+import enum
+import functools
+import math
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -245,3 +251,143 @@ def test_tracers_still_work(convert):
     stock = nn.Sequential(Plain(), nn.LayerNorm(8), nn.Dropout()).eval()
     x = torch.randn(5, 8)
     assert_same(convert(tk.accelerate(copy.deepcopy(stock)))(x), stock(x))
+
+
+def assert_still_stock(stock, *args):
+    """Twice, since the second call runs on whatever the first has bound."""
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for _ in range(2):
+        outs = [model(*copy.deepcopy(args)) for model in (fast, stock)]
+        assert_same(*outs)
+        grads = [
+            torch.autograd.grad(out.sin().sum(), list(model.parameters()), materialize_grads=True)
+            for out, model in zip(outs, (fast, stock), strict=True)
+        ]
+        assert_same(*grads, atol=1e-4)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float
+
+
+Kind = enum.Enum("Kind", {"ONE": 1.0, "TWO": 2.0})
+SETTINGS = {
+    "numpy": (np.float64, lambda m: m.factor),
+    "array": (lambda x: np.array([x]), lambda m: m.factor[0]),
+    "enum": (Kind, lambda m: 1.0 if m.factor == Kind.ONE else 2.0),
+    "slots": (Slotted, lambda m: m.factor.value),
+    "partial": (lambda x: functools.partial(math.hypot, x), lambda m: m.factor(0)),
+    "class": (lambda x: type("Config", (), {"value": x}), lambda m: m.factor.value),
+    "nested": (
+        lambda x: functools.reduce(lambda y, _: SimpleNamespace(inner=y), range(5), x),
+        lambda m: m.factor.inner.inner.inner.inner.inner,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_blocks_with_other_settings_share_no_plan(monkeypatch, kind):
+    make, read = SETTINGS[kind]
+    monkeypatch.setitem(globals(), "_read", read)
+    stock = block(lambda m, x: m.down(m.act(m.up(x))) * _read(m))  # noqa: F821
+    for value in (1.0, 2.0):
+        stock.factor = make(value)
+        assert_still_stock(stock, torch.randn(5, 8))
+
+
+@pytest.mark.parametrize("kind", ["slots", "class"])
+def test_a_setting_that_is_changed_in_place_takes_effect(kind):
+    module, x = block(lambda m, x: m.down(m.act(m.up(x))) * m.factor.value), torch.randn(5, 8)
+    module.factor = SETTINGS[kind][0](1.0)
+    before = tk.accelerate(module)(x)
+    module.factor.value = 2.0
+    assert_same(module(x), 2 * before)
+
+
+def _attend(m, x, memory, mask=None):
+    heads = [y.view(*y.shape[:2], 2, 4).transpose(1, 2) for y in (m.same(x), memory, memory)]
+    return F.scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2)
+
+
+def _mlp(m, x):
+    return m.down(m.act(m.up(x)))
+
+
+def _adds_in_place(m, x):
+    out = _mlp(m, x)
+    out += x
+    return F.dropout(out, 0.0)
+
+
+def _windowed(m, x):
+    length = x.shape[1]
+    scores = (m.same(x) @ x.mT).masked_fill(m.earlier.triu(-8)[:length, :length] == 0, -math.inf)
+    return scores.softmax(-1) @ x
+
+
+def _indexed(m, x):
+    return _mlp(m, x) * (2 if m.layer_idx in {1, 3} else 1)
+
+
+SMALL_SAMPLES_MISLEAD = {
+    "pieces": lambda m, x: torch.cat([_attend(m, y, y) for y in x.split(16, dim=1)], 1),
+    "quotient": lambda m, x: _mlp(m, x) / (1 + x.shape[1] // 16),
+    "ceiling": lambda m, x: _mlp(m, x) * math.ceil((x.size(1) + 1) / 16),
+    "window": _windowed,
+    "index in a set": _indexed,
+    "in place": _adds_in_place,
+}
+
+
+@pytest.mark.parametrize("kind", SMALL_SAMPLES_MISLEAD)
+def test_what_a_small_sample_does_not_show(kind):
+    stock = block(SMALL_SAMPLES_MISLEAD[kind])
+    stock.register_buffer("earlier", torch.ones(40, 40).tril())
+    stock.layer_idx = 1
+    assert_still_stock(stock, torch.randn(3, 40, 8))
+
+
+AROUND_A_SLOT = {
+    "clone": (lambda m, x: x + _mlp(m, m.norm(x.clone())), lambda x, out: x.mul_(2)),
+    "cast": (lambda m, x: _mlp(m, (x + m.norm(x)).to(x.dtype)), lambda x, out: out.double()),
+    "contiguous": (
+        lambda m, x: _mlp(m, m.norm(x.contiguous())),
+        lambda x, out: out + x.view(-1)[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", AROUND_A_SLOT)
+def test_what_does_nothing_to_a_sample_may_matter_to_a_slot(kind):
+    forward, edit = AROUND_A_SLOT[kind]
+    stock = block(forward)
+    stock.norm.register_forward_hook(lambda module, args, out: edit(args[0], out))
+    assert fused_kernels(stock, torch.randn(6, 3, 8).transpose(0, 1))["feed_forward_forward"]
+
+
+@pytest.mark.parametrize("shape", [(3, 6), (3, 1), (1, 6)], ids=str)
+def test_an_argument_that_broadcasts(shape):
+    stock = block(lambda m, x, given: _mlp(m, m.norm(x + m.down(given))))
+    assert_still_stock(stock, torch.randn(3, 6, 8), torch.randn(*shape, 12))
+
+
+@pytest.mark.parametrize("batches", [(3, 3), (3, 1), (1, 3)], ids=str)
+def test_a_memory_that_broadcasts(batches):
+    stock = block(lambda m, x, memory: _mlp(m, _attend(m, x, memory)))
+    assert_still_stock(stock, torch.randn(batches[0], 6, 8), torch.randn(batches[1], 9, 8))
+
+
+def test_a_mask_that_is_only_rather_low_keeps_its_value():
+    stock = block(lambda m, x, mask: _attend(m, x, x, torch.where(mask, m.shift, -1e4)))
+    stock.register_buffer("shift", torch.zeros(1))
+    mask = torch.rand(3, 1, 6, 6) < 0.5
+    mask[0] = False
+    fast, x = tk.accelerate(copy.deepcopy(stock)), torch.randn(3, 6, 8)
+    assert_same(fast(x, mask), stock(x, mask), atol=5e-3)  # as sharp as float32 is at 10,000
+
+
+def test_true_and_one_are_other_calls():
+    stock = block(lambda m, x, flag: _mlp(m, x) * (2 if flag is True else 1))
+    fast, x = tk.accelerate(copy.deepcopy(stock)), torch.randn(5, 8)
+    assert_same(*([model(x, flag) for flag in (True, 1)] for model in (fast, stock)))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -231,3 +233,70 @@ def test_sentence_transformers_skip_unless_token_embeddings_are_asked_for(tmp_pa
     assert packs(ran)
     whole = model.encode(texts, output_value=None)
     assert_same(*([x["token_embeddings"] for x in rows] for rows in (whole, expected[1])))
+
+
+def headed(head):
+    """A user's model on BERT."""
+
+    class Headed(transformers.BertPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.bert, self.head = transformers.BertModel(config), head
+
+        def forward(self, input_ids, attention_mask, given=None):
+            hidden = self.bert(input_ids, attention_mask=attention_mask)[0]
+            return self.head(hidden, input_ids, attention_mask, given)
+
+    stock = Headed(tiny("BertModel").config).eval()
+    return stock, tk.accelerate(copy.deepcopy(stock))
+
+
+def each_row(hidden):
+    return torch.arange(len(hidden))
+
+
+# Each head, what it is given besides the tokens, and whether padding can be skipped under it.
+POSITIONS, WEIGHTS = torch.tensor([3, 7, 0, 20]), (torch.arange(21) % 3).expand(4, 21)
+HEADS = {
+    "first": (lambda h, ids, mask, given: h[:, 0], None, True),
+    "masked mean": (lambda h, ids, mask, given: (h * mask[..., None]).sum(1), None, True),
+    "weighted": (lambda h, ids, mask, w: h[:, 0] + (h * w[..., None]).sum(1), WEIGHTS, False),
+    "at a marker": (lambda h, ids, mask, _: (h * ids.eq(1)[..., None]).sum(1), None, False),
+    "marked rows": (lambda h, ids, mask, given: h[ids.gt(20)], None, False),
+    "picked": (lambda h, ids, mask, given: h[each_row(h), given], POSITIONS, False),
+    "by a count": (lambda h, ids, mask, _: h[each_row(h), mask.sum(1) - 1], None, False),
+    "by a number": (lambda h, ids, mask, given: h[:, given[1].item()], POSITIONS, False),
+    "late": (lambda h, ids, mask, given: h[:, 8:], None, False),
+    "strided": (lambda h, ids, mask, given: h[:, ::8], None, False),
+}
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_users_head_may_choose_its_positions_from_its_arguments(kind):
+    head, given, can_skip = HEADS[kind]
+    stock, fast = headed(head)
+    inputs = batch() | {"given": given}
+    assert_same(fast(**inputs), stock(**inputs))
+    assert skips(fast, inputs) == can_skip
+
+
+def test_positions_inside_an_unknown_object_are_all_computed():
+    stock, fast = headed(lambda h, *_: torch.distributions.Normal(h, 1.0, validate_args=False))
+    inputs = batch()
+    assert_same(fast(**inputs).mean, stock(**inputs).mean)
+
+
+@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
+def test_logits_that_are_kept_by_index(name):
+    stock, fast = family_pair(name, "cpu")
+    inputs = batch() | {"logits_to_keep": torch.tensor([2, 9]), "use_cache": False}
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)
+
+
+def test_true_leaves_a_shorter_sequence_of_results_alone():
+    config = transformers.FunnelConfig(
+        vocab_size=50, block_sizes=[1, 1], d_model=32, n_head=2, d_head=16, d_inner=48
+    )
+    stock = transformers.FunnelForSequenceClassification(config).eval()
+    fast, inputs = tk.accelerate(copy.deepcopy(stock), skip_padding=True), batch()
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import loss_of
@@ -262,6 +263,17 @@ def test_logits_are_returned_when_no_loss_was_computed():
         assert_same(fast(**inputs).to_tuple(), stock(**inputs).to_tuple())
 
 
+def test_a_fused_loss_that_is_returned_bare():
+    class Bare(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            return super().forward(input_ids, labels=labels, use_cache=False).loss
+
+    stock, ids = Bare(tiny("LlamaForCausalLM").config), batch()["input_ids"]
+    with Kernels() as kernels:
+        assert_same(tk.accelerate(copy.deepcopy(stock), fused_loss=True)(ids, ids), stock(ids, ids))
+    assert kernels.calls["linear_cross_entropy_forward"] == 1
+
+
 def test_a_hook_on_the_head_gets_real_logits(device):
     models = training_pair("BertForMaskedLM", device, fused_loss=True)
     for model in models:
@@ -349,6 +361,18 @@ def test_a_bias_table_gets_its_gradient_when_all_else_is_frozen(device):
     ours, kernels = native_step(models[1], inputs)
     assert len(ours) == 3 and kernels["attention_backward"]
     assert_same(ours, step(models[0], inputs))
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+def test_a_batch_of_upstream_gradients(device, name):
+    inputs, results = batch(device), []
+    for model in pair(name, device, "eager"):
+        out = model(**inputs).logits
+        upstream = torch.linspace(-1, 1, 2 * out.numel(), device=device).view(2, *out.shape)
+        results.append(
+            torch.autograd.grad(out, list(model.parameters()), upstream, is_grads_batched=True)
+        )
+    assert_same(*results, atol=1e-3)
 
 
 def test_per_sample_gradients_and_forward_mode(device):

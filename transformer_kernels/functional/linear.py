@@ -1,5 +1,6 @@
 """A plain projection. On AMD processors torch's own is far from the peak."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ def product(input: Tensor, weight: Tensor, bias: None = None) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
+    # `flatten` would fail on the batched gradients of `jacobian(vectorize=True)`.
+    *leading, width = x.shape
+    return x.reshape(math.prod(leading), width)
 
 
 def weight_gradient(product: Product, grad_rows: Tensor, input: Tensor, weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..nn.engine import skipping
+from ..nn.engine import skipping, steps
 from ..nn.engine.binding import Binding, State
 from ..nn.engine.masks import first_keys_are_real
 from ..nn.engine.plain import is_token_wise
@@ -14,7 +14,7 @@ from ..nn.engine.steps import Masks
 from .collectors import Collector, collectors_inside
 from .current import current
 from .record import planner
-from .signature import Signature, flattened
+from .signature import NONE, Signature, flattened
 
 MAX_SIGNATURES = 64  # for each module. Further kinds of call run its own code.
 
@@ -26,12 +26,31 @@ class Conditions:
     takes_masks: bool  # or else a `Mask` has to become the stock tensor first
     first_keys: int | None  # the argument whose first keys must be real
     collectors: tuple[Collector, ...]
+    mask: int | None = None  # the argument that says how the input is packed
+    aligned: tuple[tuple[int, int], ...] = ()  # arguments, and how many sizes they share with it
 
     def are_met(self, leaves: list[Any]) -> bool:
         for collector, key in self.collectors:
             if key in (collector.get() or ()):
                 return False
+        if self.aligned:
+            packing = None if self.mask is None else getattr(leaves[self.mask], "packing", None)
+            shape = leaves[0].shape if packing is None else packing.shape
+            for index, sizes in self.aligned:
+                if leaves[index].shape[:sizes] != shape[:sizes] or not leaves[index].numel():
+                    return False
         return self.first_keys is None or first_keys_are_real(leaves[self.first_keys])
+
+
+def _may_broadcast(plan: Plan, x: Value) -> bool:
+    """Whether it is only ever a factor, as rotary's cosines are. No kernel broadcasts tokens."""
+    views = (steps.SplitHeads, steps.Columns, steps.Cast)
+    return all(
+        isinstance(step.op, steps.Multiply)
+        or (isinstance(step.op, views) and _may_broadcast(plan, step.outputs[0]))
+        for step in plan.steps
+        if x in step.inputs
+    )
 
 
 def _takes_masks(module: nn.Module, signature: Signature, plan: Plan, sharding: bool) -> bool:
@@ -46,9 +65,7 @@ def _takes_masks(module: nn.Module, signature: Signature, plan: Plan, sharding: 
     if all(kind[2] is None for kind in masks.values()):
         return True
     # With no padding the stock mask is None, and then the layer's own causality decides.
-    absent = tuple(
-        ("value", None) if x[0] == "mask" and x[2] is not None else x for x in signature.arguments
-    )
+    absent = tuple(NONE if x[0] == "mask" and x[2] is not None else x for x in signature.arguments)
     unmasked = planner.read(module, signature._replace(arguments=absent), sharding)[0].plan
     if unmasked is None or len(unmasked.steps_of(Masks)) != len(plan.steps_of(Masks)):
         return False
@@ -72,10 +89,14 @@ class Entry:
             return
         self.binding, self.has_slots = Binding(module, plan, self.guard), bool(plan.slots)
         finite = [step.inputs[0] for step in plan.steps_of(Masks) if step.op.finite_causal]
+        arguments = [*((x, 2) for x in plan.token_arguments), *((x, 1) for x in plan.memories)]
+        aligned = tuple((x.index, sizes) for x, sizes in arguments if not _may_broadcast(plan, x))
         self.conditions = Conditions(
             takes_masks=_takes_masks(module, signature, plan, sharding),
             first_keys=next((x.index for x in finite if isinstance(x, Argument)), None),
             collectors=collectors_inside(module),
+            mask=self.binding.mask_index if aligned else None,
+            aligned=aligned,
         )
         self.is_conditional = self.conditions != Conditions(True, None, ())
         reasons = [

@@ -25,6 +25,7 @@ from .entries import entry_for
 from .generated import is_accelerated, torch_layer_of, why_not_subclassable
 from .options import options_of
 from .record.planner import RAISED
+from .signature import NONE
 from .structure import is_block, is_pretrained, is_projection
 
 _WRITTEN = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, FeedForward)
@@ -82,7 +83,7 @@ def _guessed_signature(module: nn.Module) -> Any:
     width = getattr(first, "in_features", None) or first.weight.shape[0]
     parameters = inspect.signature(module.forward).parameters.values()
     required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in parameters)
-    kinds = (("tensor", weight.dtype, 3, width), *[("value", None)] * (required - 1))
+    kinds = (("tensor", weight.dtype, 3, width), *[NONE] * (required - 1))
     return len(kinds), (), kinds, width, False, weight.device, None
 
 

@@ -12,6 +12,7 @@ from ..functional.autocast import autocast_dtype
 from ..nn.engine.masks import Mask
 
 LAYER_INDEX = "layer_idx"  # transformers' name for a layer's place in a cache
+NONE = ("value", None, type(None))  # the kind of an absent argument
 BY_VALUE = frozenset({type(None), bool, str, float})
 
 
@@ -36,7 +37,7 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
             continue
         leaves.append(x)
         if kind in BY_VALUE or (kind is int and x <= 1):
-            kinds.append(("value", x))
+            kinds.append(("value", x, kind))  # True equals 1
         elif kind is Tensor and not x.is_nested:
             # Of tokens, the features. Of a mask or a bias, the heads.
             rank = len(shape := x.shape)

@@ -13,7 +13,7 @@ from ..drop_in import STATE, STOCK, stock_type
 from .plain import is_dense, why_not_plain
 from .surroundings import UNCOMPARABLE, Surroundings, named
 
-_DEPTH = 3  # how far attributes are followed, as in `self.config.rope["theta"]`
+_DEPTH = 3  # how far containers and Python modules are followed, as in `torch.nn.functional.relu`
 _MODELESS = (nn.Linear, nn.LayerNorm, nn.Embedding)  # the same in training and in eval mode
 _dtype_of = operator.attrgetter("dtype")
 

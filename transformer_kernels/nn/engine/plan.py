@@ -42,6 +42,7 @@ class Plan:
     result: Value
     hidden: Value  # the part of the result that the next layer takes
     token_arguments: tuple[Argument, ...] = ()  # with a row for each token, as rotary's cosines
+    memories: tuple[Argument, ...] = ()  # with the tokens of other sequences
     mixes_tokens: str | None = None  # what, besides attention, lets one token affect another
     slots: tuple[tuple[str, str], ...] = ()  # each child that is called as it is, and why
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)  # made from it so far

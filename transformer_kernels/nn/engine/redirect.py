@@ -49,10 +49,14 @@ def _attention(
     out = functional.attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    # Here torch may compute with plain ops, which save no result and so allow edits in place.
+    # Here torch may compute with plain ops, whose result is contiguous and may be edited in place.
     learned = attn_mask is not None and attn_mask.requires_grad
     unfused = dropout_p or learned or query.dim() != 4 or query.shape[-1] != value.shape[-1]
-    return out.clone() if unfused and out.requires_grad else out
+    if not unfused:
+        return out
+    return (
+        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    )
 
 
 _OURS: dict[Any, Callable[..., Any]] = {

@@ -336,13 +336,18 @@ class Slot(Op):
     has_effects = True
 
     rank: int | None = None
-    copies: bool = False  # attention's backward pass needs the input, which a hook may edit
+    copies: bool = False  # as the layer did
+    is_saved: bool = False  # attention's backward pass needs the input, which a hook may edit
+    contiguous: bool = False
 
     def __call__(self, child: Any, x: Tensor) -> Tensor:
         merged = 0 if self.rank is None else x.dim() - self.rank
         given = x.flatten(0, merged) if merged else x
+        given = given.contiguous() if self.contiguous else given
         with redirecting(x):
-            out = child(given.clone() if self.copies and x.requires_grad else given)
+            out = child(
+                given.clone() if self.copies or (self.is_saved and x.requires_grad) else given
+            )
         return out.unflatten(0, x.shape[: merged + 1]) if merged else out
 
 

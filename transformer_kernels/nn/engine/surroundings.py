@@ -1,6 +1,9 @@
 """The globals, classes and configs that a module's code reads, and whether they have changed."""
 
+import enum
+import functools
 import logging
+import numbers
 import weakref
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,6 +19,7 @@ _CODE = (FunctionType, BuiltinFunctionType, type)
 # What comparing raises when, say, a tensor has taken a number's place.
 UNCOMPARABLE = (AttributeError, RuntimeError, ValueError)
 _ABSENT = object()
+_LIBRARIES = ("torch", "transformers.", "builtins")
 
 
 def named(table: Iterable[Any], names: frozenset[str] | None) -> list[str]:
@@ -32,7 +36,7 @@ class Surroundings:
         self._seen: set[Any] = set()
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
-        self._classes: list[type] = []
+        self._owners: list[Any] = []
         self._attributes: list[str] = []
         self._whole: list[Any] = list(torch_private.GLOBAL_HOOK_TABLES)
 
@@ -48,7 +52,7 @@ class Surroundings:
 
     def _read(self) -> list[Any]:
         entries = map(dict.get, self._tables, self._keys)
-        return [*entries, *map(getattr, self._classes, self._attributes)]
+        return [*entries, *map(getattr, self._owners, self._attributes)]
 
     def holds(self) -> bool:
         try:
@@ -74,10 +78,10 @@ class Surroundings:
                 if found is _ABSENT or (self._names is None and not callable(found)):
                     continue
                 self._seen.add((owner, name))
-                self._classes.append(owner)
+                self._owners.append(owner)
                 self._attributes.append(name)
                 if owner is stock:
-                    self.watch_value(found, self._names, depth=1)
+                    self.watch_value(found, self._names, depth=2)
 
     def watch_entries(
         self, table: dict[str, Any], names: frozenset[str] | None, depth: int
@@ -89,32 +93,76 @@ class Surroundings:
             self.watch_value(table[name], names, depth)
 
     def watch_value(self, x: Any, names: frozenset[str] | None, depth: int) -> None:
+        """What it cannot look into counts by its identity, so that no other passes for it."""
         if type(x) in _PLAIN or isinstance(x, _CODE):
             self._facts.append(x)
+            if isinstance(x, type) and not x.__module__.startswith(_LIBRARIES):
+                self.watch_class(x, x)  # a class may serve as a config
             return
-        self._facts.append(x.__func__ if isinstance(x, MethodType) else type(x))
-        if isinstance(x, tuple):  # it cannot change, and so counts as its items do
-            for item in x:
-                self.watch_value(item, names, depth)
-        elif not depth or isinstance(x, (Tensor, nn.Module, logging.Logger, MethodType)):
+        self._facts.append(type(x))
+        if isinstance(x, (Tensor, logging.Logger)):
             return
+        if (
+            isinstance(x, (numbers.Number, enum.Enum))
+            or getattr(type(x), "__module__", "") == "numpy"
+        ):
+            self._facts.append(x.tolist() if hasattr(x, "tolist") else x)
+        elif (parts := _unchanging_parts(x)) is not None:
+            for part in parts:
+                self.watch_value(part, names, depth)
+        elif isinstance(x, nn.Module) and any(torch_private.member_tables(x)):
+            self._facts.append(weakref.ref(x))  # it may be the model, which must not be kept alive
         elif isinstance(x, ModuleType):
-            if names is not None:
+            self._facts.append(x)
+            if depth and names is not None:
                 self.watch_entries(vars(x), names, depth - 1)
-        elif isinstance(x, (list, set, dict)):
+        elif depth and isinstance(x, (list, set, dict)):
             if self._is_new(id(x)):
                 self._whole.append(x)
             for item in x.items() if isinstance(x, dict) else x:
                 self.watch_value(item, names, depth - 1)
-        elif hasattr(x, "__dict__") and self._is_new(id(x)):
+        elif depth and (hasattr(x, "__dict__") or hasattr(type(x), "__slots__")):
+            if self._is_new(id(x)):
+                self._watch_object(x, depth)
+        else:
+            self._facts.append(_Same(x))
+
+    def _watch_object(self, x: Any, depth: int) -> None:
+        # Its methods may lie in any file, and transformers' configs answer to further names.
+        aliases, names = getattr(type(x), "attribute_map", {}), self._names
+        names = names and names.union(aliases[name] for name in names.intersection(aliases))
+        if hasattr(x, "__dict__"):
             self._whole.append(vars(x))
-            # Its methods may lie in any file, and transformers' configs answer to further names.
-            aliases, names = getattr(type(x), "attribute_map", {}), self._names
-            names = names and names.union(aliases[name] for name in names.intersection(aliases))
-            for name in named(vars(x), names):
-                self._facts.append(name)
-                self.watch_value(vars(x)[name], names, depth - 1)
-            self.watch_class(type(x), type(x))
+            attributes = {name: vars(x)[name] for name in named(vars(x), names)}
+        else:
+            slots = [name for name in named(type(x).__slots__, names) if hasattr(x, name)]
+            attributes = {name: getattr(x, name) for name in slots}
+            self._owners += [x] * len(slots)
+            self._attributes += slots
+        # Only the names that the code uses are followed, so a chain of them may be of any length.
+        for name, value in attributes.items():
+            self._facts.append(name)
+            self.watch_value(value, names, depth - (names is None))
+        self.watch_class(type(x), type(x))
+
+
+class _Same:
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Same) and other.x is self.x
+
+    def __hash__(self) -> int:
+        return id(self.x)
+
+
+def _unchanging_parts(x: Any) -> Iterable[Any] | None:
+    if isinstance(x, functools.partial):
+        return x.func, x.args, *x.keywords.items()
+    if isinstance(x, MethodType):  # a module's own attributes are watched with that module
+        return x.__func__, None if isinstance(x.__self__, nn.Module) else x.__self__
+    return x if isinstance(x, (tuple, frozenset)) else None
 
 
 _IN_USE: weakref.WeakValueDictionary[frozenset[Any], Surroundings] = weakref.WeakValueDictionary()

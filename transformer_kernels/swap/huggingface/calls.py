@@ -10,7 +10,7 @@ from ..current import current
 from ..options import Options
 from .casts import Cast
 from .light_masks import RowMask
-from .reads import READS
+from .reads import HEADS
 from .rehearsal import Script, Stack
 
 _EXACT_CACHES = ("DynamicCache", "EncoderDecoderCache")  # a quantised one mixes tokens
@@ -86,7 +86,7 @@ class Call:
                 cache_is_seen and (permit is None or permit.root != id(self._model))
             ):
                 return None
-            reads = READS[name](self._arguments, self._model.config, padding.real)
+            reads = HEADS[name].reads(self._arguments, self._model.config, padding.real)
             if reads is None:
                 return None
         packing = Packing.of(padding, reads, stack.windowed)
@@ -94,20 +94,26 @@ class Call:
         return None if packing is None or self._cast.why_layers_need_padding(self.body) else packing
 
 
-def with_zeros_at_padding(outputs: Any, mask: Any) -> Any:
+def with_zeros_at_padding(outputs: Any, arguments: dict[str, Any]) -> Any:
     """What `skip_padding=True` promises, whether or not this call could skip anything."""
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
+    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
+    tokens = arguments.get("inputs_embeds") if ids is None else ids
+    if not (isinstance(mask, Tensor) and mask.dim() == 2 and isinstance(tokens, Tensor)):
         return outputs
 
     def zeroed(x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(zeroed, x))
-        if not (isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] == mask.shape[0]):
+        if not (isinstance(x, Tensor) and x.dim() == 3 and x.shape[:2] == tokens.shape[:2]):
             return x
         # With a cache, the mask covers earlier tokens too.
-        fits = x.shape[1] <= mask.shape[1]
-        return x.masked_fill(mask[:, mask.shape[1] - x.shape[1] :, None] == 0, 0) if fits else x
+        return x.masked_fill(mask[:, -x.shape[1] :, None] == 0, 0)
 
-    if isinstance(outputs, (tuple, Tensor)):
+    # Other results may be of another sequence that happens to be as long.
+    if type(outputs) in (tuple, list):
+        parts = [zeroed(x) if not i or type(x) is tuple else x for i, x in enumerate(outputs)]
+        return type(outputs)(parts)
+    if not isinstance(outputs, dict):
         return zeroed(outputs)
-    return type(outputs)(**{key: zeroed(x) for key, x in outputs.items()})
+    states = ("last_hidden_state", "hidden_states")
+    return type(outputs)(**{key: zeroed(x) if key in states else x for key, x in outputs.items()})

@@ -113,6 +113,8 @@ class WithheldLogits(OwnMode):
 
 
 def without_logits(outputs: Any) -> Any:
-    if isinstance(outputs, tuple):
-        return tuple(x for x in outputs if not isinstance(x, Logits))
+    if type(outputs) in (tuple, list):
+        return type(outputs)([x for x in outputs if not isinstance(x, Logits)])
+    if not isinstance(outputs, dict):
+        return outputs
     return type(outputs)(**{key: x for key, x in outputs.items() if not isinstance(x, Logits)})

@@ -123,7 +123,7 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
             if call is not None:
                 call.body = outer_body
         if options_of(model).skip_padding is True and _is_innermost(model):
-            return with_zeros_at_padding(outputs, arguments.get("attention_mask"))
+            return with_zeros_at_padding(outputs, arguments)
         return outputs
 
     helpers = {name: _helper(base, method) for name, method in copies.items() if name != "forward"}

@@ -21,8 +21,8 @@ from ..record.recorder import leaves_of
 from ..signature import signature_of
 from ..structure import is_pretrained
 from .inputs import ModelSignature
-from .logits import Logits
-from .reads import READS
+from .logits import Logits, without_logits
+from .reads import HEADS
 from .stage import Probe, Run, Seen, Stage, tensors_of
 
 
@@ -32,7 +32,7 @@ class Stack:
 
     layers: tuple[tuple[str, Any], ...]  # each one's path, and the signature of its call
     obstacle: str | None = None  # why they can never run packed
-    reads: str | None = None  # a key of READS, or None if padded positions are seen
+    reads: str | None = None  # a key of HEADS, or None if padded positions are seen
     why_seen: str = "outputs at padded positions would change; skip_padding=True allows that"
     is_watched: bool = False  # a hook would see what the last layer returns
     first_tokens: bool = False  # whether the last layer may return those alone
@@ -117,6 +117,10 @@ def _why_logits(model: Any, stage: Stage, light: bool) -> str | None:
     assert run.withheld is not None
     if not run.withheld.losses:
         return "its code does not pass the logits straight to a cross-entropy"
+    if run.hides_outputs() or any(
+        type(x) is Logits for x in leaves_of(without_logits(run.outputs))
+    ):
+        return "it returns its logits inside another object"
     return run.watchers.get(Logits)
 
 
@@ -197,8 +201,10 @@ class _Stacks:
     def _reads(self, body: str, shape: torch.Size, real: Tensor | None) -> str | None:
         """The first kind of head whose positions are the only ones that matter."""
         given = torch.ones(shape, dtype=torch.bool) if real is None else real
-        for name, reads in READS.items():
-            marks = reads(self._wide.arguments, self._model.config, given)
+        for name, head in HEADS.items():
+            if self._run.hides_outputs() or not self._run.choices.of(body) <= head.chosen_by:
+                continue
+            marks = head.reads(self._wide.arguments, self._model.config, given)
             marks = real if name == "real tokens" else marks
             if marks is not None and self._is_unseen(
                 body, functools.partial(_spoil_all_but, marks)

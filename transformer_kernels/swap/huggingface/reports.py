@@ -69,8 +69,8 @@ def describe(
         yield _loss(model, script)
     inner = [part for part in model.modules() if is_pretrained(part)][1:]
     if script.why_dense:
-        if not inner:
-            yield model, "", f"it builds whole masks and computes padding: {script.why_dense}"
+        outcome = "nothing is known of its head" if inner else "it builds whole masks"
+        yield model, "", f"{outcome}, since {script.why_dense}"
         return
     described.update(inner)
     for path, stack in script.stacks.items():

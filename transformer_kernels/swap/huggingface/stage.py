@@ -19,8 +19,10 @@ from ..current import current
 from ..record.dummy import Dummies, Sketch, Unfit, noise, own_class
 from ..record.footprint import Follower
 from ..record.recorder import leaves_of
+from ..signature import BY_VALUE
 from ..structure import is_pretrained, layers_of
 from . import inputs
+from .choices import Choices
 from .copies import copies_for
 from .inputs import ModelSignature
 from .logits import Logits, WithheldLogits
@@ -32,7 +34,13 @@ class _Stub(nn.Module):
         vars(self).update(_layer=layer, _call=call)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+        """A method or a child is a dummy's, since the model's code might change the layer by it."""
+        if type(found := getattr(self._layer, name)) in (*BY_VALUE, int):
+            return found
+        if "_dummy" not in vars(self):
+            with WithoutFunctionModes():
+                vars(self)["_dummy"] = Dummies(lambda path, module: None).of(self._layer)
+        return getattr(self._dummy, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with WithoutFunctionModes():
@@ -57,6 +65,7 @@ class Run(Sketch):
         super().__init__(stage.wide, stage.signature.device.type == "cuda")
         self.stage, self.has_light_masks, self._probe = stage, light, probe
         self.seen: dict[str, list[Seen]] = {}  # by body
+        self.choices = Choices(stage.arguments)
         self.masks: dict[str, list[Mask]] = {}
         self.bodies = [""]  # the paths of the models that are running
         self.watchers: dict[Any, str] = {}  # who would see a `Mask`, `Logits`, or a body's tokens
@@ -79,8 +88,11 @@ class Run(Sketch):
             raise Unfit("its layers return several values")
         if name in ("conv1d", "conv2d"):  # one channel gives the shape
             out = function(args[0][:, :1], args[1][:1, :1].to(args[0].dtype), None, *args[3:6])
-            return out.expand(-1, len(args[1]), *out.shape[2:])
-        return super().compute(function, name, args, kwargs)
+            result = out.expand(-1, len(args[1]), *out.shape[2:])
+        else:
+            result = super().compute(function, name, args, kwargs)
+        self.choices.on_call(name, args, kwargs, result)
+        return result
 
     def on_layer(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         body = self.bodies[-1]
@@ -91,6 +103,7 @@ class Run(Sketch):
             is_last = len(calls) + 1 == self._probe.layers
             result = noise(self._probe.shape, x.dtype, torch.Generator().manual_seed(len(calls)))
             result = self._probe.change(result) if is_last else result[:1, :2] * torch.nan
+        self.choices.on_layer(body, result)
         calls.append(Seen(path, args, kwargs, result))
         self.on_exit(path, (args, kwargs), None)
         return (result, *[None] * (self.stage.results - 1)) if self.stage.results else result
@@ -107,6 +120,12 @@ class Run(Sketch):
             self.watchers.setdefault(Mask, f"{path} {reason}")
         for seen in (*self.seen, *[Logits] * bool(self.seen and "forward" in reason)):
             self.watchers.setdefault(seen, f"{path} {reason}")
+
+    def hides_outputs(self) -> bool:
+        """Whether it returns an object that may hold tensors which `observed` cannot find."""
+        plain = (Tensor, Logits, int, *BY_VALUE)
+        leaves = leaves_of(self.outputs)
+        return not all(isinstance(x, plain) or hasattr(x, "get_seq_length") for x in leaves)
 
     def observed(self) -> list[Tensor]:
         """All that the caller and the layers get, less what each layer hands the next."""

@@ -9,11 +9,12 @@ import torch
 from ...nn.engine import steps
 from ...nn.engine.guard import is_causal_pattern
 from ...nn.engine.plan import Argument, Member
-from .dummy import CASTS, Unfit
+from .dummy import CASTS, Unfit, words
 from .layout import Tokens
-from .recorder import Node
+from .recorder import LAYOUTS, Node
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_OF_PATTERNS = LAYOUTS | CASTS | words("bool eq ne invert logical_not rsub mul")
 _HIDDEN = -1e4  # a score that leaves a key no weight, in every dtype
 
 
@@ -39,6 +40,11 @@ def _hides(score: Any) -> bool:
     return (_number(score) or 0) <= _HIDDEN
 
 
+def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
+    """Or so low that adding a score to it changes nothing."""
+    return (_number(score) or 0) <= max(torch.finfo(dtype).min, -1e30)
+
+
 def _past(node: Node, names: Any) -> Node:
     while node.name in names:
         node = node.args[0]
@@ -54,11 +60,16 @@ def _is_lower_triangle(node: Node, negated: bool = False) -> bool:
     return all(x.dim() > 1 and x.shape[-1] > 1 and is_causal_pattern(x.clone()) for x in masks)
 
 
+def _only_slices_the_pattern(node: Node) -> bool:
+    if node.source:
+        return isinstance(node.source, Member) and is_causal_pattern(node.value)
+    parts = list(node.inputs())
+    return node.name in _OF_PATTERNS and len(parts) == 1 and _only_slices_the_pattern(parts[0])
+
+
 def _is_causal_buffer(node: Node, negated: bool = False) -> bool:
     """A small sample cannot tell causality from a long window, so the whole buffer must show it."""
-    sources = _sources(node)
-    whole = all(isinstance(x.source, Member) and is_causal_pattern(x.value) for x in sources)
-    return bool(sources) and whole and _is_lower_triangle(node, negated)
+    return _only_slices_the_pattern(node) and _is_lower_triangle(node, negated)
 
 
 def _split_sum(node: Node) -> tuple[Node, Any] | None:
@@ -126,7 +137,11 @@ def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
     mask = _past(mask, ("contiguous",))
     if mask.value.dtype == torch.bool:
         scores.visible = mask
-    elif mask.name == "where" and _hides(mask.args[2]) and isinstance(mask.args[1], Node):
+    elif (
+        mask.name == "where"
+        and _is_lowest(mask.args[2], mask.value.dtype)
+        and isinstance(mask.args[1], Node)
+    ):
         scores.visible, scores.added = mask.args[0], [mask.args[1]]
         scores.finite = mask.args[2] > -torch.inf
     elif mask.name == "add" and all(isinstance(x, Node) for x in mask.args) and not mask.kwargs:

@@ -16,6 +16,7 @@ from . import attention
 from .dummy import CASTS, Unfit, as_product
 from .layout import Emitter, Tokens, rearranged, select
 from .recorder import LAYOUTS, POINTWISE, ROW_WISE, Node, Recorder, items_of, mapped
+from .rounding import rounds_a_varying_size
 from .samples import Opaque
 
 _EFFECTS = ("slot", "update", "mark", "count", "batch_norm")
@@ -27,6 +28,11 @@ def _past_casts(node: Any) -> Any:
     while isinstance(node, Node) and node.name in CASTS:
         node = node.args[0]
     return node
+
+
+def _cuts_a_varying_axis(split: Node) -> bool:
+    whole, axis = split.args[0], split.kwargs.get("dim", split.args[2] if split.args[2:] else 0)
+    return whole.value.shape[axis] != whole.twin.value.shape[axis]
 
 
 def _rms_norm(node: Node) -> tuple[Node, float] | None:
@@ -83,8 +89,12 @@ class Parser:
         self._mixes_tokens: str | None = None
         if [x.name for x in first.nodes] != [x.name for x in second.nodes]:
             raise Unfit("what it does depends on its input's size")
+        if rounds_a_varying_size(first.roundings, second.roundings):
+            raise Unfit("it rounds its input's size")
         for node, twin in zip(first.nodes, second.nodes, strict=True):
             node.twin = twin
+            if node.name == "split" and _cuts_a_varying_axis(node):
+                raise Unfit("it cuts its input into pieces of a fixed length", node.path)
         self.input = next(x for x in first.nodes if x.source == INPUT)
 
     def plan(self, returned: Any) -> Plan:
@@ -101,6 +111,7 @@ class Parser:
             result=result,
             hidden=hidden[0],
             token_arguments=tuple(Argument(i) for i, role in roles.items() if role == "tokens"),
+            memories=tuple(Argument(i) for i, role in roles.items() if role == "memory"),
             mixes_tokens=self._mixes_tokens,
             slots=tuple(self._slots.items()),
         )
@@ -173,12 +184,10 @@ class Parser:
         return list(map(self.side, node.kwargs.values(), node.twin.kwargs.values()))
 
     def _replay(self, node: Node, args: list[Value]) -> Value:
-        function = node.function
-        assert function is not None
-        if function.__name__ == "__get__":
+        name = node.function.__name__
+        if name == "__get__":
             return self.emitter.add(steps.Get(node.name), *args)
-        if getattr(Tensor, function.__name__, None) is function:
-            function = function.__name__
+        function = name if getattr(Tensor, name, None) is node.function else node.function
         op = steps.Torch(function, tuple(node.kwargs), node.value.dtype, node.part)
         return self.emitter.add(
             op, *args, *self._keywords(node), at=node if node.has_tokens else None
@@ -288,7 +297,10 @@ class Parser:
     def _row_wise(self, node: Node) -> Tokens:
         add, dtype = self.emitter.add, node.value.dtype
         if spelled := _rms_norm(node):
-            x = self.operand(spelled[0])
+            source = spelled[0]
+            if source.name in CASTS and source.args[0].value.dtype == source.value.dtype:
+                source = source.args[0]  # the kernel computes in float32, whatever a slot returns
+            x = self.operand(source)
             value = x.value if spelled[0].value.dtype == dtype else add(steps.Cast(dtype), x.value)
             op = steps.Norm(x.dim, spelled[1], rms=True, spelled_out=True)
             return self._like(x, add(op, value, None, None, None, at=node)[0], node)
@@ -364,7 +376,15 @@ class Parser:
         merged = len(natural) - len(shape)
         if not x.is_in_order() or merged < 0 or natural[merged + 1 :] != shape[1:]:
             raise Unfit("it is given its tokens in another order", member.path.rpartition(".")[0])
-        op = steps.Slot(len(shape) if merged else None, copies=x.value in self._attended)
+        views = given
+        while views.name in LAYOUTS and views.name != "clone":
+            views = views.args[0]
+        op = steps.Slot(
+            rank=len(shape) if merged else None,
+            copies=views.name == "clone",
+            is_saved=x.value in self._attended,
+            contiguous=given.value.is_contiguous(),
+        )
         return self._like(x, self.emitter.add(op, member, x.value, at=node), node)
 
     def _cached(self, node: Node) -> Tokens:

@@ -12,6 +12,7 @@ from ...backends.torch_private import WithoutFunctionModes
 from ...nn.engine.plan import Argument, Member
 from ..signature import Signature
 from .dummy import CASTS, Dummies, Sketch, Unfit, name_of, noise, words
+from .rounding import Rounding, plain, traced
 from .samples import Opaque, Samples, Sizes
 
 LAYOUTS = words("""view reshape transpose permute contiguous unsqueeze squeeze expand flatten
@@ -42,6 +43,7 @@ class Node:
     source: Argument | Member | None = None
     has_tokens: bool = False
     has_views: bool = False
+    follows_slot: bool = False  # then its real dtype may be another
     twin: Any = None  # the same node in a run with other sizes
 
     @property
@@ -117,6 +119,7 @@ class Recorder(Sketch):
     ) -> None:
         super().__init__(wide, signature.device.type == "cuda")
         self.nodes: list[Node] = []
+        self.roundings: list[Rounding] = []
         self.is_on = True
         self._by_tensor: dict[int, Node] = {}
         self._running = [""]
@@ -154,11 +157,13 @@ class Recorder(Sketch):
     def node_of(self, x: Any) -> Any:
         if isinstance(x, Tensor) and id(x) not in self._by_tensor:
             raise Unfit("it uses a tensor that is neither its own nor an argument")
-        return self._by_tensor[id(x)] if isinstance(x, Tensor) else x
+        return self._by_tensor[id(x)] if isinstance(x, Tensor) else plain(x)
 
     def _add(self, name: str, value: Any, **fields: Any) -> Node:
         node = Node(name, value, self.path, len(self.nodes), **fields)
         node.has_tokens |= any(x.has_tokens for x in node.inputs()) and name != "any"
+        from_slot = name == "slot" or any(x.follows_slot for x in node.inputs())
+        node.follows_slot = from_slot and name not in CASTS
         self.nodes.append(node)
         self._by_tensor[id(value)] = node
         return node
@@ -181,7 +186,7 @@ class Recorder(Sketch):
             return self.compute(function, spelled, args, kwargs)
         name = spelled.strip("_")
         if name in _FACTS:
-            return function(*args, **kwargs)
+            return traced(function(*args, **kwargs), self.roundings)
         if name == "requires_grad" and function.__name__ == "__set__":
             return None  # T5 sets it on a bias of zeros, which no result depends on
         in_place = spelled in ("__iadd__", "__imul__") or (spelled[-1] == "_" != spelled[-2])
@@ -199,7 +204,10 @@ class Recorder(Sketch):
             raise Unfit(f"it reads a tensor's {'value' if name == 'bool' else name}")
         if name == "getitem" and operands[0].has_tokens:
             _check_slices(args[0], args[1])
-        if not (operands and result is operands[0].value):
+        did_nothing = bool(operands) and self._by_tensor.get(id(result)) is operands[0]
+        if did_nothing and name in CASTS and operands[0].follows_slot:
+            result, did_nothing = result.clone(), False
+        if not did_nothing:
             if name in LAYOUTS:
                 operands[0].has_views = True
             self.report(name, args, kwargs, result, function)
@@ -227,15 +235,24 @@ class Recorder(Sketch):
         return args[0].copy_(result) if result is not args[0] else result
 
 
-def _check_slices(x: Tensor, index: Any) -> None:
+def reaches_past_the_end(x: Tensor, index: Any) -> bool:
     """`x[:, :512]` does nothing to a small sample, and something to a real input."""
     parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not None]
-    if any(isinstance(part, (Tensor, list)) for part in parts):
-        raise Unfit("it picks tokens by index")
-    if Ellipsis in parts:
-        at = parts.index(Ellipsis)
+    if any(is_rest := [part is Ellipsis for part in parts]):
+        at = is_rest.index(True)
         parts[at : at + 1] = [slice(None)] * (x.dim() - len(parts) + 1)
-    for part, size in zip(parts, x.shape, strict=False):
-        bounds = filter(None, (part.start, part.stop)) if isinstance(part, slice) else ()
-        if any(abs(operator.index(bound)) > size for bound in bounds):
-            raise Unfit("it cuts its input to a length")
+    return any(
+        abs(operator.index(bound)) > size
+        for part, size in zip(parts, x.shape, strict=False)
+        if isinstance(part, slice)
+        for bound in filter(None, (part.start, part.stop))
+    )
+
+
+def _check_slices(x: Tensor, index: Any) -> None:
+    if any(
+        isinstance(part, (Tensor, list)) for part in (index if type(index) is tuple else [index])
+    ):
+        raise Unfit("it picks tokens by index")
+    if reaches_past_the_end(x, index):
+        raise Unfit("it cuts its input to a length")

@@ -51,8 +51,7 @@ class Opaque:
 
     __getattr__ = __bool__ = __index__ = __float__ = __eq__ = __lt__ = __gt__ = _refuse
     __le__ = __ge__ = __add__ = __radd__ = __sub__ = __mul__ = __mod__ = __floordiv__ = _refuse
-    __getitem__ = __iter__ = __call__ = _refuse
-    __hash__ = object.__hash__
+    __getitem__ = __iter__ = __call__ = __hash__ = _refuse
 
 
 Report = Callable[..., None]  # takes what a cache did, its arguments, and its result
