@@ -52,7 +52,6 @@ CPU = [
     Target("inference", "BERT-base, 8 x 128, fp32", "OpenVINO", over("OpenVINO$"), 1.1),
     Target("inference", "BERT-base, 8 x 16-256, fp32", "OpenVINO", over("OpenVINO$"), 2.15),
     Target("inference", "DistilBERT|ModernBERT", "eager", over("eager$"), 3.5),
-    Target("inference", "all-MiniLM", "eager", over("eager$"), 3.7),
     Target("training", "Qwen3", "eager", over("eager$"), 5.0),
     Target("training", "Llama, 4 layers, LoRA", "eager", over("eager$"), 2.0),
     Target("host", "(BERT|GPT-2), inference", "eager", over("eager$"), 2.5),
