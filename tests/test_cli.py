@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 
-from transformer_kernels import functional
 from transformer_kernels.cli import main
+from transformer_kernels.functional.feed_forward_gradients import with_reference
 
+from .support.backends import redirected
 from .support.models import tiny
 from .swap.test_families import family_pair
 
@@ -57,12 +59,12 @@ def test_verify_builds_a_model_from_its_config_alone(folder, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("command", [["verify"], ["bench", "--seconds", "0"]])
-def test_wrong_answers_fail_the_command(folder, monkeypatch, capsys, command):
-    right = functional.add_norm
-    # Wrong in the kernels' dtypes only, or the swap's own float64 trial would refuse the block.
-    wrong = lambda x, *a, **k: right(x if x.element_size() == 8 else -x, *a, **k)  # noqa: E731
-    monkeypatch.setattr(functional, "add_norm", wrong)
-    assert main([*command, folder]) == 1
+def test_wrong_answers_fail_the_command(folder, capsys, command):
+    def wrong(name, *args):
+        return -with_reference(*args[:-1]), torch.empty(0)
+
+    with redirected(["feed_forward_forward"], wrong):
+        assert main([*command, folder]) == 1
     assert "DIFFER" in capsys.readouterr().out
 
 

@@ -1,5 +1,6 @@
 """What each layer costs the host, on a CPU and down a GPU's routes. Nothing here is timed."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -30,7 +31,7 @@ def call_of(model, training, precision="fp32", length=14):
     inputs |= {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
     def call():
-        autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast")
+        autocast = host_work.autocast() if precision == "autocast" else contextlib.nullcontext()
         with torch.set_grad_enabled(training), autocast:
             model(**inputs)
 
@@ -109,10 +110,11 @@ def test_the_counter_sees_a_sync_a_launch_and_its_bytes():
 
 
 @pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "Mistral", "ModernBERT", "BART"])
-def test_no_tensor_grows_with_the_square_of_the_length(name):
+@pytest.mark.parametrize("precision", ["fp32", "autocast"])
+def test_no_tensor_grows_with_the_square_of_the_length(name, precision):
     long = {"max_position_embeddings": 1024, "n_positions": 1024}
     model = family_pair(name, "cpu", options={"skip_padding": False}, **long)[1]
-    call = call_of(model, training=True, length=1000)
+    call = call_of(model, True, precision, length=1000)
     call()
     with host_work.Largest() as largest:
         call()

@@ -31,21 +31,30 @@ def gpu_routes():
     """Yields the launches that Triton compiled."""
     from .offline import compiling_for
 
-    def on_the_cpu(function):
-        return lambda device="cpu": function("cpu")
-
     with (
         compiling_for(90, replays=True) as launches,
         mock.patch.object(torch.Tensor, "is_cuda", True, create=True),
         mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
-        mock.patch.object(torch, "is_autocast_enabled", on_the_cpu(torch.is_autocast_enabled)),
-        mock.patch.object(torch, "get_autocast_dtype", on_the_cpu(torch.get_autocast_dtype)),
         mock.patch.object(self_check, "is_needed", lambda lead: False),
         mock.patch.object(cuda, "NVCC_OPS", ()),
         widening_products(),
         redirected(_TRITON_OPS, cuda.launch_triton, must_run=False),
     ):
         yield launches
+
+
+@contextlib.contextmanager
+def autocast():
+    """The CPU's autocast does the casting, and CUDA's flags tell our routes of it."""
+    dtype = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", dtype)
 
 
 def frames(call):

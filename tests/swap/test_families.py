@@ -262,7 +262,8 @@ def fuses_its_loss(name):
 @each_family
 def test_the_docs_table_is_true(name):
     assert documented().keys() == FAMILIES.keys()
-    stock, fast = family_pair(name, "cpu")
+    # The SDPA of transformers 5.17 drops Gemma 2's softcap, and so does a plan of it.
+    stock, fast = family_pair(name, "cpu", "eager" if name == "Gemma 2" else None)
     with Residuals() as residuals:
         kernels = native_step(fast, inputs_for(stock, 3, 14))[1]
     assert documented()[name] == [

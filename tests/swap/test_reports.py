@@ -1,7 +1,5 @@
 """`explain` and `verify`."""
 
-import re
-
 import pytest
 import torch
 from torch import nn
@@ -15,6 +13,7 @@ from ..support.backends import redirected
 from ..support.models import batch, pair, plans_run, run, tiny, whole_layers
 from .test_families import each_family, family_pair
 from .test_other_architectures import small
+from .test_recognition import block
 
 
 def entries(model):
@@ -53,10 +52,11 @@ def test_explain_finds_a_plan_for_just_the_layers_that_run_one(name):
 
 
 def test_explain_names_the_op_that_refused_a_layer():
+    fast = tk.accelerate(block(lambda m, x: m.down(m.act(m.up(x)).cumsum(0))))
+    assert entries(fast)[""].left == ("has no plan: it calls cumsum",)
     fast = tk.accelerate(small("deberta-v2"))
     fast(**batch())
-    (reason,) = entries(fast)["encoder.layer.0"].left
-    assert re.fullmatch(r"has no plan: in attention\.self, it calls \w+", reason)
+    assert entries(fast)["encoder.layer.0"].left[0].startswith("has no plan: in attention.self, it")
 
 
 def test_explain_says_why_padding_is_computed():

@@ -217,6 +217,7 @@ def test_layerdrop_may_skip_the_layer_that_unpacks(device):
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken"])
 def test_sentence_transformers_skip_unless_token_embeddings_are_asked_for(tmp_path, pooling):
+    pytest.importorskip("sentence_transformers")  # the oldest set of packages leaves it out
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 

@@ -90,7 +90,7 @@ _decisions = _Decisions()
 
 
 def _decide_now(context: Any) -> None:
-    from torch._dynamo.guards import install_guard
+    from torch._dynamo.guards import _get_closure_vars, install_guard
 
     module, decide = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
@@ -99,11 +99,16 @@ def _decide_now(context: Any) -> None:
     key, decide = context.get_local("key").as_python_constant(), decide.get_function()
     decision = _decisions.pending = decide(module.value, key) if module.source else None
 
+    def holds(x: Any) -> bool:
+        return isinstance(x, nn.Module) and decide(x, key) is decision
+
     def add_guard(builder: Any, guard: Any) -> None:
-        builder.get_guard_manager(guard).add_lambda_guard(
-            lambda x: isinstance(x, nn.Module) and decide(x, key) is decision,
+        # At the root, since torch 2.11 skips a module's own guards while its dicts are unchanged.
+        builder.get_guard_manager(guard)
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___same_plan({builder.arg_ref(guard)})"],
             ["transformer_kernels: the module still has the same plan"],
-            guard.user_stack,
+            closure_vars={**_get_closure_vars(), "___same_plan": holds},
         )
 
     if module.source:

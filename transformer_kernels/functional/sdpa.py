@@ -61,6 +61,10 @@ def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Opti
     return attend(query, key, value, bias, mask, False, options)
 
 
+def _may_be_cudnn(query: Tensor) -> bool:
+    return query.is_cuda and query.element_size() == 2
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -71,8 +75,7 @@ def attend(
     options: Options,
 ) -> Tensor:
     """The band of `options` is in `mask` already."""
-    may_be_cudnn = query.is_cuda and query.element_size() == 2
-    if mask is None or not (may_be_cudnn or is_exporting()):
+    if mask is None or not (_may_be_cudnn(query) or is_exporting()):
         return _attend(query, key, value, bias, mask, is_causal, options)
     # cuDNN and ONNX mask with a finite number: with no visible key, they average the values.
     empty = ~mask.any(dim=-1, keepdim=True)

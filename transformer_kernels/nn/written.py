@@ -252,7 +252,9 @@ def run(
         return without_redirect(_run_bound, layer, x, given, prepare, variant)
     if traced is None:
         return None
-    return run_traceable(traced.program, layer, [x, *(prepare(traced.slots) if prepare else ())])
+    return run_traceable(
+        traced.program, layer, [x, *(() if prepare is None else prepare(traced.slots))]
+    )
 
 
 def _run_bound(

@@ -18,7 +18,7 @@ from ..nn.engine.redirect import is_observed, leave_own_modes, redirecting
 from ..nn.engine.skipping import Variant
 from .current import current
 from .entries import Conditions, Entry, entry_for
-from .signature import flattened, layer_index_of, signature_of
+from .signature import BY_VALUE, flattened, layer_index_of, signature_of
 from .structure import is_block
 
 _WHOLE = Variant()
@@ -143,7 +143,7 @@ def trace_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) 
     # The index only says whether a cache holds the layer's cross-attention keys. Reading it
     # otherwise would make Dynamo compile each layer apart.
     values = (*args, *kwargs.values())
-    crosses = any(hasattr(type(x), "get_seq_length") and hasattr(x, "is_updated") for x in values)
+    crosses = any(type(x) not in BY_VALUE and hasattr(x, "is_updated") for x in values)
     signature = signature_of(args, kwargs, leaves, layer_index_of(module) if crosses else None)
     traced = None
     if signature is not None and not routing.is_exporting():

@@ -109,7 +109,8 @@ def _native(op: Attend, site: Site) -> Kernel:
         )  # fmt: skip
         for index in range(1 if cached else 3):
             x = (grads[index] if batch_first else grads[index].transpose(0, 2)).transpose(1, 2)
-            grads[index] = x.reshape(*leading, x.shape[1], -1)
+            # Sequence first, the keys' leading size is their own length and not the queries'.
+            grads[index] = x.reshape(*(leading if batch_first else x.shape[:1]), x.shape[1], -1)
         return *grads, grad_bias if learned else None
 
     # The five extras, then the four masks and the seed: `backward`'s parameters.

@@ -52,7 +52,7 @@ class Cast:
 
 
 def _rehearsed(model: nn.Module, signature: ModelSignature) -> tuple[Script, Footprint]:
-    follower = Follower(trusted=("peft",))
+    follower = Follower(whole_model=True)
     try:
         reason = memory.why_unrecordable()
         script = Script.unread(reason) if reason else rehearse(model, signature, follower)

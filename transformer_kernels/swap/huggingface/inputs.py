@@ -50,7 +50,8 @@ def _tokens(name: str, config: Any, ignored: int) -> Tensor:
     pad = getattr(config.get_text_config(), "pad_token_id", None)
     if "input_ids" not in name:
         return torch.zeros(REAL.shape)
-    return torch.where(PAD_TOKENS & (pad is not None), pad or 0, 4 if pad == 3 else 3)
+    has_pad = isinstance(pad, int) and pad >= 0  # some configs say -1
+    return torch.where(PAD_TOKENS & has_pad, pad if has_pad else 0, 4 if pad == 3 else 3)
 
 
 def sample(name: str, kind: Any, config: Any, given: Mapping[str, Any], wide: bool) -> Any:

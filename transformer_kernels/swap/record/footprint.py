@@ -89,10 +89,11 @@ def why_unreadable(code: CodeType, is_method: bool) -> str | None:
 
 
 class Follower:
-    """`trusted` names further packages that are taken as torch and transformers are."""
+    """A `whole_model`'s code is never replaced by a plan, so it may use autocast and adapters."""
 
-    def __init__(self, trusted: tuple[str, ...] = ()) -> None:
-        self._libraries = {*LIBRARIES, *trusted, *sys.stdlib_module_names}
+    def __init__(self, whole_model: bool = False) -> None:
+        self._libraries = {*LIBRARIES, *["peft"] * whole_model, *sys.stdlib_module_names}
+        self._allowed = "torch.amp" if whole_model else None
         self._scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._names: set[str] = set()
         self._seen: set[CodeType] = set()
@@ -147,7 +148,7 @@ class Follower:
             self._ignored = None if code.co_name.startswith("through_") else frame
             return
         for prefix, what in _UNREADABLE.items():
-            if home.startswith(prefix):
+            if home.startswith(prefix) and prefix != self._allowed:
                 self._refuse(f"it uses {what}")
         if code in self._seen:
             return
