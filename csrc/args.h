@@ -6,7 +6,7 @@
 
 namespace tk {
 
-enum class Activation : int32_t { Gelu, GeluTanh, Relu, Silu };
+enum class Activation : int32_t { Gelu, GeluTanh, Relu, Silu, QuickGelu, ReluSquared };
 
 // An element is dropped when its 16-bit draw is below `threshold`; the others are scaled.
 struct DropoutRate {
@@ -59,11 +59,19 @@ struct DropoutArgs {
   DropoutRate dropout;
 };
 
+struct RotaryArgs {
+  View query, key, query_out, key_out;  // [batch, token, head, dim]
+  View cos, sin;                        // [1, batch, token, width]
+  bool interleaved;
+  bool transposed;  // applies each pair's matrix transposed, which gives the inputs' gradients
+};
+
 struct CrossEntropyArgs {
   View logits, target;
   View factors;  // if present, each row of logits becomes this multiple of its gradient
   View losses;
   float smoothing;
+  float scale, softcap;  // the loss is of softcap * tanh(scale * logit / softcap), unless that is 0
 };
 
 // In the backward passes, a gradient that nobody needs is absent.

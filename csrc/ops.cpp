@@ -42,6 +42,9 @@ TK_DEFINE(TK_LIBRARY, m) {
       "Tensor? b_gate, Tensor w_out, Tensor? b_out, Tensor? seed, str activation, "
       "float dropout_p, bool keep_products) -> (Tensor out, Tensor products)");
   m.def("dropout_forward(Tensor input, Tensor seed, float dropout_p) -> Tensor");
+  m.def(
+      "rotary_forward(Tensor query, Tensor? key, Tensor cos, Tensor sin, bool interleaved, "
+      "bool transposed) -> (Tensor query_out, Tensor key_out)");
 
   // `needs` has a bit for each result. Those that are not needed come back empty.
   m.def(
@@ -65,17 +68,19 @@ TK_DEFINE(TK_LIBRARY, m) {
       "-> (Tensor grad_products, Tensor hidden, Tensor grad_biases)");
 
   // The two steps of the loss. backends/cross_entropy.py runs them chunk by chunk.
+  // A softcap of 0 stands for none.
   m.def("product_into(Tensor(a!) out, Tensor left, Tensor right, Tensor? start) -> ()");
   m.def(
       "cross_entropy_rows(Tensor(a!) logits, Tensor target, Tensor? factors, "
-      "float label_smoothing) -> Tensor");
+      "float label_smoothing, float logit_scale, float softcap) -> Tensor");
   m.def(
       "linear_cross_entropy_forward(Tensor input, Tensor weight, Tensor? bias, Tensor target, "
-      "float label_smoothing, bool reduce, int needs) "
+      "float label_smoothing, float logit_scale, float softcap, bool reduce, int needs) "
       "-> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
   m.def(
       "linear_cross_entropy_backward(Tensor grad_losses, Tensor input, Tensor weight, "
-      "Tensor? bias, Tensor target, float label_smoothing, int needs) "
+      "Tensor? bias, Tensor target, float label_smoothing, float logit_scale, "
+      "float softcap, int needs) "
       "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
 
   m.def("select_cpu_isa(str isa) -> ()");
@@ -89,6 +94,7 @@ TK_IMPLEMENT(TK_LIBRARY, CPU, m) {
   m.impl("linear_forward", TORCH_BOX(&tk::linear_forward));
   m.impl("feed_forward_forward", TORCH_BOX(&tk::feed_forward_forward));
   m.impl("dropout_forward", TORCH_BOX(&tk::dropout_forward));
+  m.impl("rotary_forward", TORCH_BOX(&tk::rotary_forward));
   m.impl("attention_backward", TORCH_BOX(&tk::attention_backward));
   m.impl("packed_attention_backward", TORCH_BOX(&tk::packed_attention_backward));
   m.impl("add_norm_backward", TORCH_BOX(&tk::add_norm_backward));

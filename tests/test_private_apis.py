@@ -76,6 +76,13 @@ def test_a_functions_bare_apply():
     assert torch.autograd.grad(torch_private.bare_apply(Twice)(x), x) == (2,)
 
 
+def test_lists_are_copied_across_dtypes_and_layouts():
+    sources = [torch.randn(3, 4).T, torch.randn(5)]
+    targets = [torch.empty_like(x, dtype=torch.bfloat16) for x in sources]
+    torch_private.copy_each(targets, sources)
+    assert all(torch.equal(x, y.bfloat16()) for x, y in zip(targets, sources, strict=True))
+
+
 def test_the_stacks_of_modes():
     mode = torch.overrides.BaseTorchFunctionMode()
     with torch.device("cpu"), mode:

@@ -26,7 +26,11 @@ Activation take_activation(StringHandle handle) {
   if (name == "gelu") return Activation::Gelu;
   if (name == "gelu_tanh") return Activation::GeluTanh;
   if (name == "relu") return Activation::Relu;
-  require(name == "silu", "activation must be gelu, gelu_tanh, relu or silu, not ", name);
+  if (name == "quick_gelu") return Activation::QuickGelu;
+  if (name == "relu_squared") return Activation::ReluSquared;
+  require(name == "silu",
+          "activation must be one of gelu, gelu_tanh, quick_gelu, relu, relu_squared, silu, not ",
+          name);
   return Activation::Silu;
 }
 

@@ -53,7 +53,10 @@ void product_into(Tensor out, Tensor left, Tensor right, MaybeTensor start);
 
 Tensor dropout_forward(Tensor input, Tensor seed, double dropout_p);
 
-Tensor cross_entropy_rows(Tensor logits, Tensor target, MaybeTensor factors,
-                          double label_smoothing);
+TensorPair rotary_forward(Tensor query, MaybeTensor key, Tensor cos, Tensor sin, bool interleaved,
+                          bool transposed);
+
+Tensor cross_entropy_rows(Tensor logits, Tensor target, MaybeTensor factors, double label_smoothing,
+                          double logit_scale, double softcap);
 
 }  // namespace tk

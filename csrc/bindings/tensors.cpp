@@ -180,14 +180,14 @@ View Operand::packed_view() const {
 
 View Operand::broadcast_view(const Shape& shape) const {
   if (!*this) return {};
-  View v = has_rank(4).view();
+  View v = has_rank(shape.size()).view();
   int64_t* sizes[] = {&v.batches, &v.heads, &v.rows, &v.cols};
   int64_t* strides[] = {&v.batch_stride, &v.head_stride, &v.row_stride, &v.col_stride};
-  for (int d = 0; d < 4; ++d) {
+  for (int64_t d = 0, axis = 4 - shape.size(); d < shape.size(); ++d, ++axis) {
     require(shape_[d] == shape[d] || shape_[d] == 1, name_, " has shape ", shape_,
             ", which does not broadcast to ", shape);
-    if (shape_[d] != shape[d]) *strides[d] = 0;
-    *sizes[d] = shape[d];
+    if (shape_[d] != shape[d]) *strides[axis] = 0;
+    *sizes[axis] = shape[d];
   }
   return v;
 }

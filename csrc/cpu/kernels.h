@@ -11,6 +11,7 @@ struct Kernels {
   void (*product)(const ProductArgs&);
   void (*feed_forward)(const FeedForwardArgs&);
   void (*dropout)(const DropoutArgs&);
+  void (*rotary)(const RotaryArgs&);
   void (*cross_entropy)(const CrossEntropyArgs&);
   void (*attention_backward)(const AttentionBackwardArgs&);
   void (*norm_backward)(const NormBackwardArgs&);

@@ -77,9 +77,13 @@ def add_norm(dtype, width, rms=False, training=False, length=320, needs=0):
         launch_triton("add_norm_forward", x, x, x[0], x[0], *options, training, False)
 
 
-def cross_entropy(dtype, vocabulary=50257, length=4, needs=0):
+def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0):
     logits = torch.empty(length, -(-vocabulary // 64) * 64, dtype=dtype)[:, :vocabulary]
-    factors = torch.empty(length) if needs else None
-    launch_triton(
-        "cross_entropy_rows", logits, torch.empty(length, dtype=torch.int64), factors, 0.1
-    )
+    target, factors = torch.empty(length, dtype=torch.int64), torch.empty(length) if needs else None
+    launch_triton("cross_entropy_rows", logits, target, factors, 0.1, 0.5, softcap)
+
+
+def rotary(dtype, dim=128, width=128, interleaved=False, heads=(32, 8), length=320, needs=0):
+    query, key = (torch.empty(2, length, count, dim, dtype=dtype) for count in heads)
+    table = torch.empty(1, length, width, dtype=dtype)
+    launch_triton("rotary_forward", query, key, table, table, interleaved, bool(needs))

@@ -160,6 +160,19 @@ def test_norm(architecture, width, needs):
 def test_cross_entropy(architecture, needs):
     with compiling_for(architecture) as launches:
         calls.cross_entropy(torch.bfloat16, needs=needs)
+        calls.cross_entropy(torch.bfloat16, needs=needs, softcap=30.0)
+    assert_streams(launches)
+
+
+@each_pass
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(x, marks=SLOW) for x in (80, 86, 100))]
+)
+def test_rotary(architecture, needs):
+    with compiling_for(architecture) as launches:
+        calls.rotary(torch.bfloat16, needs=needs)
+        calls.rotary(torch.float16, 64, 32, interleaved=True, needs=needs)
+        calls.rotary(torch.float32, 256, 256, heads=(4, 1), needs=needs)
     assert_streams(launches)
 
 
@@ -171,8 +184,9 @@ def test_odd_shapes_compile(architecture, needs):
     with compiling_for(architecture) as launches:
         for dim, length in ((1, 1), (40, 43)):
             calls.attention(torch.float16, dim, EVERYTHING, length, needs=needs)
-        for activation in ("relu", "gelu_tanh"):
+        for activation in ("relu", "gelu_tanh", "quick_gelu", "relu_squared"):
             calls.feed_forward(torch.float16, False, activation, length=1, needs=needs)
+        calls.rotary(torch.float16, 7, 2, heads=(1, 1), length=1, needs=needs)
         for width in (1, 5):
             calls.add_norm(torch.float16, width, training=True, length=1, needs=needs)
             calls.cross_entropy(torch.float32, width, length=1, needs=needs)

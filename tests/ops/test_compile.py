@@ -40,7 +40,7 @@ def every_op(device):
         tk.functional.linear_cross_entropy(**tensors, reduction="none").sum().backward()
         x = torch.randn(5, 5, device=device)
         ops.product_into(x.clone(), x, x, x)
-        ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1)
+        ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1, 0.5, 3.0)
     return calls.seen
 
 
@@ -122,7 +122,7 @@ def test_compiled_loss_refuses_a_label_outside_the_vocabulary():
         compiled_op("linear_cross_entropy", "aot_eager", [])(**tensors)
 
 
-@pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy"])
+@pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy", "rotary"])
 def test_the_gpus_self_check_runs_while_compiling(device, monkeypatch, op):
     monkeypatch.setattr(self_check, "is_needed", lambda lead: True)
     monkeypatch.setattr(routing, "choose", lambda *args: "either")

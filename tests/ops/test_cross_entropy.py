@@ -43,6 +43,23 @@ def test_reductions_and_smoothing(backend, dtype, rows_per_chunk, reduction, smo
     check(backend, head(dtype), reduction=reduction, label_smoothing=smoothing)
 
 
+# A cap of 30 is Gemma 2's, which keeps tanh near zero. One of 0.5 saturates it.
+@pytest.mark.parametrize(("scale", "cap"), [(0.0625, None), (8.0, None), (1.0, 30.0), (2.0, 0.5)])
+def test_a_logit_scale_and_a_softcap(backend, dtype, scale, cap):
+    check(backend, head(dtype), logit_scale=scale, softcap=cap, label_smoothing=0.1)
+
+
+def test_a_softcap_over_whole_blocks(backend):
+    check(backend, head(torch.float32, (3,), 8, 9001), softcap=2.0, reduction="none")
+
+
+@pytest.mark.parametrize("name", ["logit_scale", "softcap"])
+@pytest.mark.parametrize("value", [0, -1.0, torch.inf, torch.nan, "30"])
+def test_a_bad_scale_or_cap_is_named(name, value):
+    with pytest.raises(ValueError, match=name):
+        tk.functional.linear_cross_entropy(**head(torch.float32), **{name: value})
+
+
 # 8192 is one whole block of the GPU's kernel, and 20,011 is two and an odd tail.
 @pytest.mark.parametrize("vocabulary", [2, 8192, 20011])
 def test_any_vocabulary(backend, dtype, vocabulary):

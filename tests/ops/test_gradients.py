@@ -21,6 +21,7 @@ from .test_feed_forward import block
 from .test_linear import layer
 from .test_norm import WITH_RESIDUAL, operands
 from .test_packed_attention import packed
+from .test_rotary import embedding
 
 F32 = torch.float32
 # Each op's family, and arguments of about `n` tokens that use most of its options.
@@ -37,6 +38,7 @@ CALLS = {
         operands(dtype, n, 40, names=("input", "weight")) | {"normalized_shape": (40,), "eps": 1e-6}
     ),
     "feed_forward": lambda dtype, n: block(dtype, (n,), 16, 40, gated=True),
+    "rotary": lambda dtype, n: embedding(dtype, n, with_key=False),
     "linear": lambda dtype, n: layer(dtype, n, 16, 24),
     "linear_cross_entropy": lambda dtype, n: head(dtype, (n,)),
 }

@@ -256,8 +256,8 @@ def test_scratch_that_does_not_fit_is_an_error_and_the_next_call_works(threads):
     def on_a_new_thread():  # which gets a pool of its own, even after a fork
         torch.set_num_threads(threads)
         with pytest.raises(RuntimeError, match=r"CPU out of memory\. .* scratch"):
-            ops.cross_entropy_rows(logits, target, None, 0.0)
-        return ops.cross_entropy_rows(torch.zeros(2, 8), target, None, 0.0)
+            ops.cross_entropy_rows(logits, target, None, 0.0, 1.0, 0.0)
+        return ops.cross_entropy_rows(torch.zeros(2, 8), target, None, 0.0, 1.0, 0.0)
 
     def work(step):
         with ThreadPoolExecutor(1) as pool:

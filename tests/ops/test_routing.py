@@ -179,7 +179,8 @@ TRIALS = {
     "norm": (BF16, torch.float32, torch.float32, 767, False, True, True),
     "feed_forward": (BF16, "relu", True, True, True, False),
     "feed_forward bulk": (BF16, "gelu", False, False, True, True),
-    "cross_entropy": (BF16, True),
+    "cross_entropy": (BF16, True, True),
+    "rotary": (BF16, torch.float32, 64, 32, False, True),
 }
 
 

@@ -22,11 +22,12 @@ FAMILIES = {
     "norm": ["add_norm_forward", "add_norm_backward"],
     "feed_forward": ["feed_forward_forward", "feed_forward_backward"],
     "cross_entropy": ["product_into", "cross_entropy_rows"],
+    "rotary": ["rotary_forward"],
     "linear": ["linear_forward"],
     "dropout": ["dropout_forward"],
 }
 ALL_OPS = [op for names in FAMILIES.values() for op in names]
-GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy")
+GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy", "rotary")
 
 
 @contextlib.contextmanager

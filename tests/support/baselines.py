@@ -93,6 +93,8 @@ def linear(input, weight, bias=None):
 ACTIVATIONS = {
     "gelu": torch.nn.GELU(),
     "gelu_tanh": torch.nn.GELU("tanh"),
+    "quick_gelu": lambda x: torch.sigmoid(x * 1.702) * x,
+    "relu_squared": lambda x: x.relu() ** 2,
     "relu": torch.nn.ReLU(),
     "silu": torch.nn.SiLU(),
 }
@@ -109,7 +111,24 @@ def feed_forward(
     return F.linear(drop_rows(hidden, dropout_p, None), w_out, b_out)
 
 
-def linear_cross_entropy(input, weight, target, *, bias=None, **options):
-    logits = F.linear(input, weight, bias).flatten(0, -2).float()
+def rotary(query, cos, sin, *, key=None, interleaved=False):
+    width = cos.shape[-1]
+    pairs = torch.arange(width, device=cos.device).view((-1, 2) if interleaved else (2, -1))
+    first, second = pairs.unbind(1 if interleaved else 0)
+
+    def turn(x):
+        partners = torch.empty_like(x[..., :width])
+        partners[..., first], partners[..., second] = -x[..., second], x[..., first]
+        mixed = x[..., :width] * cos.unsqueeze(-3) + partners * sin.unsqueeze(-3)
+        return torch.cat([mixed.to(x.dtype), x[..., width:]], dim=-1)
+
+    return turn(query) if key is None else (turn(query), turn(key))
+
+
+def linear_cross_entropy(
+    input, weight, target, *, bias=None, logit_scale=1, softcap=None, **options
+):
+    logits = F.linear(input, weight, bias).flatten(0, -2) * logit_scale
+    logits = (logits if softcap is None else (logits / softcap).tanh() * softcap).float()
     loss = F.cross_entropy(logits, target.flatten(), **options)
     return loss.view(target.shape) if loss.dim() else loss

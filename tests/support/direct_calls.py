@@ -44,7 +44,12 @@ _PACKED |= {f"cu_seqlens_{side}": Spec("s", torch.int32) for side in "qk"}
 _PACKED |= {f"max_seqlen_{side}": 1 << 20 for side in "qk"}
 _NORM = {"weight": Spec("i"), "eps": 1e-5, "rms": False, **_DROP}
 _BLOCK = {"w_out": Spec("ou"), "activation": "gelu", **_DROP}
-_LABELS = {"target": Spec("t", torch.int64), "label_smoothing": 0.1}
+_LABELS = {
+    "target": Spec("t", torch.int64),
+    "label_smoothing": 0.1,
+    "logit_scale": 0.5,
+    "softcap": 3.0,
+}
 _LOSS = _floats(input="ti", weight="oi", bias="o") | _LABELS | {"needs": 7}
 
 SPECS = {
@@ -68,6 +73,8 @@ SPECS = {
     | {"keep_products": True},
     "feed_forward_backward": _BLOCK | _floats(grad_out="to", products="2tu") | {"needs": 7},
     "dropout_forward": _floats(input="bti") | _DROP,
+    "rotary_forward": _floats(query="bthd", key="btgd", cos="1te", sin="1te")
+    | {"interleaved": False, "transposed": False},
     "product_into": _floats(out="to", left="ti", right="io", start="to"),
     "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
     "linear_cross_entropy_forward": _LOSS | {"reduce": True},

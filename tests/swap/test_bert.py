@@ -113,13 +113,13 @@ def test_hidden_states_and_attention_weights(device, attention):
     assert_same(dict(outputs), dict(stock(**inputs)))
 
 
-@pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu", "mish", "quick_gelu"])
+@pytest.mark.parametrize("activation", ["gelu_new", "relu", "silu", "mish", "quick_gelu", "relu2"])
 def test_only_known_activations_are_fused(device, activation):
     stock, fast = pair("BertModel", device, hidden_act=activation)
     inputs = batch(device)
     outputs, kernels = run(fast, inputs)
     assert_same(outputs[0], stock(**inputs)[0])
-    assert kernels["feed_forward_forward"] == (0 if activation in ("mish", "quick_gelu") else 2)
+    assert kernels["feed_forward_forward"] == (0 if activation == "mish" else 2)
 
 
 def test_float64_takes_torchs_ops(device):

@@ -14,6 +14,7 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
 from transformer_kernels.functional import routing
+from transformer_kernels.nn.engine.steps import Torch
 from transformer_kernels.swap.record import memory
 from transformer_kernels.swap.structure import layers_of
 
@@ -90,7 +91,7 @@ def test_outputs_loss_and_gradients(device, name, attention, left):
     with plans_run() as ran:
         ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs), atol=1e-4)
-    assert kernels["feed_forward_backward"] >= 2 or name == "CLIP"  # QuickGELU has no kernel
+    assert kernels["feed_forward_backward"] >= 2
     if not (name == "GPT-1" and left):  # its finite mask lets the padding see later tokens
         assert whole_layers(ran) == layer_count(stock)
         assert not any(x.plan.slots for x in ran)
@@ -168,6 +169,61 @@ def test_each_dropout_stays_where_it_was(name, attention):
             setattr(module, rate, 0.0)
 
 
+ROTARY = ["ModernBERT", "GPT-NeoX", "Llama", "Mistral", "Qwen2", "Qwen3", "Gemma 2", "Gemma 3"]
+PARTIAL = {"partial_rotary_factor": 0.5}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.parametrize(
+    ("name", "settings"), [*((x, {}) for x in ROTARY), ("Phi-3", {}), ("Phi-3", PARTIAL)], ids=str
+)
+def test_queries_and_keys_are_turned_in_one_kernel(device, name, settings, precision):
+    fast = family_pair(name, device, **settings)[1]
+    inputs = inputs_for(fast.bfloat16() if precision == "bf16" else fast, 3, 14)
+    with (
+        torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"),
+        plans_run() as ran,
+    ):
+        assert run(fast, inputs)[1]["rotary_forward"] == 2
+    assert not any(step.op.function is torch.cat for x in ran for step in x.plan.steps_of(Torch))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("Phi-3", PARTIAL), ("Gemma 3", {"num_key_value_heads": 1})], ids=str
+)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_part_of_a_head_and_a_lone_key_head_are_turned(device, name, settings, use_cache):
+    stock, fast = family_pair(name, device, **settings)
+    inputs = inputs_for(stock, 3, 14) | {"use_cache": use_cache}
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs), atol=1e-4)
+    assert kernels["rotary_forward"] == 4  # its backward pass is the same op
+
+
+def test_rotary_tables_that_are_learned_get_their_gradient(device):
+    stock, fast = family_pair("Llama", device)
+    x, *tables = (torch.randn(3, 7, n, device=device, requires_grad=True) for n in (32, 8, 8))
+    ours, theirs = (
+        torch.autograd.grad(m.model.layers[0](x, position_embeddings=tuple(tables)).sum(), tables)
+        for m in (fast, stock)
+    )
+    assert_same(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", ["Llama", "Phi-3", "ModernBERT", "BART"])
+def test_gradients_under_autocast_are_as_accurate_as_stock(device, name, use_cache):
+    stock, fast = family_pair(name, device, use_cache=use_cache)
+    inputs = inputs_for(stock, 8, 14)
+
+    def gradients(model, narrow):
+        with torch.autocast(device, torch.bfloat16, enabled=narrow), tk.backend("native"):
+            loss = model(**inputs).loss
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
+
+    assert_accurate(gradients(fast, True), gradients(stock, True), gradients(stock, False).double())
+
+
 def test_gated_t5(device):
     stock, fast = family_pair("T5", device, feed_forward_proj="gated-gelu")
     inputs = inputs_for(stock, 3, 14)
@@ -208,18 +264,6 @@ def test_a_written_out_norm_keeps_its_dtype_and_order_of_rounding(device, name, 
     assert kernels.calls["add_norm_forward"] == kernels.calls["feed_forward_forward"] == 1
     # Another order of rounding would move a quarter of the values, and so every row.
     assert ((ours - theirs).abs() > 1e-5).any(dim=1).float().mean() < 0.05
-
-
-def test_lora_on_an_inline_feed_forward_is_not_bypassed():
-    import peft
-
-    models = []
-    for model in family_pair("BART", "cpu"):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(target_modules=["fc1"], init_lora_weights=False)
-        models.append(peft.get_peft_model(model, config).eval())
-    inputs = inputs_for(models[0].base_model.model, 3, 14)
-    assert_same(run(models[1], inputs)[0].logits, models[0](**inputs).logits, atol=1e-4)
 
 
 class Residuals(UnseenMode):

@@ -14,6 +14,7 @@ from ..support.models import batch, pair, plans_run, run, tiny, whole_layers
 from .test_families import each_family, family_pair
 from .test_other_architectures import small
 from .test_recognition import block
+from .test_training import reads_the_logits
 
 
 def entries(model):
@@ -71,15 +72,16 @@ def test_explain_says_why_padding_is_computed():
 
 
 @pytest.mark.parametrize(
-    ("name", "training", "text"),
+    ("loss", "training", "text"),
     [
-        ("Llama", True, None),
-        ("Llama", False, "it is in eval mode"),
-        ("Gemma 2", True, "does not pass the logits straight to a cross-entropy"),
+        (None, True, None),
+        (None, False, "it is in eval mode"),
+        (reads_the_logits, True, "does not pass the logits straight to a cross-entropy"),
     ],
 )
-def test_explain_says_when_the_fused_loss_goes_unused(name, training, text):
-    fast = family_pair(name, "cpu", options={"fused_loss": True})[1].train(training)
+def test_explain_says_when_the_fused_loss_goes_unused(loss, training, text):
+    fast = family_pair("Llama", "cpu", options={"fused_loss": True})[1].train(training)
+    fast.loss_function = loss or fast.loss_function
     whole = entries(fast)[""]
     assert ("fused loss" in whole.swapped) == (text is None)
     assert text is None or text in whole.left[0]

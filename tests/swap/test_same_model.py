@@ -249,7 +249,7 @@ def test_a_patched_class_runs_its_patch(monkeypatch, order, name):
 def test_fusion_resumes_when_lora_is_merged():
     stock, fast = changed_pair("after", add_lora)
     assert run(fast, batch())[1]["feed_forward_forward"] == 0
-    assert "its plan calls intermediate.dense" in str(tk.explain(fast))
+    assert "adapters" in str(tk.explain(fast))
     merged = fast.merge_and_unload()
     assert run(merged, batch())[1]["feed_forward_forward"] == 2
     assert_same_logits(merged, stock)

@@ -263,6 +263,23 @@ def test_logits_are_returned_when_no_loss_was_computed():
         assert_same(fast(**inputs).to_tuple(), stock(**inputs).to_tuple())
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Gemma2", {"final_logit_softcapping": 1.5, "head_dim": 16}),
+        ("Granite", {"logits_scaling": 4.0}),
+        ("Cohere", {"logit_scale": 0.25}),
+    ],
+)
+def test_the_fused_loss_takes_a_models_cap_or_scale(device, name, settings):
+    settings = settings | {"num_key_value_heads": 2, "options": {"fused_loss": "always"}}
+    stock, fast = pair(f"{name}ForCausalLM", device, "eager", **settings)
+    inputs = labelled(name, batch(device))
+    ours, kernels = native_step(fast, inputs)
+    assert_same(ours, step(stock, inputs))
+    assert kernels["linear_cross_entropy_forward"] == 1
+
+
 def test_a_fused_loss_that_is_returned_bare():
     class Bare(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels=None):

@@ -10,6 +10,7 @@ from ..reference.feed_forward import ACTIVATIONS
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
+LARGEST_FACTOR = 1e38  # the kernels hold it as float32
 SHORT_BATCH = 256  # tokens, for which large tiles would leave most of a GPU idle
 DECODE_QUERIES = 16  # the most that the decode kernels take
 
@@ -197,7 +198,30 @@ def feed_forward(
 
 def activation(name: str) -> None:
     if name not in ACTIVATIONS:
-        raise ValueError(f"activation must be gelu, gelu_tanh, relu or silu, not {name}")
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {name}")
+
+
+def rotary(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> None:
+    """On `[batch, length, heads, dim]`."""
+    operand("query", query, query, rank=4)
+    batch, length, _, dim = query.shape
+    if key is not None:
+        operand("key", key, query, query.dtype, rank=4)
+        operand("key", key, query, shape=(batch, length, key.shape[2], dim))
+    operand("cos", cos, query, rank=3)
+    width = cos.shape[2]
+    if width % 2 or width > dim:
+        raise ValueError(f"cos must have an even width of at most {dim}, not {width}")
+    operand("sin", sin, query, cos.dtype, cos.shape)
+    broadcasts("cos", cos, (batch, length, width))
+
+
+def logit_options(logit_scale: float, softcap: float) -> None:
+    """A softcap of 0 stands for none."""
+    if not (isinstance(logit_scale, (int, float)) and 0 < logit_scale <= LARGEST_FACTOR):
+        raise ValueError(f"logit_scale must be above 0 and finite, not {logit_scale}")
+    if not (isinstance(softcap, (int, float)) and 0 <= softcap <= LARGEST_FACTOR):
+        raise ValueError(f"softcap must be above 0 and finite, not {softcap}")
 
 
 def linear_cross_entropy(

@@ -4,7 +4,7 @@ A row whose target is outside the vocabulary counts as ignored. Gradients are su
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,18 @@ MIN_CHUNK_ROWS = 256
 _FLOAT16_BOOST = 2.0**14
 
 
+class LossOptions(NamedTuple):
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float = 0.0  # 0 stands for none
+
+
 def _run(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    label_smoothing: float,
+    options: LossOptions,
     factors: Tensor,
     grads: Sequence[Tensor],
 ) -> Tensor:
@@ -41,7 +47,7 @@ def _run(
     most = max(CHUNK_BYTES[input.device.type] // (pitch * input.element_size()), MIN_CHUNK_ROWS)
     rows = -(-tokens // -(-tokens // most))  # equal chunks
     buffer = input.new_empty(rows, pitch)[:, :vocabulary]
-    boost = _FLOAT16_BOOST if input.dtype == torch.float16 else 1.0
+    boost = _FLOAT16_BOOST / options.logit_scale if input.dtype == torch.float16 else 1.0
     factors = factors * boost
     if grad_bias is not None:
         grad_bias.zero_()
@@ -53,7 +59,7 @@ def _run(
         logits = buffer[: len(x)]
         ops.product_into(logits, x, weight.T, None if bias is None else bias.expand_as(logits))
         multiples = factors[chunk] if wanted else None
-        losses.append(ops.cross_entropy_rows(logits, target[chunk], multiples, label_smoothing))
+        losses.append(ops.cross_entropy_rows(logits, target[chunk], multiples, *options))
         if grad_input is not None:
             ops.product_into(grad_input[chunk], logits, weight, None)
         if grad_weight is not None:
@@ -68,20 +74,20 @@ def _run(
 
 def linear_cross_entropy_forward(*args: Any) -> tuple[Tensor, ...]:
     _, *grads = outputs.linear_cross_entropy_forward(*args)
-    input, weight, bias, target, label_smoothing, reduce, _ = args
+    input, weight, bias, target, *options, reduce, _ = args
     ones = input.new_ones(len(target), dtype=torch.float32)
-    losses = _run(input, weight, bias, target, label_smoothing, ones, grads)
+    losses = _run(input, weight, bias, target, LossOptions(*options), ones, grads)
     return losses.sum() if reduce else losses, *grads
 
 
 def linear_cross_entropy_backward(*args: Any) -> tuple[Tensor, ...]:
     grads = outputs.linear_cross_entropy_backward(*args)
-    grad_losses, input, weight, bias, target, label_smoothing, _ = args
+    grad_losses, input, weight, bias, target, *options, _ = args
     # The logits' gradient is held in their dtype, so a loss scale must stay out of it.
     # One that is not finite must stay in its own row.
     sizes = grad_losses.abs().nan_to_num(nan=0, posinf=0)
     largest = torch.nn.functional.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).max()
-    _run(input, weight, bias, target, label_smoothing, grad_losses / largest, grads)
+    _run(input, weight, bias, target, LossOptions(*options), grad_losses / largest, grads)
     return tuple(grad.mul_(largest) for grad in grads)
 
 

@@ -23,6 +23,7 @@ TRITON_OPS = {
     "feed_forward_backward": "feed_forward_backward",
     "add_norm_forward": "norm",
     "add_norm_backward": "norm_backward",
+    "rotary_forward": "rotary",
     "cross_entropy_rows": "cross_entropy",
     "product_into": "cross_entropy",
 }

@@ -176,6 +176,16 @@ def dropout_forward(input: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
     return input.new_empty(input.shape)
 
 
+@_fake
+def rotary_forward(
+    query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    _check_kernel_input("query", query, None, 0.0)
+    checks.rotary(query, key, cos, sin)
+    limits.sizes(query=query, **({} if key is None else {"key": key}))
+    return query.new_empty(query.shape), query.new_empty((0,) if key is None else key.shape)
+
+
 def _gradient(
     needs: int, index: int, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -318,10 +328,16 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None)
 
 @_fake
 def cross_entropy_rows(
-    logits: Tensor, target: Tensor, factors: Tensor | None, label_smoothing: float
+    logits: Tensor,
+    target: Tensor,
+    factors: Tensor | None,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float,
 ) -> Tensor:
     _check_written("logits", logits)
     checks.fraction("label_smoothing", label_smoothing)
+    checks.logit_options(logit_scale, softcap)
     checks.operand("target", target, logits, torch.int64, logits.shape[:1])
     checks.operand("factors", factors, logits, torch.float32, logits.shape[:1])
     limits.apart("logits", logits, target=target, factors=factors)
@@ -346,9 +362,12 @@ def linear_cross_entropy_forward(
     bias: Tensor | None,
     target: Tensor,
     label_smoothing: float,
+    logit_scale: float,
+    softcap: float,
     reduce: bool,
     needs: int,
 ) -> tuple[Tensor, ...]:
+    checks.logit_options(logit_scale, softcap)
     grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
     return input.new_empty(() if reduce else target.shape, dtype=torch.float32), *grads
 
@@ -361,8 +380,11 @@ def linear_cross_entropy_backward(
     bias: Tensor | None,
     target: Tensor,
     label_smoothing: float,
+    logit_scale: float,
+    softcap: float,
     needs: int,
 ) -> tuple[Tensor, ...]:
+    checks.logit_options(logit_scale, softcap)
     grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
     checks.operand("grad_losses", grad_losses, input, torch.float32, input.shape[:1])
     return grads

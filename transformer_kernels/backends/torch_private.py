@@ -53,6 +53,7 @@ def is_traced() -> bool:
     return functorch or torch._C._is_tracing() or forward_ad._current_level >= 0
 
 
+copy_each = torch._foreach_copy_  # from one list of tensors to another; on a GPU, in one launch
 WithoutFunctionModes = torch._C.DisableTorchFunction
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack

@@ -7,6 +7,7 @@ from .feed_forward import feed_forward
 from .linear import linear
 from .norm import add_norm, layer_norm, rms_norm
 from .packed_attention import packed_attention
+from .rotary import rotary
 
 __all__ = [
     "add_norm",
@@ -18,4 +19,5 @@ __all__ = [
     "linear_cross_entropy",
     "packed_attention",
     "rms_norm",
+    "rotary",
 ]

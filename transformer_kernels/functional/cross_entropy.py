@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends import checks
+from ..backends.cross_entropy import LossOptions
 from ..backends.torch_private import assert_on_device
 from . import autocast, routing, self_check, trials
 from .cross_entropy_gradients import with_kernel, with_reference
@@ -32,12 +33,16 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(input, weight, bias), target)`, as float32.
 
     `input` is `[..., features]`, `weight` is `[vocabulary, features]`, and `target` is `[...]` of
     int64 labels. Ignored rows are dropped before the product, which takes one sync on a GPU. Under
     `torch.compile` or graph capture they are masked instead, and labels are checked on the device.
+
+    The logits are first multiplied by `logit_scale`, and then become `softcap * tanh(x / softcap)`.
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
@@ -45,9 +50,13 @@ def linear_cross_entropy(
     checks.are_tensors_or_none(bias=bias)
     input, weight, bias = autocast.narrow(input, weight, bias)
     checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
+    if softcap == 0:
+        raise ValueError("softcap must be above 0, or None")
+    options = LossOptions(label_smoothing, logit_scale, 0.0 if softcap is None else softcap)
+    checks.logit_options(options.logit_scale, options.softcap)
     route = routing.choose("cross_entropy", (input, weight, bias, target))
     if route == "either":
-        route = self_check.route(trials.cross_entropy, input, weight, bias)
+        route = self_check.route(trials.cross_entropy, input, weight, bias, softcap is not None)
 
     shape, vocabulary, reduce = target.shape, weight.shape[0], reduction != "none"
     input, target = as_rows(input), target.flatten()
@@ -63,7 +72,7 @@ def linear_cross_entropy(
         input, target = input.index_select(0, rows), target.index_select(0, rows)
 
     run = with_kernel if route == "native" else with_reference
-    loss = run(input, weight, bias, target, label_smoothing, reduce)
+    loss = run(input, weight, bias, target, options, reduce)
     if reduction == "mean":
         # As in torch, the mean of no rows is NaN and its gradients are zero.
         count = counted.sum()

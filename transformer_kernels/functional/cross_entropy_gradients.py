@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
+from ..backends.cross_entropy import LossOptions
 from . import gradients
 
 
@@ -14,12 +15,13 @@ def with_reference(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    smoothing: float,
+    options: LossOptions,
     reduce: bool,
 ) -> Tensor:
     """What the op computes. It takes -1 for an ignored row."""
     return reference.linear_cross_entropy(
-        input, weight, target, bias=bias, ignore_index=-1, label_smoothing=smoothing,
+        input, weight, target, bias=bias, ignore_index=-1, label_smoothing=options.label_smoothing,
+        logit_scale=options.logit_scale, softcap=options.softcap or None,
         reduction="sum" if reduce else "none",
     )  # fmt: skip
 
@@ -29,27 +31,27 @@ def with_kernel(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    smoothing: float,
+    options: LossOptions,
     reduce: bool,
 ) -> Tensor:
     # A sum's gradients are known up to one factor, so they are made now, while the logits exist.
     # That saves a fourth product. A row's own upstream gradient has to be waited for.
     needs = gradients.as_bits(reduce and gradients.are_needed(x) for x in (input, weight, bias))
-    return linear_cross_entropy_forward(input, weight, bias, target, smoothing, reduce, needs)[0]
+    return linear_cross_entropy_forward(input, weight, bias, target, *options, reduce, needs)[0]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.label_smoothing, ctx.reduce, ctx.ready = inputs
+    input, weight, bias, target, *options, ctx.reduce, ctx.ready = inputs
+    ctx.options = LossOptions(*options)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.save_for_backward(input, weight, bias, target, *output[1:])
 
 
 def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:
     input, weight, bias, target, *ready = ctx.saved_tensors
-    options = (target, ctx.label_smoothing)
     if gradients.is_differentiated_again():
         return gradients.through(
-            lambda x, w, b: with_reference(x, w, b, *options, ctx.reduce),
+            lambda x, w, b: with_reference(x, w, b, target, ctx.options, ctx.reduce),
             (input, weight, bias),
             grad_loss,
         )
@@ -57,7 +59,9 @@ def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:
     if ctx.reduce and needs & ctx.ready == needs:
         return [grad * grad_loss for grad in ready]
     grad_losses = grad_loss.expand(target.shape)
-    return linear_cross_entropy_backward(grad_losses, input, weight, bias, *options, needs)
+    return linear_cross_entropy_backward(
+        grad_losses, input, weight, bias, target, *ctx.options, needs
+    )
 
 
 linear_cross_entropy_forward = gradients.register("linear_cross_entropy_forward", _save, _backward)

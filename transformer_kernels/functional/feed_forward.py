@@ -58,7 +58,7 @@ def feed_forward(
     plain:  hidden = activation(linear(input, w_in, b_in))
     gated:  hidden = activation(linear(input, w_gate, b_gate)) * linear(input, w_in, b_in)
 
-    `activation` is "gelu", "gelu_tanh", "relu" or "silu".
+    `activation` is "gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared" or "silu".
     """
     checks.dropout_rate(dropout_p)
     checks.are_tensors(input=input, w_in=w_in, w_out=w_out)

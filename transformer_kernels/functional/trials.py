@@ -1,5 +1,6 @@
 """What the self-check runs. For each op: a call's variant, and a small trial of that variant."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,10 +8,13 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import checks
+from ..backends.cross_entropy import LossOptions
+from ..reference.rotary import rotate
 from . import attention_gradients, cross_entropy_gradients, feed_forward_gradients
 from .attention_options import Masks, Options
 from .gradients import are_needed
 from .norm_gradients import add_norm_forward
+from .rotary_gradients import rotary_forward
 from .routing import flag
 from .self_check import Outcome, Samples, Variant
 
@@ -168,14 +172,43 @@ def feed_forward_trial(
     return samples.compare(*both, training, operands, *options)
 
 
-def cross_entropy(input: Tensor, weight: Tensor, bias: Tensor | None) -> Variant:
-    return cross_entropy_trial, input.dtype, are_needed(input, weight, bias)
+def rotary(query: Tensor, key: Tensor | None, cos: Tensor, interleaved: bool) -> Variant:
+    sizes = map(operator.index, (query.shape[3], cos.shape[2]))
+    return rotary_trial, query.dtype, cos.dtype, *sizes, interleaved, are_needed(query, key)
 
 
-def cross_entropy_trial(samples: Samples, dtype: torch.dtype, training: bool) -> Outcome:
+def rotary_trial(
+    samples: Samples,
+    dtype: torch.dtype,
+    table_dtype: torch.dtype,
+    dim: int,
+    width: int,
+    interleaved: bool,
+    training: bool,
+) -> Outcome:
+    def ours(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch.cat(rotary_forward(query, key, cos, sin, interleaved, False), dim=2)
+
+    def plain(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rotate(torch.cat([query, key], dim=2), cos[:, :, None], sin[:, :, None], interleaved)
+
+    operands = [samples.normal(dtype, 2, 5, heads, dim) for heads in (36, 3)]
+    tables = samples.normal(table_dtype, 2, 1, 5, width)
+    return samples.compare(ours, plain, training, operands, *tables)
+
+
+def cross_entropy(input: Tensor, weight: Tensor, bias: Tensor | None, capped: bool) -> Variant:
+    return cross_entropy_trial, input.dtype, capped, are_needed(input, weight, bias)
+
+
+def cross_entropy_trial(
+    samples: Samples, dtype: torch.dtype, capped: bool, training: bool
+) -> Outcome:
     operands = [
         samples.normal(dtype, *shape, scale=0.5) for shape in ((40, 32), (9001, 32), (9001,))
     ]
     target = torch.arange(-1, 9000, 230, device=samples.device)
     both = (cross_entropy_gradients.with_kernel, cross_entropy_gradients.with_reference)
-    return samples.compare(*both, training, operands, target, 0.1, True)
+    return samples.compare(
+        *both, training, operands, target, LossOptions(0.1, 0.7, 2.0 * capped), True
+    )

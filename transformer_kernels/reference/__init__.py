@@ -4,6 +4,7 @@ from .attention import attention, packed_attention
 from .cross_entropy import linear_cross_entropy
 from .feed_forward import feed_forward, linear
 from .norm import add_norm, layer_norm, rms_norm
+from .rotary import rotary
 from .transformer import Transformer, TransformerConfig
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "linear_cross_entropy",
     "packed_attention",
     "rms_norm",
+    "rotary",
 ]

@@ -43,10 +43,10 @@ class Conditions:
 
 
 def _may_broadcast(plan: Plan, x: Value) -> bool:
-    """Whether it is only ever a factor, as rotary's cosines are. No kernel broadcasts tokens."""
+    """Whether it is only ever a factor, as rotary's cosines are. Other steps do not broadcast."""
     views = (steps.SplitHeads, steps.Columns, steps.Cast)
     return all(
-        isinstance(step.op, steps.Multiply)
+        isinstance(step.op, (steps.Multiply, steps.Rotary))
         or (isinstance(step.op, views) and _may_broadcast(plan, step.outputs[0]))
         for step in plan.steps
         if x in step.inputs

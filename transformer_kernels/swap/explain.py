@@ -70,6 +70,10 @@ def _parts_of(plan: Plan) -> Iterator[str]:
             yield "feed-forward"
         elif isinstance(step.op, steps.Norm):
             yield "norm" if step.inputs[1] is None else "residual + norm"
+        elif isinstance(step.op, steps.Rotary):
+            yield "rotary"
+        elif isinstance(step.op, steps.AddProduct):
+            yield "adapters"
         elif isinstance(step.op, steps.Linear):
             yield "projections"
 

@@ -3,7 +3,6 @@
 import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from ..nn.engine.redirect import is_observed, patched_function, without_redirect
 from . import graphs, sentences
 from .blocks import run_block, run_own_code, trace_block
 from .options import Options, options_of
+from .record.recorder import leaves_of
 from .structure import is_pretrained
 
 Method = Callable[..., Any]
@@ -62,10 +62,16 @@ def _passes_own_type_to_super(method: Any) -> bool:
     if "super" not in method.__code__.co_names:
         return False
     loads = [x for x in dis.get_instructions(method) if x.opname.startswith(("LOAD", "CALL"))]
-    return any(
-        first.argval == "super" and (second.argval == "type" or "LOAD_FAST" in second.opname)
-        for first, second in itertools.pairwise(loads)
-    )
+    own = set(method.__code__.co_varnames[:1])
+    for first, second, third in zip(loads, loads[1:], loads[2:], strict=False):
+        is_computed = second.argval == "type" or "LOAD_FAST" in second.opname
+        if (
+            first.argval == "super"
+            and is_computed
+            and own & {*leaves_of((second.argval, third.argval))}
+        ):
+            return True
+    return False
 
 
 def _run_torch_layer(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:

@@ -34,6 +34,15 @@ float run_row(const Tile row, int64_t target, float smoothing, const float* fact
   return __builtin_logf(total) + (1 - smoothing) * (top - wanted) + spread;
 }
 
+// Turns the products into the logits that the loss is of, and notes each one's slope.
+void scale_and_cap(const Tile row, const Tile slopes, float scale, float softcap) {
+  for (int64_t c = 0; c < row.cols; c += kLanes) {
+    const Vec x = load(row.data + c), t = softcap ? tanh(x * (scale / softcap)) : Vec{};
+    store(row.data + c, softcap ? softcap * t : scale * x);
+    store(slopes.data + c, scale * (1.0f - t) * (1.0f + t));
+  }
+}
+
 }  // namespace
 
 void cross_entropy(const CrossEntropyArgs& args) {
@@ -41,13 +50,19 @@ void cross_entropy(const CrossEntropyArgs& args) {
   parallel(tasks.parts(), [&](int64_t task) {
     Scratch scratch;
     const Tile row = Tile::allocate(scratch, 1, args.logits.cols);
+    const bool is_plain = args.scale == 1 && args.softcap == 0;
+    const Tile slopes = Tile::allocate(scratch, 1, is_plain ? 0 : row.cols);
     for (int64_t r = tasks[task].first; r < tasks[task].end(); ++r) {
       const int64_t target = load_as<int64_t>(args.target.at(0, r));
       const float factor = args.factors ? load_as<float>(args.factors.at(0, r)) : 0;
       float loss = 0;
       if (target >= 0 && target < row.cols) {
         read(args.logits.slice_rows(r, 1), row);
+        if (!is_plain) scale_and_cap(row, slopes, args.scale, args.softcap);
         loss = run_row(row, target, args.smoothing, args.factors ? &factor : nullptr);
+        for (int64_t c = 0; args.factors && c < slopes.cols; c += kLanes) {
+          store(row.data + c, load(row.data + c) * load(slopes.data + c));
+        }
       } else {
         fill(row, 0);
       }

@@ -10,6 +10,7 @@ void norm(const NormArgs& args);
 void product(const ProductArgs& args);
 void feed_forward(const FeedForwardArgs& args);
 void dropout(const DropoutArgs& args);
+void rotary(const RotaryArgs& args);
 void cross_entropy(const CrossEntropyArgs& args);
 void attention_backward(const AttentionBackwardArgs& args);
 void norm_backward(const NormBackwardArgs& args);

@@ -14,6 +14,7 @@ constexpr int64_t kRowsAtOnce = 16;  // the epilogue's five tiles stay in L1
 template <Activation A>
 TK_INLINE Vec times_slope(Vec grad, Vec slope) {
   if constexpr (A == Activation::Relu) return slope == 0 ? Vec{} : grad;
+  if constexpr (A == Activation::ReluSquared) return slope == 0 ? Vec{} : grad * slope;
   return grad * slope;
 }
 

@@ -33,6 +33,20 @@ TK_INLINE Vec bounded_exp2(Vec x) {
 
 TK_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2e)); }
 
+// Near zero the formula with a sigmoid would cancel, so there it takes the Taylor series.
+TK_INLINE Vec tanh(Vec x) {
+  constexpr float kSeries[] = {1,
+                               -1.0f / 3,
+                               2.0f / 15,
+                               -17.0f / 315,
+                               62.0f / 2835,
+                               -1382.0f / 155925,
+                               21844.0f / 6081075,
+                               -929569.0f / 638512875};
+  const Vec far = 1.0f - 2.0f * sigmoid(-2.0f * abs(x));
+  return abs(x) < 0.5f ? x * polynomial(x * x, kSeries) : x < 0 ? -far : far;
+}
+
 // (1 + erf(x / sqrt 2)) / 2.
 TK_INLINE Vec normal_cdf(Vec x) {
   // A minimax fit of log2 of the tail beyond |x|. It moves GELU by at most 4e-8.
@@ -51,6 +65,7 @@ TK_INLINE Vec normal_cdf(Vec x) {
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of the usual formula.
 constexpr float kTanhGeluLinear = 1.59576912f, kTanhGeluCubic = 0.0713548163f;
+constexpr float kQuickGeluSlope = 1.702f;
 
 template <Activation A>
 TK_INLINE Vec activate(Vec x) {
@@ -60,6 +75,8 @@ TK_INLINE Vec activate(Vec x) {
   }
   if constexpr (A == Activation::Relu) return x < 0 ? Vec{} : x;  // keeps NaN
   if constexpr (A == Activation::Silu) return x * sigmoid(x);
+  if constexpr (A == Activation::QuickGelu) return x * sigmoid(kQuickGeluSlope * x);
+  if constexpr (A == Activation::ReluSquared) return x < 0 ? Vec{} : x * x;
 }
 
 struct Tangent {
@@ -73,11 +90,14 @@ TK_INLINE Tangent activate_with_slope(Vec x) {
     return {x * cdf, fma(x, density, cdf)};
   } else if constexpr (A == Activation::Relu) {
     return {activate<A>(x), x <= 0 ? Vec{} : splat(1)};
+  } else if constexpr (A == Activation::ReluSquared) {
+    return {activate<A>(x), x <= 0 ? Vec{} : x + x};
   } else {
-    // Both are x * sigmoid(u).
-    const bool silu = A == Activation::Silu;
-    const Vec s = sigmoid(silu ? x : x * (kTanhGeluLinear + kTanhGeluCubic * x * x));
-    const Vec du = silu ? splat(1) : kTanhGeluLinear + 3 * kTanhGeluCubic * x * x;
+    // The others are x * sigmoid(u).
+    constexpr bool kCubic = A == Activation::GeluTanh;
+    constexpr float kSlope = A == Activation::Silu ? 1 : kQuickGeluSlope;
+    const Vec s = sigmoid(kCubic ? x * (kTanhGeluLinear + kTanhGeluCubic * x * x) : kSlope * x);
+    const Vec du = kCubic ? kTanhGeluLinear + 3 * kTanhGeluCubic * x * x : splat(kSlope);
     return {x * s, fma(x * s * (1.0f - s), du, s)};
   }
 }
@@ -99,6 +119,10 @@ TK_INLINE void with_activation(Activation activation, const Body& body) {
       return body(Constant<Activation::Relu>{});
     case Activation::Silu:
       return body(Constant<Activation::Silu>{});
+    case Activation::QuickGelu:
+      return body(Constant<Activation::QuickGelu>{});
+    case Activation::ReluSquared:
+      return body(Constant<Activation::ReluSquared>{});
   }
 }
 

@@ -20,8 +20,8 @@ void each_entry(const Visit& visit) {
   int64_t index = 0;
   const auto visit_all = [&](auto... members) { (visit(index++, members), ...); };
   visit_all(&Kernels::attention, &Kernels::norm, &Kernels::product, &Kernels::feed_forward,
-            &Kernels::dropout, &Kernels::cross_entropy, &Kernels::attention_backward,
-            &Kernels::norm_backward, &Kernels::feed_forward_backward);
+            &Kernels::dropout, &Kernels::rotary, &Kernels::cross_entropy,
+            &Kernels::attention_backward, &Kernels::norm_backward, &Kernels::feed_forward_backward);
 }
 
 // Argument structs start with their views, and the rest is smaller than one.

@@ -8,6 +8,7 @@ from .scores import LOG2E
 # (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of the usual formula.
 _TANH_LINEAR = tl.constexpr(1.59576912)
 _TANH_CUBIC = tl.constexpr(0.0713548163)
+_QUICK_SLOPE = tl.constexpr(1.702)
 
 
 @triton.jit
@@ -35,6 +36,11 @@ def activate_with_slope(x, ACTIVATION: tl.constexpr):
         y, slope = x * s, s + x * s * (1 - s) * (_TANH_LINEAR + 3 * _TANH_CUBIC * x * x)
     elif ACTIVATION == "relu":
         y, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)  # y keeps NaN
+    elif ACTIVATION == "relu_squared":
+        y, slope = tl.where(x < 0, 0.0, x * x), tl.where(x <= 0, 0.0, 2 * x)
+    elif ACTIVATION == "quick_gelu":
+        s = _sigmoid(x * _QUICK_SLOPE)
+        y, slope = x * s, s + x * s * (1 - s) * _QUICK_SLOPE
     else:
         s = _sigmoid(x)
         y, slope = x * s, s + x * s * (1 - s)
@@ -50,4 +56,10 @@ def activate(x, ACTIVATION: tl.constexpr):
 @triton.jit
 def times_slope(grad, slope, ACTIVATION: tl.constexpr):
     """Where ReLU is off it passes nothing back, not even a NaN, as in torch."""
-    return tl.where(slope == 0, 0.0, grad) if ACTIVATION == "relu" else grad * slope
+    if ACTIVATION == "relu":
+        result = tl.where(slope == 0, 0.0, grad)
+    elif ACTIVATION == "relu_squared":
+        result = tl.where(slope == 0, 0.0, grad * slope)
+    else:
+        result = grad * slope
+    return result

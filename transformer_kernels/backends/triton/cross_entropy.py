@@ -15,13 +15,36 @@ from .view import load, pointers, store, view_of
 
 
 @triton.jit
-def _load_logits(logits, row, cols, width, WHOLE: tl.constexpr):
+def _tanh(x):
+    """Near zero the formula with an exponential would cancel, so there it takes the series."""
+    square = x * x
+    series = ((-929569 / 638512875 * square + 21844 / 6081075) * square - 1382 / 155925) * square
+    series = (((series + 62 / 2835) * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    far = 1 - 2 / (1 + tl.exp2(tl.abs(x) * (2 * LOG2E)))
+    return tl.where(tl.abs(x) < 0.5, x * (series * square + 1), tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _scaled(products, scale, softcap):
+    """The logits that the loss is of, and their slopes. An absent softcap is None."""
+    x = products.to(tl.float32)
+    if softcap is None:
+        logits, slopes = x * scale, scale
+    else:
+        t = _tanh(x * (scale / softcap))
+        logits, slopes = softcap * t, scale * (1 - t) * (1 + t)
+    return logits, slopes
+
+
+@triton.jit
+def _load_logits(logits, row, cols, width, scale, softcap, WHOLE: tl.constexpr):
     # With no mask the loads are 16 bytes wide, whatever the vocabulary's size.
     if WHOLE:
-        x = tl.load(pointers(logits, 0, 0, row, cols))
+        x, slopes = _scaled(tl.load(pointers(logits, 0, 0, row, cols)), scale, softcap)
     else:
-        x = tl.load(pointers(logits, 0, 0, row, cols), cols < width, other=float("-inf"))
-    return x.to(tl.float32)
+        x, slopes = _scaled(load(logits, 0, 0, row, cols, cols < width), scale, softcap)
+        x = tl.where(cols < width, x, float("-inf"))
+    return x, slopes
 
 
 @triton.jit
@@ -34,19 +57,20 @@ def _fold(state, x, inside):
 
 
 @triton.jit
-def _gradient(x, top, multiple, offset):
+def _gradient(x, slopes, top, multiple, offset):
     """Of a logit that is not the label's."""
-    return tl.exp2((x - top) * LOG2E) * multiple - offset
+    return (tl.exp2((x - top) * LOG2E) * multiple - offset) * slopes
 
 
 @triton.jit
 def cross_entropy_forward_kernel(
-    logits, target, factors, losses, width, smoothing, ROWS: tl.constexpr, COLS: tl.constexpr
-):
+    logits, target, factors, losses, width, smoothing, scale, softcap, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+):  # fmt: skip
     row, zero = tl.program_id(0), tl.zeros_like(tl.program_id(0))
     label = tl.load(pointers(target, 0, 0, zero, row))
     counts = (label >= 0) & (label < width)
-    wanted = load(logits, 0, 0, row, label, counts).to(tl.float32)
+    wanted, wanted_slope = _scaled(load(logits, 0, 0, row, label, counts), scale, softcap)
     whole = width // COLS * COLS
     tail = whole + tl.arange(0, COLS)
 
@@ -56,12 +80,10 @@ def cross_entropy_forward_kernel(
         tl.zeros([], tl.float32),
     )
     for start in range(0, whole, COLS):
-        state = _fold(
-            state, _load_logits(logits, row, start + tl.arange(0, COLS), width, True), True
-        )
-    top, total, logit_sum = _fold(
-        state, _load_logits(logits, row, tail, width, False), tail < width
-    )
+        block = _load_logits(logits, row, start + tl.arange(0, COLS), width, scale, softcap, True)
+        state = _fold(state, block[0], True)
+    last = _load_logits(logits, row, tail, width, scale, softcap, False)
+    top, total, logit_sum = _fold(state, last[0], tail < width)
     spread = tl.where(smoothing > 0, smoothing * (top - logit_sum / width), 0.0)
     loss = tl.log(total) + (1 - smoothing) * (top - wanted) + spread
     tl.store(pointers(losses, 0, 0, zero, row), tl.where(counts, loss, 0.0))
@@ -72,27 +94,42 @@ def cross_entropy_forward_kernel(
         tl.debug_barrier()  # every thread has read what is about to be overwritten
         for start in range(0, whole, COLS):
             cols = start + tl.arange(0, COLS)
-            grad = _gradient(_load_logits(logits, row, cols, width, True), top, multiple, offset)
+            x, slopes = _load_logits(logits, row, cols, width, scale, softcap, True)
+            grad = _gradient(x, slopes, top, multiple, offset)
             store(logits, 0, 0, row, cols, None, tl.where(counts, grad, 0.0))
-        grad = _gradient(_load_logits(logits, row, tail, width, False), top, multiple, offset)
+        x, slopes = _load_logits(logits, row, tail, width, scale, softcap, False)
+        grad = _gradient(x, slopes, top, multiple, offset)
         store(logits, 0, 0, row, tail, tail < width, tl.where(counts, grad, 0.0))
         tl.debug_barrier()  # the label's own gradient is written last
         share = tl.exp2((wanted - top) * LOG2E) / total - (1 - smoothing) - smoothing / width
-        store(logits, 0, 0, row, label, counts, share * factor)
+        store(logits, 0, 0, row, label, counts, share * factor * wanted_slope)
 
 
 @replayed
-def _rows(*args: Any) -> tuple[Tensor, ...]:
-    losses = outputs.cross_entropy_rows(*args)
-    logits, target, factors, label_smoothing = args
+def _rows(
+    logits: Tensor,
+    target: Tensor,
+    factors: Tensor | None,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float,
+) -> tuple[Tensor, ...]:
+    losses = outputs.cross_entropy_rows(
+        logits, target, factors, label_smoothing, logit_scale, softcap
+    )
     if logits.numel():
+        tile = tiles.look_up("cross_entropy", logits, "rows")
+        # With a softcap each logit has a slope too, and a whole tile of both would spill.
+        tile = tile._replace(cols=tile.cols // 2) if softcap else tile
         launch(
             cross_entropy_forward_kernel,
             len(losses),
             *map(view_of, (logits, target, factors, losses)),
-            logits.shape[1],
-            label_smoothing,
-            **tiles.look_up("cross_entropy", logits, "rows").options(),
+            width=logits.shape[1],
+            smoothing=label_smoothing,
+            scale=logit_scale,
+            softcap=softcap or None,
+            **tile.options(),
         )
     return (losses,)
 

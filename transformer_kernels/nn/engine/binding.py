@@ -20,7 +20,7 @@ from .plan import Member, Plan
 from .program import Program, execute
 from .site import Setting
 from .skipping import Variant, own_masks, rewritten
-from .steps import Attend, Masks, Slot
+from .steps import Attend, Masks, Rotary, Slot
 
 _WHOLE = Variant()
 _needs_grad = operator.attrgetter("requires_grad")
@@ -95,6 +95,7 @@ class Binding:
         self._is_general = bool(plan.steps_of(Slot)) or any(
             x.dtype not in KERNEL_DTYPES for x in weights
         )
+        self._tables_given = [x.index for x in plan.token_arguments if plan.steps_of(Rotary)]
         masks = own_masks(plan)
         self.mask_index: int | None = masks and getattr(masks.inputs[0], "index", None)
         self._mask_indices = [
@@ -109,6 +110,8 @@ class Binding:
         members = [*map(operator.getitem, self._tables, self._names)]
         training = torch.is_grad_enabled()
         trains_all = training and all(map(_needs_grad, compress(members, self._is_learned)))
+        if trains_all and self._tables_given:  # a node gives rotary's tables no gradient
+            trains_all = not any(map(_needs_grad, map(arguments.__getitem__, self._tables_given)))
         key: Any = (training, trains_all, variant)
         if not x.is_cpu or routing.CPU_ROUTES["feed_forward"]:
             key += self._sizes(arguments, variant)

@@ -14,6 +14,7 @@ from ...functional.feed_forward import route_of as feed_forward_route
 from ...functional.linear import linear_gradients
 from ...functional.norm import autocast_widens
 from ...functional.norm import route_of as norm_route
+from ...functional.rotary import route_of as rotary_route
 from ...reference.feed_forward import ACTIVATIONS
 from . import steps
 from .attention_kernel import attention_kernel
@@ -109,6 +110,30 @@ def _dropout(op: steps.Dropout, site: Site) -> Kernel:
     )
 
 
+def _rotary(op: steps.Rotary, site: Site) -> Kernel:
+    query, key = (site.stand_in(index, 1, 1, 1, op.dim) for index in (0, 1))
+    cos, sin = (site.stand_in(index, 1, 1, op.width).detach() for index in (2, 3))
+    if rotary_route(query, key, cos, sin, interleaved=False) != "native":
+        return Kernel(op)
+    entry = site.entries.rotary
+    return Kernel(
+        lambda *operands: entry(*operands, False, False),
+        backward=lambda cos, sin, *grads: entry(*grads, cos, sin, False, True),
+        saves=(2, 3),
+        differentiates=2,
+    )
+
+
+def _split_heads(op: steps.SplitHeads, site: Site) -> Kernel:
+    run = functools.partial(torch.unflatten, dim=-1, sizes=(op.heads, op.dim))
+    return Kernel(run, backward=lambda grad: (grad.reshape(*grad.shape[:-2], -1),))
+
+
+def _merge_heads(op: steps.MergeHeads, site: Site) -> Kernel:
+    backward = lambda grad: (grad.reshape(*grad.shape[:-1], op.heads, -1),)  # noqa: E731
+    return Kernel(operator.methodcaller("flatten", -2), backward=backward)
+
+
 def _torch(op: steps.Torch, site: Site) -> Kernel:
     if op.keywords or op.part is not None:
         return Kernel(op)
@@ -131,9 +156,8 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Norm: _norm,
     steps.Dropout: _dropout,
     steps.Attend: attention_kernel,
-    steps.SplitHeads: lambda op, site: Kernel(
-        functools.partial(torch.unflatten, dim=-1, sizes=(op.heads, op.dim))
-    ),
+    steps.Rotary: _rotary,
+    steps.SplitHeads: _split_heads,
     steps.Torch: _torch,
     steps.Masks: lambda op, site: Kernel(
         functools.partial(visibility_of, causal=op.causal, finite=op.finite, dense=op.dense)
@@ -145,7 +169,7 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Multiply: lambda op, site: Kernel(operator.mul),
     steps.Cast: lambda op, site: cast_kernel(op.dtype),
     steps.Get: lambda op, site: Kernel(operator.attrgetter(op.name)),
-    steps.MergeHeads: lambda op, site: Kernel(operator.methodcaller("flatten", -2)),
+    steps.MergeHeads: _merge_heads,
     steps.Columns: lambda op, site: Kernel(operator.methodcaller("narrow", -1, op.start, op.count)),
 }
 

@@ -10,15 +10,17 @@ from torch import Tensor
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from . import steps
+from .casts import cast_all
 from .kernels import cast_kernel, kernel_for
 from .node import Node, Row
-from .plan import INPUT, Argument, Builder, Plan, Step, Value
+from .plan import INPUT, Argument, Builder, Member, Plan, Step, Value, in_order
 from .program import Call, Program, assemble
 from .site import BARE, DIFFERENTIABLE, Entries, Kernel, Setting, Site
 from .skipping import Move, PackedMasks
 
 # For each op that autocast narrows: how many of its first inputs.
-_NARROWED = {steps.Linear: 3, steps.FeedForward: 7, steps.Attend: 3}
+_NARROWED = {steps.Linear: 3, steps.AddProduct: 3, steps.FeedForward: 7, steps.Attend: 3}
+_VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads)
 
 
 def general_program(plan: Plan, arguments: int, members: Sequence[Any]) -> Program:
@@ -75,6 +77,21 @@ class _Lowering:
             kernel_for(step.op, site) for step, site in zip(self._plan.steps, sites, strict=True)
         ]
 
+    def _weights_to_cast(self) -> tuple[Value, ...]:
+        """The float32 ones that autocast narrows. They are known before any token is."""
+        if self._setting.autocast is None:
+            return ()
+        known: set[Value] = {x for x in self.dtypes if isinstance(x, Member)}
+        for step in self._plan.steps:
+            if step.inputs and all(x in known for x in step.inputs):
+                known.update(step.outputs)  # a transposed weight, or a part of one
+        narrowed = (
+            x for step in self._plan.steps for x in step.inputs[: _NARROWED.get(type(step.op), 0)]
+        )
+        return tuple(
+            dict.fromkeys(x for x in narrowed if x in known and self.dtypes[x] == torch.float32)
+        )
+
     def expand(self, entries: Entries, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
         builder, rows = Builder(self._plan.steps), []
@@ -86,6 +103,16 @@ class _Lowering:
             run = draw if len(seeds) > 1 else lambda: draw()[0]
             rows.append(Row(Step(steps.Op(), (), seeds), Kernel(run), Call(run, (), seeds)))
         casts: dict[Value, int] = {}
+        if casts_all and len(weights := self._weights_to_cast()) > 1:
+            narrow = builder.new_values(len(weights))
+            casts |= zip(weights, narrow, strict=True)
+            self.dtypes |= dict.fromkeys(narrow, self._setting.autocast)
+            # The steps that make those weights have to come first.
+            first = in_order(self._plan.steps, weights, with_effects=False)
+            rows += [Row(x, k, Call(k.run, x.inputs, x.outputs)) for x, k in pairs if x in first]
+            pairs = [(step, kernel) for step, kernel in pairs if step not in first]
+            run = functools.partial(cast_all, self._setting.autocast)
+            rows.append(Row(Step(steps.Op(), (), narrow), Kernel(run), Call(run, weights, narrow)))
         for step, kernel in pairs:
             inputs = list(step.inputs)
             for index, (x, dtype) in enumerate(
@@ -155,7 +182,7 @@ def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
     It returns no view, which autograd would not let anyone edit.
     """
     end = len(rows)
-    while end and isinstance(rows[end - 1].step.op, (steps.Sections, steps.Cast)):
+    while end and isinstance(rows[end - 1].step.op, _VIEWS):
         end -= 1
     for start in range(end - 1):
         kept: set[Value] = set()

@@ -74,7 +74,9 @@ class Builder:
         return outputs[0] if op.results == 1 else outputs
 
 
-def in_order(steps: Iterable[Step], results: Iterable[Value]) -> tuple[Step, ...]:
+def in_order(
+    steps: Iterable[Step], results: Iterable[Value], with_effects: bool = True
+) -> tuple[Step, ...]:
     """Drops the steps that nothing needs, and moves a step up if an earlier one reads it."""
     steps = list(steps)
     producers: dict[Value, Step] = {x: step for step in steps for x in step.outputs}
@@ -94,5 +96,7 @@ def in_order(steps: Iterable[Step], results: Iterable[Value]) -> tuple[Step, ...
         return found
 
     ends = [producers[x] for x in results if x in producers]
-    live = with_producers([*ends, *(step for step in steps if step.op.has_effects)])
+    live = with_producers(
+        [*ends, *(step for step in steps if with_effects and step.op.has_effects)]
+    )
     return tuple(with_producers(step for step in steps if id(step) in live).values())

@@ -47,8 +47,8 @@ class Layout:
         last = {x: call for call in calls for x in (*call.outputs, *call.inputs)}
         code = []
         for call in calls:
-            # A call's results are new, so their places follow one another.
             inputs, (first, *others) = self.places(call.inputs), self.places(call.outputs)
+            # A call's results are new, so their places follow one another.
             done = [x for x in last if last[x] is call and isinstance(x, int) and x not in kept]
             outputs = slice(first, others[-1] + 1) if others else first
             code.append((call.run, inputs, outputs, self.places(done)))

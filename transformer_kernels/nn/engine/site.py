@@ -11,6 +11,7 @@ from ...backends.torch_private import entry_of
 from ...functional import attention_gradients, feed_forward_gradients, norm_gradients
 from ...functional.dropout import dropout_forward
 from ...functional.linear import linear_forward
+from ...functional.rotary_gradients import rotary_forward
 
 
 def bare(name: str) -> Callable[..., Any]:
@@ -27,6 +28,7 @@ class Entries(NamedTuple):
     add_norm: Callable[..., Any]
     feed_forward: Callable[..., Any]
     dropout: Callable[..., Any]
+    rotary: Callable[..., Any]
 
 
 BARE = Entries(*(bare(f"{name}_forward") for name in Entries._fields))
@@ -37,6 +39,7 @@ DIFFERENTIABLE = Entries(
     norm_gradients.add_norm_forward,
     feed_forward_gradients.feed_forward_forward,
     dropout_forward,
+    rotary_forward,
 )
 
 

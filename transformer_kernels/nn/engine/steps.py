@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
+from ...functional.rotary import of_tokens as rotary_of_tokens
 from ...reference.feed_forward import ACTIVATIONS
 from .masks import Band, Mask, Visibility, visibility_of
 from .redirect import redirecting
@@ -127,6 +128,34 @@ class Norm(Op):
         else:
             out = functional.layer_norm(x, (self.width,), weight, bias, self.eps)
         return out.to(x.dtype) if self.spelled_out else out, x
+
+
+@dataclass(frozen=True)
+class Rotary(Op):
+    """Turns the first `width` features of each head, of a query and perhaps of a key."""
+
+    dim: int
+    width: int
+
+    @property
+    def results(self) -> int:
+        return 2
+
+    def __call__(
+        self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        return rotary_of_tokens(query, key, cos, sin, interleaved=False)
+
+
+@dataclass(frozen=True)
+class AddProduct(Op):
+    """`start + scale * linear(x, weight)`, as an adapter's second projection is added."""
+
+    scale: float
+
+    def __call__(self, start: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        rows, x = start.reshape(-1, start.shape[-1]), x.reshape(-1, x.shape[-1])
+        return torch.addmm(rows, x, weight.T, alpha=self.scale).view(start.shape)
 
 
 @dataclass(frozen=True)
@@ -274,6 +303,8 @@ class SplitHeads(Op):
 
 @dataclass(frozen=True)
 class MergeHeads(Op):
+    heads: int
+
     def __call__(self, x: Tensor) -> Tensor:
         return x.flatten(-2)
 

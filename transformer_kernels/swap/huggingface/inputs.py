@@ -50,8 +50,9 @@ def _tokens(name: str, config: Any, ignored: int) -> Tensor:
     pad = getattr(config.get_text_config(), "pad_token_id", None)
     if "input_ids" not in name:
         return torch.zeros(REAL.shape)
-    has_pad = isinstance(pad, int) and pad >= 0  # some configs say -1
-    return torch.where(PAD_TOKENS & has_pad, pad if has_pad else 0, 4 if pad == 3 else 3)
+    if not isinstance(pad, int) or pad < 0:  # some configs say -1
+        return torch.full(REAL.shape, 3)
+    return torch.where(PAD_TOKENS, pad, 4 if pad == 3 else 3)
 
 
 def sample(name: str, kind: Any, config: Any, given: Mapping[str, Any], wide: bool) -> Any:

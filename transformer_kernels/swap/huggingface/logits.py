@@ -21,26 +21,47 @@ class Logits:
     """
 
     def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        losses: list[Tensor],
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, losses: list[Tensor]
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.dtype, self.device = dtype, hidden.device
+        self.dtype, self.device = hidden.dtype, hidden.device
         self.shape = torch.Size((*hidden.shape[:-1], weight.shape[0]))
         self.losses = losses  # the fused ones, made from these logits or from any derived from them
+        # They are `scale * product`, or with an inner scale `scale * tanh(inner_scale * product)`.
+        self.scale = 1.0
+        self.inner_scale: float | None = None
 
     def _of(self, hidden: Tensor) -> "Logits":
-        return Logits(hidden, self.weight, self.bias, self.dtype, self.losses)
+        new = Logits(hidden, self.weight, self.bias, self.losses)
+        new.dtype, new.scale, new.inner_scale = self.dtype, self.scale, self.inner_scale
+        return new
+
+    def __mul__(self, factor: Any) -> "Logits":
+        if not (isinstance(factor, (int, float)) and factor > 0):
+            raise TypeError("the logits are multiplied")
+        new = self._of(self.hidden)
+        new.scale = self.scale * factor
+        return new
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "Logits":
+        return self.__mul__(1 / divisor)
+
+    def tanh(self) -> "Logits":
+        if self.inner_scale is not None:
+            raise TypeError("the logits are capped twice")
+        new = self._of(self.hidden)
+        new.scale, new.inner_scale = 1.0, self.scale
+        return new
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def float(self) -> "Logits":
-        return Logits(self.hidden, self.weight, self.bias, torch.float32, self.losses)
+        new = self._of(self.hidden)
+        new.dtype = torch.float32
+        return new
 
     def contiguous(self) -> "Logits":
         return self
@@ -62,11 +83,15 @@ class Logits:
 
     def __add__(self, other: Any) -> Any:
         labels = self.shape[-1]
-        if not (isinstance(other, Tensor) and other.shape in ((labels,), (1, labels))):
+        is_product = self.scale == 1 and self.inner_scale is None
+        if not (
+            is_product and isinstance(other, Tensor) and other.shape in ((labels,), (1, labels))
+        ):
             raise TypeError("the logits are added to")
         bias = other.flatten() if self.bias is None else other.flatten() + self.bias
-        dtype = torch.promote_types(self.dtype, other.dtype)
-        return Logits(self.hidden, self.weight, bias.to(self.weight.dtype), dtype, self.losses)
+        new = Logits(self.hidden, self.weight, bias.to(self.weight.dtype), self.losses)
+        new.dtype = torch.promote_types(self.dtype, other.dtype)
+        return new
 
     @classmethod
     def __torch_function__(
@@ -75,10 +100,15 @@ class Logits:
         kwargs = kwargs or {}
         if function is Tensor.add and isinstance(args[-1], Logits) and not kwargs:
             return args[1].__add__(args[0])  # which is how Dynamo spells `logits + bias`
+        if function is torch.tanh and not kwargs:
+            return args[0].tanh()
         if function is not F.cross_entropy or not _is_plain_loss(*args, **kwargs):
             raise TypeError(f"the logits go through {function.__name__}")
         logits, target = args
         options = {name: kwargs[name] for name in _LOSS_OPTIONS if name in kwargs}
+        options["logit_scale"] = logits.scale
+        if logits.inner_scale is not None:
+            options |= {"logit_scale": logits.scale * logits.inner_scale, "softcap": logits.scale}
         loss = functional.linear_cross_entropy(
             logits.hidden, logits.weight, target, bias=logits.bias, **options
         )
@@ -108,7 +138,7 @@ class WithheldLogits(OwnMode):
     ) -> Any:
         if function is F.linear and args[1] is self.weight and is_dense(args[0]):
             hidden, weight, bias = autocast.narrow(*args)
-            return Logits(hidden, weight, bias, hidden.dtype, self.losses)
+            return Logits(hidden, weight, bias, self.losses)
         return function(*args, **(kwargs or {}))
 
 

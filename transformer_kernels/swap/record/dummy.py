@@ -169,6 +169,8 @@ class Sketch(TorchFunctionMode):
         return self.compute(function, name_of(function), args, kwargs or {})
 
     def compute(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "addmm" and kwargs.keys() == {"alpha"}:
+            args, kwargs = (args[0], args[1] * kwargs["alpha"], args[2]), {}
         if (found := as_product(name, args, kwargs)) and found[1].dim() == 2:
             x, weight, bias, transposed = found
             return _product(x, weight.T if transposed else weight, bias)

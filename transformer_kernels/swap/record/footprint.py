@@ -18,7 +18,7 @@ from ...nn.engine.redirect import CALLED_BY_OUR_OPS
 from .dummy import Unfit, words
 
 ORIGINAL_GLOBALS = "__original_globals__"  # in the globals of a copy of a function
-LIBRARIES = ("torch", "transformers", "huggingface_hub", "packaging", "kernels")
+LIBRARIES = ("torch", "transformers", "peft", "huggingface_hub", "packaging", "kernels")
 # What these do around a layer's ops would be lost in a plan.
 _UNREADABLE = {
     "torch.autograd.function": "an autograd.Function",
@@ -89,10 +89,10 @@ def why_unreadable(code: CodeType, is_method: bool) -> str | None:
 
 
 class Follower:
-    """A `whole_model`'s code is never replaced by a plan, so it may use autocast and adapters."""
+    """A `whole_model`'s code is never replaced by a plan, so it may switch autocast."""
 
     def __init__(self, whole_model: bool = False) -> None:
-        self._libraries = {*LIBRARIES, *["peft"] * whole_model, *sys.stdlib_module_names}
+        self._libraries = {*LIBRARIES, *sys.stdlib_module_names}
         self._allowed = "torch.amp" if whole_model else None
         self._scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._names: set[str] = set()

@@ -85,7 +85,7 @@ class Emitter:
         return self._views[op, x]
 
     def flat(self, x: Tokens) -> Value:
-        return x.value if x.heads == 1 else self.view(steps.MergeHeads(), x.value)
+        return x.value if x.heads == 1 else self.view(steps.MergeHeads(x.heads), x.value)
 
     def steps(self) -> list[Step]:
         return sorted(self._builder.steps, key=lambda step: self._order[step.outputs[0]])

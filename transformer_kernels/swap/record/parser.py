@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...nn.engine import steps
-from ...nn.engine.fuse import Facts, fuse
+from ...nn.engine.flow import Facts
+from ...nn.engine.fuse import fuse
 from ...nn.engine.plan import INPUT, Argument, Constant, Member, Plan, Value
 from ...reference.feed_forward import ACTIVATIONS
 from ...reference.norm import default_rms_eps
@@ -81,7 +82,7 @@ class Parser:
     """`second` is a run with other sizes, which shows the numbers that follow a size."""
 
     def __init__(self, first: Recorder, second: Recorder, slots: Mapping[str, str]) -> None:
-        self.emitter, self._facts = Emitter(), Facts()
+        self.emitter, self._facts = Emitter(), Facts(autocast=first.autocast)
         self._first, self._slots = first, slots
         self._tokens: dict[Node, Tokens] = {}
         self._others: dict[Any, Any] = {}
@@ -218,6 +219,10 @@ class Parser:
                 raise Unfit(str(unfit), views[0].path if views else node.path) from None
         if whole and (found.cached or not found.is_whole()):
             raise Unfit("it picks out or repeats tokens", views[0].path if views else node.path)
+        self._facts.dtypes[found.value], self._facts.widths[found.value] = (
+            node.value.dtype,
+            found.dim,
+        )
         return found
 
     def tokens(self, node: Node) -> Tokens:

@@ -120,7 +120,7 @@ class Recorder(Sketch):
         super().__init__(wide, signature.device.type == "cuda")
         self.nodes: list[Node] = []
         self.roundings: list[Rounding] = []
-        self.is_on = True
+        self.is_on, self.autocast = True, signature.autocast
         self._by_tensor: dict[int, Node] = {}
         self._running = [""]
         dummies = Dummies(lambda path, m: _Slot(m, path, self) if path in slots else None, wide)
