@@ -79,6 +79,14 @@ def _norms() -> Iterator[Case]:
             yield Case("norm", work, build, "dropout" in label)
 
 
+def _rotary() -> Iterator[Case]:
+    shapes = [((8, 32, 2048, 128) if ON_GPU else (2, 32, 1024, 128), 8), ((1, 9, 1, 64), 3)]
+    for (shape, key_heads), passes in zip(shapes, (PASSES, [False]), strict=True):
+        for train in passes:
+            work = f"{_sizes(*shape)} and {key_heads} key heads, {MAIN}, {PASSES[train]}"
+            yield Case("rotary", work, partial(ops.rotary, DTYPES[MAIN], train, shape, key_heads))
+
+
 def _products() -> Iterator[Case]:
     tokens = 16384 if ON_GPU else 1024
     variants = [("GELU", tokens, 768, 3072, dtype) for dtype in (MAIN, OTHERS[0])]
@@ -148,7 +156,7 @@ def _models() -> Iterator[Case]:
         work = "all-MiniLM-L6-v2, encode, 256 texts of 3 to 60 words, fp32"
         yield Case("inference", work, partial(models.sentences, 256))
 
-    for name in ("DistilBERT", "ModernBERT-base"):
+    for name in ("DistilBERT", "ModernBERT-base", "MPNet-base"):
         case = _model(name, False, "32x102-512" if ON_GPU else "8x16-256")
         yield case._replace(build=partial(ops.only, (EAGER, OURS), case.build))
     documents, sizes = (64, (16, 1024)) if ON_GPU else (16, (4, 128))
@@ -194,4 +202,4 @@ def _models() -> Iterator[Case]:
             yield Case("families", f"{name}, {MAIN}, {STEPS[train]}", build)
 
 
-CASES = [*_attention(), *_decoding(), *_norms(), *_products(), *_scaling(), *_models()]
+CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]

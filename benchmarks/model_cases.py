@@ -25,6 +25,7 @@ MODELS = {
     "RoBERTa-base": (None, "RoBERTa", {"vocab_size": 50265, "max_position_embeddings": 514}),
     "DistilBERT": (None, "DistilBERT", {"vocab_size": 30522, "layers": 6}),
     "ModernBERT-base": (None, "ModernBERT", {"vocab_size": 50368, "layers": 22}),
+    "MPNet-base": (None, "MPNet", {"vocab_size": 30527}),
     "GPT-1": (None, "GPT-1", {"vocab_size": 40478}),
     "GPT-2": ("openai-community/gpt2", "GPT-2", {"vocab_size": 50257}),
     "ViT-base": (None, "ViT", {}),

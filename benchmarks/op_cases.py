@@ -208,6 +208,22 @@ def norm(
     return contest
 
 
+def rotary(
+    dtype: torch.dtype, train: bool, shape: tuple[int, int, int, int], key_heads: int
+) -> Contest:
+    """Heads lie as a projection leaves them. Eager is transformers' code for Llama."""
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    batch, heads, length, dim = shape
+    operands = [normal(dtype, batch, length, n, dim).transpose(1, 2) for n in (heads, key_heads)]
+    cos, sin = normal(dtype, 2, 1, length, dim)
+    ours: Any = lambda query, key: tk.functional.rotary(query, cos, sin, key=key)  # noqa: E731
+    eager = lambda query, key: apply_rotary_pos_emb(query, key, cos, sin)  # noqa: E731
+    upstream: Any = [torch.randn_like(x) for x in operands] if train else None
+    size = sum(x.nbytes for x in operands) * (4 if train else 2)
+    return _contest(ours, eager, _usual_peers(eager, None), operands, upstream, bytes=size)
+
+
 def feed_forward(
     dtype: torch.dtype, train: bool, tokens: int, width: int, units: int, gated: bool = False
 ) -> Contest:

@@ -19,6 +19,7 @@ TITLES = {
     "decode": "Decode attention (batch x heads x queries x head size)",
     "few_rows": "Products of few rows (rows x features x units)",
     "norm": "Norms (tokens x width)",
+    "rotary": "Rotary embedding (batch x heads x length x head size)",
     "feed_forward": "Feed-forward (tokens x width x hidden)",
     "loss": "Output projection and loss (tokens x width x vocabulary)",
     "scaling": "Ten times the work, forward and backward",

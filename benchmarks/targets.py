@@ -51,7 +51,7 @@ CPU = [
     Target("inference", "BERT-base, 1 x 32, fp32", "OpenVINO", over("OpenVINO$"), 1.25),
     Target("inference", "BERT-base, 8 x 128, fp32", "OpenVINO", over("OpenVINO$"), 1.1),
     Target("inference", "BERT-base, 8 x 16-256, fp32", "OpenVINO", over("OpenVINO$"), 2.15),
-    Target("inference", "DistilBERT|ModernBERT", "eager", over("eager$"), 3.5),
+    Target("inference", "DistilBERT|ModernBERT|MPNet", "eager", over("eager$"), 3.5),
     Target("training", "Qwen3", "eager", over("eager$"), 5.0),
     Target("training", "Llama, 4 layers, LoRA", "eager", over("eager$"), 2.0),
     Target("host", "(BERT|GPT-2), inference", "eager", over("eager$"), 2.5),

@@ -37,7 +37,9 @@ struct AttentionArgs {
 struct NormArgs {
   View input, residual, weight, bias, out, sum, seed;
   float eps;
+  float weight_offset;  // added to the weight, if there is one
   bool rms;
+  bool round_first;  // to the sum's dtype, before the product with the weight
   DropoutRate dropout;
 };
 
@@ -86,7 +88,7 @@ struct NormBackwardArgs {
   View grad_out, grad_sum, sum, weight, grad_input, grad_residual;
   View partials;  // [part, weight or bias, width], float32. Has its count of parts even if absent.
   View seed;
-  float eps;
+  float eps, weight_offset;
   bool rms;
   DropoutRate dropout;
 };

@@ -34,8 +34,8 @@ TK_DEFINE(TK_LIBRARY, m) {
       "int left, int right, bool bottom_right, float dropout_p) -> (Tensor out, Tensor stats)");
   m.def(
       "add_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
-      "Tensor? seed, float eps, bool rms, float dropout_p, bool keep_sum, bool float_out) "
-      "-> (Tensor out, Tensor sum)");
+      "Tensor? seed, float eps, bool rms, float dropout_p, float weight_offset, bool round_first, "
+      "bool keep_sum, bool float_out) -> (Tensor out, Tensor sum)");
   m.def("linear_forward(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
   m.def(
       "feed_forward_forward(Tensor input, Tensor w_in, Tensor? b_in, Tensor? w_gate, "
@@ -60,7 +60,8 @@ TK_DEFINE(TK_LIBRARY, m) {
       "-> (Tensor grad_query, Tensor grad_key, Tensor grad_value)");
   m.def(
       "add_norm_backward(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, "
-      "Tensor? seed, float eps, bool rms, float dropout_p, str input_dtype, int needs) "
+      "Tensor? seed, float eps, bool rms, float dropout_p, float weight_offset, "
+      "str input_dtype, int needs) "
       "-> (Tensor grad_input, Tensor grad_residual, Tensor grad_weight_and_bias)");
   m.def(
       "feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, Tensor? seed, "

@@ -7,7 +7,7 @@ namespace tk {
 TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
                             MaybeTensor weight_tensor, MaybeTensor bias_tensor,
                             MaybeTensor seed_tensor, double eps, bool rms, double dropout_p,
-                            bool keep_sum, bool float_out) {
+                            double weight_offset, bool round_first, bool keep_sum, bool float_out) {
   Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand weight("weight", weight_tensor, &input), bias("bias", bias_tensor, &input);
   const Operand seed("seed", seed_tensor, &input);
@@ -19,7 +19,9 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
   args.bias = bias.is_float().has_shape({input.size(-1)}).view();
   args.seed = seed.view();
   args.eps = eps;
+  args.weight_offset = weight_offset;
   args.rms = rms;
+  args.round_first = round_first;
   args.dropout = dropout_rate(dropout_p, seed);
 
   const bool mixed = residual && residual.dtype() != input.dtype();
@@ -41,7 +43,7 @@ TensorPair add_norm_forward(Tensor input_tensor, MaybeTensor residual_tensor,
 TensorTriple add_norm_backward(Tensor grad_out_tensor, MaybeTensor grad_sum_tensor,
                                Tensor sum_tensor, MaybeTensor weight_tensor,
                                MaybeTensor seed_tensor, double eps, bool rms, double dropout_p,
-                               StringHandle input_dtype_name, int64_t needs) {
+                               double weight_offset, StringHandle input_dtype_name, int64_t needs) {
   const DType input_dtype = float_named("input_dtype", take_string(input_dtype_name));
   Operand grad_out("grad_out", grad_out_tensor), grad_sum("grad_sum", grad_sum_tensor, &grad_out);
   Operand sum("sum", sum_tensor, &grad_out);
@@ -54,6 +56,7 @@ TensorTriple add_norm_backward(Tensor grad_out_tensor, MaybeTensor grad_sum_tens
   args.weight = Operand("weight", weight_tensor, &grad_out).is_float().has_shape({width}).view();
   args.seed = seed.view();
   args.eps = eps;
+  args.weight_offset = weight_offset;
   args.rms = rms;
   args.dropout = dropout_rate(dropout_p, seed);
   args.grad_out = grad_out.rows_view();

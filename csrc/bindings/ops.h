@@ -21,7 +21,8 @@ TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tens
 
 TensorPair add_norm_forward(Tensor input, MaybeTensor residual, MaybeTensor weight,
                             MaybeTensor bias, MaybeTensor seed, double eps, bool rms,
-                            double dropout_p, bool keep_sum, bool float_out);
+                            double dropout_p, double weight_offset, bool round_first, bool keep_sum,
+                            bool float_out);
 
 Tensor linear_forward(Tensor input, Tensor weight, MaybeTensor bias);
 
@@ -44,7 +45,8 @@ TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats
 
 TensorTriple add_norm_backward(Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
                                MaybeTensor weight, MaybeTensor seed, double eps, bool rms,
-                               double dropout_p, StringHandle input_dtype, int64_t needs);
+                               double dropout_p, double weight_offset, StringHandle input_dtype,
+                               int64_t needs);
 
 TensorTriple feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, MaybeTensor seed,
                                    StringHandle activation, double dropout_p, int64_t needs);

@@ -18,9 +18,7 @@ __device__ __forceinline__ void read_sum(const NormArgs& args, int64_t row, Slic
   }
   if (!args.residual && args.dropout.threshold == 0) return;
   // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
-  with_type(args.sum.dtype, [&](auto type) {
-    slice.each([&](int n, int i) { x[n][i] = float(decltype(type)(x[n][i])); });
-  });
+  slice.round(x, args.sum.dtype);
 }
 
 template <int N, bool Packed>
@@ -45,7 +43,11 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(const NormArgs args) 
     pass([&](auto slice) {
       if (args.sum) slice.write(args.sum, row, x);
       slice.each([&](int n, int i) { x[n][i] = (x[n][i] - mean) * inverse_deviation; });
-      if (args.weight) slice.read(args.weight, 0, [&](int n, int i, float w) { x[n][i] *= w; });
+      if (args.round_first) slice.round(x, args.sum.dtype);
+      if (args.weight) {
+        slice.read(args.weight, 0,
+                   [&](int n, int i, float w) { x[n][i] *= w + args.weight_offset; });
+      }
       if (args.bias) slice.read(args.bias, 0, [&](int n, int i, float b) { x[n][i] += b; });
       slice.write(args.out, row, x);
     });

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kMaxThreads, Packed&& N == 1 ? 2 : 1)
       slice.read(args.grad_out, row, [&](int n, int i, float value) { g[n][i] = value; });
     };
     const auto each_weight = [&](auto slice, const auto& body) {
-      args.weight ? slice.read(args.weight, 0, body)
+      const auto offset = [&](int n, int i, float w) { body(n, i, w + args.weight_offset); };
+      args.weight ? slice.read(args.weight, 0, offset)
                   : slice.each([&](int n, int i) { body(n, i, 1.0f); });
     };
     const Passes<N, Packed, decltype(fetch)> pass(width, fetch);

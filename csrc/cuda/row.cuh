@@ -118,6 +118,12 @@ struct Slice {
     });
   }
 
+  __device__ __forceinline__ void round(Chunk (&x)[N], DType dtype) const {
+    with_type(dtype, [&](auto type) {
+      each([&](int n, int i) { x[n][i] = float(decltype(type)(x[n][i])); });
+    });
+  }
+
   __device__ __forceinline__ void drop(Chunk (&x)[N], int64_t row, const Matrix& seed,
                                        DropoutRate rate) const {
     if (rate.threshold == 0) return;

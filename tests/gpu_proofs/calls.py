@@ -70,11 +70,11 @@ def feed_forward(dtype, gated, activation="gelu", training=False, length=320, ne
 
 def add_norm(dtype, width, rms=False, training=False, length=320, needs=0):
     x = torch.empty(length, width, dtype=dtype)
-    options = (SEED, 1e-5, rms, 0.1 * training)
+    options = (SEED, 1e-5, rms, 0.1 * training, 1.0)
     if needs:
         launch_triton("add_norm_backward", x, x, x, x[0], *options, "bfloat16", needs)
     else:
-        launch_triton("add_norm_forward", x, x, x[0], x[0], *options, training, False)
+        launch_triton("add_norm_forward", x, x, x[0], x[0], *options, training, training, False)
 
 
 def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0):

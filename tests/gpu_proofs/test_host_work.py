@@ -83,14 +83,14 @@ def test_a_layer_costs_a_gpus_host_less_than_stock_and_never_waits(name, trainin
 # By family and precision: the most launches, and bytes as a share of stock's, in inference.
 BUDGETS = {
     ("BERT", "bf16"): (10, 0.5),
-    ("BERT", "autocast"): (24, 0.5),
+    ("BERT", "autocast"): (13, 0.5),
     ("BERT", "fp32"): (14, 0.7),
-    ("GPT-2", "bf16"): (9, 0.4),
-    ("GPT-2", "autocast"): (18, 0.4),
-    ("GPT-2", "fp32"): (9, 0.4),
-    ("Llama", "bf16"): (22, 0.5),
-    ("Llama", "autocast"): (31, 0.55),
-    ("Llama", "fp32"): (25, 0.75),
+    ("GPT-2", "bf16"): (8, 0.3),
+    ("GPT-2", "autocast"): (11, 0.35),
+    ("GPT-2", "fp32"): (9, 0.35),
+    ("Llama", "bf16"): (11, 0.3),
+    ("Llama", "autocast"): (14, 0.35),
+    ("Llama", "fp32"): (16, 0.6),
 }
 
 

@@ -65,7 +65,21 @@ def test_a_replay_launches_the_same_on_the_new_tensors(monkeypatch, name):
 
 
 def _norm(x, residual):
-    launch_triton("add_norm_forward", x, residual, None, None, None, 1e-5, False, 0.0, False, False)
+    launch_triton(
+        "add_norm_forward",
+        x,
+        residual,
+        None,
+        None,
+        None,
+        1e-5,
+        False,
+        0.0,
+        0.0,
+        False,
+        False,
+        False,
+    )
 
 
 def test_another_layout_is_not_replayed():

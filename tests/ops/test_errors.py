@@ -53,6 +53,8 @@ CASES = {
             "eps": 1e-5,
             "rms": False,
             "dropout_p": 0.0,
+            "weight_offset": 0.0,
+            "round_first": False,
             "keep_sum": True,
             "float_out": False,
         },

@@ -217,7 +217,7 @@ def test_forward_mode_on_dual_tensors(device, op):
 
 def test_a_backward_op_is_not_taken_for_a_constant():
     x = torch.randn(3, 8, requires_grad=True)
-    grad = ops.add_norm_backward(x, None, x, None, None, 1e-5, False, 0.0, "float32", 1)[0]
+    grad = ops.add_norm_backward(x, None, x, None, None, 1e-5, False, 0.0, 0.0, "float32", 1)[0]
     with pytest.raises(RuntimeError, match="has no derivative"):
         grad.sum().backward()
 

@@ -33,6 +33,23 @@ def test_rms_norm(backend, dtype, width):
     check_op(backend, "rms_norm", **tensors, normalized_shape=(width,), eps=1e-6)
 
 
+@pytest.mark.parametrize("width", [5, 768, 16392])
+@pytest.mark.parametrize("options", [{"weight_offset": 1.0}, {"round_first": True}], ids=str)
+def test_gemmas_offset_and_llamas_rounding(backend, dtype, width, options):
+    tensors = operands(dtype, 3, width, names=("input", "residual", "weight"))
+    check_op(backend, "add_norm", **tensors, rms=True, eps=1e-6, **options)
+
+
+@pytest.mark.parametrize("round_first", [False, True])
+def test_the_order_of_rounding_is_the_one_asked_for(backend, round_first):
+    x, weight = operands(torch.bfloat16, 4, 256, names=("input", "weight")).values()
+    normal = torch.rms_norm(x.float(), (256,), None, 1e-6)
+    expected = ((normal.bfloat16() if round_first else normal) * weight).bfloat16()
+    x, weight = x.to(backend.device), weight.to(backend.device)
+    out = tk.functional.rms_norm(x, (256,), weight, 1e-6, round_first=round_first)
+    assert (out.cpu() != expected).float().mean() < 0.01  # the other order moves a quarter
+
+
 def test_rms_norm_default_eps_is_torchs(backend, dtype):
     x = torch.full((2, 8), 1e-3, dtype=dtype, device=backend.device)
     torch.testing.assert_close(tk.functional.rms_norm(x, (8,)), torch.rms_norm(x, (8,)))

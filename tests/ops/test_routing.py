@@ -176,7 +176,7 @@ TRIALS = {
     "attention": (BF16, 32, 16, torch.float32, True, True, True, True, False),
     "attention decode": (BF16, 32, 16, torch.float32, True, True, False, False, True),
     "packed_attention": (BF16, 16, 16, True, True),
-    "norm": (BF16, torch.float32, torch.float32, 767, False, True, True),
+    "norm": (BF16, torch.float32, torch.float32, 767, False, True, True, True),
     "feed_forward": (BF16, "relu", True, True, True, False),
     "feed_forward bulk": (BF16, "gelu", False, False, True, True),
     "cross_entropy": (BF16, True, True),

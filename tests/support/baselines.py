@@ -70,16 +70,28 @@ def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5):
     return F.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
-def rms_norm(input, normalized_shape, weight=None, eps=None):
+def rms_norm(input, normalized_shape, weight=None, eps=None, *, weight_offset=0, round_first=False):
+    if weight_offset or round_first:
+        normal = F.rms_norm(input if round_first else input.float(), normalized_shape, None, eps)
+        return (normal * (weight.float() + weight_offset)).to(input.dtype)
     return F.rms_norm(input, normalized_shape, weight, eps)
 
 
 def add_norm(
-    input, residual, weight, bias=None, *, eps=1e-5, dropout_p=0.0, rms=False, return_sum=False
+    input,
+    residual,
+    weight,
+    bias=None,
+    *,
+    eps=1e-5,
+    dropout_p=0.0,
+    rms=False,
+    return_sum=False,
+    **weighting,
 ):
     total = drop_rows(input, dropout_p, None) + residual
     if rms:
-        out = rms_norm(total, total.shape[-1:], weight, eps)
+        out = rms_norm(total, total.shape[-1:], weight, eps, **weighting)
         out = out if bias is None else out + bias
     else:
         out = layer_norm(total, total.shape[-1:], weight, bias, eps)

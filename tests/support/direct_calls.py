@@ -42,7 +42,7 @@ _DENSE |= {"attn_mask": Spec("b1qk", torch.bool), "key_mask": Spec("b11k", torch
 _PACKED = _floats(query="qhd", key="kgd", value="kge") | _BAND
 _PACKED |= {f"cu_seqlens_{side}": Spec("s", torch.int32) for side in "qk"}
 _PACKED |= {f"max_seqlen_{side}": 1 << 20 for side in "qk"}
-_NORM = {"weight": Spec("i"), "eps": 1e-5, "rms": False, **_DROP}
+_NORM = {"weight": Spec("i"), "eps": 1e-5, "rms": False, "weight_offset": 1.0, **_DROP}
 _BLOCK = {"w_out": Spec("ou"), "activation": "gelu", **_DROP}
 _LABELS = {
     "target": Spec("t", torch.int64),
@@ -63,7 +63,7 @@ SPECS = {
     | {"needs": 7},
     "add_norm_forward": _NORM
     | _floats(input="bti", residual="bti", bias="i")
-    | {"keep_sum": True, "float_out": False},
+    | {"round_first": True, "keep_sum": True, "float_out": False},
     "add_norm_backward": _NORM
     | _floats(grad_out="bti", grad_sum="bti", sum="bti")
     | {"input_dtype": "float32", "needs": 7},

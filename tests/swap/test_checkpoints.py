@@ -7,7 +7,7 @@ import transformers
 import transformer_kernels as tk
 from transformer_kernels.bench.memory import saved_bytes
 
-from ..support.models import Kernels, run
+from ..support.models import Kernels, plans_run, run
 
 pytestmark = pytest.mark.slow
 CHECKPOINTS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"]
@@ -100,6 +100,18 @@ def test_sentence_transformers(skip_padding):
     with Kernels() as kernels, tk.backend("native"):
         ours = tk.accelerate(model, skip_padding=skip_padding).encode(sentences)
     assert kernels.calls["packed_attention_forward"] == 6
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_mpnet_embeddings_skip_their_padding():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-mpnet-base-v2")
+    sentences = ["A short one.", "A rather longer sentence, " * 9, "Hi"]
+    expected = model.encode(sentences)
+    with plans_run() as ran:
+        ours = tk.accelerate(model).encode(sentences)
+    assert [x.shape[0] for x in ran] == [1] * 11 + [3]
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
 
 

@@ -14,7 +14,8 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
 from transformer_kernels.functional import routing
-from transformer_kernels.nn.engine.steps import Torch
+from transformer_kernels.nn.engine.plan import Member
+from transformer_kernels.nn.engine.steps import Cast, Multiply, Norm, Torch
 from transformer_kernels.swap.record import memory
 from transformer_kernels.swap.structure import layers_of
 
@@ -198,6 +199,16 @@ def test_part_of_a_head_and_a_lone_key_head_are_turned(device, name, settings, u
     ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs), atol=1e-4)
     assert kernels["rotary_forward"] == 4  # its backward pass is the same op
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma 3", "T5"])
+def test_a_written_out_norm_is_one_step_in_bfloat16(name):
+    fast = family_pair(name, "cpu")[1].bfloat16()
+    with plans_run() as ran:
+        run(fast, inputs_for(fast, 3, 14))
+    plan = ran[-1].plan
+    assert all(isinstance(norm.inputs[2], Member) for norm in plan.steps_of(Norm))
+    assert not plan.steps_of(Cast) and not plan.steps_of(Multiply)
 
 
 def test_rotary_tables_that_are_learned_get_their_gradient(device):

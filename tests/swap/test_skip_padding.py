@@ -133,7 +133,6 @@ def test_a_pooler_patched_after_the_swap_sees_every_position(monkeypatch, paddin
 
 TEXT = [name for name, x in FAMILIES.items() if "Classification" in x.model or "LM" in x.model]
 TEXT = [name for name in (*TEXT, "BART", "Marian", "T5") if name not in ("ViT", "DINOv2")]
-BIASED = ("MPNet", "T5")
 
 
 def packs(ran):
@@ -146,17 +145,17 @@ def test_every_stack_can_skip_when_asked(device, name):
     inputs = inputs_for(stock, 3, 14)
     with plans_run() as ran:
         assert_same(native_step(fast, inputs)[0], step(stock, inputs), atol=1e-4)
-    assert packs(ran) == (name not in BIASED)
+    assert packs(ran)
 
 
 @pytest.mark.parametrize("left", [False, True], ids=["right", "left"])
-@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "Mistral", "OPT", "BART"])
+@pytest.mark.parametrize("name", ["GPT-1", "GPT-2", "Llama", "Mistral", "OPT", "BART", "T5"])
 def test_the_fused_loss_skips_unless_a_pad_predicts_a_label(device, name, left):
     stock, fast = family_pair(name, device, options={"fused_loss": "always"})
     inputs = inputs_for(stock, 3, 14, left) | {"use_cache": False}
     with plans_run() as ran:
         assert_same(native_step(fast, inputs)[0], step(stock, inputs), atol=1e-4)
-    assert packs(ran) == (not left or name == "BART")  # whose labels are not shifted
+    assert packs(ran) == (not left or name in ("BART", "T5"))  # whose labels are not shifted
 
 
 def test_a_label_on_padding_is_still_predicted(device):
@@ -188,7 +187,7 @@ def test_a_returned_cache_holds_what_stock_computes_at_padding(device):
 
 
 @pytest.mark.parametrize("returns_cache", [False, True])
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", "BART"])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama", "BART", "T5"])
 def test_generate_skips_in_the_prompt_unless_it_returns_more_than_tokens(name, returns_cache):
     stock, fast = family_pair(name, "cpu")
     inputs = prompts_for(stock) | {"max_new_tokens": 4, "return_dict_in_generate": returns_cache}
@@ -196,6 +195,15 @@ def test_generate_skips_in_the_prompt_unless_it_returns_more_than_tokens(name, r
         outs = [model.generate(**inputs) for model in (fast, stock)]
     assert torch.equal(*(x.sequences if returns_cache else x for x in outs))
     assert packs(ran) == (not returns_cache)
+
+
+def test_a_position_bias_still_counts_the_holes(device):
+    stock, fast = family_pair("MPNet", device)
+    inputs = batch(device)
+    inputs["attention_mask"][0, 3:9] = 0
+    with plans_run() as ran:
+        assert_same(fast(**inputs).logits, stock(**inputs).logits)
+    assert packs(ran)
 
 
 def test_a_window_allows_no_holes(device):

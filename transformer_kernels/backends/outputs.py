@@ -128,6 +128,8 @@ def add_norm_forward(
     eps: float,
     rms: bool,
     dropout_p: float,
+    weight_offset: float,
+    round_first: bool,
     keep_sum: bool,
     float_out: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -267,6 +269,7 @@ def add_norm_backward(
     eps: float,
     rms: bool,
     dropout_p: float,
+    weight_offset: float,
     input_dtype: str,
     needs: int,
 ) -> tuple[Tensor, Tensor, Tensor]:

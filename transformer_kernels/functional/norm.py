@@ -11,9 +11,9 @@ from .. import reference
 from ..backends import checks
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
-from ..reference.norm import default_rms_eps
+from ..reference.norm import default_rms_eps, normalise
 from . import autocast, gradients, routing, self_check, trials
-from .norm_gradients import add_norm_forward
+from .norm_gradients import Options, add_norm_forward
 
 
 def route_of(
@@ -21,13 +21,12 @@ def route_of(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    rms: bool,
-    dropout_p: float = 0.0,
+    options: Options,
 ) -> routing.Route:
     route = routing.choose("norm", (input, residual, weight, bias))
     if route != "either":
         return route
-    return self_check.route(trials.norm, input, residual, weight, bias, rms, dropout_p)
+    return self_check.route(trials.norm, input, residual, weight, bias, options)
 
 
 def autocast_widens(input: Tensor, rms: bool) -> bool:
@@ -39,12 +38,11 @@ def _norm(
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    rms: bool,
+    options: Options,
 ) -> Tensor:
     checks.are_tensors_or_none(weight=weight, bias=bias)
     if input.is_nested:
-        return _norm_with_torch(input, shape, weight, bias, eps, rms)
+        return _norm_with_torch(input, shape, weight, bias, options)
     rank = len(shape)
     if rank == 0 or (*input.shape,)[-rank:] != tuple(shape):
         raise ValueError(
@@ -55,19 +53,22 @@ def _norm(
         checks.operand("bias", bias, input, shape=shape)
         weight, bias = (None if x is None else x.flatten() for x in (weight, bias))
         flat = input.flatten(-rank)
-        return _norm(flat, flat.shape[-1:], weight, bias, eps, rms).reshape(input.shape)
+        return _norm(flat, flat.shape[-1:], weight, bias, options).reshape(input.shape)
 
-    route = route_of(input, None, weight, bias, rms)
+    route, widen = route_of(input, None, weight, bias, options), autocast_widens(input, options.rms)
     if route == "native":
-        widen = autocast_widens(input, rms)
-        return add_norm_forward(input, None, weight, bias, None, eps, rms, 0.0, False, widen)[0]
+        return add_norm_forward(input, None, weight, bias, None, *options, False, widen)[0]
     checks.add_norm(input, None, weight, bias)
     if route == "torch":
-        return _norm_with_torch(input, shape, weight, bias, eps, rms)
-    input = input.float() if autocast_widens(input, rms) else input
-    if rms:
-        return reference.rms_norm(input, shape, weight, eps)
-    return reference.layer_norm(input, shape, weight, bias, eps)
+        return _norm_with_torch(input, shape, weight, bias, options)
+    return _with_reference(input.float() if widen else input, 1, weight, bias, options)
+
+
+def _with_reference(
+    input: Tensor, rank: int, weight: Tensor | None, bias: Tensor | None, options: Options
+) -> Tensor:
+    eps, rms, _, weight_offset, round_first = options
+    return normalise(input, rank, weight, bias, eps, rms, weight_offset, round_first)
 
 
 def _norm_with_torch(
@@ -75,9 +76,11 @@ def _norm_with_torch(
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    rms: bool,
+    options: Options,
 ) -> Tensor:
+    eps, rms, _, weight_offset, round_first = options
+    if weight_offset or round_first:
+        return _with_reference(input, len(shape), weight, bias, options)
     if torch.jit.is_tracing():  # the TorchScript ONNX exporter needs constants, and has no RMSNorm
         shape = [int(size) for size in shape]
     if rms:
@@ -108,7 +111,7 @@ def layer_norm(
             return torch.layer_norm(input, normalized_shape, weight, bias, eps)
         except (RuntimeError, TypeError):
             pass
-    return _norm(input, normalized_shape, weight, bias, eps, rms=False)
+    return _norm(input, normalized_shape, weight, bias, Options(eps, rms=False))
 
 
 def rms_norm(
@@ -116,22 +119,33 @@ def rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
 ) -> Tensor:
-    """A drop-in for `F.rms_norm`."""
+    """A drop-in for `F.rms_norm`.
+
+    `weight_offset` is added to the weight in float32: Gemma's is 1. With `round_first` the
+    normalised row is rounded to its dtype before the product with the weight, as Llama's is.
+    """
     checks.are_tensors(input=input)
     eps = default_rms_eps(input.dtype) if eps is None else eps
-    return _norm(input, normalized_shape, weight, None, eps, rms=True)
+    return _norm(
+        input, normalized_shape, weight, None, Options(eps, True, 0.0, weight_offset, round_first)
+    )
 
 
 @overload
 def add_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
     eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[False] = ...,
+    weight_offset: float = ..., round_first: bool = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def add_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
     eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[True],
+    weight_offset: float = ..., round_first: bool = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def add_norm(
     input: Tensor,
@@ -143,31 +157,35 @@ def add_norm(
     dropout_p: float = 0.0,
     rms: bool = False,
     return_sum: bool = False,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`norm(dropout(input) + residual)` over the last dimension, in one pass.
 
     With `return_sum` it returns `(norm, sum)`: a pre-norm model's next residual is the sum. The
     operands may differ in dtype, and the results have the dtype that `input + residual` would.
+    `weight_offset` and `round_first` are as in `rms_norm`.
     """
     checks.dropout_rate(dropout_p)
     checks.are_tensors(input=input, residual=residual)
     checks.are_tensors_or_none(weight=weight, bias=bias)
-    route = route_of(input, residual, weight, bias, rms, dropout_p)
+    options = Options(eps, rms, dropout_p, weight_offset, round_first)
+    route = route_of(input, residual, weight, bias, options)
     if route == "native":
         seed, widen = draw_seed(dropout_p, input.device), autocast_widens(input, rms)
         keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias)
         out, total = add_norm_forward(
-            input, residual, weight, bias, seed, eps, rms, dropout_p, keep_sum, widen
+            input, residual, weight, bias, seed, *options, keep_sum, widen
         )
         return (out, total) if return_sum else out
 
     checks.add_norm(input, residual, weight, bias)
     if route == "torch":
         total = F.dropout(input, dropout_p) + residual
-        out = _norm_with_torch(total, total.shape[-1:], weight, bias, eps, rms)
+        out = _norm_with_torch(total, total.shape[-1:], weight, bias, options)
     else:
         out, total = reference.add_norm(
-            input, residual, weight, bias, eps=eps, dropout_p=dropout_p, rms=rms, return_sum=True
+            input, residual, weight, bias, **options._asdict(), return_sum=True
         )
         out = out.float() if autocast_widens(input, rms) else out
     return (out, total) if return_sum else out

@@ -10,10 +10,9 @@ from .. import reference
 from ..backends import checks
 from ..backends.cross_entropy import LossOptions
 from ..reference.rotary import rotate
-from . import attention_gradients, cross_entropy_gradients, feed_forward_gradients
+from . import attention_gradients, cross_entropy_gradients, feed_forward_gradients, norm_gradients
 from .attention_options import Masks, Options
 from .gradients import are_needed
-from .norm_gradients import add_norm_forward
 from .rotary_gradients import rotary_forward
 from .routing import flag
 from .self_check import Outcome, Samples, Variant
@@ -105,8 +104,7 @@ def norm(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    rms: bool,
-    dropout_p: float,
+    options: norm_gradients.Options,
 ) -> Variant:
     checks.add_norm(input, residual, weight, bias)
     # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
@@ -114,7 +112,15 @@ def norm(
     width -= 0 if input.shape[-1] % 8 == 0 else 1
     dtypes = (input.dtype, _dtype_of(residual), _dtype_of(weight))
     training = are_needed(input, residual, weight, bias)
-    return norm_trial, *dtypes, width, rms, flag(dropout_p > 0), training
+    return (
+        norm_trial,
+        *dtypes,
+        width,
+        options.rms,
+        flag(options.dropout_p > 0),
+        options.round_first,
+        training,
+    )
 
 
 def norm_trial(
@@ -125,18 +131,19 @@ def norm_trial(
     width: int,
     rms: bool,
     dropout: bool,
+    round_first: bool,
     training: bool,
 ) -> Outcome:
     operands = [samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)]
     operands += [samples.normal(weight_dtype, width) for _ in range(2)]
-    p, seed = 0.25 * dropout, samples.seed
+    options = norm_gradients.Options(1e-5, rms, 0.25 * dropout, 1.0, round_first)
 
     def ours(*x: Any) -> Tensor:
-        return add_norm_forward(*x, seed, 1e-5, rms, p, True, False)[0]
+        return norm_gradients.add_norm_forward(*x, samples.seed, *options, True, False)[0]
 
     def plain(x: Tensor, residual: Tensor | None, weight: Any, bias: Any) -> Any:
         residual = torch.zeros_like(x) if residual is None else residual
-        return reference.add_norm(x, residual, weight, bias, dropout_p=p, rms=rms, seed=seed)
+        return reference.add_norm(x, residual, weight, bias, **options._asdict(), seed=samples.seed)
 
     return samples.compare(ours, plain, training, operands)
 

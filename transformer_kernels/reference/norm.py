@@ -17,16 +17,25 @@ def default_rms_eps(dtype: torch.dtype) -> float:
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
 
 
-def _normalise(
-    input: Tensor, rank: int, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+def normalise(
+    input: Tensor,
+    rank: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
 ) -> Tensor:
     dims = tuple(range(-rank, 0))
     x = _wide(input)
     if not rms:
         x = x - x.mean(dims, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + eps)
+    if round_first:
+        x = _wide(x.to(input.dtype))
     if weight is not None:
-        x = x * weight
+        x = x * (_wide(weight) + weight_offset if weight_offset else weight)
     if bias is not None:
         x = x + bias
     return x.to(input.dtype)
@@ -40,7 +49,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """See `F.layer_norm`."""
-    return _normalise(input, len(normalized_shape), weight, bias, eps, rms=False)
+    return normalise(input, len(normalized_shape), weight, bias, eps, rms=False)
 
 
 def rms_norm(
@@ -48,10 +57,15 @@ def rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
 ) -> Tensor:
-    """See `F.rms_norm`."""
+    """See `tk.functional.rms_norm`."""
     eps = default_rms_eps(input.dtype) if eps is None else eps
-    return _normalise(input, len(normalized_shape), weight, None, eps, rms=True)
+    return normalise(
+        input, len(normalized_shape), weight, None, eps, True, weight_offset, round_first
+    )
 
 
 def add_norm(
@@ -64,10 +78,12 @@ def add_norm(
     dropout_p: float = 0.0,
     rms: bool = False,
     return_sum: bool = False,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
     seed: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """See `tk.functional.add_norm`. `seed` pins the dropout mask."""
     total = drop_rows(_wide(input), dropout_p, seed) + residual
     total = total.to(torch.promote_types(input.dtype, residual.dtype))
-    out = _normalise(total, 1, weight, bias, eps, rms)
+    out = normalise(total, 1, weight, bias, eps, rms, weight_offset, round_first)
     return (out, total) if return_sum else out

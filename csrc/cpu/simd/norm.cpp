@@ -8,21 +8,25 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
+template <class E>
+TK_INLINE Vec rounded(Vec x) {
+  char bytes[sizeof(Vec)];
+  E::store(bytes, x);
+  return E::load(bytes);
+}
+
 // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
 template <class E>
 void add_and_round(const float* a, const float* b, const Tile sum) {
-  for (int64_t c = 0; c < sum.cols; c += kLanes) {
-    char rounded[sizeof(Vec)];
-    E::store(rounded, load(a + c) + load(b + c));
-    store(sum.data + c, E::load(rounded));
-  }
+  for (int64_t c = 0; c < sum.cols; c += kLanes)
+    store(sum.data + c, rounded<E>(load(a + c) + load(b + c)));
 }
 
 void norm_rows(const NormArgs& args, Span rows) {
   const int64_t width = args.input.cols;
   const Dropout dropout(args.dropout, args.seed);
   Scratch scratch;
-  const float* weight = read_weight(scratch, args.weight, width).data;
+  const float* weight = read_weight(scratch, args.weight, args.weight_offset, width).data;
   const float* bias = RowBuffer(scratch, args.bias, width).read(0).data;
   const RowBuffer input(scratch, args.input, width, !dropout);
   const RowBuffer residual(scratch, args.residual, width);
@@ -41,11 +45,14 @@ void norm_rows(const NormArgs& args, Span rows) {
     const Moments m = moments(row.data, width, args.eps, args.rms);
     float* target = out.target(r).data;
     const Upcoming upcoming[] = {{args.input, r + 1}, {args.residual, r + 1}, {args.out, r + 1}};
-    for (int64_t c = 0; c < width; c += kLanes) {
-      TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
-      const Vec normal = (load(row.data + c) - m.mean) * m.inverse_deviation;
-      store(target + c, fma(normal, load(weight + c), load(bias + c)));
-    }
+    with_float_element(args.round_first ? args.sum.dtype : DType::Float32, [&](auto element) {
+      for (int64_t c = 0; c < width; c += kLanes) {
+        TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
+        const Vec normal = (load(row.data + c) - m.mean) * m.inverse_deviation;
+        store(target + c,
+              fma(rounded<decltype(element)>(normal), load(weight + c), load(bias + c)));
+      }
+    });
     out.commit(r);
   }
 }

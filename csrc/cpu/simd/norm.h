@@ -79,9 +79,11 @@ TK_INLINE Moments moments(const float* row, int64_t width, float eps, bool rms) 
 }
 
 // A norm's weight as a row of float32. An absent weight is all ones.
-TK_INLINE Tile read_weight(Scratch& scratch, const Matrix& weight, int64_t width) {
+TK_INLINE Tile read_weight(Scratch& scratch, const Matrix& weight, float offset, int64_t width) {
   const Tile tile = Tile::allocate(scratch, 1, width);
   weight ? read(weight, tile) : fill(tile, 1);
+  for (int64_t c = 0; weight && offset && c < width; c += kLanes)
+    store(tile.data + c, load(tile.data + c) + offset);
   return tile;
 }
 

@@ -10,7 +10,7 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
   const int64_t width = args.sum.cols;
   const Dropout dropout(args.dropout, args.seed);
   Scratch scratch;
-  const float* weight = read_weight(scratch, args.weight, width).data;
+  const float* weight = read_weight(scratch, args.weight, args.weight_offset, width).data;
   const RowBuffer sum(scratch, args.sum, width), grad_out(scratch, args.grad_out, width);
   const RowBuffer grad_sum(scratch, args.grad_sum, width);
   const Tile grad = Tile::allocate(scratch, 1, width), totals = Tile::allocate(scratch, 2, width);

@@ -38,12 +38,15 @@ def _squares(x, mean, inside):
 
 
 @triton.jit
-def _write(x, mean, inverse_deviation, weight, bias, out, total, rows, cols, inside, width):
+def _write(
+    x, mean, inverse_deviation, affine, out, total, rows, cols, inside, width, ROUNDED: tl.constexpr
+):
+    weight, weight_offset, bias = affine
     if total is not None:
         store(total, 0, 0, rows[:, None], cols, inside, x)
-    y = (x - mean) * inverse_deviation
+    y = ((x - mean) * inverse_deviation).to(ROUNDED).to(tl.float32)
     if weight is not None:
-        y *= load_vector(weight, cols, cols < width)
+        y *= load_vector(weight, cols, cols < width) + weight_offset
     if bias is not None:
         y += load_vector(bias, cols, cols < width)
     store(out, 0, 0, rows[:, None], cols, inside, y)
@@ -51,8 +54,8 @@ def _write(x, mean, inverse_deviation, weight, bias, out, total, rows, cols, ins
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_forward_kernel(
-    input, residual, weight, bias, out, total, dropout, count, width, eps,
-    RMS: tl.constexpr, SUM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    input, residual, affine, out, total, dropout, count, width, eps, RMS: tl.constexpr,
+    SUM: tl.constexpr, ROUNDED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     FITS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -62,7 +65,7 @@ def add_norm_forward_kernel(
         if not RMS:
             mean = tl.sum(x, axis=1, keep_dims=True) / width
         scale = tl.rsqrt(_squares(x, mean, inside) / width + eps)
-        _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
+        _write(x, mean, scale, affine, out, total, rows, cols, inside, width, ROUNDED)
     else:
         squares = tl.zeros([ROWS, 1], tl.float32)
         if not RMS:
@@ -76,7 +79,7 @@ def add_norm_forward_kernel(
         scale = tl.rsqrt(squares / width + eps)
         for at in range(0, width, COLS):
             x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
-            _write(x, mean, scale, weight, bias, out, total, rows, cols, inside, width)
+            _write(x, mean, scale, affine, out, total, rows, cols, inside, width, ROUNDED)
 
 
 def row_tile(width: int, largest: int) -> Tile:
@@ -89,7 +92,7 @@ def row_tile(width: int, largest: int) -> Tile:
 @replayed
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     out, total = outputs.add_norm_forward(*args)
-    input, residual, weight, bias, seed, eps, rms, dropout_p, _, _ = args
+    input, residual, weight, bias, seed, eps, rms, dropout_p, offset, round_first, _, _ = args
     if out.numel():
         width = input.shape[-1]
         count, tile = input.numel() // width, row_tile(width, _MAX_BLOCK)
@@ -98,8 +101,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
             blocks_in(count, tile.rows),
             rows_of(input),
             rows_of(residual),
-            view_of(weight),
-            view_of(bias),
+            (view_of(weight), offset, view_of(bias)),
             rows_of(out),
             rows_of(total),
             dropout_of(dropout_p, seed),
@@ -108,6 +110,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
             eps,
             RMS=rms,
             SUM=_TYPES[total.dtype],
+            ROUNDED=_TYPES[total.dtype] if round_first else tl.float32,
             FITS=width <= tile.cols,
             **tile.options(),
         )

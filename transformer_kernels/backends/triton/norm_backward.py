@@ -20,13 +20,14 @@ _MAX_BLOCK = 4096  # four rows' worth of values are live at once
 
 
 @triton.jit
-def _read(total, grad_out, weight, rows, count, first, width, COLS: tl.constexpr):
+def _read(total, grad_out, weight, offset, rows, count, first, width, COLS: tl.constexpr):
     """The sum, its norm's gradient, and that gradient times the weight."""
     cols = first + tl.arange(0, COLS)[None, :]
     inside = (rows[:, None] < count) & (cols < width)
     x = load(total, 0, 0, rows[:, None], cols, inside).to(tl.float32)
     g = load(grad_out, 0, 0, rows[:, None], cols, inside).to(tl.float32)
-    return x, g, g if weight is None else g * load_vector(weight, cols, cols < width), inside
+    weighted = g if weight is None else g * (load_vector(weight, cols, cols < width) + offset)
+    return x, g, weighted, inside
 
 
 @triton.jit
@@ -82,15 +83,15 @@ def _store_partials(partials, first, width, shares, add):
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_backward_kernel(
-    grad_out, grad_sum, total, weight, grad_input, grad_residual, partials, dropout, count, width,
-    eps, RMS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, FITS: tl.constexpr,
+    grad_out, grad_sum, total, weight, offset, grad_input, grad_residual, partials, dropout, count,
+    width, eps, RMS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, FITS: tl.constexpr,
 ):  # fmt: skip
     for_weight, for_bias = tl.zeros([COLS], tl.float32), tl.zeros([COLS], tl.float32)
     for index in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         rows = tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)
         mean = tl.zeros([ROWS, 1], tl.float32)
         if FITS:
-            block = _read(total, grad_out, weight, rows, count, 0, width, COLS)
+            block = _read(total, grad_out, weight, offset, rows, count, 0, width, COLS)
             if not RMS:
                 mean = tl.sum(block[0], axis=1, keep_dims=True) / width
             shares = _finish(
@@ -103,16 +104,18 @@ def add_norm_backward_kernel(
             sums = (mean, mean, mean)
             if not RMS:
                 for at in range(0, width, COLS):
-                    block = _read(total, grad_out, weight, rows, count, at, width, COLS)
+                    block = _read(total, grad_out, weight, offset, rows, count, at, width, COLS)
                     mean += tl.sum(block[0], axis=1, keep_dims=True)
                 mean /= width
             for at in range(0, width, COLS):
-                more = _row_sums(_read(total, grad_out, weight, rows, count, at, width, COLS), mean)
+                more = _row_sums(
+                    _read(total, grad_out, weight, offset, rows, count, at, width, COLS), mean
+                )
                 sums = (sums[0] + more[0], sums[1] + more[1], sums[2] + more[2])
             for at in range(0, width, COLS):
                 shares = _finish(
-                    _read(total, grad_out, weight, rows, count, at, width, COLS), mean, sums,
-                    grad_sum, grad_input, grad_residual, dropout, rows, at, width, eps, RMS,
+                    _read(total, grad_out, weight, offset, rows, count, at, width, COLS), mean,
+                    sums, grad_sum, grad_input, grad_residual, dropout, rows, at, width, eps, RMS,
                 )  # fmt: skip
                 if partials is not None:
                     _store_partials(partials, at, width, shares, index != tl.program_id(0))
@@ -125,7 +128,7 @@ def add_norm_backward_kernel(
 def _backward(*args: Any) -> tuple[Tensor, ...]:
     """The last result has a partial sum for each program."""
     grad_input, grad_residual, partials = outputs.add_norm_backward(*args)
-    grad_out, grad_sum, total, weight, seed, eps, rms, dropout_p, _, _ = args
+    grad_out, grad_sum, total, weight, seed, eps, rms, dropout_p, weight_offset, _, _ = args
     width = total.shape[-1]
     count, tile = total.numel() // max(width, 1), row_tile(width, _MAX_BLOCK)
     parts = min(blocks_in(count, 4 * tile.rows), _MAX_PARTS)
@@ -137,6 +140,7 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
             parts,
             *map(rows_of, (grad_out, grad_sum, total)),
             view_of(weight),
+            weight_offset,
             *map(rows_of, (grad_input, grad_residual)),
             view_of(partials if partials.numel() else None),
             dropout_of(dropout_p, seed),

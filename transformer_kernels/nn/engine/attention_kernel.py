@@ -28,7 +28,7 @@ def attention_kernel(op: Attend, site: Site) -> Kernel:
 def _route(op: Attend, site: Site) -> routing.Route:
     batch, queries, kind = site.setting.batch, site.setting.queries, site.setting.mask
     options = Options(op.scale, -1, -1, False, op.dropout_p)
-    if kind == "packed" and not op.cross:
+    if kind == "packed" and not op.cross and site.dtypes[3] is None:
         query = site.stand_in(0, queries, op.heads, op.dim)
         return packed_attention_route((query, query, query), options)
     query = site.stand_in(0, batch, op.heads, queries, op.dim)

@@ -22,6 +22,7 @@ from .steps import (
     Multiply,
     Norm,
     Sections,
+    Torch,
 )
 
 
@@ -30,17 +31,35 @@ def _past_dropout(flow: Flow, x: Value) -> tuple[Value, float]:
     return (x, 0.0) if dropout is None else (dropout.inputs[0], dropout.op.dropout_p)
 
 
+def _weight_and_offset(flow: Flow, x: Value) -> tuple[Value, float]:
+    """`offset + weight.float()`, which the kernel works out as it loads the weight."""
+    total = flow.only(x, Torch)
+    if (
+        total is None
+        or total.op.function not in ("add", "__add__", "__radd__")
+        or total.op.keywords
+    ):
+        return x, 0.0
+    weight, offset = total.inputs
+    if not isinstance(offset, Constant) or total.op.dtype != torch.float32:
+        return x, 0.0
+    cast = flow.only(weight, Torch)
+    return cast.inputs[0] if cast and cast.op.function == "float" else weight, float(offset.value)
+
+
 def _norm_weight(flow: Flow, step: Step) -> Step | None:
-    """A float32 norm's product with a vector. In 16 bits it is rounded first, and stays so."""
-    if not isinstance(step.op, Multiply) or step.op.dtype not in (torch.float32, torch.float64):
+    """A norm's product with a vector. In 16 bits the norm was rounded first, and still is."""
+    norm = flow.only(step.inputs[0], Norm) if isinstance(step.op, Multiply) else None
+    if norm is None or norm.inputs[2:] != (None, None) or step.inputs[1] not in flow.facts.vectors:
         return None
-    norm, weight = flow.only(step.inputs[0], Norm), step.inputs[1]
-    if norm is None or norm.inputs[2:] != (None, None) or weight not in flow.facts.vectors:
+    is_narrow = step.op.dtype.itemsize < 4
+    if flow.facts.dtypes.get(norm.outputs[0]) != step.op.dtype or (is_narrow and not norm.op.rms):
         return None
-    if flow.facts.dtypes.get(norm.outputs[0]) != step.op.dtype:
-        return None
-    outputs = (*step.outputs, *flow.builder.new_values(1))
-    return Step(norm.op, (*norm.inputs[:2], weight, None), outputs)
+    weight, offset = (
+        _weight_and_offset(flow, step.inputs[1]) if norm.op.rms else (step.inputs[1], 0)
+    )
+    op = dataclasses.replace(norm.op, weight_offset=offset, round_first=is_narrow)
+    return Step(op, (*norm.inputs[:2], weight, None), (*step.outputs, *flow.builder.new_values(1)))
 
 
 def _norm_casts(flow: Flow, step: Step) -> Step | None:
@@ -152,7 +171,10 @@ def fuse(
 ) -> tuple[Step, ...]:
     """`kept` are the values that the layer returns."""
     flow = Flow(steps, kept, facts or Facts())
-    for rule in (_norm_weight, _norm_casts, _residual_norm, _query_scale, _feed_forward, _low_rank):
+    # Gemma's weight comes before the cast back, and Llama's after it.
+    for rule in (_norm_weight, _norm_casts, _norm_weight):
+        flow.apply(rule)
+    for rule in (_residual_norm, _query_scale, _feed_forward, _low_rank):
         flow.apply(rule)
     fuse_rotary(flow)
     _sections(flow)

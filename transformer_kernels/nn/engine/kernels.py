@@ -80,16 +80,22 @@ def _on_torch(activate: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 def _norm(op: steps.Norm, site: Site) -> Kernel:
     x, residual = (site.stand_in(index, 1, op.width) for index in (0, 1))
     weight, bias = (site.stand_in(index, op.width) for index in (2, 3))
-    if norm_route(x, residual, weight, bias, op.rms, op.dropout_p) != "native":
+    settings = norm_gradients.Options(
+        op.eps, op.rms, op.dropout_p, op.weight_offset, op.round_first
+    )
+    if norm_route(x, residual, weight, bias, settings) != "native":
         return Kernel(op)
     adds = residual is not None
     keep_sum = adds and (site.read_results[1] or site.setting.training)
     widen = autocast_widens(x, op.rms) and not op.spelled_out
-    entry, options = site.entries.add_norm, (op.eps, op.rms, op.dropout_p, keep_sum, widen)
+    entry, options = site.entries.add_norm, (*settings, keep_sum, widen)
     backward = functools.partial(
-        norm_gradients.from_kernel, bare("add_norm_backward"),
-        norm_gradients.Options(op.eps, op.rms, op.dropout_p, x.dtype), site.inputs_are_given,
-    )  # fmt: skip
+        norm_gradients.from_kernel,
+        bare("add_norm_backward"),
+        settings,
+        x.dtype,
+        site.inputs_are_given,
+    )
     run = lambda *operands: entry(*operands, *options)  # noqa: E731
     return Kernel(
         run, takes_seed=True, backward=backward, saves=(6 if adds else 0, 2, 4), differentiates=4

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.checks import DECODE_QUERIES
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from . import steps
@@ -212,5 +213,7 @@ def kernel_program(
         calls = lowering.in_nodes()
     else:
         entries = DIFFERENTIABLE if setting.training else BARE
-        calls = [call for _, _, call in lowering.expand(entries, casts_all=False)]
+        # Steps of generation gain more from autocast's own cache of weights than from one launch.
+        casts_all = not setting.training and setting.batch * setting.queries > DECODE_QUERIES
+        calls = [call for _, _, call in lowering.expand(entries, casts_all)]
     return assemble(calls, plan.result, len(arguments), list(members), not setting.training)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .masks import Mask, Visibility
 from .plan import INPUT, Argument, Builder, Plan, Step, Value, in_order
-from .steps import Attend, Masks, Op, Size, UpdateCache
+from .steps import Attend, Get, Masks, Op, Size, UpdateCache
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,17 @@ class PackedMasks(Op):
         return mask.packed(self.causal)
 
 
+@dataclass(frozen=True)
+class PaddedSize(Op):
+    """The batch size or the length, as they were before the tokens were packed."""
+
+    axis: int
+
+    def __call__(self, mask: Mask) -> int:
+        assert mask.packing is not None
+        return mask.packing.shape[self.axis]
+
+
 class Variant(NamedTuple):
     packed: bool = False
     unpacks: bool = False
@@ -59,8 +70,6 @@ def why_padding_matters(plan: Plan) -> str | None:
         return plan.mixes_tokens
     if masks is None:
         return "it has no attention under the stack's mask"
-    if plan.steps_of(Size) or masks.inputs[1] is not None:
-        return "it has a position bias"
     return None
 
 
@@ -87,13 +96,16 @@ def rewritten(plan: Plan, variant: Variant) -> Plan:
     fresh_keys: dict[Value, Value] = {}
     for step in plan.steps:
         op, inputs = step.op, tuple(new.get(x, x) for x in step.inputs)
-        if isinstance(op, UpdateCache) and inputs[1] in tokens:
+        if isinstance(op, Size) and variant.packed and inputs[0] in tokens:
+            builder.steps.append(Step(PaddedSize(op.axis), (mask,), step.outputs))
+        elif isinstance(op, UpdateCache) and inputs[1] in tokens:
             # The cache was empty, so attention needs nothing from it but what goes in.
             fresh_keys |= dict(zip(step.outputs, inputs[1:3], strict=True))
             inputs = (inputs[0], *map(unpacked, inputs[1:3]), *step.inputs[3:])
             builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, Attend) and variant.packed:
-            if op.cross or op.softcap is not None:
+            # The packed kernel takes none of these, so attention alone runs on the padded batch.
+            if op.cross or op.softcap is not None or masks.inputs[1] is not None:
                 out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
                 builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
             else:
@@ -104,7 +116,7 @@ def rewritten(plan: Plan, variant: Variant) -> Plan:
             tokens.update(step.outputs)
         else:
             builder.steps.append(Step(op, inputs, step.outputs))
-            if tokens.intersection(inputs):
+            if tokens.intersection(inputs) and not isinstance(op, (Size, Get)):
                 tokens.update(step.outputs)
         if variant.first_tokens and step is last_attention:
             current = {x: new.get(x, x) for x in tokens}

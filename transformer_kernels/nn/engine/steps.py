@@ -107,6 +107,8 @@ class Norm(Op):
     rms: bool
     spelled_out: bool = False  # in pointwise ops, so autocast's rule for norms does not apply
     dropout_p: float = 0.0
+    weight_offset: float = 0.0
+    round_first: bool = False
 
     @property
     def results(self) -> int:
@@ -116,15 +118,16 @@ class Norm(Op):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         rate = self.dropout_p
+        weighting: Any = {"weight_offset": self.weight_offset, "round_first": self.round_first}
         if residual is not None and residual.shape != x.shape:
             x, residual = functional.dropout(x, rate) + residual, None
         if residual is not None:
             out, x = functional.add_norm(
                 x, residual, weight, bias, eps=self.eps, dropout_p=rate, rms=self.rms,
-                return_sum=True,
+                return_sum=True, **weighting,
             )  # fmt: skip
         elif self.rms:
-            out = functional.rms_norm(x, (self.width,), weight, self.eps)
+            out = functional.rms_norm(x, (self.width,), weight, self.eps, **weighting)
         else:
             out = functional.layer_norm(x, (self.width,), weight, bias, self.eps)
         return out.to(x.dtype) if self.spelled_out else out, x
