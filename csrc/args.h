@@ -30,6 +30,7 @@ struct AttentionArgs {
   View seed;
   int64_t longest_query;
   float scale;
+  float softcap;  // unless it is 0, a scaled score s becomes softcap * tanh(s / softcap)
   Band band;
   DropoutRate dropout;
 };

@@ -23,15 +23,17 @@ double burn_cpu(bool bfloat16, int64_t steps) {
 
 }  // namespace
 
+// A softcap of 0 stands for none.
 TK_DEFINE(TK_LIBRARY, m) {
   m.def(
       "attention_forward(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? attn_mask, "
       "Tensor? key_mask, Tensor? seed, float scale, int left, int right, bool bottom_right, "
-      "float dropout_p) -> (Tensor out, Tensor stats)");
+      "float dropout_p, float softcap) -> (Tensor out, Tensor stats)");
   m.def(
       "packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, "
       "Tensor cu_seqlens_k, Tensor? seed, SymInt max_seqlen_q, SymInt max_seqlen_k, float scale, "
-      "int left, int right, bool bottom_right, float dropout_p) -> (Tensor out, Tensor stats)");
+      "int left, int right, bool bottom_right, float dropout_p, float softcap) "
+      "-> (Tensor out, Tensor stats)");
   m.def(
       "add_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor? seed, float eps, bool rms, float dropout_p, float weight_offset, bool round_first, "
@@ -50,13 +52,13 @@ TK_DEFINE(TK_LIBRARY, m) {
   m.def(
       "attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key, "
       "Tensor value, Tensor? bias, Tensor? attn_mask, Tensor? key_mask, Tensor? seed, float scale, "
-      "int left, int right, bool bottom_right, float dropout_p, int needs) "
+      "int left, int right, bool bottom_right, float dropout_p, float softcap, int needs) "
       "-> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_bias)");
   m.def(
       "packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, "
       "Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? seed, "
       "SymInt max_seqlen_q, SymInt max_seqlen_k, float scale, int left, int right, "
-      "bool bottom_right, float dropout_p, int needs) "
+      "bool bottom_right, float dropout_p, float softcap, int needs) "
       "-> (Tensor grad_query, Tensor grad_key, Tensor grad_value)");
   m.def(
       "add_norm_backward(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, "
@@ -69,7 +71,6 @@ TK_DEFINE(TK_LIBRARY, m) {
       "-> (Tensor grad_products, Tensor hidden, Tensor grad_biases)");
 
   // The two steps of the loss. backends/cross_entropy.py runs them chunk by chunk.
-  // A softcap of 0 stands for none.
   m.def("product_into(Tensor(a!) out, Tensor left, Tensor right, Tensor? start) -> ()");
   m.def(
       "cross_entropy_rows(Tensor(a!) logits, Tensor target, Tensor? factors, "

@@ -103,7 +103,7 @@ class Operands:
         lengths = torch.linspace(shortest, length, batch, device=self._device).view(-1, 1, 1, 1)
         real = torch.arange(length, device=self._device) < lengths if padded else None
         bias = self._normal(1, heads, length, length) if kind == "scored" else None
-        options = (dim**-0.5, -1, right, False, 0.1 * (kind == "dropout"))
+        options = (dim**-0.5, -1, right, False, 0.1 * (kind == "dropout"), 0.0)
         arguments = (q, k, v, bias, None, real, self._seed, *options)
         if not needs:
             return "attention_forward", arguments
@@ -120,7 +120,7 @@ class Operands:
     def _decode(self, dim: int, queries: int, batch: int, keys: int) -> Launch:
         k, v = (self._normal(batch, 8, keys, dim) for _ in "kv")
         used = torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=self._device)
-        options = (dim**-0.5, -1, 0, True, 0.0)
+        options = (dim**-0.5, -1, 0, True, 0.0, 0.0)
         return "attention_forward", (
             self._normal(batch, 32, queries, dim),
             k,

@@ -59,7 +59,7 @@ struct Inputs {
                   : Shape{query.size(0), query.size(1), 2, query.size(2)};
   }
 
-  AttentionArgs args(double scale, Band band, double dropout_p) const {
+  AttentionArgs args(double scale, Band band, double dropout_p, double softcap) const {
     AttentionArgs args = {};
     args.query = view(query);
     args.key = view(key);
@@ -67,6 +67,7 @@ struct Inputs {
     args.seed = seed.view();
     args.longest_query = args.query.rows;
     args.scale = scale;
+    args.softcap = checked_softcap(softcap);
     args.band = band;
     args.dropout = dropout_rate(dropout_p, seed);
     return args;
@@ -156,9 +157,10 @@ TensorTriple backward(const Inputs& inputs, AttentionBackwardArgs args, const Te
 
 TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
                              MaybeTensor mask, MaybeTensor key_mask, MaybeTensor seed, double scale,
-                             int64_t left, int64_t right, bool bottom_right, double dropout_p) {
+                             int64_t left, int64_t right, bool bottom_right, double dropout_p,
+                             double softcap) {
   const Inputs inputs(query, key, value, seed, false);
-  AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   add_masks(args, inputs.query, bias, mask, key_mask);
   return forward(inputs, args);
 }
@@ -166,9 +168,9 @@ TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor
 TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q,
                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
                                     int64_t max_seqlen_k, double scale, int64_t left, int64_t right,
-                                    bool bottom_right, double dropout_p) {
+                                    bool bottom_right, double dropout_p, double softcap) {
   const Inputs inputs(query, key, value, seed, true);
-  AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   add_offsets(args, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
   return forward(inputs, args);
 }
@@ -176,10 +178,11 @@ TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tens
 TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
                               Tensor value, MaybeTensor bias, MaybeTensor mask,
                               MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
-                              int64_t right, bool bottom_right, double dropout_p, int64_t needs) {
+                              int64_t right, bool bottom_right, double dropout_p, double softcap,
+                              int64_t needs) {
   const Inputs inputs(query, key, value, seed, false);
   AttentionBackwardArgs args = {};
-  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   add_masks(args.forward, inputs.query, bias, mask, key_mask);
   const bool for_bias = bias && is_needed(needs, 3);
   Tensor grad_bias =
@@ -199,10 +202,10 @@ TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats
                                        Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
                                        int64_t max_seqlen_k, double scale, int64_t left,
                                        int64_t right, bool bottom_right, double dropout_p,
-                                       int64_t needs) {
+                                       double softcap, int64_t needs) {
   const Inputs inputs(query, key, value, seed, true);
   AttentionBackwardArgs args = {};
-  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p);
+  args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   add_offsets(args.forward, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
   return backward(inputs, args, grad_out, out, stats, needs);
 }

@@ -12,13 +12,12 @@ Tensor cross_entropy_rows(Tensor logits_tensor, Tensor target_tensor, MaybeTenso
   target.has_dtype(DType::Int64).has_shape({rows}).is_apart_from(logits);
   factors.has_dtype(DType::Float32).has_shape({rows}).is_apart_from(logits);
   require(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be between 0 and 1");
-  constexpr double kLargestFactor = 1e38;  // the kernel holds it as float32
   require(logit_scale > 0 && logit_scale <= kLargestFactor,
           "logit_scale must be above 0 and finite");
-  require(softcap >= 0 && softcap <= kLargestFactor, "softcap must be above 0 and finite");
   const Operand losses = logits.allocate({rows}, DType::Float32);
   cpu::kernels().cross_entropy({logits.view(), target.view(), factors.view(), losses.view(),
-                                float(label_smoothing), float(logit_scale), float(softcap)});
+                                float(label_smoothing), float(logit_scale),
+                                checked_softcap(softcap)});
   return losses.tensor();
 }
 

@@ -12,12 +12,13 @@ using TensorQuad = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
                              MaybeTensor mask, MaybeTensor key_mask, MaybeTensor seed, double scale,
-                             int64_t left, int64_t right, bool bottom_right, double dropout_p);
+                             int64_t left, int64_t right, bool bottom_right, double dropout_p,
+                             double softcap);
 
 TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q,
                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
                                     int64_t max_seqlen_k, double scale, int64_t left, int64_t right,
-                                    bool bottom_right, double dropout_p);
+                                    bool bottom_right, double dropout_p, double softcap);
 
 TensorPair add_norm_forward(Tensor input, MaybeTensor residual, MaybeTensor weight,
                             MaybeTensor bias, MaybeTensor seed, double eps, bool rms,
@@ -34,14 +35,15 @@ TensorPair feed_forward_forward(Tensor input, Tensor w_in, MaybeTensor b_in, May
 TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
                               Tensor value, MaybeTensor bias, MaybeTensor mask,
                               MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
-                              int64_t right, bool bottom_right, double dropout_p, int64_t needs);
+                              int64_t right, bool bottom_right, double dropout_p, double softcap,
+                              int64_t needs);
 
 TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query,
                                        Tensor key, Tensor value, Tensor cu_seqlens_q,
                                        Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
                                        int64_t max_seqlen_k, double scale, int64_t left,
                                        int64_t right, bool bottom_right, double dropout_p,
-                                       int64_t needs);
+                                       double softcap, int64_t needs);
 
 TensorTriple add_norm_backward(Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
                                MaybeTensor weight, MaybeTensor seed, double eps, bool rms,

@@ -111,6 +111,14 @@ DType float_named(const char* argument, const std::string& name);
 
 Shape with_last(Shape shape, int64_t size);
 
+// The kernels hold a scale or a softcap as float32.
+constexpr double kLargestFactor = 1e38;
+
+inline float checked_softcap(double softcap) {
+  require(softcap >= 0 && softcap <= kLargestFactor, "softcap must be above 0 and finite");
+  return softcap;
+}
+
 // Checks the rate, and that a seed came with it.
 DropoutRate dropout_rate(double p, const Operand& seed);
 

@@ -31,7 +31,7 @@ def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
         operand("mask", torch.bool, 2, 1, length, length),
         operand("padding", torch.bool, 2, 1, 1, length),
     )
-    options = (0.125, -1, 0, False, 0.1 * ("dropout" in features))
+    options = (0.125, -1, 0, False, 0.1 * ("dropout" in features), 50.0 * ("softcap" in features))
     _attend("attention", (*_heads(dtype, dim, length), *masks, SEED, *options), needs)
 
 
@@ -46,13 +46,26 @@ def decode(dtype, dim, features=(), keys=320, queries=1, bias_dtype=None):
         "padding": torch.empty(2, 1, 1, keys, dtype=torch.bool),
     }
     given = (mask if name in features else None for name, mask in masks.items())
-    launch_triton("attention_forward", query, cache, cache, *given, None, 0.125, -1, 0, True, 0.0)
+    launch_triton(
+        "attention_forward",
+        query,
+        cache,
+        cache,
+        *given,
+        None,
+        0.125,
+        -1,
+        0,
+        True,
+        0.0,
+        50.0 * ("softcap" in features),
+    )
 
 
 def packed_attention(dtype, dim, features=(), length=320, needs=0):
     x = torch.empty(length, 4, dim, dtype=dtype)
     starts = torch.tensor([0, 1, length], dtype=torch.int32)
-    options = (0.125, -1, -1, False, 0.1 * ("dropout" in features))
+    options = (0.125, -1, -1, False, 0.1 * ("dropout" in features), 50.0 * ("softcap" in features))
     _attend("packed_attention", (x, x, x, starts, starts, SEED, length, length, *options), needs)
 
 

@@ -13,8 +13,6 @@ from ..support import host_work
 from ..swap.test_families import family_pair
 
 CPU_FRAMES = {False: 40, True: 90}  # in inference, and in training's forward pass
-# Its softcap has no kernel, so its attention takes the general way through torch's ops.
-ON_TORCH = {"Gemma 2": 50}
 QUICK = ("BERT", "Llama")
 each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 each_precision = pytest.mark.parametrize("precision", ["bf16", "autocast", "fp32"])
@@ -52,8 +50,9 @@ def test_python_frames_on_a_cpu(name, training):
     calls = [call_of(fast, training) for _, fast in (few, many)]
     for call in calls * 2:
         call()
-    budget = max(CPU_FRAMES[training], ON_TORCH.get(name, 0))
-    assert (host_work.frames(calls[1]) - host_work.frames(calls[0])) / layers <= budget
+    assert (host_work.frames(calls[1]) - host_work.frames(calls[0])) / layers <= CPU_FRAMES[
+        training
+    ]
 
 
 @functools.cache
@@ -109,10 +108,14 @@ def test_the_counter_sees_a_sync_a_launch_and_its_bytes():
     assert (found.launches, found.syncs, found.bytes) == (2, 1, 3 * 4000 + 4)
 
 
-@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "Mistral", "ModernBERT", "BART"])
+@pytest.mark.parametrize(
+    "name", ["BERT", "GPT-2", "Llama", "Mistral", "Gemma 2", "ModernBERT", "BART"]
+)
 @pytest.mark.parametrize("precision", ["fp32", "autocast"])
 def test_no_tensor_grows_with_the_square_of_the_length(name, precision):
     long = {"max_position_embeddings": 1024, "n_positions": 1024}
+    # Where a window leaves a query no key, only the whole mask gives eager attention's result.
+    long |= {"sliding_window": 600} if name == "Gemma 2" else {}
     model = family_pair(name, "cpu", options={"skip_padding": False}, **long)[1]
     call = call_of(model, True, precision, length=1000)
     call()

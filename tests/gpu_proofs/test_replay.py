@@ -107,7 +107,7 @@ def test_a_grid_past_cudas_limit_is_refused():
     # Each of many sequences may be the longest, so each gets programs for all of its blocks.
     heads = torch.empty(1 << 20, 1, 16, dtype=BF16, device="meta")
     starts = torch.empty(1 << 20, dtype=torch.int32, device="meta")
-    options = (None, 1 << 20, 1 << 20, 1.0, -1, -1, False, 0.0)
+    options = (None, 1 << 20, 1 << 20, 1.0, -1, -1, False, 0.0, 0.0)
     with compiling_for(90), pytest.raises(ValueError, match="programs"):
         launch_triton("packed_attention_forward", heads, heads, heads, starts, starts, *options)
 

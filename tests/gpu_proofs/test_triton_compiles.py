@@ -110,6 +110,24 @@ def test_decode(architecture, case):
         assert listing.stack_bytes == 0
 
 
+@each_pass
+@pytest.mark.parametrize(
+    ("architecture", "dim"),
+    [
+        (90, 64),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in ((80, 128), (90, 128), (86, 256))),
+    ],
+)
+def test_softcap(architecture, dim, needs):
+    with compiling_for(architecture) as launches:
+        calls.attention(torch.bfloat16, dim, ("softcap", "padding"), needs=needs)
+        calls.packed_attention(torch.bfloat16, dim, ("softcap",), needs=needs)
+    for launch in launches if dim <= 128 else ():
+        assert_fast(launch, architecture)
+    with compiling_for(architecture):
+        calls.decode(torch.bfloat16, dim, ("softcap", "padding"))
+
+
 @pytest.mark.parametrize("features", [(), ("padding",), ("bias", "mask", "padding")], ids=str)
 def test_a_growing_cache_compiles_nothing_new(features):
     with compiling_for(90) as launches:

@@ -309,3 +309,29 @@ def test_long_backward_passes_repeat_bit_for_bit(backend):
     out = run(backend, tensors)
     first, *others = (torch.autograd.grad(out, leaves, out, retain_graph=True) for _ in range(4))
     assert all(all(map(torch.equal, other, first)) for other in others)
+
+
+# A cap of 50 is Gemma 2's, which keeps tanh near zero. One of 0.5 saturates it.
+@pytest.mark.parametrize("softcap", [50.0, 0.5])
+def test_softcap(backend, dtype, softcap):
+    tensors = heads(dtype, 70, 110, count=4, key_count=2)
+    check(backend, tensors, softcap=softcap, enable_gqa=True, window=(50, 20))
+
+
+def test_a_bias_and_the_masks_come_after_the_softcap(backend):
+    tensors = heads(torch.float32, 37, batch=2) | {"bias": torch.randn(1, 2, 37, 37) * 3}
+    masks = {"key_mask": lengths_mask([37, 9], 37), "is_causal": True}
+    check(backend, tensors, softcap=1.5, dropout_p=0.1, **masks)
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": (2, 0)}], ids=str)
+def test_a_softcap_on_torchs_ops(options):
+    tensors = heads(torch.float64, 9, count=4, key_count=2) | {"enable_gqa": True, "softcap": 0.7}
+    results = (source.attention(**tensors, **options) for source in (tk.functional, tk.reference))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("softcap", [0, -1.0, math.inf, math.nan, "50"])
+def test_a_bad_softcap_is_named(softcap):
+    with pytest.raises(ValueError, match="softcap"):
+        tk.functional.attention(**heads(torch.float32, 3), softcap=softcap)

@@ -229,3 +229,8 @@ def test_cache_at_an_odd_address(backend, dtype):
     tensors = heads(dtype, 1, 70)
     odd = {name: at_odd_address(x) for name, x in tensors.items()}
     assert torch.equal(run(backend, odd), run(backend, tensors))
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_softcap(backend, dtype, queries):
+    check(backend, heads(dtype, queries, 700, count=4, key_count=1), softcap=1.5, **CACHED)

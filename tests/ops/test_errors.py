@@ -10,7 +10,14 @@ from .test_compile import every_op
 
 z = torch.zeros
 STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
-BAND = {"scale": 1.0, "left": -1, "right": -1, "bottom_right": False, "dropout_p": 0.0}
+BAND = {
+    "scale": 1.0,
+    "left": -1,
+    "right": -1,
+    "bottom_right": False,
+    "dropout_p": 0.0,
+    "softcap": 0.0,
+}
 HEADS = {"query": z(2, 4, 5, 8), "key": z(2, 4, 6, 8), "value": z(2, 4, 6, 8)}
 PACKED = {"query": z(5, 4, 8), "key": z(5, 4, 8), "value": z(5, 4, 8)}
 PACKED |= {"cu_seqlens_q": STARTS, "cu_seqlens_k": STARTS, "max_seqlen_q": 3, "max_seqlen_k": 3}
@@ -114,7 +121,9 @@ def test_torch_ops(op, name, bad, checker):
         function(**good | more | {name: bad})
 
 
-@pytest.mark.parametrize("op", [op for op in cuda.TRITON_OPS if op.endswith("forward")])
+@pytest.mark.parametrize(
+    "op", [op for op in cuda.TRITON_OPS if op.removesuffix("_forward") in CASES]
+)
 def test_triton_launchers_check_before_they_launch(op):
     good, more, _ = CASES[op.removesuffix("_forward")]
     arguments = good | more | {"dropout_p": 0.5}
@@ -173,7 +182,7 @@ def test_loss(name, bad):
 
 
 OTHERS = ["attention_backward", "packed_attention_backward", "add_norm_backward"]
-OTHERS += ["feed_forward_backward", "product_into", "cross_entropy_rows"]
+OTHERS += ["feed_forward_backward", "product_into", "cross_entropy_rows", "rotary_forward"]
 
 
 @pytest.mark.parametrize("checker", ["C++", "Triton launcher"])

@@ -73,3 +73,7 @@ def test_bad_offsets_are_refused_or_on_a_gpu_clamped(backend, side, offsets):
     else:
         with pytest.raises(ValueError, match=f"cu_seqlens_{side}"):
             tk.functional.packed_attention(**arguments)
+
+
+def test_softcap(backend, dtype):
+    check_op(backend, "packed_attention", **packed(dtype, [40, 3, 21]), softcap=1.5, is_causal=True)

@@ -173,9 +173,9 @@ def test_only_cards_with_a_passing_report_skip_the_self_check():
 
 BF16 = torch.bfloat16
 TRIALS = {
-    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, False),
-    "attention decode": (BF16, 32, 16, torch.float32, True, True, False, False, True),
-    "packed_attention": (BF16, 16, 16, True, True),
+    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, False, True),
+    "attention decode": (BF16, 32, 16, torch.float32, True, True, False, False, True, False),
+    "packed_attention": (BF16, 16, 16, True, True, True),
     "norm": (BF16, torch.float32, torch.float32, 767, False, True, True, True),
     "feed_forward": (BF16, "relu", True, True, True, False),
     "feed_forward bulk": (BF16, "gelu", False, False, True, True),

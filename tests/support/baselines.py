@@ -22,6 +22,7 @@ def _band(queries, keys, is_causal, window, align, device):
 def attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None,
     enable_gqa=False, key_mask=None, window=None, align="top_left", bias=None, seed=None, plane=0,
+    softcap=None,
 ):  # fmt: skip
     visible = _band(query.shape[-2], key.shape[-2], is_causal, window, align, query.device)
     addend = query.new_zeros(())
@@ -38,9 +39,10 @@ def attention(
     mask = mask.masked_fill(empty, 0)
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    if dropout_p:
-        scores = query @ key.mT * (scale or query.shape[-1] ** -0.5) + mask
-        out = drop_planes(scores.softmax(-1), dropout_p, seed, plane) @ value
+    if dropout_p or softcap:
+        scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        out = drop_planes((scores + mask).softmax(-1), dropout_p, seed, plane) @ value
     else:
         out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return out.masked_fill(empty, 0)

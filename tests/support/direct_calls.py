@@ -36,7 +36,7 @@ def _floats(**dimensions):
 
 
 _DROP = {"seed": Spec("1", torch.int64), "dropout_p": 0.25}
-_BAND = {"scale": 0.3, "left": 3, "right": 2, "bottom_right": True, **_DROP}
+_BAND = {"scale": 0.3, "left": 3, "right": 2, "bottom_right": True, "softcap": 3.0, **_DROP}
 _DENSE = _floats(query="bhqd", key="bgkd", value="bgke", bias="1hqk") | _BAND
 _DENSE |= {"attn_mask": Spec("b1qk", torch.bool), "key_mask": Spec("b11k", torch.bool)}
 _PACKED = _floats(query="qhd", key="kgd", value="kge") | _BAND

@@ -95,6 +95,14 @@ def test_chunks_through_a_cache(device, attention, kind):
         assert_same(torch.cat(ours, dim=1)[mask.bool()], whole[mask.bool()])
 
 
+@pytest.mark.parametrize("padded", [3, 4, 5, 6])
+@pytest.mark.parametrize("name", ["Mistral", "ModernBERT"])
+def test_eager_attention_on_either_side_of_a_window_that_holds_only_padding(name, padded):
+    stock, fast = family_pair(name, "cpu", "eager")
+    inputs = batch(lengths=(12, 12 - padded)) | {"output_hidden_states": True}
+    assert_same(run(fast, inputs)[0].hidden_states, stock(**inputs).hidden_states, atol=1e-4)
+
+
 @each_attention
 @pytest.mark.parametrize("padding", ["none", "right"])
 @pytest.mark.parametrize("where", ["call", "config", "layers"])

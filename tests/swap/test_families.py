@@ -45,7 +45,8 @@ SETTINGS = dict.fromkeys(FAMILIES, SMALL | {"initializer_range": 0.2}) | {
     "ModernBERT": SMALL | {"local_attention": 6, "initializer_range": 0.2},
     "OPT": SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
     **dict.fromkeys(("Llama", "Qwen2", "Qwen3", "Phi-3"), GROUPED),
-    **dict.fromkeys(("Mistral", "Gemma 2"), GROUPED | {"sliding_window": 5}),
+    "Mistral": GROUPED | {"sliding_window": 5},
+    "Gemma 2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.3},
     "Gemma 3": GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2},
     "BART": SEQ2SEQ,
     "Marian": SEQ2SEQ,
@@ -107,7 +108,8 @@ def test_the_gpus_routes_to_torch(name, monkeypatch):
     inputs = inputs_for(stock, 3, 20)
     with Kernels() as kernels:
         assert_same(step(fast, inputs), step(stock, inputs), atol=1e-4)
-    assert not attentions(kernels.calls) and not kernels.calls["linear_forward"]
+    assert not kernels.calls["linear_forward"]
+    assert not attentions(kernels.calls) or name == "Gemma 2"  # SDPA has no softcap
 
 
 @each_family
@@ -317,8 +319,7 @@ def fuses_its_loss(name):
 @each_family
 def test_the_docs_table_is_true(name):
     assert documented().keys() == FAMILIES.keys()
-    # The SDPA of transformers 5.17 drops Gemma 2's softcap, and so does a plan of it.
-    stock, fast = family_pair(name, "cpu", "eager" if name == "Gemma 2" else None)
+    stock, fast = family_pair(name, "cpu")
     with Residuals() as residuals:
         kernels = native_step(fast, inputs_for(stock, 3, 14))[1]
     assert documented()[name] == [

@@ -20,7 +20,7 @@ SEARCHES = [{}, {"num_beams": 3}, STATIC, STATIC | {"num_beams": 3}]
 GENERATORS = ["GPT-1", "GPT-2", "Llama", "Gemma 3", "BART", "T5", "Whisper"]
 GENERATORS += [
     pytest.param(name, marks=pytest.mark.slow)
-    for name in ("GPT-NeoX", "OPT", "Mistral", "Qwen2", "Qwen3", "Phi-3", "Marian")
+    for name in ("GPT-NeoX", "OPT", "Mistral", "Qwen2", "Qwen3", "Gemma 2", "Phi-3", "Marian")
 ]
 
 

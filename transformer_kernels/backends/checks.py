@@ -216,12 +216,25 @@ def rotary(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> None:
     broadcasts("cos", cos, (batch, length, width))
 
 
-def logit_options(logit_scale: float, softcap: float) -> None:
-    """A softcap of 0 stands for none."""
+def softcap(value: float) -> None:
+    """As the ops take it, where 0 stands for none."""
+    if not (isinstance(value, (int, float)) and 0 <= value <= LARGEST_FACTOR):
+        raise ValueError(f"softcap must be above 0 and finite, not {value}")
+
+
+def softcap_for_op(value: float | None) -> float:
+    if value is None:
+        return 0.0
+    if value == 0:
+        raise ValueError("softcap must be above 0, or None")
+    softcap(value)
+    return float(value)
+
+
+def logit_options(logit_scale: float, cap: float) -> None:
     if not (isinstance(logit_scale, (int, float)) and 0 < logit_scale <= LARGEST_FACTOR):
         raise ValueError(f"logit_scale must be above 0 and finite, not {logit_scale}")
-    if not (isinstance(softcap, (int, float)) and 0 <= softcap <= LARGEST_FACTOR):
-        raise ValueError(f"softcap must be above 0 and finite, not {softcap}")
+    softcap(cap)
 
 
 def linear_cross_entropy(

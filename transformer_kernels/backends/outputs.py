@@ -90,8 +90,10 @@ def attention_forward(
     right: int,
     bottom_right: bool,
     dropout_p: float,
+    softcap: float,
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("query", query, seed, dropout_p)
+    checks.softcap(softcap)
     checks.attention(query, key, value, bias, attn_mask, key_mask)
     limits.heads(query, key, value)
     return _attention_outputs(query, value)
@@ -112,8 +114,10 @@ def packed_attention_forward(
     right: int,
     bottom_right: bool,
     dropout_p: float,
+    softcap: float,
 ) -> tuple[Tensor, Tensor]:
     _check_kernel_input("query", query, seed, dropout_p)
+    checks.softcap(softcap)
     _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
     return _attention_outputs(query, value)
 
@@ -225,9 +229,11 @@ def attention_backward(
     right: int,
     bottom_right: bool,
     dropout_p: float,
+    softcap: float,
     needs: int,
 ) -> tuple[Tensor, ...]:
     _check_kernel_input("query", query, seed, dropout_p)
+    checks.softcap(softcap)
     checks.attention(query, key, value, bias, attn_mask, key_mask)
     limits.heads(query, key, value)
     grads = _attention_gradients(grad_out, out, stats, (query, key, value), needs)
@@ -252,9 +258,11 @@ def packed_attention_backward(
     right: int,
     bottom_right: bool,
     dropout_p: float,
+    softcap: float,
     needs: int,
 ) -> tuple[Tensor, ...]:
     _check_kernel_input("query", query, seed, dropout_p)
+    checks.softcap(softcap)
     _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
     return _attention_gradients(grad_out, out, stats, (query, key, value), needs)
 

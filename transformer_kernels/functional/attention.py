@@ -65,6 +65,7 @@ def attention(
     window: Window | None = None,
     align: Alignment = "top_left",
     bias: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + bias) @ value` on `[batch, heads, length, dim]`.
 
@@ -79,9 +80,14 @@ def attention(
                    1 1 0 0      (a KV cache)   1 1 1 1
 
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
+    softcap: each scaled score s becomes `softcap * tanh(s / softcap)`, before the bias is added.
     """
     checks.are_tensors(query=query, key=key, value=value)
-    plain = attn_mask is key_mask is window is bias is None and dropout_p == 0 and not is_causal
+    plain = (
+        attn_mask is key_mask is window is bias is softcap is None
+        and dropout_p == 0
+        and not is_causal
+    )
     if plain and align == "top_left" and _is_small_step(query, key, value):
         # Anything that torch refuses gets our own checks.
         try:
@@ -95,7 +101,7 @@ def attention(
     if not are_plain_heads(query.shape, key.shape, value.shape, enable_gqa):
         query, key, value, leading = broadcast(query, key, value, enable_gqa)
     batch, heads, queries, dim = query.shape
-    options = options_of(dim, scale, is_causal, window, align, dropout_p)
+    options = options_of(dim, scale, is_causal, window, align, dropout_p, softcap)
     masks: Masks = (None, None, None)
     if attn_mask is not None or key_mask is not None or bias is not None:
         checks.are_tensors_or_none(attn_mask=attn_mask, key_mask=key_mask, bias=bias)

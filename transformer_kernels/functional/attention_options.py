@@ -20,10 +20,13 @@ class Options(NamedTuple):
     right: int
     bottom_right: bool
     dropout_p: float
+    softcap: float = 0.0  # 0 stands for none
 
     def is_plain_causal(self, queries: int, keys: int) -> bool:
         """Whether the band is what SDPA's `is_causal` means."""
-        if self.left >= 0 or self.right != 0 or self.scale <= 0:  # SDPA scales its -inf too
+        if self.left >= 0 or self.right != 0 or self.softcap:
+            return False
+        if self.scale <= 0:  # SDPA scales its -inf too
             return False
         return not self.bottom_right or flag(queries == keys)
 
@@ -34,6 +37,7 @@ class Options(NamedTuple):
             "window": tuple(None if reach < 0 else reach for reach in (self.left, self.right)),
             "align": "bottom_right" if self.bottom_right else "top_left",
             "dropout_p": self.dropout_p,
+            "softcap": self.softcap or None,
             "enable_gqa": True,
         }
 
@@ -45,6 +49,7 @@ def options_of(
     window: Window | None,
     align: Alignment,
     dropout_p: float,
+    softcap: float | None,
 ) -> Options:
     if dropout_p != 0:
         checks.dropout_rate(dropout_p)
@@ -59,12 +64,18 @@ def options_of(
             )
         left, right = (-1 if reach is None else reach for reach in window)
     scale = (dim or 1) ** -0.5 if scale is None else scale
-    return Options(scale, left, 0 if is_causal else right, align == "bottom_right", dropout_p)
+    right, cap = (
+        0 if is_causal else right,
+        0.0 if softcap is None else checks.softcap_for_op(softcap),
+    )
+    return Options(scale, left, right, align == "bottom_right", dropout_p, cap)
 
 
 def sdpa_is_better(
     query: Tensor, kind: str, scores: int, options: Options, training: bool, decoding: bool
 ) -> bool:
+    if options.softcap:  # SDPA has none
+        return False
     # Its kernels round the dropout rate, and their backward passes need not repeat.
     if options.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):
         return False

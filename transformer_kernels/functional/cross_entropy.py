@@ -50,9 +50,7 @@ def linear_cross_entropy(
     checks.are_tensors_or_none(bias=bias)
     input, weight, bias = autocast.narrow(input, weight, bias)
     checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
-    if softcap == 0:
-        raise ValueError("softcap must be above 0, or None")
-    options = LossOptions(label_smoothing, logit_scale, 0.0 if softcap is None else softcap)
+    options = LossOptions(label_smoothing, logit_scale, checks.softcap_for_op(softcap))
     checks.logit_options(options.logit_scale, options.softcap)
     route = routing.choose("cross_entropy", (input, weight, bias, target))
     if route == "either":

@@ -40,6 +40,7 @@ def packed_attention(
     enable_gqa: bool = False,
     window: Window | None = None,
     align: Alignment = "top_left",
+    softcap: float | None = None,
 ) -> Tensor:
     """`attention` on `[tokens, heads, dim]`. Sequence i is `cu_seqlens[i]:cu_seqlens[i + 1]`.
 
@@ -57,7 +58,7 @@ def packed_attention(
     _, heads, dim = query.shape
     if not enable_gqa and key.shape[1] != heads:
         refuse_groups(heads, "key", key.shape[1])
-    options = options_of(dim, scale, is_causal, window, align, dropout_p)
+    options = options_of(dim, scale, is_causal, window, align, dropout_p, softcap)
 
     route = route_of(tensors, options)
     rest = (max_seqlen_q, max_seqlen_k, options)

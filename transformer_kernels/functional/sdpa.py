@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backends.torch_private import under_transform
-from ..reference.attention import band_mask
+from ..reference.attention import band_mask, softmax_or_zeros
 from .attention_options import Masks, Options
 from .routing import flag, is_exporting
 
@@ -98,9 +98,11 @@ def _attend(
     # The TorchScript ONNX exporter takes no groups. Nor does the one fused CUDA kernel for float32
     # or a mask, and torch would then hold every score.
     unfused = query.is_cuda and (mask is not None or query.element_size() == 4)
-    if grouped and (unfused or torch.jit.is_tracing()):
+    if grouped and (unfused or options.softcap or torch.jit.is_tracing()):
         group = query.shape[1] // key.shape[1]
         key, value, grouped = *(x.repeat_interleave(int(group), 1) for x in (key, value)), False
+    if options.softcap:
+        return _capped(query, key, value, mask, options)
     arguments = (query, key, value, mask, options.dropout_p, is_causal)
     if under_transform():  # only this backend has forward-mode derivatives
         with sdpa_kernel(SDPBackend.MATH):
@@ -108,6 +110,19 @@ def _attend(
                 *arguments, scale=options.scale, enable_gqa=grouped
             )
     return F.scaled_dot_product_attention(*arguments, scale=options.scale, enable_gqa=grouped)
+
+
+def _capped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
+) -> Tensor:
+    """SDPA has no softcap, so this holds every score."""
+    scores = torch.tanh(query @ key.mT * (options.scale / options.softcap)) * options.softcap
+    if mask is not None:
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
+    weights = softmax_or_zeros(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+    return F.dropout(weights.to(value.dtype), options.dropout_p) @ value
 
 
 class Spread(NamedTuple):

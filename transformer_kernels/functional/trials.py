@@ -40,7 +40,15 @@ def attention(
     bias, attn_mask, key_mask = masks
     masking = (_dtype_of(bias), attn_mask is not None, key_mask is not None)
     dropout = flag(options.dropout_p > 0)
-    return attention_trial, *_heads(query, value), *masking, dropout, training, decoding
+    return (
+        attention_trial,
+        *_heads(query, value),
+        *masking,
+        dropout,
+        training,
+        decoding,
+        flag(options.softcap > 0),
+    )
 
 
 def attention_trial(
@@ -54,6 +62,7 @@ def attention_trial(
     dropout: bool,
     training: bool,
     decoding: bool,
+    capped: bool,
 ) -> Outcome:
     queries, keys = (3, 544) if decoding else (160, 288)
     query, key = samples.normal(dtype, 2, 2, queries, dim), samples.normal(dtype, 2, 1, keys, dim)
@@ -67,14 +76,20 @@ def attention_trial(
         samples.normal(bias_dtype, 1, 2, queries, keys),
         samples.mask(has_mask, 1, 1, queries, keys),
     )
-    options = Options(dim**-0.5, -1, 0, True, 0.25 * dropout)
+    options = Options(dim**-0.5, -1, 0, True, 0.25 * dropout, 2.0 * capped)
     operands = (query, key, value, bias)
     both = (attention_gradients.with_kernel, attention_gradients.with_reference)
     return samples.compare(*both, training, operands, attn_mask, key_mask, samples.seed, options)
 
 
 def packed_attention(query: Tensor, value: Tensor, options: Options, training: bool) -> Variant:
-    return packed_attention_trial, *_heads(query, value), flag(options.dropout_p > 0), training
+    return (
+        packed_attention_trial,
+        *_heads(query, value),
+        flag(options.dropout_p > 0),
+        training,
+        flag(options.softcap > 0),
+    )
 
 
 def packed_attention_trial(
@@ -84,6 +99,7 @@ def packed_attention_trial(
     value_dim: int,
     dropout: bool,
     training: bool,
+    capped: bool,
 ) -> Outcome:
     starts = torch.tensor([0, 7, 7, 300], dtype=torch.int32, device=samples.device)
     operands = [samples.normal(dtype, 300, 2, size) for size in (dim, dim, value_dim)]
@@ -93,7 +109,7 @@ def packed_attention_trial(
         samples.seed,
         293,
         293,
-        Options(dim**-0.5, -1, -1, False, 0.25 * dropout),
+        Options(dim**-0.5, -1, -1, False, 0.25 * dropout, 2.0 * capped),
     )
     both = (attention_gradients.packed_with_kernel, attention_gradients.packed_with_reference)
     return samples.compare(*both, training, operands, *rest)

@@ -54,6 +54,7 @@ def attention(
     window: Window | None = None,
     align: Alignment = "top_left",
     bias: Tensor | None = None,
+    softcap: float | None = None,
     seed: Tensor | None = None,
     first_plane: int = 0,
 ) -> Tensor:
@@ -77,6 +78,8 @@ def attention(
     key, value = torch.where(seen, key, 0), torch.where(seen, value, 0)
 
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
     for addend in (attn_mask, bias):
         if addend is not None and addend.dtype != torch.bool:
             scores = scores + addend
@@ -99,6 +102,7 @@ def packed_attention(
     enable_gqa: bool = False,
     window: Window | None = None,
     align: Alignment = "top_left",
+    softcap: float | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:
     """See `tk.functional.packed_attention`: attention on one sequence after another."""
@@ -118,6 +122,7 @@ def packed_attention(
             enable_gqa=enable_gqa,
             window=window,
             align=align,
+            softcap=softcap,
             seed=seed,
             first_plane=index * query.size(1),
         ).transpose(0, 1)

@@ -64,8 +64,7 @@ class Report:
 def _parts_of(plan: Plan) -> Iterator[str]:
     for step in plan.steps:
         if isinstance(step.op, steps.Attend):
-            name = "cross-attention" if step.op.cross else "attention"
-            yield name if step.op.softcap is None else f"{name} on torch's ops, for its softcap"
+            yield "cross-attention" if step.op.cross else "attention"
         elif isinstance(step.op, steps.FeedForward):
             yield "feed-forward"
         elif isinstance(step.op, steps.Norm):

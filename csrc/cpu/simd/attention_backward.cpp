@@ -147,7 +147,7 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
   const Tile key_words_room = room(forward.key.cols), value_words_room = room(forward.value.cols);
   const Tile weight_room = room(kPanelCols), grad_room = room(kPanelCols);
   const Tile dropped_room = head.dropout ? room(kPanelCols) : weight_room;
-  const Tile spare = room(kPanelCols);
+  const Tile spare = room(kPanelCols), slopes = forward.softcap ? room(kPanelCols) : spare;
   Prefetcher idle;
 
   for (int64_t first = range.first; first < range.end(); first += kKeyBlock) {
@@ -176,6 +176,7 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
         multiply_words(key_words.slice_rows(offset, seen.count), q.query_t, weights, Into::Replace,
                        idle);
       }
+      if (forward.softcap) head.softcap_slopes(weights, slopes);
       head.finish_scores(weights, q.span, seen, spare);
       recompute_weights(weights, q.stats, head.exponent_scale, dropped);
       head.dropout.apply_to_transposed(dropped, q.span.first, seen.first);
@@ -190,6 +191,9 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
       if (one_block || has_every_key(q.span, seen)) recompute_dots(grad, dropped, q.stats);
       through_softmax(grad, weights, dropped, q.stats);
       if (share.grad_bias) add_to_bias(grad, head.tile_of(share.grad_bias, q.span, seen));
+      for (int64_t i = 0; forward.softcap && i < grad.rows * grad.pitch; i += kLanes) {
+        store(grad.data + i, load(grad.data + i) * load(slopes.data + i));
+      }
       if (share.grad_key.data) {
         multiply_words(as_words(grad, paired, spare), q.query,
                        share.grad_key.slice_rows(owned, seen.count), Into::Add, idle);

@@ -10,7 +10,14 @@ Span span_of(const View& starts, int64_t sequence, int64_t dense_length) {
 }
 
 // Folding a scale into the exponent keeps the maximum the maximum only if the scale is positive.
-bool folds_scale(const AttentionArgs& args) { return !args.bias && args.scale > 0; }
+bool folds_scale(const AttentionArgs& args) {
+  return !args.bias && !args.softcap && args.scale > 0;
+}
+
+TK_INLINE Vec scaled_and_biased(const AttentionArgs& args, Vec products, Vec bias) {
+  if (!args.softcap) return fma(products, splat(args.scale), bias);
+  return fma(tanh(products * (args.scale / args.softcap)), splat(args.softcap), bias);
+}
 
 }  // namespace
 
@@ -116,9 +123,8 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
     Scratch scratch;
     const Tile bias = Tile::allocate(scratch, keys.count, queries.count);
     read(tile_of(args_.bias, queries, keys), bias);
-    const Vec scale = splat(args_.scale);
     for (int64_t i = 0; i < size; i += kLanes) {
-      store(scores.data + i, fma(load(scores.data + i), scale, load(bias.data + i)));
+      store(scores.data + i, scaled_and_biased(args_, load(scores.data + i), load(bias.data + i)));
     }
   }
   if (args_.mask) {
@@ -143,9 +149,16 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
   }
 }
 
+void Head::softcap_slopes(const Tile& products, const Tile& slopes) const {
+  for (int64_t i = 0; i < products.rows * products.pitch; i += kLanes) {
+    const Vec t = tanh(load(products.data + i) * (args_.scale / args_.softcap));
+    store(slopes.data + i, (1.0f - t) * (1.0f + t));
+  }
+}
+
 void Head::finish_score_rows(const Tile& target, Span keys) const {
   const Tile scores = target;
-  const Vec hidden = splat(-kInfinity), scale = splat(args_.scale);
+  const Vec hidden = splat(-kInfinity);
   Scratch scratch;
   const Tile operand = Tile::allocate(scratch, 1, keys.count);
   for (int64_t r = 0; r < scores.rows; ++r) {
@@ -158,7 +171,7 @@ void Head::finish_score_rows(const Tile& target, Span keys) const {
         store(row + c, formula(load(row + c), load(operand.data + c)));
       }
     };
-    const auto add = [&](Vec score, Vec bias) { return fma(score, scale, bias); };
+    const auto add = [&](Vec score, Vec bias) { return scaled_and_biased(args_, score, bias); };
     const auto hide = [&](Vec score, Vec allowed) { return allowed > 0 ? score : hidden; };
     if (!folds_scale(args_)) combine(args_.bias, query, add);
     if (args_.mask) combine(args_.mask, query, hide);

@@ -42,8 +42,11 @@ class Head {
   bool read_mask(Span queries, Span keys, const Tile& room) const;
   // Masks raw products and adds the bias. Takes the tile that read_mask filled, and overwrites it.
   void finish_scores(const Tile& scores, Span queries, Span keys, const Tile& room) const;
-  // Both steps for a [query, key] tile, whose rows are all the queries of this head and then those
-  // of later heads with the same padding. It also hides the lanes past the last key.
+  // The softcap's slope at each raw product, for the backward pass.
+  void softcap_slopes(const Tile& products, const Tile& slopes) const;
+  // read_mask and finish_scores for a [query, key] tile, whose rows are all the queries of this
+  // head and then those of later heads with the same padding. It also hides the lanes past the
+  // last key.
   void finish_score_rows(const Tile& scores, Span keys) const;
 
   const Dropout dropout;

@@ -202,7 +202,7 @@ def bias_backward_kernel(
                 load_rows(grad_out, batch, head, first_row, real, VALUE_DIM, VALUE_BLOCK),
                 load_terms(terms, masks, at, heads, first_row, ROWS),
                 masks, dropout, at, batch * heads + head, first_row, first_col, seen, scale,
-                True, FOLD, False, PRECISION,
+                True, FOLD, False, PRECISION, OF_BIAS=True,
             )[1]  # fmt: skip
     if dropout is not None:
         total *= dropout.scale

@@ -20,6 +20,7 @@ RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bott
 class _PackedMasks(NamedTuple):
     """Masks in another order. Triton 3.6 loses a nested stride of 1 unless a None follows it."""
 
+    softcap: float | None
     q_starts: View | None
     k_starts: View | None
     bias: None = None
@@ -45,6 +46,7 @@ class AttentionCall:
     right: int
     bottom_right: bool
     dropout_p: float
+    softcap: float
     bias: Tensor | None = None
     attn_mask: Tensor | None = None
     key_mask: Tensor | None = None
@@ -68,17 +70,21 @@ class AttentionCall:
 
     def tile(self, kernel: str, kind: str | None = None) -> tiles.Tile:
         if kind is None:
-            scored = self.bias is not None or self.attn_mask is not None
+            scored = self.bias is not None or self.attn_mask is not None or self.softcap
             kind = "scored" if scored else "dropout" if self.dropout_p else "plain"
         head_block = block_size(max(self.query.shape[-1], self.value.shape[-1]), 64)
         return tiles.look_up(kernel, self.query, f"d{head_block} {kind}")
 
     def _masks(self) -> Masks | _PackedMasks:
         if self.cu_seqlens_q is not None:
-            return _PackedMasks(view_of(self.cu_seqlens_q), view_of(self.cu_seqlens_k))
+            return _PackedMasks(
+                self.softcap or None, view_of(self.cu_seqlens_q), view_of(self.cu_seqlens_k)
+            )
         attn_mask, key_mask = _as_bytes(self.attn_mask), _as_bytes(self.key_mask)
         width = None if self.bias is None and attn_mask is None else self.longest_key
-        return Masks(view_of(self.bias), attn_mask, width, key_mask, None, None)
+        return Masks(
+            self.softcap or None, view_of(self.bias), attn_mask, width, key_mask, None, None
+        )
 
     def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
         queries, keys = self.length(self.query), self.length(self.key)
@@ -99,7 +105,7 @@ class AttentionCall:
             "bottom_right": int(self.bottom_right),
             "scale": self.scale,
             # Folding a scale into the exponent keeps the maximum only if the scale is positive.
-            "FOLD": self.bias is None and self.scale > 0,
+            "FOLD": self.bias is None and not self.softcap and self.scale > 0,
             "DIM": dim,
             "VALUE_DIM": value_dim,
             "DIM_BLOCK": block_size(dim),

@@ -10,18 +10,8 @@ from torch import Tensor
 from .. import outputs
 from . import tiles
 from .replay import launch, replayed
-from .scores import LOG2E
+from .scores import LOG2E, tanh
 from .view import load, pointers, store, view_of
-
-
-@triton.jit
-def _tanh(x):
-    """Near zero the formula with an exponential would cancel, so there it takes the series."""
-    square = x * x
-    series = ((-929569 / 638512875 * square + 21844 / 6081075) * square - 1382 / 155925) * square
-    series = (((series + 62 / 2835) * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
-    far = 1 - 2 / (1 + tl.exp2(tl.abs(x) * (2 * LOG2E)))
-    return tl.where(tl.abs(x) < 0.5, x * (series * square + 1), tl.where(x < 0, -far, far))
 
 
 @triton.jit
@@ -31,7 +21,7 @@ def _scaled(products, scale, softcap):
     if softcap is None:
         logits, slopes = x * scale, scale
     else:
-        t = _tanh(x * (scale / softcap))
+        t = tanh(x * (scale / softcap))
         logits, slopes = softcap * t, scale * (1 - t) * (1 + t)
     return logits, slopes
 

@@ -44,6 +44,7 @@ def decode_forward_kernel(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     masks = Masks(
+        masks.softcap,
         None if masks.bias is None else _reveal(masks.bias),
         None if masks.attn_mask is None else _reveal(masks.attn_mask),
         None if masks.bias is None and masks.attn_mask is None else keys,
@@ -97,7 +98,7 @@ def merge_forward_kernel(
     decay = tl.exp2((maxima - tl.where(top == float("-inf"), 0.0, top)[None, :]) * unit)
     state = (tl.sum(sums * decay, axis=0, keep_dims=True), top, tl.sum(weights * decay, axis=0))
     plane, token = row // queries, tl.zeros([1, 1], tl.int32) + row % queries
-    stats = row_statistics(stats, Masks(None, None, None, None, None, None), heads, queries)
+    stats = row_statistics(stats, Masks(None, None, None, None, None, None, None), heads, queries)
     write_rows(state, out, stats, None, plane // heads, plane % heads, token, token >= 0, VALUE_DIM)
 
 
@@ -122,9 +123,15 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     rows, block = batch * heads * queries if splits > 1 else 0, block_size(value_dim)
     parts = out.new_empty(rows, splits, block + _EXTRA.value, dtype=torch.float32)
     arguments = call.arguments(tile)
-    bias, attn_mask, _, key_mask, *_ = arguments["masks"]
+    softcap, bias, attn_mask, _, key_mask, *_ = arguments["masks"]
     arguments["masks"] = Masks(
-        _disguise(bias), _disguise(attn_mask), None, _disguise(key_mask), None, None
+        softcap,
+        _disguise(bias),
+        _disguise(attn_mask),
+        None,
+        _disguise(key_mask),
+        None,
+        None,
     )
     results = {"out": call.view(out), "stats": stats, "parts": parts, "splits": splits}
     launch(

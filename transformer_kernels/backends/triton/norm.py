@@ -39,9 +39,20 @@ def _squares(x, mean, inside):
 
 @triton.jit
 def _write(
-    x, mean, inverse_deviation, affine, out, total, rows, cols, inside, width, ROUNDED: tl.constexpr
+    x,
+    mean,
+    inverse_deviation,
+    weight,
+    weight_offset,
+    bias,
+    out,
+    total,
+    rows,
+    cols,
+    inside,
+    width,
+    ROUNDED: tl.constexpr,
 ):
-    weight, weight_offset, bias = affine
     if total is not None:
         store(total, 0, 0, rows[:, None], cols, inside, x)
     y = ((x - mean) * inverse_deviation).to(ROUNDED).to(tl.float32)
@@ -54,9 +65,9 @@ def _write(
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_forward_kernel(
-    input, residual, affine, out, total, dropout, count, width, eps, RMS: tl.constexpr,
-    SUM: tl.constexpr, ROUNDED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    FITS: tl.constexpr,
+    input, residual, weight, offset, bias, out, total, dropout, count, width, eps,
+    RMS: tl.constexpr, SUM: tl.constexpr, ROUNDED: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, FITS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     mean = tl.zeros([ROWS, 1], tl.float32)
@@ -65,7 +76,7 @@ def add_norm_forward_kernel(
         if not RMS:
             mean = tl.sum(x, axis=1, keep_dims=True) / width
         scale = tl.rsqrt(_squares(x, mean, inside) / width + eps)
-        _write(x, mean, scale, affine, out, total, rows, cols, inside, width, ROUNDED)
+        _write(x, mean, scale, weight, offset, bias, out, total, rows, cols, inside, width, ROUNDED)
     else:
         squares = tl.zeros([ROWS, 1], tl.float32)
         if not RMS:
@@ -79,7 +90,9 @@ def add_norm_forward_kernel(
         scale = tl.rsqrt(squares / width + eps)
         for at in range(0, width, COLS):
             x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
-            _write(x, mean, scale, affine, out, total, rows, cols, inside, width, ROUNDED)
+            _write(
+                x, mean, scale, weight, offset, bias, out, total, rows, cols, inside, width, ROUNDED
+            )
 
 
 def row_tile(width: int, largest: int) -> Tile:
@@ -101,7 +114,9 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
             blocks_in(count, tile.rows),
             rows_of(input),
             rows_of(residual),
-            (view_of(weight), offset, view_of(bias)),
+            view_of(weight),
+            offset,
+            view_of(bias),
             rows_of(out),
             rows_of(total),
             dropout_of(dropout_p, seed),

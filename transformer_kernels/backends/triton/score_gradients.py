@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .dropout import keep_mask
-from .scores import LOG2E, finish_scores
+from .scores import LOG2E, finish_scores, tanh
 from .view import load
 
 # A sequence's terms start and end at a multiple of this, so that they load 16 bytes at a time.
@@ -64,8 +64,12 @@ def load_terms(terms, masks, at, heads, first_row, ROWS: tl.constexpr):
 def differentiate(
     q, k, v, grad, terms, masks, dropout, at, plane, first_row, first_col, seen, scale,
     EDGE: tl.constexpr, FOLD: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    OF_BIAS: tl.constexpr = False,
 ):  # fmt: skip
-    """The kept weights and the scores' gradient: `[queries, keys]`, unless `TRANSPOSED`."""
+    """The kept weights and the scores' gradient: `[queries, keys]`, unless `TRANSPOSED`.
+
+    The bias is added after a softcap, so its gradient alone does not go through that.
+    """
     rows, cols = first_row + tl.arange(0, q.shape[0]), first_col + tl.arange(0, k.shape[0])
     if TRANSPOSED:
         products = tl.dot(k, tl.trans(q), input_precision=PRECISION)
@@ -92,6 +96,9 @@ def differentiate(
     if EDGE:
         # A key that has all of a row's weight has no gradient. The difference would leave noise.
         grad_scores = tl.where(weights > tl.where(inverse == 1, 0.5, 2.0), 0.0, grad_scores)
+    if masks.softcap is not None and not OF_BIAS:
+        t = tanh(products * (scale / masks.softcap))
+        grad_scores *= (1 - t) * (1 + t)
     return kept, grad_scores
 
 

@@ -12,11 +12,11 @@ _SCAN = tl.constexpr(512)  # keys of the padding mask per step of the search for
 
 
 class Masks(NamedTuple):
+    softcap: float | None
     bias: View | None
     attn_mask: View | None
-    width: (
-        int | None
-    )  # of those two. Where Triton sees a multiple of 16, it loads them 16 bytes wide.
+    # Of those two. Where Triton sees a multiple of 16, it loads them 16 bytes wide.
+    width: int | None
     key_mask: View | None
     q_starts: View | None
     k_starts: View | None
@@ -120,6 +120,16 @@ def seen_keys(masks, at, cols, first_row, end_row):
 
 
 @triton.jit
+def tanh(x):
+    """Near zero the formula with an exponential would cancel, so there it takes the series."""
+    square = x * x
+    series = ((-929569 / 638512875 * square + 21844 / 6081075) * square - 1382 / 155925) * square
+    series = (((series + 62 / 2835) * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    far = 1 - 2 / (1 + tl.exp2(tl.abs(x) * (2 * LOG2E)))
+    return tl.where(tl.abs(x) < 0.5, x * (series * square + 1), tl.where(x < 0, -far, far))
+
+
+@triton.jit
 def finish_scores(
     products, masks, at, rows, cols, seen, scale, EDGE: tl.constexpr, FOLD: tl.constexpr
 ):
@@ -128,7 +138,10 @@ def finish_scores(
     With FOLD the scale is left to the exponent. Without, a bias is added in natural units, where
     the lowest float does not overflow.
     """
-    scores = products if FOLD else products * scale
+    if masks.softcap is None:
+        scores = products if FOLD else products * scale
+    else:
+        scores = masks.softcap * tanh(products * (scale / masks.softcap))
     if masks.width is not None:
         inside = (rows < at.queries) & (cols < masks.width)
         if masks.bias is not None:

@@ -17,17 +17,17 @@ from .steps import Attend
 
 
 def attention_kernel(op: Attend, site: Site) -> Kernel:
-    route = "reference" if op.softcap is not None or op.cuts_keys else _route(op, site)
+    route = "reference" if op.cuts_keys else _route(op, site)
     if route == "native":
         return _native(op, site)
-    if route == "torch" and not op.dropout_p and op.batch_first:
+    if route == "torch" and op.batch_first and not (op.dropout_p or op.softcap):
         return Kernel(_on_sdpa(op))
     return Kernel(op, on_torch=True)
 
 
 def _route(op: Attend, site: Site) -> routing.Route:
     batch, queries, kind = site.setting.batch, site.setting.queries, site.setting.mask
-    options = Options(op.scale, -1, -1, False, op.dropout_p)
+    options = Options(op.scale, -1, -1, False, op.dropout_p, op.softcap or 0.0)
     if kind == "packed" and not op.cross and site.dtypes[3] is None:
         query = site.stand_in(0, queries, op.heads, op.dim)
         return packed_attention_route((query, query, query), options)
@@ -41,7 +41,7 @@ def _route(op: Attend, site: Site) -> routing.Route:
 
 def _native(op: Attend, site: Site) -> Kernel:
     heads, key_heads, dim, scale, rate = op.heads, op.key_heads, op.dim, op.scale, op.dropout_p
-    batch_first, cached = op.batch_first, op.cached
+    batch_first, cached, cap = op.batch_first, op.cached, op.softcap or 0.0
     dense, packed = site.entries.attention, site.entries.packed_attention
     dense_backward, packed_backward = bare("attention_backward"), bare("packed_attention_backward")
 
@@ -62,7 +62,7 @@ def _native(op: Attend, site: Site) -> Kernel:
             key, value = key.reshape(-1, key_heads, dim), value.reshape(-1, key_heads, dim)
             out, stats = packed(
                 query, key, value, offsets, offsets, seed, longest, longest, scale, left, right,
-                False, rate,
+                False, rate, cap,
             )  # fmt: skip
             return out.view(*leading, length, -1), out, stats, query, key, value
         query = query.view(-1, length, heads, dim).transpose(1, 2)
@@ -74,7 +74,7 @@ def _native(op: Attend, site: Site) -> Kernel:
             query, key, value = query.transpose(0, 2), key.transpose(0, 2), value.transpose(0, 2)
         out, stats = dense(
             query, key, value, bias, attn_mask, key_mask, seed, scale, left, right, bottom_right,
-            rate,
+            rate, cap,
         )  # fmt: skip
         mixed = (out if batch_first else out.transpose(0, 2)).transpose(1, 2)
         return mixed.reshape(*leading, length, -1), out, stats, query, key, value
@@ -97,14 +97,14 @@ def _native(op: Attend, site: Site) -> Kernel:
         if offsets is not None:
             grads = packed_backward(
                 grad.reshape(-1, heads, dim), out, stats, query, key, value, offsets, offsets,
-                seed, longest, longest, scale, left, right, False, rate, 0b111,
+                seed, longest, longest, scale, left, right, False, rate, cap, 0b111,
             )  # fmt: skip
             return *[x.view(*leading, length, -1) for x in grads], None
         learned = bias is not None and bias.requires_grad
         grad = grad.reshape(-1, length, heads, dim).transpose(1, 2)
         *grads, grad_bias = dense_backward(
             grad if batch_first else grad.transpose(0, 2), out, stats, query, key, value, bias,
-            attn_mask, key_mask, seed, scale, left, right, bottom_right, rate,
+            attn_mask, key_mask, seed, scale, left, right, bottom_right, rate, cap,
             0b1111 if learned else 0b111,
         )  # fmt: skip
         for index in range(1 if cached else 3):

@@ -166,7 +166,7 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.SplitHeads: _split_heads,
     steps.Torch: _torch,
     steps.Masks: lambda op, site: Kernel(
-        functools.partial(visibility_of, causal=op.causal, finite=op.finite, dense=op.dense)
+        functools.partial(visibility_of, causal=op.causal, finite=op.finite)
     ),
     steps.Sections: _sections,
     steps.Add: lambda op, site: Kernel(

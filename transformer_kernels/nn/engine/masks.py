@@ -123,10 +123,14 @@ class Mask:
 
     def _every_query_sees_a_key(self, real: Tensor) -> bool:
         """A finite mask gives a query that sees none the mean of all values, and not zeros."""
-        if self.band.left >= 0:
-            return False
-        reach = real.shape[1] - self.queries + 1 if self.band.right >= 0 else None
-        return bool(real[:, :reach].any(dim=1).all())
+        (left, right), keys = self.band[:2], real.shape[1]
+        if left < 0:
+            reach = keys - self.queries + 1 + right if right >= 0 else None
+            return bool(real[:, :reach].any(dim=1).all())
+        before = F.pad(real.cumsum(dim=1), (1, 0))  # how many real keys lie before each position
+        places = torch.arange(keys - self.queries, keys, device=real.device)
+        ends = (places + (keys if right < 0 else right) + 1).clamp(max=keys)
+        return bool((before[:, ends] > before[:, (places - left).clamp(min=0)]).all())
 
     def _of_documents(self, documents: Tensor) -> Band:
         starts = F.pad(documents.diff(dim=1) != 0, (1, 0), value=True).flatten().cpu()
@@ -149,13 +153,13 @@ def _of_boolean(mask: Tensor | None, band: Band) -> Visibility:
 
 
 def visibility_of(
-    mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool, dense: bool
+    mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool
 ) -> Visibility:
     """`causal` is the layer's own, and counts from the top left."""
     bias = bias if bias is None or bias.dim() == 4 else _four_dimensional(bias)
     if isinstance(mask, Mask):
         finite = finite or mask.dtype != torch.bool
-        found = None if dense else mask.compact(causal, finite, bias is not None)
+        found = mask.compact(causal, finite, bias is not None)
         if found is not None:
             if bias is None:
                 return found

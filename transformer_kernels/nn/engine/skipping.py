@@ -104,8 +104,8 @@ def rewritten(plan: Plan, variant: Variant) -> Plan:
             inputs = (inputs[0], *map(unpacked, inputs[1:3]), *step.inputs[3:])
             builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, Attend) and variant.packed:
-            # The packed kernel takes none of these, so attention alone runs on the padded batch.
-            if op.cross or op.softcap is not None or masks.inputs[1] is not None:
+            # The packed kernel takes no memory or bias, so attention alone sees the padding.
+            if op.cross or masks.inputs[1] is not None:
                 out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
                 builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
             else:

@@ -194,7 +194,6 @@ class Masks(Op):
     causal: bool = False
     finite: bool = False  # a hidden key's score is the lowest float, and not minus infinity
     finite_causal: bool = False  # the same for a later key's, so a mask can outweigh causality
-    dense: bool = False  # the attention runs on torch's ops, and needs every element
     looks_causal: bool = False  # it is, or the layer makes a mask that is on a small input
 
     @property
@@ -202,7 +201,7 @@ class Masks(Op):
         return 4
 
     def __call__(self, mask: Mask | Tensor | None, bias: Tensor | None) -> Visibility:
-        return visibility_of(mask, bias, self.causal, self.finite, self.dense)
+        return visibility_of(mask, bias, self.causal, self.finite)
 
 
 @dataclass(frozen=True)
@@ -237,6 +236,7 @@ class Attend(Op):
         band: Band,
     ) -> Tensor:
         options: dict[str, Any] = {"dropout_p": self.dropout_p, "scale": self.scale}
+        options["softcap"] = self.softcap
         options["window"] = None if band.left < 0 and band.right < 0 else band.window()
         if band.offsets is not None:
             q, k, v = (x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))
@@ -248,28 +248,13 @@ class Attend(Op):
             k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
         if self.cuts_keys:
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        if self.softcap is None:
-            out = functional.attention(
-                q, k, v, attn_mask, enable_gqa=True, bias=bias, **options,
-                key_mask=None if key_mask is None else key_mask[:, 0, 0],
-                align="bottom_right" if band.bottom_right else "top_left",
-            )  # fmt: skip
-        else:
-            out = self._capped(q, k, v, bias, self.softcap)
+        out = functional.attention(
+            q, k, v, attn_mask, enable_gqa=True, bias=bias, **options,
+            key_mask=None if key_mask is None else key_mask[:, 0, 0],
+            align="bottom_right" if band.bottom_right else "top_left",
+        )  # fmt: skip
         out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
         return out.reshape(query.shape)
-
-    def _capped(
-        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, cap: float
-    ) -> Tensor:
-        """No kernel takes a softcap, so this holds every score."""
-        if (group := self.heads // self.key_heads) > 1:
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-        scores = torch.tanh(query @ key.mT * (self.scale / cap)) * cap
-        scores = scores if bias is None else scores + bias
-        weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-        weights = weights.to(value.dtype)
-        return (functional.dropout(weights, self.dropout_p) if self.dropout_p else weights) @ value
 
 
 @dataclass(frozen=True)

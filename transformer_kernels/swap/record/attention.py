@@ -170,8 +170,8 @@ def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
         mask is not None and mask is not scores.visible and not mask.value.is_floating_point()
     ):
         raise Unfit("it adds a mask that is not floating point")
-    if scores.causal and (scores.softcap is not None or (scores.finite_causal and added)):
-        raise Unfit("it combines a causal buffer with a softcap or a bias")
+    if scores.finite_causal and added:
+        raise Unfit("it combines a finite causal mask with a bias")
     bias = None
     for term in added:
         value = parser.side(term, term.twin)
@@ -185,9 +185,7 @@ def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
         mask is not None and not _sources(mask) and _is_lower_triangle(mask)
     )
     mask = _past(mask, ("getitem",)) if mask is not None and _is_given(mask) else mask
-    op = steps.Masks(
-        scores.causal, scores.finite, scores.finite_causal, scores.softcap is not None, looks_causal
-    )
+    op = steps.Masks(scores.causal, scores.finite, scores.finite_causal, looks_causal)
     return parser.emitter.add(op, parser.side(mask, mask and mask.twin), bias)
 
 
