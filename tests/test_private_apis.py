@@ -83,6 +83,16 @@ def test_lists_are_copied_across_dtypes_and_layouts():
     assert all(torch.equal(x, y.bfloat16()) for x, y in zip(targets, sources, strict=True))
 
 
+def test_both_kinds_of_batched_gradient_are_seen():
+    x, seen = torch.ones(2, requires_grad=True), []
+    out = x * 2
+    out.register_hook(lambda grad: seen.append(torch_private.is_batched(grad)))
+    torch.autograd.grad(out, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(out, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    torch.vmap(lambda grad: torch.autograd.grad(out, x, grad))(torch.eye(2))
+    assert seen == [False, True, True]
+
+
 def test_the_stacks_of_modes():
     mode = torch.overrides.BaseTorchFunctionMode()
     with torch.device("cpu"), mode:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -380,16 +381,31 @@ def test_a_bias_table_gets_its_gradient_when_all_else_is_frozen(device):
     assert_same(ours, step(models[0], inputs))
 
 
-@pytest.mark.parametrize("name", ["BertForSequenceClassification", "GPT2LMHeadModel"])
-def test_a_batch_of_upstream_gradients(device, name):
-    inputs, results = batch(device), []
-    for model in pair(name, device, "eager"):
-        out = model(**inputs).logits
-        upstream = torch.linspace(-1, 1, 2 * out.numel(), device=device).view(2, *out.shape)
-        results.append(
-            torch.autograd.grad(out, list(model.parameters()), upstream, is_grads_batched=True)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "LlamaForCausalLM"])
+def test_a_batch_of_upstream_gradients(device, name, autocast):
+    model = pair(name, device, "eager")[1]
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        out = model(**batch(device)).logits.float()
+    upstream, weights = torch.randn(2, *out.shape, device=device), list(model.parameters())
+    gradients = functools.partial(torch.autograd.grad, out, weights, retain_graph=True)
+    one_by_one = [torch.stack(x) for x in zip(*map(gradients, upstream), strict=True)]
+    for together in (gradients(upstream, is_grads_batched=True), torch.vmap(gradients)(upstream)):
+        ours, expected = (
+            torch.cat([x.flatten() for x in grads]) for grads in (together, one_by_one)
         )
-    assert_same(*results, atol=1e-3)
+        assert (ours - expected).norm() < (0.02 if autocast else 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_weight_that_the_loss_does_not_reach_has_no_gradient(device, autocast):
+    found = []
+    for model in pair("LlamaForCausalLM", device):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            cache = model(batch(device)["input_ids"], use_cache=True).past_key_values
+        cache.layers[1].keys.square().sum().backward()
+        found.append({name for name, x in model.named_parameters() if x.grad is not None})
+    assert found[0] == found[1]
 
 
 def test_per_sample_gradients_and_forward_mode(device):

@@ -47,6 +47,12 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_batched(x: torch.Tensor) -> bool:
+    """Under `torch.vmap`, or as a gradient is with `is_grads_batched=True`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x)
+
+
 def is_traced() -> bool:
     """Whether `torch.jit.trace`, torch.func or forward-mode differentiation is at work."""
     functorch = torch._C._are_functorch_transforms_active()

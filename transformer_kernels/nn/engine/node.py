@@ -1,6 +1,7 @@
 """Several kernels as one autograd node, which costs the host less than a node for each."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from ...functional import gradients
 from .plan import Argument, Step, Value
 from .program import Call, Layout, execute
 from .site import Kernel
+
+_NONE = type(None)
 
 
 class Row(NamedTuple):
@@ -79,13 +82,15 @@ class Node:
         ctx.save_for_backward(*inputs[:count], *map(values.__getitem__, self._inner))
         ctx.node, ctx.bands = self, inputs[count:]
         outputs = tuple(map(values.__getitem__, self._outputs))
-        return outputs if len(outputs) > 1 else outputs[0]
+        if len(outputs) == 1:
+            return outputs[0]
+        ctx.set_materialize_grads(False)
+        return outputs
 
     def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         saved, count = ctx.saved_tensors, self._tensor_count
-        if gradients.is_differentiated_again():
-            again = lambda *x: self._again(*x, *ctx.bands)  # noqa: E731
-            return *gradients.through(again, saved[:count], *grad_outputs), *[None] * len(ctx.bands)
+        if gradients.is_differentiated_again() or _NONE in map(type, grad_outputs):
+            return self._through_autograd([*saved[:count], *ctx.bands], grad_outputs)
         values = [*saved[:count], *ctx.bands, *self._blank]
         grads: list[Any] = [None] * len(values)
         for place, x in zip(self._inner, saved[count:], strict=True):
@@ -105,10 +110,32 @@ class Node:
                         grads[place] = grad if (held := grads[place]) is None else held + grad
         return grads[: len(self.inputs)]
 
-    def _again(self, *inputs: Any) -> tuple[Tensor, ...]:
-        values = [*inputs, *self._blank]
-        execute(self._differentiable, values)
-        return tuple(map(values.__getitem__, self._outputs))
+    def _through_autograd(
+        self, inputs: list[Any], grad_outputs: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """Runs the rows again. An input that no given gradient reaches gets None, as in torch."""
+        learned = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
+        keeps_graph = gradients.is_differentiated_again()
+        with torch.enable_grad():
+            # Views, so that a tensor passed twice gets each of its two gradients once.
+            inputs = [
+                x.view_as(x) if is_learned else x
+                for x, is_learned in zip(inputs, learned, strict=True)
+            ]
+            values = [*inputs, *self._blank]
+            execute(self._differentiable, values)
+        given = {
+            place: x for place, x in zip(self._outputs, grad_outputs, strict=True) if x is not None
+        }
+        if not given:
+            return [None] * len(inputs)
+        outputs, wanted = [values[place] for place in given], list(compress(inputs, learned))
+        grads = iter(
+            torch.autograd.grad(
+                outputs, wanted, [*given.values()], create_graph=keeps_graph, allow_unused=True
+            )
+        )
+        return [next(grads) if is_learned else None for is_learned in learned]
 
 
 class _Kernels(torch.autograd.Function):
