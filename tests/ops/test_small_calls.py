@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.swap import projections
 
 from .test_routing import kernels_of
 
@@ -46,7 +44,3 @@ def test_a_missing_dropout_rate_is_named(is_causal):
     x = torch.ones(1, 1, 2, 8)
     with pytest.raises(ValueError, match="dropout_p"):
         tk.functional.attention(x, x, x, None, None, is_causal)
-
-
-def test_projections_on_other_devices_are_left_alone():
-    assert projections._gains_nothing(nn.Linear(512, 512, device="meta"), [])

@@ -212,3 +212,19 @@ def linear_cross_entropy(draw):
         "reduction": draw(st.sampled_from(["mean", "sum", "none"])),
         "label_smoothing": draw(st.sampled_from([0.0, 0.1, 1.0])),
     }
+
+
+@st.composite
+def rotary(draw):
+    dtype, batch, length = draw(dtypes), draw(st.integers(1, 2)), draw(sizes(32))
+    dim = draw(sizes(32, 64, 128, least=2))
+    width = 2 * draw(st.just(dim // 2) | st.sampled_from(range(1, dim // 2 + 1)))
+    heads = st.integers(1, 5).flatmap(lambda count: operands((batch, count, length, dim), dtype))
+    table = operands((draw(st.sampled_from([batch, 1])), length, width), dtype)
+    return {
+        "query": draw(heads),
+        "key": draw(optional(heads)),
+        "cos": draw(table),
+        "sin": draw(table),
+        "interleaved": draw(st.booleans()),
+    }

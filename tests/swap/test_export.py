@@ -169,6 +169,9 @@ def test_standard_ops_match_on_another_shape_and_mask(name, exporter):
     inputs = [tuple(x.clone() for x in given.values()) for given in batches]
     with torch.no_grad():
         run = EXPORTERS[exporter](fast, inputs[0])
+        if (name, exporter) == ("left-padded GPT-2", "ONNX"):
+            # ONNX masks with a finite number, so the stock model's export differs at padding too.
+            stock = EXPORTERS[exporter](stock, inputs[0])
     for tensors in inputs:
         # With gradients on, torch's encoder computes the padded positions, as an export does.
         assert_same(run(*tensors), stock(*tensors))

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
+from transformer_kernels.nn.engine.steps import ReadCache
 
 from ..support.models import assert_same, batch, pair, plans_run, tiny, whole_layers
 from .test_families import family_pair
@@ -206,3 +207,18 @@ def test_no_binding_keeps_a_weight_alive(how):
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_layers_that_were_pruned_and_renumbered_use_their_new_place_in_the_cache(device):
+    models, ids = family_pair("BART", device), torch.randint(4, 40, (2, 6), device=device)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    for model in models:
+        model.eval().generate(ids, **options)
+        layers = model.model.decoder.layers
+        del layers[0]
+        layers[0].self_attn.layer_idx = layers[0].encoder_attn.layer_idx = 0
+    stock, fast = (model.generate(ids, **options).logits for model in models)
+    with plans_run() as plans:
+        models[1].generate(ids, **options)
+    assert_same(fast, stock)
+    assert any(x.plan.steps_of(ReadCache) for x in plans)

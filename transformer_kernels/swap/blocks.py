@@ -92,6 +92,9 @@ def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) ->
         else:
             others = torch_private.function_mode_count() or torch_private.dispatch_mode_count()
             entry = None if others and is_observed() else entry_for(module, state, signature)
+            if entry and entry.layer_index != block.layer_index:  # pruning renumbers the layers
+                block.layer_index = entry.layer_index
+                return run_block(module, stock, args, kwargs)
             if entry and entry.binding and entry.is_conditional:
                 entry = entry if entry.conditions.are_met(leaves) else None
             if may_repeat:

@@ -14,7 +14,7 @@ from ..nn.engine.steps import Masks
 from .collectors import Collector, collectors_inside
 from .current import current
 from .record import planner
-from .signature import NONE, Signature, flattened
+from .signature import NONE, Signature, flattened, layer_index_of
 
 MAX_SIGNATURES = 64  # for each module. Further kinds of call run its own code.
 
@@ -82,6 +82,7 @@ class Entry:
     def __init__(self, module: nn.Module, signature: Signature, sharding: bool = True) -> None:
         reading, self.guard = planner.read(module, signature, sharding)
         self.plan, self.refusal = reading.plan, reading.refusal
+        self.layer_index = layer_index_of(module)
         self.binding: Binding | None = None
         self.why_padding_matters: str | None = "it has no plan"
         self.ends_on_first_tokens = False

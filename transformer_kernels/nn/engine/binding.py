@@ -16,7 +16,7 @@ from ..drop_in import STATE
 from .guard import Guard
 from .lowering import general_program, kernel_program
 from .masks import Mask
-from .plan import Member, Plan
+from .plan import Argument, Member, Plan
 from .program import Program, execute
 from .site import Setting
 from .skipping import Variant, own_masks, rewritten
@@ -159,7 +159,8 @@ class Binding:
         shared = (setting, variant, trains_all, operands)
         program = self.plan.programs.get(shared)
         if program is None:
-            plan, members = rewritten(self.plan, variant), self.plan.members
+            absent = {None, *(Argument(i) for i in range(count) if values[i] is None)}
+            plan, members = rewritten(self.plan, variant, absent), self.plan.members
             if self._is_general or x.dtype not in KERNEL_DTYPES or not (x.is_cpu or x.is_cuda):
                 program = general_program(plan, count, members)
             else:

@@ -127,10 +127,11 @@ class Mask:
         if left < 0:
             reach = keys - self.queries + 1 + right if right >= 0 else None
             return bool(real[:, :reach].any(dim=1).all())
-        before = F.pad(real.cumsum(dim=1), (1, 0))  # how many real keys lie before each position
-        places = torch.arange(keys - self.queries, keys, device=real.device)
-        ends = (places + (keys if right < 0 else right) + 1).clamp(max=keys)
-        return bool((before[:, ends] > before[:, (places - left).clamp(min=0)]).all())
+        right = keys if right < 0 else right
+        # Entry i counts the real keys before query i's window, which ends `span` entries later.
+        before, span = F.pad(real, (left + 1, right)).cumsum(dim=1), left + right + 1
+        first = keys - self.queries
+        return bool((before[:, first + span : keys + span] > before[:, first:keys]).all())
 
     def _of_documents(self, documents: Tensor) -> Band:
         starts = F.pad(documents.diff(dim=1) != 0, (1, 0), value=True).flatten().cpu()

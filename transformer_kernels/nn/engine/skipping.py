@@ -1,6 +1,7 @@
 """Rewrites a plan to run on packed tokens, or to end on each sequence's first token alone."""
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,7 +78,8 @@ def ends_on_first_tokens(plan: Plan) -> bool:
     return not plan.steps_of(UpdateCache) and not why_padding_matters(plan)
 
 
-def rewritten(plan: Plan, variant: Variant) -> Plan:
+def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
+    """`absent` holds None, and the arguments that are None in this kind of call."""
     masks = own_masks(plan)
     if variant == Variant() or masks is None:
         return plan
@@ -105,7 +107,7 @@ def rewritten(plan: Plan, variant: Variant) -> Plan:
             builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, Attend) and variant.packed:
             # The packed kernel takes no memory or bias, so attention alone sees the padding.
-            if op.cross or masks.inputs[1] is not None:
+            if op.cross or masks.inputs[1] not in absent:
                 out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
                 builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
             else:
