@@ -21,10 +21,22 @@ struct Band {
   bool bottom_right;
 };
 
+// What a square block of a boolean mask leaves visible.
+constexpr int64_t kMaskBlock = 64;
+enum class Coverage : int32_t { Empty, Mixed, Full };
+
+struct MaskSummaryArgs {
+  View mask;
+  View blocks;  // [batch, head, query block, key block]. Those past the last key are empty.
+  View seen;    // [batch, head, 1, key]
+};
+
 struct AttentionArgs {
   View query, key, value, out;
   View stats;               // [batch, head, 2, query]: each row's maximum and 1 / sum
-  View bias, mask;          // [batch, head, query, key]
+  View bias, mask;          // [sequence, head, query, key], counted within the sequence
+  View alibi_slopes;        // [sequence, head]: what a score loses for each step of distance
+  View mask_blocks;         // the mask's summary
   View key_mask;            // [batch, head, 1, key]
   View q_starts, k_starts;  // packed batches: one batch of tokens, cut at these int32 offsets
   View seed;
@@ -36,21 +48,26 @@ struct AttentionArgs {
 };
 
 struct NormArgs {
-  View input, residual, weight, bias, out, sum, seed;
+  View input, residual, weight, bias, input_scale, out, sum, seed;
   float eps;
+  float input_factor;   // the input is multiplied by this, and by the vector `input_scale`
   float weight_offset;  // added to the weight, if there is one
   bool rms;
   bool round_first;  // to the sum's dtype, before the product with the weight
   DropoutRate dropout;
 };
 
-// out = start + left * right. `start` may be absent, or be `out`.
+// out = bias + left * right + residual. The last may be `out` itself.
 struct ProductArgs {
-  View left, right, start, out;
+  View left, right, bias, residual, out;
+};
+
+struct QkvArgs {
+  View input, weights[3], biases[3], outs[3];
 };
 
 struct FeedForwardArgs {
-  View input, w_in, b_in, w_gate, b_gate, w_out, b_out, out;
+  View input, w_in, b_in, w_gate, b_gate, w_out, b_out, residual, out;
   View pre_in, pre_gate;  // the products before the activation, kept for the backward pass
   View seed;
   Activation activation;
@@ -62,11 +79,17 @@ struct DropoutArgs {
   DropoutRate dropout;
 };
 
+struct Rotation {
+  View cos, sin;                  // [1, batch, token, width]
+  View query_weight, key_weight;  // of an RMSNorm over each head, which comes first
+  float eps, weight_offset;
+  bool round_first, interleaved;
+};
+
 struct RotaryArgs {
   View query, key, query_out, key_out;  // [batch, token, head, dim]
-  View cos, sin;                        // [1, batch, token, width]
-  bool interleaved;
-  bool transposed;  // applies each pair's matrix transposed, which gives the inputs' gradients
+  View value, value_out;                // only copied
+  Rotation rotation;
 };
 
 struct CrossEntropyArgs {
@@ -86,12 +109,23 @@ struct AttentionBackwardArgs {
 };
 
 struct NormBackwardArgs {
-  View grad_out, grad_sum, sum, weight, grad_input, grad_residual;
-  View partials;  // [part, weight or bias, width], float32. Has its count of parts even if absent.
+  View grad_out, grad_sum, sum, weight, input, input_scale, grad_input, grad_residual;
+  // [part, 2 or 3, width], float32, with its count of parts even if absent. The rows are the
+  // gradients of the weight, of the bias, and of `input_scale` or, with no `input`, of a bias in
+  // it.
+  View partials;
   View seed;
-  float eps, weight_offset;
+  float eps, input_factor, weight_offset;
   bool rms;
   DropoutRate dropout;
+};
+
+struct RotaryBackwardArgs {
+  View grad_query, grad_key, grad_value;
+  View query, key;  // only where there is a norm
+  View grad_heads;  // the three gradients, side by side
+  View partials;    // [part, query or key, dim], as in NormBackwardArgs
+  Rotation rotation;
 };
 
 struct FeedForwardBackwardArgs {

@@ -5,14 +5,113 @@
 
 #include "cpu/kernels.h"
 
-// The tests link these bindings to emulated kernels, under a second name.
+// The tests link these bindings to emulated kernels, under other names.
 #ifndef TK_LIBRARY
 #define TK_LIBRARY transformer_kernels
+#define TK_CHECKS tk_checks
 #endif
 #define TK_DEFINE(name, m) STABLE_TORCH_LIBRARY(name, m)
 #define TK_IMPLEMENT(name, key, m) STABLE_TORCH_LIBRARY_IMPL(name, key, m)
 
 namespace {
+
+using Text = const std::string&;
+
+// A binding serves its op, and the op of the same name in TK_CHECKS, which only checks.
+template <auto Function>
+struct Op;
+
+template <class Result, class... Args, Result (*Function)(tk::Mode, Args...)>
+struct Op<Function> {
+  static Result run(Args... args) { return Function(tk::Mode::Run, std::move(args)...); }
+  static void check(Args... args) { Function(tk::Mode::Check, std::move(args)...); }
+};
+
+// Calls visit(op, name, arguments, results). backends/arguments.py has the same lists.
+//
+// A softcap of 0 stands for none, and an empty `out_dtype` for the usual one. `needs` has a bit for
+// each result, and those that are not needed come back empty.
+template <class Visit>
+void each_op(const Visit& visit) {
+  const std::string heads =
+      "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? alibi_slopes, ";
+  const std::string scoring =
+      "float scale, int left, int right, bool bottom_right, float dropout_p, float softcap";
+  const std::string dense =
+      heads + "Tensor? attn_mask, Tensor? mask_blocks, Tensor? key_mask, Tensor? seed, " + scoring;
+  const std::string packed = heads +
+                             "Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? seed, "
+                             "SymInt max_seqlen_q, SymInt max_seqlen_k, bool trusts_offsets, " +
+                             scoring;
+  visit(Op<tk::attention_forward>{}, "attention_forward", dense, "Tensor out, Tensor stats");
+  visit(Op<tk::packed_attention_forward>{}, "packed_attention_forward", packed,
+        "Tensor out, Tensor stats");
+  // With `joined`, the first result holds the heads of the first three, token by token.
+  const auto backward = [](Text forward) {
+    return "Tensor grad_out, Tensor out, Tensor stats, " + forward + ", int needs, bool joined";
+  };
+  const std::string gradients =
+      "Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_bias";
+  visit(Op<tk::attention_backward>{}, "attention_backward", backward(dense), gradients);
+  visit(Op<tk::packed_attention_backward>{}, "packed_attention_backward", backward(packed),
+        gradients);
+  visit(Op<tk::summarise_mask>{}, "summarise_mask", "Tensor attn_mask",
+        "Tensor mask_blocks, Tensor seen_keys");
+
+  visit(Op<tk::add_norm_forward>{}, "add_norm_forward",
+        "Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? input_scale, "
+        "Tensor? seed, float eps, bool rms, float dropout_p, float input_factor, "
+        "float weight_offset, bool round_first, bool keep_sum, str out_dtype",
+        "Tensor out, Tensor sum");
+  // `column_sums` has the gradients of the weight and the bias. A fourth bit of `needs` adds a row:
+  // the gradient of `input_scale` if `input` is given, or else the sum of `grad_input`'s rows.
+  visit(Op<tk::add_norm_backward>{}, "add_norm_backward",
+        "Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, Tensor? input, "
+        "Tensor? input_scale, Tensor? seed, float eps, bool rms, float dropout_p, "
+        "float input_factor, float weight_offset, str input_dtype, int needs",
+        "Tensor grad_input, Tensor grad_residual, Tensor column_sums");
+
+  visit(Op<tk::linear_forward>{}, "linear_forward",
+        "Tensor input, Tensor weight, Tensor? bias, Tensor? residual", "Tensor out");
+  visit(Op<tk::qkv_forward>{}, "qkv_forward",
+        "Tensor input, Tensor w_query, Tensor? b_query, Tensor w_key, Tensor? b_key, "
+        "Tensor w_value, Tensor? b_value",
+        "Tensor query, Tensor key, Tensor value");
+  visit(Op<tk::product_into>{}, "product_into",
+        "Tensor(a!) out, Tensor left, Tensor right, Tensor? start", "");
+  visit(Op<tk::feed_forward_forward>{}, "feed_forward_forward",
+        "Tensor input, Tensor w_in, Tensor? b_in, Tensor? w_gate, Tensor? b_gate, Tensor w_out, "
+        "Tensor? b_out, Tensor? residual, Tensor? seed, str activation, float dropout_p, "
+        "bool keep_products",
+        "Tensor out, Tensor products");
+  visit(Op<tk::feed_forward_backward>{}, "feed_forward_backward",
+        "Tensor grad_out, Tensor w_out, Tensor products, Tensor? seed, str activation, "
+        "float dropout_p, int needs",
+        "Tensor grad_products, Tensor hidden, Tensor grad_biases");
+
+  // A head gets an RMSNorm first if its weight is given.
+  const std::string tables = "Tensor cos, Tensor sin, Tensor? query_weight, Tensor? key_weight, ";
+  const std::string turning = "float eps, float weight_offset, bool round_first, bool interleaved";
+  visit(Op<tk::rotary_forward>{}, "rotary_forward",
+        "Tensor query, Tensor? key, " + tables + turning + ", str out_dtype",
+        "Tensor query_out, Tensor key_out");
+  // `grad_heads` has the query's heads, then the key's, then a copy of `grad_value`'s.
+  visit(Op<tk::rotary_backward>{}, "rotary_backward",
+        "Tensor grad_query, Tensor? grad_key, Tensor? grad_value, Tensor? query, Tensor? key, " +
+            tables + "float eps, float weight_offset, bool interleaved, str input_dtype",
+        "Tensor grad_heads, Tensor grad_weights");
+  visit(Op<tk::rotary_into_cache>{}, "rotary_into_cache",
+        "Tensor query, Tensor key, Tensor value, " + tables +
+            "Tensor(a!) cached_keys, Tensor(b!) cached_values, Tensor start, " + turning,
+        "Tensor query_out");
+
+  visit(Op<tk::dropout_forward>{}, "dropout_forward", "Tensor input, Tensor seed, float dropout_p",
+        "Tensor out");
+  visit(Op<tk::cross_entropy_rows>{}, "cross_entropy_rows",
+        "Tensor(a!) logits, Tensor target, Tensor? factors, float label_smoothing, "
+        "float logit_scale, float softcap",
+        "Tensor losses");
+}
 
 void select_cpu_isa(StringHandle isa) { tk::cpu::select(tk::take_string(isa).c_str()); }
 
@@ -23,58 +122,11 @@ double burn_cpu(bool bfloat16, int64_t steps) {
 
 }  // namespace
 
-// A softcap of 0 stands for none.
 TK_DEFINE(TK_LIBRARY, m) {
-  m.def(
-      "attention_forward(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? attn_mask, "
-      "Tensor? key_mask, Tensor? seed, float scale, int left, int right, bool bottom_right, "
-      "float dropout_p, float softcap) -> (Tensor out, Tensor stats)");
-  m.def(
-      "packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, "
-      "Tensor cu_seqlens_k, Tensor? seed, SymInt max_seqlen_q, SymInt max_seqlen_k, float scale, "
-      "int left, int right, bool bottom_right, float dropout_p, float softcap) "
-      "-> (Tensor out, Tensor stats)");
-  m.def(
-      "add_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
-      "Tensor? seed, float eps, bool rms, float dropout_p, float weight_offset, bool round_first, "
-      "bool keep_sum, bool float_out) -> (Tensor out, Tensor sum)");
-  m.def("linear_forward(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
-  m.def(
-      "feed_forward_forward(Tensor input, Tensor w_in, Tensor? b_in, Tensor? w_gate, "
-      "Tensor? b_gate, Tensor w_out, Tensor? b_out, Tensor? seed, str activation, "
-      "float dropout_p, bool keep_products) -> (Tensor out, Tensor products)");
-  m.def("dropout_forward(Tensor input, Tensor seed, float dropout_p) -> Tensor");
-  m.def(
-      "rotary_forward(Tensor query, Tensor? key, Tensor cos, Tensor sin, bool interleaved, "
-      "bool transposed) -> (Tensor query_out, Tensor key_out)");
-
-  // `needs` has a bit for each result. Those that are not needed come back empty.
-  m.def(
-      "attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key, "
-      "Tensor value, Tensor? bias, Tensor? attn_mask, Tensor? key_mask, Tensor? seed, float scale, "
-      "int left, int right, bool bottom_right, float dropout_p, float softcap, int needs) "
-      "-> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_bias)");
-  m.def(
-      "packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, "
-      "Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? seed, "
-      "SymInt max_seqlen_q, SymInt max_seqlen_k, float scale, int left, int right, "
-      "bool bottom_right, float dropout_p, float softcap, int needs) "
-      "-> (Tensor grad_query, Tensor grad_key, Tensor grad_value)");
-  m.def(
-      "add_norm_backward(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, "
-      "Tensor? seed, float eps, bool rms, float dropout_p, float weight_offset, "
-      "str input_dtype, int needs) "
-      "-> (Tensor grad_input, Tensor grad_residual, Tensor grad_weight_and_bias)");
-  m.def(
-      "feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, Tensor? seed, "
-      "str activation, float dropout_p, int needs) "
-      "-> (Tensor grad_products, Tensor hidden, Tensor grad_biases)");
-
-  // The two steps of the loss. backends/cross_entropy.py runs them chunk by chunk.
-  m.def("product_into(Tensor(a!) out, Tensor left, Tensor right, Tensor? start) -> ()");
-  m.def(
-      "cross_entropy_rows(Tensor(a!) logits, Tensor target, Tensor? factors, "
-      "float label_smoothing, float logit_scale, float softcap) -> Tensor");
+  each_op([&](auto, Text name, Text arguments, Text results) {
+    m.def((name + "(" + arguments + ") -> (" + results + ")").c_str());
+  });
+  // backends/cross_entropy.py runs these chunk by chunk, on product_into and cross_entropy_rows.
   m.def(
       "linear_cross_entropy_forward(Tensor input, Tensor weight, Tensor? bias, Tensor target, "
       "float label_smoothing, float logit_scale, float softcap, bool reduce, int needs) "
@@ -90,25 +142,14 @@ TK_DEFINE(TK_LIBRARY, m) {
 }
 
 TK_IMPLEMENT(TK_LIBRARY, CPU, m) {
-  m.impl("attention_forward", TORCH_BOX(&tk::attention_forward));
-  m.impl("packed_attention_forward", TORCH_BOX(&tk::packed_attention_forward));
-  m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward));
-  m.impl("linear_forward", TORCH_BOX(&tk::linear_forward));
-  m.impl("feed_forward_forward", TORCH_BOX(&tk::feed_forward_forward));
-  m.impl("dropout_forward", TORCH_BOX(&tk::dropout_forward));
-  m.impl("rotary_forward", TORCH_BOX(&tk::rotary_forward));
-  m.impl("attention_backward", TORCH_BOX(&tk::attention_backward));
-  m.impl("packed_attention_backward", TORCH_BOX(&tk::packed_attention_backward));
-  m.impl("add_norm_backward", TORCH_BOX(&tk::add_norm_backward));
-  m.impl("feed_forward_backward", TORCH_BOX(&tk::feed_forward_backward));
-  m.impl("product_into", TORCH_BOX(&tk::product_into));
-  m.impl("cross_entropy_rows", TORCH_BOX(&tk::cross_entropy_rows));
+  each_op(
+      [&](auto op, Text name, Text, Text) { m.impl(name.c_str(), TORCH_BOX(&decltype(op)::run)); });
 }
 
 #ifdef TK_WITH_CUDA
 TK_IMPLEMENT(TK_LIBRARY, CUDA, m) {
-  m.impl("add_norm_forward", TORCH_BOX(&tk::add_norm_forward));
-  m.impl("add_norm_backward", TORCH_BOX(&tk::add_norm_backward));
+  m.impl("add_norm_forward", TORCH_BOX(&Op<tk::add_norm_forward>::run));
+  m.impl("add_norm_backward", TORCH_BOX(&Op<tk::add_norm_backward>::run));
 }
 #endif
 
@@ -116,3 +157,23 @@ TK_IMPLEMENT(TK_LIBRARY, CompositeExplicitAutograd, m) {
   m.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));
   m.impl("burn_cpu", TORCH_BOX(&burn_cpu));
 }
+
+#ifdef TK_CHECKS
+TK_DEFINE(TK_CHECKS, m) {
+  each_op([&](auto, Text name, Text arguments, Text) {
+    m.def((name + "(" + arguments + ") -> ()").c_str());
+  });
+  m.def(
+      "linear_cross_entropy(Tensor input, Tensor weight, Tensor? bias, Tensor target, "
+      "float label_smoothing, float logit_scale, float softcap) -> ()");
+  m.def("offsets(str side, Tensor cu_seqlens, int tokens, int max_seqlen) -> ()");
+}
+
+TK_IMPLEMENT(TK_CHECKS, CompositeExplicitAutograd, m) {
+  each_op([&](auto op, Text name, Text, Text) {
+    m.impl(name.c_str(), TORCH_BOX(&decltype(op)::check));
+  });
+  m.impl("linear_cross_entropy", TORCH_BOX(&tk::check_linear_cross_entropy));
+  m.impl("offsets", TORCH_BOX(&tk::check_offsets));
+}
+#endif

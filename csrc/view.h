@@ -12,7 +12,7 @@
 
 namespace tk {
 
-enum class DType : int32_t { Float32, BFloat16, Float16, Bool, Int32, Int64 };
+enum class DType : int32_t { Float32, BFloat16, Float16, Bool, Int32, Int64, Float64 };
 
 TK_INLINE constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -22,6 +22,7 @@ TK_INLINE constexpr int64_t size_of(DType dtype) {
     case DType::Float16:
       return 2;
     case DType::Int64:
+    case DType::Float64:
       return 8;
     default:
       return 4;

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.cli import main
 from transformer_kernels.functional.feed_forward_gradients import with_reference
 
@@ -61,7 +62,7 @@ def test_verify_builds_a_model_from_its_config_alone(folder, tmp_path, capsys):
 @pytest.mark.parametrize("command", [["verify"], ["bench", "--seconds", "0"]])
 def test_wrong_answers_fail_the_command(folder, capsys, command):
     def wrong(name, *args):
-        return -with_reference(*args[:-1]), torch.empty(0)
+        return -with_reference(FeedForward(*args)), torch.empty(0)
 
     with redirected(["feed_forward_forward"], wrong):
         assert main([*command, folder]) == 1

@@ -141,8 +141,8 @@ def test_an_ops_entry_below_autograd():
     entry, tensors = torch_private.entry_of(torch.ops.transformer_kernels.linear_forward.default)
     x = torch.ones(2, 2, requires_grad=True)
     with torch_private.BelowAutograd():
-        assert not entry(x, x, None).requires_grad
-    assert tensors == 3 and entry(x, x, None).requires_grad
+        assert not entry(x, x, None, None).requires_grad
+    assert tensors == 4 and entry(x, x, None, None).requires_grad
 
 
 def test_writes_are_counted_in_inference_mode_too():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from transformer_kernels.backends import outputs
+from transformer_kernels.backends.arguments import Attention
 from transformer_kernels.backends.triton.tiles import Tile
 
 Launch = tuple[str, tuple[Any, ...]]  # an op and its arguments
@@ -50,35 +51,50 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
                 else "64,64,4,3 64,128,4,2 32,64,4,3 64,32,4,3"
             )
         )
-        return [tile for split in (1, 2, 4) for tile in _tiles(sizes, split=split)]
+        return [tile for count in (1, 2, 4) for tile in _tiles(sizes, programs_per_sm=count)]
     if precision == "fp32":
-        return []  # torch's own kernels are faster without tensor cores
+        if kernel not in ("attention_forward", "query_backward", "key_backward") or kind == "d256":
+            return []  # torch's own kernels are faster without tensor cores
+        sizes = "64,32,4,1 64,32,4,2 64,64,4,1 128,32,8,1 128,32,8,2 32,32,4,1"
+        if kernel != "key_backward":
+            return _tiles(sizes)
+        return _tiles(
+            "32,64,4,1 64,64,4,1 64,64,8,1 32,32,4,1",
+            scores_by_query=True,
+            values_apart=kind != "d64",
+        )
     if kernel in ("attention_forward", "query_backward"):
         return _tiles(_OVER_KEYS[kind])
     if kernel == "key_backward":
-        splits = {"d64": [1], "d128": [1, 2], "d256": [2]}[kind]
-        extra = _tiles("64,64,4,2 64,64,4,3 128,64,8,2 64,128,8,2", other_form=1) * (
+        forms = {"d64": [False], "d128": [False, True], "d256": [True]}[kind]
+        extra = _tiles("64,64,4,2 64,64,4,3 128,64,8,2 64,128,8,2", scores_by_query=True) * (
             kind == "d64" and "plain" not in case
         )
         return extra + [
-            tile for split in splits for tile in _tiles(_OVER_QUERIES[kind], split=split)
+            tile for apart in forms for tile in _tiles(_OVER_QUERIES[kind], values_apart=apart)
         ]
     if kernel == "bias_backward":
         return _tiles("64,64,4,1 64,64,4,2 64,64,4,3 128,64,8,2 128,64,8,3 64,128,4,2 64,32,4,2")
-    if kernel.startswith("bulk"):
-        pairs = _tiles(
-            "128,128,4,3 128,128,4,2 128,128,8,2r128 128,128,8,3r128 64,256,4,2", depth=64, split=2
+    if kernel.startswith("tma") and kind == "gated":
+        return _tiles("128,64,4,3 128,64,4,2", depth=64, programs_per_sm=2) + _tiles(
+            "128,64,8,4 128,128,8,3 128,128,8,4", depth=64
         )
-        pairs += _tiles("128,128,4,4 128,128,8,4r128", depth=32, split=2) + _tiles(
-            "64,128,4,2", depth=64, split=3
+    if kernel.startswith("tma"):
+        pairs = _tiles(
+            "128,128,4,3 128,128,4,2 128,128,8,2r128 128,128,8,3r128 64,256,4,2",
+            depth=64,
+            programs_per_sm=2,
+        )
+        pairs += _tiles("128,128,4,4 128,128,8,4r128", depth=32, programs_per_sm=2) + _tiles(
+            "64,128,4,2", depth=64, programs_per_sm=3
         )
         every = pairs + _tiles("128,256,8,3 128,256,8,4 128,128,8,4", depth=64)
-        return every + [t._replace(other_form=1) for t in pairs]
+        return every + [t._replace(two_loops=True) for t in pairs]
     if case.endswith("short"):
         return [
             t for depth in (64, 128) for t in _tiles("64,32,4,4 64,64,4,4 32,32,4,4", depth=depth)
         ]
-    wide = "128,128,8,3r128 128,128,4,3 128,256,8,3 128,128,8,4 " * (kind == "plain")
+    wide = "128,128,8,3r128 128,128,4,3 128,256,8,3 128,128,8,4 " * (kind != "gated")
     return _tiles(wide + "128,64,4,3 128,64,8,4r128 64,128,4,3 128,128,8,3 64,64,4,4", depth=64)
 
 
@@ -104,17 +120,20 @@ class Operands:
         real = torch.arange(length, device=self._device) < lengths if padded else None
         bias = self._normal(1, heads, length, length) if kind == "scored" else None
         options = (dim**-0.5, -1, right, False, 0.1 * (kind == "dropout"), 0.0)
-        arguments = (q, k, v, bias, None, real, self._seed, *options)
+        arguments = (q, k, v, bias, None, None, None, real, self._seed, *options)
         if not needs:
             return "attention_forward", arguments
-        run = torch.ops.transformer_kernels if self._real else outputs
-        out, stats = run.attention_forward(*arguments)
+        if self._real:
+            out, stats = torch.ops.transformer_kernels.attention_forward(*arguments)
+        else:
+            out, stats = outputs.attention_forward(Attention(*arguments))
         return "attention_backward", (
             self._normal(batch, length, heads, dim).transpose(1, 2),
             out,
             stats,
             *arguments,
             needs,
+            False,
         )
 
     def _decode(self, dim: int, queries: int, batch: int, keys: int) -> Launch:
@@ -125,8 +144,7 @@ class Operands:
             self._normal(batch, 32, queries, dim),
             k,
             v,
-            None,
-            None,
+            *[None] * 4,
             used,
             None,
             *options,
@@ -135,7 +153,7 @@ class Operands:
     def _feed_forward(
         self, backward: bool, gated: bool, tokens: int, keep: bool, dense: bool
     ) -> Launch:
-        # The bulk kernels take only dense rows.
+        # The TMA kernels take only dense rows.
         x = self._normal(tokens if self._real else min(tokens, 320), 768 if dense else 832)[:, :768]
         weight, bias = self._normal(3072, 768) / 28, self._normal(3072)
         activation = "silu" if gated else "gelu"
@@ -153,7 +171,26 @@ class Operands:
         gate = (weight.flip(0), bias) if gated else (None, None)
         # The second product is not ours, so it is made small.
         last = (weight.view(768, 3072)[:8], None)
-        return "feed_forward_forward", (x, weight, bias, *gate, *last, None, activation, 0.0, keep)
+        return "feed_forward_forward", (
+            x,
+            weight,
+            bias,
+            *gate,
+            *last,
+            None,
+            None,
+            activation,
+            0.0,
+            keep,
+        )
+
+    def _projections(self, tokens: int) -> list[Launch]:
+        x, hidden = (
+            self._normal(tokens if self._real else min(tokens, 320), n) for n in (768, 3072)
+        )
+        layers = [y for _ in "qkv" for y in (self._normal(768, 768) / 28, self._normal(768))]
+        last = (self._normal(768, 3072) / 55, layers[1])
+        return [("linear_forward", (hidden, *last, x)), ("qkv_forward", (x, *layers))]
 
     def launches(self, kernel: str, case: str) -> list[Launch]:
         _, kind, *rest = case.split()
@@ -161,12 +198,19 @@ class Operands:
             rows = 4096 if self._real else 2
             target = torch.arange(rows, device=self._device)
             logits = self._normal(rows, 50304)[:, :50257]
-            return [("cross_entropy_rows", (logits, target, torch.ones_like(target).float(), 0.0))]
-        if kernel.startswith(("hidden", "bulk")):
+            return [
+                (
+                    "cross_entropy_rows",
+                    (logits, target, torch.ones_like(target).float(), 0.0, 1.0, 0.0),
+                )
+            ]
+        if kernel == "linear":
+            return self._projections(128 if kind == "short" else 12000)
+        if kernel.startswith(("hidden", "tma")):
             backward, gated = kernel.endswith("backward"), kind == "gated"
             sizes = [(128, False)] if rest else [(12000, True), (12000, False)][: 2 - backward]
             return [
-                self._feed_forward(backward, gated, *size, kernel.startswith("bulk"))
+                self._feed_forward(backward, gated, *size, kernel.startswith("tma"))
                 for size in sizes
             ]
         dim = int(kind[1:])

@@ -24,8 +24,6 @@ CASES = [
             ("dense", "padded", "scored"),
             ("", "training", "decode"),
         )
-        # Without tensor cores, only decoding can compete.
-        if words[0] == "16bit" or words[3] == "decode"
     ),
     *(
         ("feed_forward", " ".join(("16bit", *words)).strip())
@@ -33,6 +31,8 @@ CASES = [
             ("narrow", "medium", "wide"), ("plain", "gated"), ("", "training")
         )
     ),
+    ("linear", "16bit qkv"),
+    ("linear", "16bit residual"),
 ]
 Work = tuple[int, Callable[[], object]]  # its size, and one call
 
@@ -75,6 +75,15 @@ def _feed_forward(case: str, tokens: int) -> Work:
     return tokens, _call(case, [*shapes, (4 * width,), (width,)], run)
 
 
+def _linear(case: str, tokens: int) -> Work:
+    if "qkv" in case:
+        return tokens, _call(
+            case, [(tokens, 768), *[(768, 768), (768,)] * 3], tk.functional.project_qkv
+        )
+    run = lambda *x: tk.functional.linear(*x[:3], residual=x[3])  # noqa: E731
+    return tokens, _call(case, [(tokens, 3072), (768, 3072), (768,), (tokens, 768)], run)
+
+
 def _rivals(architecture: int, op: str, case: str, call: Callable[[], object]) -> timing.Rivals:
     table = routing.ROUTES.setdefault(str(architecture), {}).setdefault(op, {})
 
@@ -89,7 +98,8 @@ def _warmed_up(architecture: int, op: str, case: str) -> dict[int, timing.Rivals
     if op == "attention":
         works = [_attention(case, *size) for size in ((2, 128), (16, 512), (8, 2048))]
     else:
-        works = [_feed_forward(case, tokens) for tokens in (128, 1024, 4096, 12288)]
+        make = _linear if op == "linear" else _feed_forward
+        works = [make(case, tokens) for tokens in (128, 1024, 4096, 12288)]
     races = {size: _rivals(architecture, op, case, call) for size, call in works}
     for rivals in races.values():
         for call in rivals.values():

@@ -97,7 +97,7 @@ def choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) 
     chosen, best = tiles.TABLES[kernel][architecture][case], float("inf")
     sound = [x for x in found if not x.fault and x.spilled <= spills]
     # The others are bound by memory or latency, or have their epilogue inside the loop.
-    counted = not kernel.startswith(("decode", "bulk")) and "short" not in case
+    counted = not kernel.startswith(("decode", "tma")) and "short" not in case
     least = min((x.cost for x in sound), default=0)
     launches = Operands(case, torch.device("cuda")).launches(kernel, case) if on_gpu else []
     expected: list[torch.Tensor] = []
@@ -115,9 +115,9 @@ def choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) 
                 times, verdict = None, repr(error)[:200]
             if times and not x.spilled and statistics.geometric_mean(times) < best:
                 chosen, best = x.tile, statistics.geometric_mean(times)
-        print(f"  {list(x.tile)!s:32}{x.registers:4}{x.spilled:5}{x.cost:6.1f}  {verdict}")
+        print(f"  {[*map(int, x.tile)]!s:40}{x.registers:4}{x.spilled:5}{x.cost:6.1f}  {verdict}")
     _use(architecture, kernel, case, chosen)
-    print(f"  {'chose' if on_gpu else 'kept'} {list(chosen)}", flush=True)
+    print(f"  {'chose' if on_gpu else 'kept'} {[*map(int, chosen)]}", flush=True)
     torch.cuda.empty_cache()
 
 

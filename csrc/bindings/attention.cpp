@@ -30,14 +30,14 @@ struct Inputs {
     value.has_shape(with_last(key_shape, value.size(-1)));
     for (const auto& [name, size] :
          {std::pair{"query", query.size(-1)}, {"value", value.size(-1)}}) {
-      require(size >= 1 && size <= kMaxHeadSize, name, " has head size ", size,
-              ", and the kernels take 1 to ", kMaxHeadSize);
+      require((size >= 1 && size <= kMaxHeadSize) || query.is_stand_in(), name, " has head size ",
+              size, ", and the kernels take 1 to ", kMaxHeadSize);
     }
     const int64_t along = packed ? 0 : 2;
     for (const auto& [name, length] :
          {std::pair{"query", query.size(along)}, {"key", key.size(along)}}) {
-      require(length < kLengthLimit, name, " has ", length, " tokens, and the limit is ",
-              kLengthLimit - 1);
+      require(length < kLengthLimit || query.is_stand_in(), name, " has ", length,
+              " tokens, and the limit is ", kLengthLimit - 1);
     }
     query.is_within_limits();
   }
@@ -77,48 +77,81 @@ struct Inputs {
   const bool packed;
 };
 
-void add_masks(AttentionArgs& args, const Operand& lead, const MaybeTensor& bias,
-               const MaybeTensor& mask, const MaybeTensor& key_mask) {
-  Shape shape = with_last(lead.shape(), args.key.rows);
-  args.bias = Operand("bias", bias, &lead).is_float().broadcast_view(shape);
-  args.mask = Operand("attn_mask", mask, &lead).has_dtype(DType::Bool).broadcast_view(shape);
-  shape[2] = 1;
-  args.key_mask = Operand("key_mask", key_mask, &lead).has_dtype(DType::Bool).broadcast_view(shape);
+// `scores` is [sequences, heads, queries, keys].
+void add_biases(AttentionArgs& args, const Operand& query, const Shape& scores,
+                const MaybeTensor& bias, const MaybeTensor& alibi_slopes) {
+  args.bias = Operand("bias", bias, &query).is_float().broadcast_view(scores);
+  args.alibi_slopes = Operand("alibi_slopes", alibi_slopes, &query)
+                          .has_dtype(DType::Float32)
+                          .broadcast_view({scores[0], scores[1]});
+}
+
+// A row of blocks is padded, so that Triton compiles for the same strides at any length.
+Shape blocks_shape(Shape mask) {
+  mask[2] = ceil_div(mask[2], kMaskBlock);
+  mask[3] = round_up(ceil_div(mask[3], kMaskBlock), 16);
+  return mask;
+}
+
+void add_masks(AttentionArgs& args, const Operand& query, Shape scores, const MaybeTensor& mask,
+               const MaybeTensor& mask_blocks, const MaybeTensor& key_mask) {
+  args.mask = Operand("attn_mask", mask, &query).has_dtype(DType::Bool).broadcast_view(scores);
+  if (const Operand blocks("mask_blocks", mask_blocks, &query); blocks) {
+    require(bool(mask), "mask_blocks was given without attn_mask");
+    const Shape shape = blocks_shape(scores);
+    blocks.has_dtype(DType::Int32).has_rank(4);
+    blocks.has_shape({blocks.size(0), blocks.size(1), shape[2], shape[3]});
+    args.mask_blocks = blocks.broadcast_view(shape);
+  }
+  scores[2] = 1;
+  args.key_mask =
+      Operand("key_mask", key_mask, &query).has_dtype(DType::Bool).broadcast_view(scores);
 }
 
 // Returns the longest sequence's length.
-int64_t check_offsets(const char* name, const View& starts, int64_t tokens, const char* limit_name,
-                      int64_t limit) {
+int64_t read_offsets(const std::string& side, const View& starts, int64_t tokens, int64_t limit) {
   int64_t previous = 0, longest = 0;
   for (int64_t i = 0; i < starts.cols; ++i) {
     int32_t offset;
     std::memcpy(&offset, starts.at(0, i), sizeof offset);
-    require(i > 0 || offset == 0, name, " must start at 0, not ", int64_t(offset));
-    require(offset >= previous, name, " must not decrease, but does at index ", i);
+    require(i > 0 || offset == 0, "cu_seqlens_", side, " must start at 0, not ", int64_t(offset));
+    require(offset >= previous, "cu_seqlens_", side, " must not decrease, but does at index ", i);
     longest = most(longest, offset - previous);
     previous = offset;
   }
-  require(previous == tokens, name, " must end at the token count ", tokens, ", not ", previous);
-  require(longest <= limit, limit_name, " is ", limit, ", but a sequence has length ", longest);
+  require(previous == tokens, "cu_seqlens_", side, " must end at the token count ", tokens,
+          ", not ", previous);
+  require(longest <= limit, "max_seqlen_", side, " is ", limit, ", but a sequence has length ",
+          longest);
   return longest;
 }
 
-void add_offsets(AttentionArgs& args, const Operand& lead, const Tensor& cu_seqlens_q,
-                 const Tensor& cu_seqlens_k, int64_t max_seqlen_q, int64_t max_seqlen_k) {
-  const Operand q_starts("cu_seqlens_q", cu_seqlens_q, &lead);
-  const Operand k_starts("cu_seqlens_k", cu_seqlens_k, &lead);
+// Returns the shape that a bias broadcasts to. The CPU reads the offsets even if they are trusted.
+Shape add_offsets(Mode mode, AttentionArgs& args, const Operand& query, const Tensor& cu_seqlens_q,
+                  const Tensor& cu_seqlens_k, int64_t max_seqlen_q, int64_t max_seqlen_k) {
+  const Operand q_starts("cu_seqlens_q", cu_seqlens_q, &query);
+  const Operand k_starts("cu_seqlens_k", cu_seqlens_k, &query);
   args.q_starts = q_starts.has_dtype(DType::Int32).has_rank(1).view();
   require(q_starts.size(0) > 0, "cu_seqlens_q must hold at least its leading 0");
   const int64_t sequences = q_starts.size(0) - 1, heads = most(args.query.heads, 1);
-  require(sequences <= (kSizeLimit - 1) / heads, "cu_seqlens_q has ", sequences,
-          " sequences, and the limit for these heads is ", (kSizeLimit - 1) / heads);
+  require(sequences <= (kSizeLimit - 1) / heads || query.is_stand_in(), "cu_seqlens_q has ",
+          sequences, " sequences, and the limit for these heads is ", (kSizeLimit - 1) / heads);
   args.k_starts = k_starts.has_dtype(DType::Int32).has_shape(q_starts.shape()).view();
-  args.longest_query =
-      check_offsets("cu_seqlens_q", args.q_starts, args.query.rows, "max_seqlen_q", max_seqlen_q);
-  check_offsets("cu_seqlens_k", args.k_starts, args.key.rows, "max_seqlen_k", max_seqlen_k);
+  for (const auto& [side, limit, tokens] :
+       {std::tuple{"q", max_seqlen_q, args.query.rows}, {"k", max_seqlen_k, args.key.rows}}) {
+    const bool fits = sequences > 0 ? limit >= ceil_div(tokens, sequences) : tokens == 0;
+    require(limit >= 0 && fits, "max_seqlen_", side, " is ", limit, " and cu_seqlens_", side,
+            " has ", sequences, " sequences, which cannot hold ", tokens, " tokens");
+  }
+  if (mode == Mode::Run) {
+    args.longest_query = read_offsets("q", args.q_starts, args.query.rows, max_seqlen_q);
+    read_offsets("k", args.k_starts, args.key.rows, max_seqlen_k);
+  }
+  return {sequences, args.query.heads, max_seqlen_q, max_seqlen_k};
 }
 
-TensorPair forward(const Inputs& inputs, AttentionArgs args) {
+TensorPair forward(Mode mode, const Inputs& inputs, AttentionArgs args) {
+  if (mode == Mode::Check) return {};
   const Operand out = inputs.allocate_like(inputs.query, inputs.value.size(-1));
   const Operand stats = inputs.query.allocate(inputs.stats_shape(), DType::Float32);
   args.out = inputs.view(out);
@@ -127,8 +160,41 @@ TensorPair forward(const Inputs& inputs, AttentionArgs args) {
   return {out.tensor(), stats.tensor()};
 }
 
-TensorTriple backward(const Inputs& inputs, AttentionBackwardArgs args, const Tensor& grad_out,
-                      const Tensor& out, const Tensor& stats, int64_t needs) {
+// The gradients of query, key and value, each on its own.
+TensorTriple apart_gradients(const Inputs& inputs, AttentionBackwardArgs& args, int64_t needs) {
+  const auto gradient = [&](const Operand& like, int index, View& view) {
+    if (!is_needed(needs, index)) return like.nothing(like.dtype()).tensor();
+    const Operand grad = inputs.allocate_like(like, like.size(-1));
+    view = inputs.view(grad);
+    return grad.tensor();
+  };
+  return {gradient(inputs.query, 0, args.grad_query), gradient(inputs.key, 1, args.grad_key),
+          gradient(inputs.value, 2, args.grad_value)};
+}
+
+// The same in one tensor, as the gradient of one projection that makes all three would lie.
+TensorTriple joined_gradients(const Inputs& inputs, AttentionBackwardArgs& args) {
+  const Operand& query = inputs.query;
+  const int64_t heads = query.size(1) + 2 * inputs.key.size(1);
+  const Operand all =
+      query.allocate(inputs.packed ? Shape{query.size(0), heads, query.size(2)}
+                                   : Shape{query.size(0), query.size(2), heads, query.size(3)},
+                     query.dtype());
+  View rest = all.packed_view();
+  for (const auto& [view, like] : {std::pair{&args.grad_query, &query},
+                                   {&args.grad_key, &inputs.key},
+                                   {&args.grad_value, &inputs.value}}) {
+    *view = rest;
+    view->heads = like->size(1);
+    rest.data = rest.matrix(0, view->heads).data;
+  }
+  return {all.tensor(), query.nothing(query.dtype()).tensor(),
+          query.nothing(query.dtype()).tensor()};
+}
+
+TensorQuad backward(Mode mode, const Inputs& inputs, AttentionBackwardArgs args,
+                    const Tensor& grad_out, const Tensor& out, const Tensor& stats,
+                    const MaybeTensor& bias, const Shape& scores, int64_t needs, bool joined) {
   const Operand& query = inputs.query;
   const auto like_out = [&](const char* name, const Tensor& tensor) {
     const Shape shape = with_last(query.shape(), inputs.value.size(-1));
@@ -140,74 +206,105 @@ TensorTriple backward(const Inputs& inputs, AttentionBackwardArgs args, const Te
                            .has_dtype(DType::Float32)
                            .has_shape(inputs.stats_shape())
                            .view();
-  const auto gradient = [&](const Operand& like, int index, View& view) {
-    if (!is_needed(needs, index)) return like.nothing(like.dtype()).tensor();
-    Tensor tensor = inputs.allocate_like(like, like.size(-1)).tensor();
-    view = inputs.view(Operand("gradient", tensor));
-    return query.tensor().numel() > 0 ? tensor : torch::stable::zero_(tensor);
-  };
-  const TensorTriple grads = {gradient(query, 0, args.grad_query),
-                              gradient(inputs.key, 1, args.grad_key),
-                              gradient(inputs.value, 2, args.grad_value)};
-  if (query.tensor().numel() > 0) cpu::kernels().attention_backward(args);
-  return grads;
+  const View &queries = args.forward.query, &values = args.forward.value;
+  require(!joined || (queries.rows == values.rows && queries.cols == values.cols),
+          "joined needs the same tokens and head size in query and value");
+  if (mode == Mode::Check) return {};
+
+  const bool for_bias = bias && is_needed(needs, 3);
+  Tensor grad_bias =
+      query.allocate(for_bias ? Operand("bias", bias).shape() : Shape{0}, DType::Float32).tensor();
+  if (for_bias) torch::stable::zero_(grad_bias);
+  // A bias that is the same for every key moves no weight, so its gradient stays zero.
+  if (for_bias && bias->size(3) > 1) {
+    args.grad_bias = Operand("grad_bias", grad_bias).broadcast_view(scores);
+  }
+  auto [grad_query, grad_key, grad_value] =
+      joined ? joined_gradients(inputs, args) : apart_gradients(inputs, args, needs);
+  if (query.is_empty()) {
+    for (Tensor* grad : {&grad_query, &grad_key, &grad_value}) torch::stable::zero_(*grad);
+  } else {
+    cpu::kernels().attention_backward(args);
+  }
+  return {grad_query, grad_key, grad_value, grad_bias};
 }
 
 }  // namespace
 
-TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                             MaybeTensor mask, MaybeTensor key_mask, MaybeTensor seed, double scale,
-                             int64_t left, int64_t right, bool bottom_right, double dropout_p,
-                             double softcap) {
+TensorPair attention_forward(Mode mode, Tensor query, Tensor key, Tensor value, MaybeTensor bias,
+                             MaybeTensor alibi_slopes, MaybeTensor attn_mask,
+                             MaybeTensor mask_blocks, MaybeTensor key_mask, MaybeTensor seed,
+                             double scale, int64_t left, int64_t right, bool bottom_right,
+                             double dropout_p, double softcap) {
   const Inputs inputs(query, key, value, seed, false);
   AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
-  add_masks(args, inputs.query, bias, mask, key_mask);
-  return forward(inputs, args);
+  const Shape scores = with_last(inputs.query.shape(), args.key.rows);
+  add_biases(args, inputs.query, scores, bias, alibi_slopes);
+  add_masks(args, inputs.query, scores, attn_mask, mask_blocks, key_mask);
+  return forward(mode, inputs, args);
 }
 
-TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q,
+TensorPair packed_attention_forward(Mode mode, Tensor query, Tensor key, Tensor value,
+                                    MaybeTensor bias, MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                    int64_t max_seqlen_k, double scale, int64_t left, int64_t right,
-                                    bool bottom_right, double dropout_p, double softcap) {
+                                    int64_t max_seqlen_k, bool, double scale, int64_t left,
+                                    int64_t right, bool bottom_right, double dropout_p,
+                                    double softcap) {
   const Inputs inputs(query, key, value, seed, true);
   AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
-  add_offsets(args, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
-  return forward(inputs, args);
+  const Shape scores =
+      add_offsets(mode, args, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
+  add_biases(args, inputs.query, scores, bias, alibi_slopes);
+  return forward(mode, inputs, args);
 }
 
-TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
-                              Tensor value, MaybeTensor bias, MaybeTensor mask,
-                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
-                              int64_t right, bool bottom_right, double dropout_p, double softcap,
-                              int64_t needs) {
+TensorQuad attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats, Tensor query,
+                              Tensor key, Tensor value, MaybeTensor bias, MaybeTensor alibi_slopes,
+                              MaybeTensor attn_mask, MaybeTensor mask_blocks, MaybeTensor key_mask,
+                              MaybeTensor seed, double scale, int64_t left, int64_t right,
+                              bool bottom_right, double dropout_p, double softcap, int64_t needs,
+                              bool joined) {
   const Inputs inputs(query, key, value, seed, false);
   AttentionBackwardArgs args = {};
   args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
-  add_masks(args.forward, inputs.query, bias, mask, key_mask);
-  const bool for_bias = bias && is_needed(needs, 3);
-  Tensor grad_bias =
-      inputs.query.allocate(for_bias ? Operand("bias", bias).shape() : Shape{0}, DType::Float32)
-          .tensor();
-  torch::stable::zero_(grad_bias);
-  // A bias that is the same for every key moves no weight, so its gradient stays zero.
-  if (for_bias && bias->size(3) > 1) {
-    args.grad_bias = Operand("grad_bias", grad_bias)
-                         .broadcast_view(with_last(inputs.query.shape(), args.forward.key.rows));
-  }
-  return std::tuple_cat(backward(inputs, args, grad_out, out, stats, needs), std::tuple(grad_bias));
+  const Shape scores = with_last(inputs.query.shape(), args.forward.key.rows);
+  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes);
+  add_masks(args.forward, inputs.query, scores, attn_mask, mask_blocks, key_mask);
+  return backward(mode, inputs, args, grad_out, out, stats, bias, scores, needs, joined);
 }
 
-TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query,
-                                       Tensor key, Tensor value, Tensor cu_seqlens_q,
-                                       Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                       int64_t max_seqlen_k, double scale, int64_t left,
-                                       int64_t right, bool bottom_right, double dropout_p,
-                                       double softcap, int64_t needs) {
+TensorQuad packed_attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats,
+                                     Tensor query, Tensor key, Tensor value, MaybeTensor bias,
+                                     MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
+                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
+                                     int64_t max_seqlen_k, bool, double scale, int64_t left,
+                                     int64_t right, bool bottom_right, double dropout_p,
+                                     double softcap, int64_t needs, bool joined) {
   const Inputs inputs(query, key, value, seed, true);
   AttentionBackwardArgs args = {};
   args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
-  add_offsets(args.forward, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
-  return backward(inputs, args, grad_out, out, stats, needs);
+  const Shape scores = add_offsets(mode, args.forward, inputs.query, cu_seqlens_q, cu_seqlens_k,
+                                   max_seqlen_q, max_seqlen_k);
+  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes);
+  return backward(mode, inputs, args, grad_out, out, stats, bias, scores, needs, joined);
+}
+
+TensorPair summarise_mask(Mode mode, Tensor attn_mask) {
+  const Operand mask("attn_mask", attn_mask);
+  mask.has_dtype(DType::Bool).has_rank(4).is_within_limits();
+  if (mode == Mode::Check) return {};
+
+  const Operand blocks = mask.allocate(blocks_shape(mask.shape()), DType::Int32);
+  const Operand seen = mask.allocate({mask.size(0), mask.size(1), 1, mask.size(3)}, DType::Bool);
+  if (!seen.is_empty()) cpu::kernels().summarise_mask({mask.view(), blocks.view(), seen.view()});
+  return {blocks.tensor(), seen.tensor()};
+}
+
+void check_offsets(StringHandle side_name, Tensor cu_seqlens, int64_t tokens, int64_t max_seqlen) {
+  const std::string side = take_string(side_name);
+  const Operand starts("cu_seqlens", cu_seqlens);
+  require(cu_seqlens.is_cpu(), "cu_seqlens must be on the CPU");
+  read_offsets(side, starts.has_dtype(DType::Int32).has_rank(1).view(), tokens, max_seqlen);
 }
 
 }  // namespace tk

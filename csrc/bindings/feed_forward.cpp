@@ -1,25 +1,9 @@
 #include "../cpu/kernels.h"
+#include "layer.h"
 #include "ops.h"
 
 namespace tk {
 namespace {
-
-// A weight in nn.Linear's layout with its bias, checked against the features that it takes.
-struct Layer {
-  Layer(const char* weight_name, const MaybeTensor& w, const char* bias_name, const MaybeTensor& b,
-        const Operand& input, int64_t features)
-      : weight(weight_name, w, &input), bias(bias_name, b, &input) {
-    require(weight || !bias, bias_name, " was given without ", weight_name);
-    if (!weight) return;
-    weight.has_dtype(input.dtype())
-        .has_rank(2)
-        .has_shape({weight.size(0), features})
-        .is_within_limits();
-    bias.has_dtype(input.dtype()).has_shape({weight.size(0)});
-  }
-
-  const Operand weight, bias;
-};
 
 Activation take_activation(StringHandle handle) {
   const std::string name = take_string(handle);
@@ -45,42 +29,35 @@ View product_view(const Operand& products, int64_t index) {
 
 }  // namespace
 
-Tensor linear_forward(Tensor input_tensor, Tensor weight, MaybeTensor bias) {
-  Operand input("input", input_tensor);
-  const Layer layer("weight", weight, "bias", bias, input,
-                    input.is_float().has_features().is_within_limits().size(-1));
-  Operand out = input.allocate(with_last(input.shape(), layer.weight.size(0)), input.dtype());
-  ProductArgs args = {input.rows_view(), layer.weight.view(), layer.bias.view(), out.rows_view()};
-  static_cast<Matrix&>(args.right) = args.right.transposed();
-  static_cast<Matrix&>(args.start) = args.start.repeat_row(args.out.rows);
-  cpu::kernels().product(args);
-  return out.tensor();
-}
-
-TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_in,
+TensorPair feed_forward_forward(Mode mode, Tensor input_tensor, Tensor w_in, MaybeTensor b_in,
                                 MaybeTensor w_gate, MaybeTensor b_gate, Tensor w_out,
-                                MaybeTensor b_out, MaybeTensor seed_tensor,
-                                StringHandle activation_name, double dropout_p,
-                                bool keep_products) {
+                                MaybeTensor b_out, MaybeTensor residual_tensor,
+                                MaybeTensor seed_tensor, StringHandle activation_name,
+                                double dropout_p, bool keep_products) {
   const Activation activation = take_activation(activation_name);
-  Operand input("input", input_tensor);
+  Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand seed("seed", seed_tensor, &input);
-  const int64_t features = input.is_float().has_features().is_within_limits().size(-1);
+  const int64_t features = features_of(input);
   const Layer in("w_in", w_in, "b_in", b_in, input, features);
   Operand("w_gate", w_gate).has_shape(in.weight.shape());
   const Layer gate("w_gate", w_gate, "b_gate", b_gate, input, features);
   const Layer last("w_out", w_out, "b_out", b_out, input, in.weight.size(0));
+  const Shape shape = last.out_shape(input);
+  residual.is_float().has_shape(shape);
 
   FeedForwardArgs args = {};
   args.activation = activation;
   args.dropout = dropout_rate(dropout_p, seed);
+  if (mode == Mode::Check) return {};
+
   args.seed = seed.view();
   args.input = input.rows_view();
+  args.residual = residual.rows_view();
   args.w_in = in.weight.view(), args.b_in = in.bias.view();
   args.w_gate = gate.weight.view(), args.b_gate = gate.bias.view();
   args.w_out = last.weight.view(), args.b_out = last.bias.view();
 
-  Operand out = input.allocate(with_last(input.shape(), last.weight.size(0)), input.dtype());
+  Operand out = input.allocate(shape, dtype_of_sum(input, residual));
   const int64_t kept = keep_products ? 1 + bool(gate.weight) : 0;
   const Operand products = input.allocate({kept, args.input.rows, args.w_in.rows}, input.dtype());
   args.out = out.rows_view();
@@ -90,7 +67,7 @@ TensorPair feed_forward_forward(Tensor input_tensor, Tensor w_in, MaybeTensor b_
   return {out.tensor(), products.tensor()};
 }
 
-TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
+TensorTriple feed_forward_backward(Mode mode, Tensor grad_out_tensor, Tensor w_out_tensor,
                                    Tensor products_tensor, MaybeTensor seed_tensor,
                                    StringHandle activation_name, double dropout_p, int64_t needs) {
   const Activation activation = take_activation(activation_name);
@@ -102,14 +79,15 @@ TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
   w_out.has_shape({grad_out.size(-1), units}).is_within_limits();
 
   FeedForwardBackwardArgs args = {};
-  args.grad_out = grad_out.rows_view();
-  const int64_t tokens = args.grad_out.rows, count = products.has_rank(3).size(0) == 2 ? 2 : 1;
+  const int64_t tokens = grad_out.row_count(), count = products.has_rank(3).size(0) == 2 ? 2 : 1;
   args.products = products.has_dtype(dtype).has_shape({count, tokens, units}).view();
   args.w_out = w_out.view();
   args.seed = seed.view();
   args.activation = activation;
   args.dropout = dropout_rate(dropout_p, seed);
+  if (mode == Mode::Check) return {};
 
+  args.grad_out = grad_out.rows_view();
   const bool for_biases = is_needed(needs, 2);
   const Operand grad_products = is_needed(needs, 0) || for_biases
                                     ? products.allocate(products.shape(), dtype)
@@ -122,20 +100,6 @@ TensorTriple feed_forward_backward(Tensor grad_out_tensor, Tensor w_out_tensor,
   args.partials = partials.view();
   cpu::kernels().feed_forward_backward(args);
   return {grad_products.tensor(), hidden.tensor(), partials.total()};
-}
-
-void product_into(Tensor out_tensor, Tensor left_tensor, Tensor right_tensor,
-                  MaybeTensor start_tensor) {
-  const Operand out("out", out_tensor), left("left", left_tensor, &out);
-  const Operand right("right", right_tensor, &out), start("start", start_tensor, &out);
-  out.is_float().has_rank(2).is_within_limits().is_writable();
-  left.is_float().has_rank(2).has_shape({out.size(0), left.size(1)}).is_within_limits();
-  right.has_dtype(left.dtype()).has_shape({left.size(1), out.size(1)});
-  start.is_float().has_shape(out.shape());
-  left.is_apart_from(out);
-  right.is_apart_from(out);
-  if (!start.is_same_as(out)) start.is_apart_from(out);
-  cpu::kernels().product({left.view(), right.view(), start.view(), out.view()});
 }
 
 }  // namespace tk

@@ -6,61 +6,96 @@
 
 namespace tk {
 
+// These are the only checks of the ops' operands. The Triton launchers, the fakes and the routes
+// through torch's ops call them with Mode::Check, which stops before anything is allocated.
+enum class Mode { Run, Check };
+
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
 using TensorQuad = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-TensorPair attention_forward(Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                             MaybeTensor mask, MaybeTensor key_mask, MaybeTensor seed, double scale,
-                             int64_t left, int64_t right, bool bottom_right, double dropout_p,
-                             double softcap);
+TensorPair attention_forward(Mode mode, Tensor query, Tensor key, Tensor value, MaybeTensor bias,
+                             MaybeTensor alibi_slopes, MaybeTensor attn_mask,
+                             MaybeTensor mask_blocks, MaybeTensor key_mask, MaybeTensor seed,
+                             double scale, int64_t left, int64_t right, bool bottom_right,
+                             double dropout_p, double softcap);
 
-TensorPair packed_attention_forward(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q,
+TensorPair packed_attention_forward(Mode mode, Tensor query, Tensor key, Tensor value,
+                                    MaybeTensor bias, MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                    int64_t max_seqlen_k, double scale, int64_t left, int64_t right,
-                                    bool bottom_right, double dropout_p, double softcap);
+                                    int64_t max_seqlen_k, bool trusts_offsets, double scale,
+                                    int64_t left, int64_t right, bool bottom_right,
+                                    double dropout_p, double softcap);
 
-TensorPair add_norm_forward(Tensor input, MaybeTensor residual, MaybeTensor weight,
-                            MaybeTensor bias, MaybeTensor seed, double eps, bool rms,
-                            double dropout_p, double weight_offset, bool round_first, bool keep_sum,
-                            bool float_out);
+TensorQuad attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats, Tensor query,
+                              Tensor key, Tensor value, MaybeTensor bias, MaybeTensor alibi_slopes,
+                              MaybeTensor attn_mask, MaybeTensor mask_blocks, MaybeTensor key_mask,
+                              MaybeTensor seed, double scale, int64_t left, int64_t right,
+                              bool bottom_right, double dropout_p, double softcap, int64_t needs,
+                              bool joined);
 
-Tensor linear_forward(Tensor input, Tensor weight, MaybeTensor bias);
+TensorQuad packed_attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats,
+                                     Tensor query, Tensor key, Tensor value, MaybeTensor bias,
+                                     MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
+                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
+                                     int64_t max_seqlen_k, bool trusts_offsets, double scale,
+                                     int64_t left, int64_t right, bool bottom_right,
+                                     double dropout_p, double softcap, int64_t needs, bool joined);
 
-TensorPair feed_forward_forward(Tensor input, Tensor w_in, MaybeTensor b_in, MaybeTensor w_gate,
-                                MaybeTensor b_gate, Tensor w_out, MaybeTensor b_out,
-                                MaybeTensor seed, StringHandle activation, double dropout_p,
-                                bool keep_products);
+TensorPair summarise_mask(Mode mode, Tensor attn_mask);
 
-TensorQuad attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query, Tensor key,
-                              Tensor value, MaybeTensor bias, MaybeTensor mask,
-                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
-                              int64_t right, bool bottom_right, double dropout_p, double softcap,
-                              int64_t needs);
+TensorPair add_norm_forward(Mode mode, Tensor input, MaybeTensor residual, MaybeTensor weight,
+                            MaybeTensor bias, MaybeTensor input_scale, MaybeTensor seed, double eps,
+                            bool rms, double dropout_p, double input_factor, double weight_offset,
+                            bool round_first, bool keep_sum, StringHandle out_dtype);
 
-TensorTriple packed_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor query,
-                                       Tensor key, Tensor value, Tensor cu_seqlens_q,
-                                       Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                       int64_t max_seqlen_k, double scale, int64_t left,
-                                       int64_t right, bool bottom_right, double dropout_p,
-                                       double softcap, int64_t needs);
-
-TensorTriple add_norm_backward(Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
-                               MaybeTensor weight, MaybeTensor seed, double eps, bool rms,
-                               double dropout_p, double weight_offset, StringHandle input_dtype,
+TensorTriple add_norm_backward(Mode mode, Tensor grad_out, MaybeTensor grad_sum, Tensor sum,
+                               MaybeTensor weight, MaybeTensor input, MaybeTensor input_scale,
+                               MaybeTensor seed, double eps, bool rms, double dropout_p,
+                               double input_factor, double weight_offset, StringHandle input_dtype,
                                int64_t needs);
 
-TensorTriple feed_forward_backward(Tensor grad_out, Tensor w_out, Tensor products, MaybeTensor seed,
-                                   StringHandle activation, double dropout_p, int64_t needs);
+Tensor linear_forward(Mode mode, Tensor input, Tensor weight, MaybeTensor bias,
+                      MaybeTensor residual);
 
-void product_into(Tensor out, Tensor left, Tensor right, MaybeTensor start);
+TensorTriple qkv_forward(Mode mode, Tensor input, Tensor w_query, MaybeTensor b_query, Tensor w_key,
+                         MaybeTensor b_key, Tensor w_value, MaybeTensor b_value);
 
-Tensor dropout_forward(Tensor input, Tensor seed, double dropout_p);
+void product_into(Mode mode, Tensor out, Tensor left, Tensor right, MaybeTensor start);
 
-TensorPair rotary_forward(Tensor query, MaybeTensor key, Tensor cos, Tensor sin, bool interleaved,
-                          bool transposed);
+TensorPair feed_forward_forward(Mode mode, Tensor input, Tensor w_in, MaybeTensor b_in,
+                                MaybeTensor w_gate, MaybeTensor b_gate, Tensor w_out,
+                                MaybeTensor b_out, MaybeTensor residual, MaybeTensor seed,
+                                StringHandle activation, double dropout_p, bool keep_products);
 
-Tensor cross_entropy_rows(Tensor logits, Tensor target, MaybeTensor factors, double label_smoothing,
-                          double logit_scale, double softcap);
+TensorTriple feed_forward_backward(Mode mode, Tensor grad_out, Tensor w_out, Tensor products,
+                                   MaybeTensor seed, StringHandle activation, double dropout_p,
+                                   int64_t needs);
+
+TensorPair rotary_forward(Mode mode, Tensor query, MaybeTensor key, Tensor cos, Tensor sin,
+                          MaybeTensor query_weight, MaybeTensor key_weight, double eps,
+                          double weight_offset, bool round_first, bool interleaved,
+                          StringHandle out_dtype);
+
+TensorPair rotary_backward(Mode mode, Tensor grad_query, MaybeTensor grad_key,
+                           MaybeTensor grad_value, MaybeTensor query, MaybeTensor key, Tensor cos,
+                           Tensor sin, MaybeTensor query_weight, MaybeTensor key_weight, double eps,
+                           double weight_offset, bool interleaved, StringHandle input_dtype);
+
+Tensor rotary_into_cache(Mode mode, Tensor query, Tensor key, Tensor value, Tensor cos, Tensor sin,
+                         MaybeTensor query_weight, MaybeTensor key_weight, Tensor cached_keys,
+                         Tensor cached_values, Tensor start, double eps, double weight_offset,
+                         bool round_first, bool interleaved);
+
+Tensor dropout_forward(Mode mode, Tensor input, Tensor seed, double dropout_p);
+
+Tensor cross_entropy_rows(Mode mode, Tensor logits, Tensor target, MaybeTensor factors,
+                          double label_smoothing, double logit_scale, double softcap);
+
+void check_linear_cross_entropy(Tensor input, Tensor weight, MaybeTensor bias, Tensor target,
+                                double label_smoothing, double logit_scale, double softcap);
+
+// Reads the values, so they must be on the CPU. `side` is "q" or "k".
+void check_offsets(StringHandle side, Tensor cu_seqlens, int64_t tokens, int64_t max_seqlen);
 
 }  // namespace tk

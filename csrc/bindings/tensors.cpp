@@ -18,6 +18,7 @@ const DTypeEntry kDTypes[] = {
     {aoti_torch_dtype_float32, "float32"}, {aoti_torch_dtype_bfloat16, "bfloat16"},
     {aoti_torch_dtype_float16, "float16"}, {aoti_torch_dtype_bool, "bool"},
     {aoti_torch_dtype_int32, "int32"},     {aoti_torch_dtype_int64, "int64"},
+    {aoti_torch_dtype_float64, "float64"},
 };
 
 int32_t query(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
@@ -82,6 +83,7 @@ Operand::Operand(const char* name, const MaybeTensor& tensor, const Operand* lea
   device_ = {query(aoti_torch_get_device_type, *tensor),
              query(aoti_torch_get_device_index, *tensor)};
   if (lead) require(device_ == lead->device_, name, " must be on the device of ", lead->name_);
+  may_be_float64_ = dtype_ == DType::Float64 && is_stand_in() && (!lead || lead->dtype_ == dtype_);
   check_storage();
 }
 
@@ -101,7 +103,8 @@ int64_t Operand::span() const {
 }
 
 const Operand& Operand::is_float() const {
-  require(dtype_ <= DType::Float16, name_, " must be float32, bfloat16 or float16, not ", dtype_);
+  require(dtype_ <= DType::Float16 || may_be_float64_, name_,
+          " must be float32, bfloat16 or float16, not ", dtype_);
   return *this;
 }
 
@@ -127,7 +130,7 @@ const Operand& Operand::has_features() const {
 }
 
 const Operand& Operand::is_within_limits() const {
-  if (shape_.empty()) return *this;
+  if (shape_.empty() || is_stand_in()) return *this;
   int64_t rows = 1;
   for (int64_t d = 0; d + 1 < shape_.size(); ++d) {
     rows = least(rows * std::clamp<int64_t>(shape_[d], 1, kSizeLimit), kSizeLimit);
@@ -138,15 +141,19 @@ const Operand& Operand::is_within_limits() const {
 }
 
 const Operand& Operand::is_writable() const {
-  const View v = view();
-  const bool apart = (v.rows <= 1 || v.row_stride >= v.cols * v.col_stride) && v.rows_are_dense();
+  if (is_stand_in()) return *this;
+  bool apart = strides_[shape_.size() - 1] == 1;
+  for (int64_t d = shape_.size() - 1, reach = 1; apart && d >= 0; --d) {
+    apart = shape_[d] <= 1 || strides_[d] >= reach;
+    if (apart) reach += most(shape_[d] - 1, 0) * strides_[d];
+  }
   require(apart || tensor_->is_contiguous(), name_, " is written to, and must have dense rows");
   tensor_->mutable_data_ptr();  // a copy-on-write tensor now gets memory of its own
   return *this;
 }
 
 const Operand& Operand::is_apart_from(const Operand& written) const {
-  if (!*this || is_empty() || written.is_empty()) return *this;
+  if (!*this || is_empty() || written.is_empty() || is_stand_in()) return *this;
   require(data() + span() <= written.data() || written.data() + written.span() <= data(), name_,
           " overlaps ", written.name_, ", which is written to");
   return *this;
@@ -171,12 +178,13 @@ View Operand::view() const {
           strides[1]};
 }
 
-View Operand::packed_view() const {
-  View v = view();
-  std::swap(v.heads, v.rows);
-  std::swap(v.head_stride, v.row_stride);
-  return v;
+View with_heads_and_rows_swapped(View view) {
+  std::swap(view.heads, view.rows);
+  std::swap(view.head_stride, view.row_stride);
+  return view;
 }
+
+View Operand::packed_view() const { return with_heads_and_rows_swapped(view()); }
 
 View Operand::broadcast_view(const Shape& shape) const {
   if (!*this) return {};

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -38,6 +39,9 @@ constexpr int64_t kSizeLimit = 1 << 30;
 std::string take_string(StringHandle handle);
 
 // A named argument of an op, which may be absent. Its checks pass if it is.
+//
+// A meta tensor stands in for the operand of a call that runs on torch's ops. It may be float64,
+// and the kernels' limits do not apply to it.
 class Operand {
  public:
   // `lead` is the op's first tensor, whose device every other must share.
@@ -49,7 +53,12 @@ class Operand {
   int64_t size(int64_t dim) const { return shape_[dim < 0 ? dim + shape_.size() : dim]; }
   int64_t stride(int64_t dim) const { return strides_[dim]; }
   bool is_empty() const { return std::ranges::count(shape_, 0) > 0; }
+  // Of [..., features].
+  int64_t row_count() const {
+    return std::accumulate(shape_.begin(), shape_.end() - 1, int64_t(1), std::multiplies());
+  }
   DType dtype() const { return dtype_; }
+  bool is_stand_in() const { return device_.first == aoti_torch_device_type_meta(); }
 
   const Operand& is_float() const;
   const Operand& has_dtype(DType dtype) const;
@@ -89,6 +98,7 @@ class Operand {
   Shape shape_, strides_;
   DType dtype_ = DType::Float32;
   Device device_;
+  bool may_be_float64_ = false;
 };
 
 // Float32 sums over rows, made in parts that need no atomics and added up afterwards.
@@ -108,6 +118,13 @@ class PartialSums {
 inline bool is_needed(int64_t needs, int index) { return needs >> index & 1; }
 
 DType float_named(const char* argument, const std::string& name);
+
+// As torch promotes them. The residual may be absent.
+inline DType dtype_of_sum(const Operand& input, const Operand& residual) {
+  return residual && residual.dtype() != input.dtype() ? DType::Float32 : input.dtype();
+}
+
+View with_heads_and_rows_swapped(View view);
 
 Shape with_last(Shape shape, int64_t size);
 

@@ -7,8 +7,10 @@ namespace tk::cpu {
 
 struct Kernels {
   void (*attention)(const AttentionArgs&);
+  void (*summarise_mask)(const MaskSummaryArgs&);
   void (*norm)(const NormArgs&);
   void (*product)(const ProductArgs&);
+  void (*qkv)(const QkvArgs&);
   void (*feed_forward)(const FeedForwardArgs&);
   void (*dropout)(const DropoutArgs&);
   void (*rotary)(const RotaryArgs&);
@@ -16,6 +18,7 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackwardArgs&);
   void (*norm_backward)(const NormBackwardArgs&);
   void (*feed_forward_backward)(const FeedForwardBackwardArgs&);
+  void (*rotary_backward)(const RotaryBackwardArgs&);
   // Runs nothing but multiply-adds on every thread, and returns how many operations that was.
   double (*burn)(DType, int64_t steps);
 };

@@ -1,4 +1,4 @@
-// norm(dropout(input) + residual). Torch-free, so that the tests can run it on host fibers.
+// norm(dropout(input) * scale + residual). Torch-free, so that the tests can run it on host fibers.
 #pragma once
 
 #include "row.cuh"
@@ -13,10 +13,15 @@ __device__ __forceinline__ void read_sum(const NormArgs& args, int64_t row, Slic
                                          Chunk (&x)[N]) {
   slice.read(args.input, row, [&](int n, int i, float value) { x[n][i] = value; });
   slice.drop(x, row, args.seed, args.dropout);
+  const bool is_scaled = args.input_scale || args.input_factor != 1;
+  if (is_scaled) slice.each([&](int n, int i) { x[n][i] *= args.input_factor; });
+  if (args.input_scale) {
+    slice.read(args.input_scale, 0, [&](int n, int i, float value) { x[n][i] *= value; });
+  }
   if (args.residual) {
     slice.read(args.residual, row, [&](int n, int i, float value) { x[n][i] += value; });
   }
-  if (!args.residual && args.dropout.threshold == 0) return;
+  if (!args.residual && !is_scaled && args.dropout.threshold == 0) return;
   // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
   slice.round(x, args.sum.dtype);
 }
@@ -57,7 +62,8 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(const NormArgs args) 
 template <class Launch>
 void launch_norm(const NormArgs& args, const Launch& launch) {
   const bool packed = is_packed(args.input) && is_packed(args.residual) && is_packed(args.weight) &&
-                      is_packed(args.bias) && is_packed(args.out) && is_packed(args.sum);
+                      is_packed(args.bias) && is_packed(args.input_scale) && is_packed(args.out) &&
+                      is_packed(args.sum);
   const RowPlan plan(args.input.cols, packed, kMaxChunks);
   constexpr void (*kPacked[kMaxChunks])(NormArgs) = {norm_kernel<1, true>, norm_kernel<2, true>,
                                                      norm_kernel<3, true>, norm_kernel<4, true>};

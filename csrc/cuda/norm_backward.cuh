@@ -1,12 +1,12 @@
 // The norm's gradients in one pass. A block takes a run of rows, and leaves one float32 partial sum
-// of the weight's and the bias's gradient: no atomics, so results repeat bit for bit.
+// for each of the column sums: no atomics, so results repeat bit for bit.
 #pragma once
 
 #include "row.cuh"
 
 namespace tk::cuda {
 
-// Four rows' worth of values are live at once, so a thread holds fewer chunks than going forward.
+// Five rows' worth of values are live at once, so a thread holds fewer chunks than going forward.
 constexpr int kMaxBackwardChunks = 2;
 
 template <int N, bool Packed>
@@ -14,8 +14,9 @@ __global__ void __launch_bounds__(kMaxThreads, Packed&& N == 1 ? 2 : 1)
     norm_backward_kernel(const NormBackwardArgs args) {
   const int64_t width = args.sum.cols;
   const Matrix partials = args.partials.matrix(0, blockIdx.x);
-  const bool needs_rows = args.grad_input || args.grad_residual;
-  Chunk totals[2][N] = {};
+  const bool third_row = partials && partials.rows == 3;
+  const bool needs_rows = args.grad_input || args.grad_residual || third_row;
+  Chunk totals[3][N] = {};
   for (int64_t row = blockIdx.x; row < args.sum.rows; row += gridDim.x) {
     Chunk x[N] = {}, g[N] = {};
     const auto fetch = [&](auto slice) {
@@ -53,9 +54,9 @@ __global__ void __launch_bounds__(kMaxThreads, Packed&& N == 1 ? 2 : 1)
       // A row that does not fit the registers keeps its partial sums in memory.
       if (!Packed && partials) {
 #pragma unroll
-        for (int k = 0; k < 2; ++k) {
+        for (int k = 0; k < 3; ++k) {
           slice.each([&](int n, int i) { totals[k][n][i] = 0; });
-          if (row == blockIdx.x) continue;
+          if (row == blockIdx.x || k >= partials.rows) continue;
           slice.read(partials, k, [&](int n, int i, float value) { totals[k][n][i] = value; });
         }
       }
@@ -74,21 +75,33 @@ __global__ void __launch_bounds__(kMaxThreads, Packed&& N == 1 ? 2 : 1)
         slice.read(args.grad_sum, row, [&](int n, int i, float value) { g[n][i] += value; });
       }
       if (args.grad_residual) slice.write(args.grad_residual, row, g);
-      if (!args.grad_input) return;
+      if (!args.grad_input && !third_row) return;
       slice.drop(g, row, args.seed, args.dropout);
-      slice.write(args.grad_input, row, g);
+      slice.each([&](int n, int i) { g[n][i] *= args.input_factor; });
+      if (args.input) {
+        slice.read(args.input, row,
+                   [&](int n, int i, float value) { totals[2][n][i] += g[n][i] * value; });
+      }
+      if (args.input_scale) {
+        slice.read(args.input_scale, 0, [&](int n, int i, float value) { g[n][i] *= value; });
+      }
+      if (!args.input) slice.each([&](int n, int i) { totals[2][n][i] += g[n][i]; });
+      if (!Packed && third_row) slice.write(partials, 2, totals[2]);
+      if (args.grad_input) slice.write(args.grad_input, row, g);
     });
   }
   if (Packed && partials) {
     Slice<N, Packed>{0, width}.write(partials, 0, totals[0]);
     Slice<N, Packed>{0, width}.write(partials, 1, totals[1]);
+    if (third_row) Slice<N, Packed>{0, width}.write(partials, 2, totals[2]);
   }
 }
 
 template <class Launch>
 void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch) {
   const bool packed = is_packed(args.grad_out) && is_packed(args.grad_sum) && is_packed(args.sum) &&
-                      is_packed(args.weight) && is_packed(args.grad_input) &&
+                      is_packed(args.weight) && is_packed(args.input) &&
+                      is_packed(args.input_scale) && is_packed(args.grad_input) &&
                       is_packed(args.grad_residual) && is_packed(args.partials);
   const int64_t width = args.sum.cols;
   const RowPlan plan(width, packed, width <= kMaxThreads * kChunk ? 1 : kMaxBackwardChunks);

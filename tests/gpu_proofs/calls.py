@@ -2,8 +2,9 @@
 
 import torch
 
-from transformer_kernels.backends import outputs
 from transformer_kernels.backends.cuda import launch_triton
+
+from ..support.direct_calls import outputs
 
 SEED = torch.zeros(1, dtype=torch.int64)
 ALL = 0b1111  # gradients
@@ -13,26 +14,34 @@ def _heads(dtype, dim, length):
     return [torch.empty(2, length, 4, dim, dtype=dtype).transpose(1, 2) for _ in range(3)]
 
 
-def _attend(op, arguments, needs):
+def _attend(op, arguments, needs, joined=False):
     """With `needs`, launches the backward kernels alone."""
     if not needs:
         launch_triton(f"{op}_forward", *arguments)
         return
     out, stats = getattr(outputs, f"{op}_forward")(*arguments)
-    launch_triton(f"{op}_backward", out, out, stats, *arguments, needs)
+    launch_triton(f"{op}_backward", out, out, stats, *arguments, needs, joined)
 
 
 def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
     def operand(name, operand_dtype, *shape):
         return torch.empty(shape, dtype=operand_dtype) if name in features else None
 
+    mask = operand("mask", torch.bool, 2, 1, length, length)
     masks = (
         operand("bias", bias_dtype or dtype, 1, 4, length, length),
-        operand("mask", torch.bool, 2, 1, length, length),
+        operand("alibi", torch.float32, 1, 4),
+        mask,
+        None if mask is None else outputs.summarise_mask(mask)[0],
         operand("padding", torch.bool, 2, 1, 1, length),
     )
     options = (0.125, -1, 0, False, 0.1 * ("dropout" in features), 50.0 * ("softcap" in features))
-    _attend("attention", (*_heads(dtype, dim, length), *masks, SEED, *options), needs)
+    _attend(
+        "attention",
+        (*_heads(dtype, dim, length), *masks, SEED, *options),
+        needs,
+        "joined" in features,
+    )
 
 
 def decode(dtype, dim, features=(), keys=320, queries=1, bias_dtype=None):
@@ -42,7 +51,9 @@ def decode(dtype, dim, features=(), keys=320, queries=1, bias_dtype=None):
     )
     masks = {
         "bias": torch.empty(queries, keys, 8, dtype=bias_dtype or dtype).permute(2, 0, 1)[None],
+        "alibi": torch.empty(1, 8),
         "mask": torch.empty(2, 1, queries, keys, dtype=torch.bool),
+        "blocks": None,
         "padding": torch.empty(2, 1, 1, keys, dtype=torch.bool),
     }
     given = (mask if name in features else None for name, mask in masks.items())
@@ -66,7 +77,21 @@ def packed_attention(dtype, dim, features=(), length=320, needs=0):
     x = torch.empty(length, 4, dim, dtype=dtype)
     starts = torch.tensor([0, 1, length], dtype=torch.int32)
     options = (0.125, -1, -1, False, 0.1 * ("dropout" in features), 50.0 * ("softcap" in features))
-    _attend("packed_attention", (x, x, x, starts, starts, SEED, length, length, *options), needs)
+    bias = torch.empty(1, 4, length, length, dtype=dtype) if "bias" in features else None
+    offsets = (starts, starts, SEED, length, length, "checked" not in features)
+    _attend(
+        "packed_attention", (x, x, x, bias, None, *offsets, *options), needs, "joined" in features
+    )
+
+
+def summarise_mask(length=320):
+    launch_triton("summarise_mask", torch.empty(2, 1, length, length, dtype=torch.bool))
+
+
+def projections(dtype, length=320):
+    x, weight = torch.zeros(length, 256, dtype=dtype), torch.zeros(256, 256, dtype=dtype)
+    launch_triton("qkv_forward", x, weight, weight[0], *(weight[:64], weight[0, :64]) * 2)
+    launch_triton("linear_forward", x, weight, weight[0], x.float())
 
 
 def feed_forward(dtype, gated, activation="gelu", training=False, length=320, needs=0):
@@ -78,16 +103,16 @@ def feed_forward(dtype, gated, activation="gelu", training=False, length=320, ne
         return
     layer = (weight, weight[0])
     layers = (*layer, *(layer if gated else (None, None)), *layer)
-    launch_triton("feed_forward_forward", x, *layers, *options, training)
+    launch_triton("feed_forward_forward", x, *layers, None, *options, training)
 
 
 def add_norm(dtype, width, rms=False, training=False, length=320, needs=0):
     x = torch.empty(length, width, dtype=dtype)
-    options = (SEED, 1e-5, rms, 0.1 * training, 1.0)
+    options = (SEED, 1e-5, rms, 0.1 * training, 0.5, 1.0)
     if needs:
-        launch_triton("add_norm_backward", x, x, x, x[0], *options, "bfloat16", needs)
+        launch_triton("add_norm_backward", x, x, x, x[0], None, None, *options, "bfloat16", needs)
     else:
-        launch_triton("add_norm_forward", x, x, x[0], x[0], *options, training, training, False)
+        launch_triton("add_norm_forward", x, x, x[0], x[0], x[0], *options, training, training, "")
 
 
 def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0):
@@ -96,7 +121,20 @@ def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0):
     launch_triton("cross_entropy_rows", logits, target, factors, 0.1, 0.5, softcap)
 
 
-def rotary(dtype, dim=128, width=128, interleaved=False, heads=(32, 8), length=320, needs=0):
+def rotary(
+    dtype, dim=128, width=128, interleaved=False, heads=(32, 8), length=320, needs=0, normed=False
+):
     query, key = (torch.empty(2, length, count, dim, dtype=dtype) for count in heads)
     table = torch.empty(1, length, width, dtype=dtype)
-    launch_triton("rotary_forward", query, key, table, table, interleaved, bool(needs))
+    weight = torch.empty(dim, dtype=dtype) if normed else None
+    shared = (table, table, weight, weight)
+    if needs:
+        inputs = (query, key) if normed else (None, None)
+        launch_triton(
+            "rotary_backward", query, key, key, *inputs, *shared, 1e-6, 1.0, interleaved, "bfloat16"
+        )
+        return
+    options = (1e-6, 1.0, normed, interleaved)
+    launch_triton("rotary_forward", query, key, *shared, *options, "")
+    cache = torch.empty(2, 2, heads[1], 512, dim, dtype=dtype)
+    launch_triton("rotary_into_cache", query, key, key, *shared, *cache, torch.tensor(0), *options)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from transformer_kernels.bench.families import FAMILIES, inputs_for
+from transformer_kernels.functional import routing
 
 from ..support import host_work
 from ..swap.test_families import family_pair
@@ -22,16 +23,19 @@ def families(names):
     return [pytest.param(x, marks=[] if x in QUICK else [pytest.mark.slow]) for x in names]
 
 
-def call_of(model, training, precision="fp32", length=14):
+def call_of(model, training, precision="fp32", length=14, backward=False, batch=4):
     """On a padded batch. A cache is left out, since making one is transformers' own Python."""
     model.train(training).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    inputs = inputs_for(model, 4, length)
+    inputs = inputs_for(model, batch, length)
     inputs |= {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
     def call():
         autocast = host_work.autocast() if precision == "autocast" else contextlib.nullcontext()
         with torch.set_grad_enabled(training), autocast:
-            model(**inputs)
+            outputs = model(**inputs)
+        if backward:
+            model.zero_grad()
+            outputs.loss.backward()
 
     return call
 
@@ -56,14 +60,28 @@ def test_python_frames_on_a_cpu(name, training):
 
 
 @functools.cache
-def on_a_gpu(name, training, precision):
-    """Stock's and our counts for each layer, and the syncs that we add to a whole call."""
+def on_a_gpu(name, training, precision, backward=False, fused=False):
+    """Stock's and our counts for each layer, and the syncs that we add to a whole call.
+
+    `fused` takes the routes of a card on which our products have been found to pay. Its batch
+    is larger, so that no program is shared with the other routes.
+    """
     few, many, layers = pairs_of(name)
     # A forecaster would find the garbage that stands for the kernels' results.
     unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
-    with host_work.gpu_routes(), unchecked:
+    measured = {"90": {"linear": {"16bit qkv": 0, "16bit residual": 0}}}
+    with (
+        host_work.gpu_routes(),
+        unchecked,
+        mock.patch.dict(routing.ROUTES, measured if fused else {}),
+    ):
         few, many = (
-            [host_work.counts(call_of(model, training, precision, 160)) for model in models]
+            [
+                host_work.counts(
+                    call_of(model, training, precision, 160, backward, 16 if fused else 4)
+                )
+                for model in models
+            ]
             for models in (few, many)
         )
     stock, ours = (host_work.for_each_layer(*both, layers) for both in zip(few, many, strict=True))
@@ -82,14 +100,14 @@ def test_a_layer_costs_a_gpus_host_less_than_stock_and_never_waits(name, trainin
 # By family and precision: the most launches, and bytes as a share of stock's, in inference.
 BUDGETS = {
     ("BERT", "bf16"): (10, 0.5),
-    ("BERT", "autocast"): (13, 0.5),
-    ("BERT", "fp32"): (14, 0.7),
+    ("BERT", "autocast"): (10, 0.45),
+    ("BERT", "fp32"): (10, 0.5),
     ("GPT-2", "bf16"): (8, 0.3),
-    ("GPT-2", "autocast"): (11, 0.35),
+    ("GPT-2", "autocast"): (9, 0.3),
     ("GPT-2", "fp32"): (9, 0.35),
     ("Llama", "bf16"): (11, 0.3),
-    ("Llama", "autocast"): (14, 0.35),
-    ("Llama", "fp32"): (16, 0.6),
+    ("Llama", "autocast"): (10, 0.3),
+    ("Llama", "fp32"): (13, 0.5),
 }
 
 
@@ -99,6 +117,40 @@ def test_launches_and_bytes_moved(name, precision):
     stock, ours, _ = on_a_gpu(name, False, precision)
     launches, share = BUDGETS[name, precision]
     assert ours.launches <= launches and ours.bytes <= share * stock.bytes, (stock, ours)
+
+
+def least_bytes(name):
+    """Each launch of a 16-bit layer reads its operands once and writes its results once."""
+    model = family_pair(name, "cpu")[0]
+    layer = next(x for x in model.modules() if isinstance(x, torch.nn.ModuleList))[0]
+    config, mask = model.config, inputs_for(model, 16, 160)["attention_mask"]
+    width, units = config.hidden_size, max(max(x.shape) for x in layer.parameters())
+    keys = (
+        width
+        // config.num_attention_heads
+        * getattr(config, "num_key_value_heads", config.num_attention_heads)
+    )
+    heads = width + 2 * keys
+    projections = (width + heads) + 2 * width + 2 * (width + units)
+    # Before attention, a pre-norm layer's first norm has no residual. Its second keeps the sum.
+    norms = 6 * width if name == "BERT" else 2 * width + 4 * width + width
+    rotary = 2 * (width + keys) if name in ("Llama", "Qwen3") else 0
+    tokens = int(mask.sum()) if name == "BERT" else mask.numel()
+    weights = sum(x.numel() for x in layer.parameters())
+    return 2 * (tokens * (projections + (heads + width) + norms + rotary) + weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"), [("BERT", 7), ("GPT-2", 7), ("Llama", 8), ("Qwen3", 8)]
+)
+def test_the_fused_routes_launches_and_bytes(name, launches):
+    ours = on_a_gpu(name, False, "bf16", fused=True)[1]
+    assert ours.launches == launches
+    assert least_bytes(name) <= ours.bytes <= 1.15 * least_bytes(name)
+
+
+def test_launches_of_a_training_step_under_autocast():
+    assert on_a_gpu("BERT", True, "autocast", backward=True, fused=True)[1].launches <= 26
 
 
 def test_the_counter_sees_a_sync_a_launch_and_its_bytes():

@@ -13,9 +13,14 @@ from ..support.backends import BACKENDS
 
 @pytest.fixture
 def flipped(monkeypatch):
-    for kernel in ("key_backward", "bulk_forward", "bulk_backward"):
+    forms = {
+        "key_backward": "scores_by_query",
+        "tma_forward": "two_loops",
+        "tma_backward": "two_loops",
+    }
+    for kernel, form in forms.items():
         for case, tile in tiles.TABLES[kernel][90].items():
-            other = tile._replace(other_form=1 - tile.other_form)
+            other = tile._replace(**{form: not getattr(tile, form)})
             monkeypatch.setitem(tiles.TABLES[kernel][90], case, other)
     monkeypatch.setattr(replay, "_plans", {})
     with BACKENDS.get("gpu", BACKENDS["triton_interpreter"]).active() as backend:

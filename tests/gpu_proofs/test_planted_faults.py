@@ -41,7 +41,7 @@ def test_a_backend_that_ran_no_kernel_fails():
 
 
 def test_a_write_to_an_input_is_seen():
-    def scribble(op, input, weight, bias):
+    def scribble(op, input, weight, bias, residual):
         return input.zero_() @ weight.T
 
     backend = next(iter(BACKENDS.values()))

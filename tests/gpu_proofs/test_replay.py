@@ -24,6 +24,9 @@ CALLERS = {
     "decode": lambda: calls.decode(BF16, 64, ("padding",), keys=3000),
     "feed-forward": lambda: calls.feed_forward(BF16, False),
     "feed-forward backward": lambda: calls.feed_forward(BF16, False, needs=calls.ALL),
+    "joined backward": lambda: calls.packed_attention(BF16, 64, ("joined",), needs=7),
+    "projections": lambda: calls.projections(BF16),
+    "rotary": lambda: calls.rotary(BF16),
     "norm": lambda: calls.add_norm(BF16, 768, training=True),
     "loss": lambda: calls.cross_entropy(BF16, needs=1),
 }
@@ -65,21 +68,8 @@ def test_a_replay_launches_the_same_on_the_new_tensors(monkeypatch, name):
 
 
 def _norm(x, residual):
-    launch_triton(
-        "add_norm_forward",
-        x,
-        residual,
-        None,
-        None,
-        None,
-        1e-5,
-        False,
-        0.0,
-        0.0,
-        False,
-        False,
-        False,
-    )
+    options = (1e-5, False, 0.0, 1.0, 0.0, False, False, "")
+    launch_triton("add_norm_forward", x, residual, None, None, None, None, *options)
 
 
 def test_another_layout_is_not_replayed():
@@ -107,9 +97,11 @@ def test_a_grid_past_cudas_limit_is_refused():
     # Each of many sequences may be the longest, so each gets programs for all of its blocks.
     heads = torch.empty(1 << 20, 1, 16, dtype=BF16, device="meta")
     starts = torch.empty(1 << 20, dtype=torch.int32, device="meta")
-    options = (None, 1 << 20, 1 << 20, 1.0, -1, -1, False, 0.0, 0.0)
+    options = (None, 1 << 20, 1 << 20, True, 1.0, -1, -1, False, 0.0, 0.0)
     with compiling_for(90), pytest.raises(ValueError, match="programs"):
-        launch_triton("packed_attention_forward", heads, heads, heads, starts, starts, *options)
+        launch_triton(
+            "packed_attention_forward", heads, heads, heads, None, None, starts, starts, *options
+        )
 
 
 def test_threads_record_and_replay_their_own_launches():

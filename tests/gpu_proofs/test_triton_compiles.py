@@ -18,7 +18,7 @@ FEATURES = {
     "dropout": [("dropout", "padding")],
     "scored": [("bias",), ("mask", "padding")],
 }
-EVERYTHING = ("bias", "mask", "padding", "dropout")
+EVERYTHING = ("bias", "alibi", "mask", "padding", "dropout")
 
 
 each_pass = pytest.mark.parametrize("needs", [0, calls.ALL], ids=["forward", "backward"])
@@ -49,7 +49,7 @@ def test_each_architecture_has_a_table_with_the_same_cases():
     assert TABLES["query_backward"][90].keys() == TABLES["key_backward"][90].keys()
     assert TABLES["hidden_backward"][90].keys() <= TABLES["hidden_forward"][90].keys()
     for kernel, tables in TABLES.items():
-        assert tables.keys() == ({90} if kernel.startswith("bulk") else SHARED_MEMORY.keys())
+        assert tables.keys() == ({90} if kernel.startswith("tma") else SHARED_MEMORY.keys())
         assert len({tuple(table) for table in tables.values()}) == 1
 
 
@@ -64,9 +64,11 @@ def check_attention(architecture, case, needs):
                 calls.packed_attention(dtypes[0], dim, FEATURES[kind][0], needs=needs)
         for launch in launches:
             assert_fast(launch, architecture)
-    with compiling_for(architecture):  # the most shared memory that this entry can need
+    with compiling_for(architecture) as launches:  # the most shared memory that this entry can need
         features = EVERYTHING if kind == "scored" else FEATURES[kind][-1]
         calls.attention(dtypes[-1], dim, features, bias_dtype=torch.float32, needs=needs)
+    for launch in launches if precision == "16bit" or dim <= 128 else ():
+        assert disassemble(launch.kernel).count(r"(HG?|UTC.*)MMA"), "no tensor cores"
 
 
 @pytest.mark.parametrize(
@@ -118,14 +120,14 @@ def test_decode(architecture, case):
         *(pytest.param(*x, marks=pytest.mark.slow) for x in ((80, 128), (90, 128), (86, 256))),
     ],
 )
-def test_softcap(architecture, dim, needs):
+def test_softcap_alibi_and_a_packed_bias(architecture, dim, needs):
     with compiling_for(architecture) as launches:
-        calls.attention(torch.bfloat16, dim, ("softcap", "padding"), needs=needs)
-        calls.packed_attention(torch.bfloat16, dim, ("softcap",), needs=needs)
+        calls.attention(torch.bfloat16, dim, ("softcap", "alibi", "padding"), needs=needs)
+        calls.packed_attention(torch.bfloat16, dim, ("bias", "joined"), needs=needs)
     for launch in launches if dim <= 128 else ():
         assert_fast(launch, architecture)
     with compiling_for(architecture):
-        calls.decode(torch.bfloat16, dim, ("softcap", "padding"))
+        calls.decode(torch.bfloat16, dim, ("softcap", "alibi", "padding"))
 
 
 @pytest.mark.parametrize("features", [(), ("padding",), ("bias", "mask", "padding")], ids=str)
@@ -148,6 +150,31 @@ def test_feed_forward(architecture, case, needs):
     if precision == "16bit":
         for launch in launches:
             assert_fast(launch, architecture)
+
+
+@pytest.mark.parametrize(("architecture", "case"), entries("linear", [(90, "16bit long")]))
+def test_projections(architecture, case):
+    precision, size = case.split()
+    with compiling_for(architecture) as launches:
+        calls.projections(DTYPES[precision][0], 100 if size == "short" else 320)
+    assert len(launches) == 2
+    for launch in launches if precision == "16bit" else ():
+        assert_fast(launch, architecture)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@each_pass
+def test_hopper_feed_forwards_go_through_the_tma(gated, needs):
+    with compiling_for(90) as launches:
+        calls.feed_forward(torch.bfloat16, gated, needs=needs)
+    assert_fast(launches[0], 90)
+    assert disassemble(launches[0].kernel).count("UTMALDG")
+
+
+def test_only_the_check_of_the_offsets_asserts():
+    with compiling_for(90) as launches:
+        calls.packed_attention(torch.bfloat16, 64, ("checked",))
+    assert ["__assertfail" in launch.kernel.asm["ptx"] for launch in launches] == [True, False]
 
 
 def assert_streams(launches):
@@ -189,8 +216,16 @@ def test_cross_entropy(architecture, needs):
 def test_rotary(architecture, needs):
     with compiling_for(architecture) as launches:
         calls.rotary(torch.bfloat16, needs=needs)
+        calls.rotary(torch.bfloat16, needs=needs, normed=True)
         calls.rotary(torch.float16, 64, 32, interleaved=True, needs=needs)
         calls.rotary(torch.float32, 256, 256, heads=(4, 1), needs=needs)
+    assert_streams(launches)
+
+
+@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW)])
+def test_a_masks_summary(architecture):
+    with compiling_for(architecture) as launches:
+        calls.summarise_mask()
     assert_streams(launches)
 
 
@@ -204,7 +239,9 @@ def test_odd_shapes_compile(architecture, needs):
             calls.attention(torch.float16, dim, EVERYTHING, length, needs=needs)
         for activation in ("relu", "gelu_tanh", "quick_gelu", "relu_squared"):
             calls.feed_forward(torch.float16, False, activation, length=1, needs=needs)
-        calls.rotary(torch.float16, 7, 2, heads=(1, 1), length=1, needs=needs)
+        calls.rotary(torch.float16, 7, 2, heads=(1, 1), length=1, needs=needs, normed=True)
+        calls.projections(torch.float16, length=1)
+        calls.summarise_mask(1)
         for width in (1, 5):
             calls.add_norm(torch.float16, width, training=True, length=1, needs=needs)
             calls.cross_entropy(torch.float32, width, length=1, needs=needs)
@@ -255,6 +292,9 @@ def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis(needs):
         calls.decode(torch.bfloat16, 64, ("padding",))
         calls.feed_forward(torch.bfloat16, False, needs=needs)
         calls.add_norm(torch.bfloat16, 768, needs=needs)
+        calls.projections(torch.bfloat16)
+        calls.rotary(torch.bfloat16, needs=needs, normed=True)
+        calls.summarise_mask()
         calls.cross_entropy(torch.bfloat16, needs=needs)
     for launch in launches:
         assert len(launch.grid) == 1  # the other axes stop at 65,535

@@ -335,3 +335,114 @@ def test_a_softcap_on_torchs_ops(options):
 def test_a_bad_softcap_is_named(softcap):
     with pytest.raises(ValueError, match="softcap"):
         tk.functional.attention(**heads(torch.float32, 3), softcap=softcap)
+
+
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+@pytest.mark.parametrize(("queries", "keys"), [(2, 150), (70, 131)])
+def test_alibi(backend, dtype, queries, keys, align):
+    tensors = heads(dtype, queries, keys, batch=2, key_count=1) | {
+        "alibi_slopes": torch.rand(2, 2) / 8
+    }
+    check_op(backend, "attention", ["alibi_slopes"], **tensors, align=align, enable_gqa=True)
+
+
+def test_learned_alibi_slopes_get_their_gradient(backend):
+    check(backend, heads(torch.float32, 20, 33), alibi_slopes=torch.rand(2) / 8, is_causal=True)
+
+
+def peaked(dtype, queries, keys, lead, **sizes):
+    """Each query's score for one key is `lead` above the others', which are near 0."""
+    tensors = heads(torch.float32, queries, keys, **sizes)
+    tops = tensors["key"][:, :, torch.randperm(keys)[:queries]]
+    tensors["query"] = lead * tops * 32**0.5 / tops.square().sum(-1, keepdim=True)
+    return {name: x.to(dtype) for name, x in tensors.items()}
+
+
+def exact_gradients(source, tensors, **options):
+    leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
+    torch.manual_seed(1)
+    source.attention(**leaves, **options).sum().backward()
+    return [leaves[name].grad.double().cpu() for name in ("query", "key", "bias")]
+
+
+@pytest.mark.parametrize("lead", [8, 16, 30])
+@pytest.mark.parametrize("queries", [3, 20])
+def test_rows_on_which_one_key_has_most_weight(backend, dtype, queries, lead):
+    """A learned bias makes torch use its unfused ops, whose term for each row is the more exact."""
+    bias = torch.zeros(queries, 200).to(dtype)
+    check(backend, peaked(dtype, queries, 200, lead, count=1), bias=bias)
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.1}, {"softcap": 60.0}], ids=str)
+def test_a_peaked_rows_small_gradients_are_right_to_their_own_size(backend, options):
+    tensors = peaked(torch.bfloat16, 20, 200, 30, count=1) | {"bias": torch.zeros(20, 200)}
+    tensors = {name: x.to(backend.device) for name, x in tensors.items()}
+    wide = {name: x.double() for name, x in tensors.items()}
+    both = ((tk.functional, tensors), (tk.reference, wide))
+    for ours, exact in zip(*(exact_gradients(*x, **options) for x in both), strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.real_speed
+def test_peaked_rows_when_the_threads_split_one_heads_keys(backend, dtype):
+    check(backend, peaked(dtype, 150, 400, 12, count=1))
+
+
+def documents(lengths):
+    numbers = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    return numbers[:, None] == numbers
+
+
+MASKS = {
+    "documents": lambda: documents([130, 7, 163]),
+    "causal documents": lambda: documents([200, 100]).tril(),
+    "holes": lambda: ~documents([64, 128, 108]),
+    "stripes": lambda: (torch.arange(300)[:, None] // 64 + torch.arange(300) // 64) % 2 == 0,
+    "one column": lambda: torch.arange(300)[:, None] < 200,
+}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_masks_with_empty_and_full_blocks(backend, dtype, kind):
+    check(backend, heads(dtype, 300, dim=16, count=1), attn_mask=MASKS[kind]())
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda x: x, lambda x: x.mT.contiguous().mT], ids=["rows", "columns"]
+)
+def test_a_masks_summary(backend, layout):
+    mask = torch.stack([documents([130, 7, 163]).tril(), MASKS["holes"]()])[:, None, :200]
+    blocks, seen = torch.ops.transformer_kernels.summarise_mask(layout(mask).to(backend.device))
+    rows = [
+        [[int(x.any()) + int(x.all()) for x in row.split(64, 1)] for row in own.split(64)]
+        for own in mask[:, 0]
+    ]
+    assert blocks[:, 0, :, :5].tolist() == rows and not blocks[..., 5:].any()
+    assert torch.equal(seen.cpu(), mask.any(2, keepdim=True))
+
+
+def test_another_documents_blocks_are_never_read(backend):
+    """A NaN there would spread if they were only multiplied by zero."""
+    tensors = {
+        k: x.to(backend.device) for k, x in heads(torch.bfloat16, 768, dim=16, count=1).items()
+    }
+    for x in tensors.values():
+        x[:, :, :384] = torch.nan
+        x.requires_grad_()
+    out = tk.functional.attention(**tensors, attn_mask=documents([384, 384]).to(backend.device))
+    for x in (out, *torch.autograd.grad(out.sum(), list(tensors.values()))):
+        assert x[:, :, 384:].isfinite().all()
+
+
+@pytest.mark.parametrize("dim", [16, 256])
+def test_joined_gradients_are_the_three_side_by_side(backend, dim):
+    ops, options = torch.ops.transformer_kernels, (*[None] * 6, 0.3, -1, 0, False, 0.0, 0.0)
+    operands = [
+        x.to(backend.device)
+        for x in heads(torch.bfloat16, 20, dim=dim, batch=2, count=4, key_count=2).values()
+    ]
+    out, stats = ops.attention_forward(*operands, *options)
+    apart, joined = (
+        ops.attention_backward(out, out, stats, *operands, *options, 7, x) for x in (False, True)
+    )
+    assert torch.equal(joined[0], torch.cat(apart[:3], dim=1).transpose(1, 2))

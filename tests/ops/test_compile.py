@@ -11,6 +11,7 @@ from transformer_kernels.functional import routing, self_check
 from .test_attention import heads
 from .test_cross_entropy import head, on
 from .test_gradients import CALLS, DROPS, F32, call, each_op, seeded_gradients
+from .test_rotary import cache_write
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,10 @@ def every_op(device):
         tk.functional.dropout(torch.randn(4, 9, requires_grad=True))
         tk.functional.linear(torch.randn(6, 9), torch.randn(4, 9, requires_grad=True))
         tk.functional.linear_cross_entropy(**tensors, reduction="none").sum().backward()
+        tk.functional.attention(
+            **on(device, heads(F32, 20)), attn_mask=torch.ones(20, 20, device=device) > 0
+        )
+        tk.functional.rotary_into_cache(**{k: x.to(device) for k, x in cache_write(F32).items()})
         x = torch.randn(5, 5, device=device)
         ops.product_into(x.clone(), x, x, x)
         ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1, 0.5, 3.0)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels.backends import cuda, ops, outputs
+from transformer_kernels.backends import cuda, ops
 
+from ..support.direct_calls import outputs
 from .test_compile import every_op
 
 z = torch.zeros
@@ -29,21 +30,32 @@ BLOCK |= {"w_gate": z(6, 8), "b_gate": z(6), "activation": "gelu"}
 CASES = {
     "attention": (
         HEADS,
-        {"bias": None, "attn_mask": None, "key_mask": None, "seed": None, **BAND},
+        {
+            "bias": None,
+            "alibi_slopes": None,
+            "mask_blocks": None,
+            "attn_mask": None,
+            "key_mask": None,
+            "seed": None,
+            **BAND,
+        },
         {
             "query": [z(8), z(2, 4, 5, 8).long()],
             "key": [z(3, 4, 6, 8), z(2, 3, 6, 8), z(2, 4, 6, 7), z(2, 4, 6, 8).half()],
             "value": [z(2, 4, 7, 8), z(2, 4, 6, 8).double(), z(2, 4, 6, 8, device="meta")],
             "attn_mask": [z(2, 4, 5, 7).bool(), z(2, 4, 5, 6).long(), z(1, 2, 4, 5, 6).bool()],
             "bias": [z(2, 3, 5, 6), z(2, 4, 5, 6).bool()],
+            "alibi_slopes": [z(3), z(3, 4), z(4).long()],
             "key_mask": [z(2, 7).bool(), z(2, 6), z(3, 1, 1, 6).bool()],
             "dropout_p": [-0.1, 1.5, float("nan")],
         },
     ),
     "packed_attention": (
         PACKED,
-        {"seed": None, **BAND},
+        {"bias": None, "alibi_slopes": None, "seed": None, "trusts_offsets": False, **BAND},
         {
+            "bias": [z(1, 4, 3, 4), z(3, 4, 3, 3), z(1, 4, 3, 3).long()],
+            "alibi_slopes": [z(3, 4)],
             "query": [z(1, 5, 4, 8)],
             "key": [z(5, 3, 8), z(5, 4, 9)],
             "value": [z(4, 4, 8)],
@@ -63,19 +75,22 @@ CASES = {
             "weight_offset": 0.0,
             "round_first": False,
             "keep_sum": True,
-            "float_out": False,
+            "out_dtype": "",
+            "input_scale": None,
+            "input_factor": 1.0,
         },
         {
             "input": [z(()), z(3, 8).int()],
             "residual": [z(2, 8), z(3, 8).long()],
             "weight": [z(7), z(1, 8), z(8, device="meta"), z(8).to(torch.complex64)],
             "bias": [z(9)],
+            "input_scale": [z(7), z(3, 8), z(8).long()],
             "dropout_p": [2.0],
         },
     ),
     "feed_forward": (
         BLOCK,
-        {"seed": None, "dropout_p": 0.0, "keep_products": False},
+        {"seed": None, "dropout_p": 0.0, "keep_products": False, "residual": None},
         {
             "input": [z(())],
             "w_in": [z(6, 7), z(6), z(6, 8).half()],
@@ -85,12 +100,13 @@ CASES = {
             "w_out": [z(4, 5), z(4, 6, device="meta")],
             "b_out": [z(4).double()],
             "activation": ["mish"],
+            "residual": [z(3, 8), z(4)],
         },
     ),
     "linear": (
         {"input": z(3, 8), "weight": z(4, 8), "bias": z(4)},
-        {},
-        {"weight": [z(4, 7), z(1, 4, 8), z(4, 8).half()], "bias": [z(3)]},
+        {"residual": None},
+        {"weight": [z(4, 7), z(1, 4, 8), z(4, 8).half()], "bias": [z(3)], "residual": [z(1, 4)]},
     ),
 }
 each_fault = pytest.mark.parametrize(
@@ -122,7 +138,7 @@ def test_torch_ops(op, name, bad, checker):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in cuda.TRITON_OPS if op.removesuffix("_forward") in CASES]
+    "op", [op for op in cuda.TRITON_OPS if op.removesuffix("_forward") in CASES.keys() - {"linear"}]
 )
 def test_triton_launchers_check_before_they_launch(op):
     good, more, _ = CASES[op.removesuffix("_forward")]
@@ -159,7 +175,7 @@ def test_a_tensor_whose_storage_was_freed():
     weight = z(4, 8)
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="weight is larger than its storage"):
-        ops.linear_forward(z(3, 8), weight, None)
+        ops.linear_forward(z(3, 8), weight, None, None)
 
 
 LOSS = {"input": z(3, 8), "weight": z(5, 8), "bias": z(5), "target": z(3).long()}
@@ -183,6 +199,7 @@ def test_loss(name, bad):
 
 OTHERS = ["attention_backward", "packed_attention_backward", "add_norm_backward"]
 OTHERS += ["feed_forward_backward", "product_into", "cross_entropy_rows", "rotary_forward"]
+OTHERS += ["rotary_backward", "rotary_into_cache"]
 
 
 @pytest.mark.parametrize("checker", ["C++", "Triton launcher"])
@@ -192,7 +209,7 @@ def test_every_tensor_of_the_other_ops_is_checked(name, checker):
     args = every_op("cpu")[op]
     for index, x in enumerate(args):
         if torch.is_tensor(x):
-            too_long = torch.cat([x, x, x[:1]])
+            too_long = torch.cat([x, x, x[:1]]) if x.dim() else x[None]
             with pytest.raises(ValueError):
                 (op if checker == "C++" else getattr(outputs, name))(
                     *args[:index], too_long, *args[index + 1 :]

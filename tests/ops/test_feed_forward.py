@@ -53,7 +53,7 @@ def test_any_shape(backend, dtype, tokens, width, hidden, outputs):
 @pytest.mark.parametrize("layout", [torch.clone, transposed], ids=["Linear", "Conv1D"])
 @pytest.mark.parametrize("frozen", [(), ("w_out", "b_in"), "all"], ids=["none", "some", "all"])
 def test_many_dense_rows(backend, dtype, layout, frozen):
-    """These take Hopper's bulk kernels, with a tail in every direction and tiles to spare."""
+    """These take Hopper's TMA kernels, with a tail in every direction and tiles to spare."""
     tensors = block(dtype, (3, 371), 72, 264, 40)
     tensors |= {name: layout(tensors[name]) for name in ("w_in", "w_out")}
     check_op(backend, "feed_forward", list(tensors) if frozen == "all" else frozen, **tensors)
@@ -109,3 +109,19 @@ def test_bert_sizes(backend, dtype, tokens):
 @pytest.mark.real_speed
 def test_wide_layer_on_many_tokens(backend, dtype):
     check_op(backend, "feed_forward", **block(dtype, (900,), 1040, 96, gated=True))
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 600])
+def test_a_residual_is_added_in_the_second_product(backend, dtype, tokens):
+    tensors = block(dtype, (tokens,), 24, 40, gated=True)
+    residual = torch.randn(tokens, len(tensors["w_out"])).to(dtype)
+    check_op(backend, "feed_forward", **tensors, residual=residual)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gated_with_many_tokens(backend, transposed):
+    """On Hopper these go through the TMA. The two weights are halves of one, as Phi-3's are."""
+    tensors = block(torch.bfloat16, (300,), 72, 136, gated=True)
+    both = torch.stack([tensors["w_gate"], tensors["w_in"]])
+    tensors["w_gate"], tensors["w_in"] = both.mT.contiguous().mT if transposed else both
+    check_op(backend, "feed_forward", **tensors, activation="silu")

@@ -21,6 +21,7 @@ from .test_feed_forward import block
 from .test_linear import layer
 from .test_norm import WITH_RESIDUAL, operands
 from .test_packed_attention import packed
+from .test_projections import three_layers
 from .test_rotary import embedding
 
 F32 = torch.float32
@@ -38,12 +39,19 @@ CALLS = {
         operands(dtype, n, 40, names=("input", "weight")) | {"normalized_shape": (40,), "eps": 1e-6}
     ),
     "feed_forward": lambda dtype, n: block(dtype, (n,), 16, 40, gated=True),
-    "rotary": lambda dtype, n: embedding(dtype, n, with_key=False),
+    "rotary": lambda dtype, n: (
+        embedding(dtype, n, with_key=False) | {"query_weight": torch.randn(16).to(dtype)}
+    ),
     "linear": lambda dtype, n: layer(dtype, n, 16, 24),
+    "project_qkv": lambda dtype, n: three_layers(dtype, (n,)),
     "linear_cross_entropy": lambda dtype, n: head(dtype, (n,)),
 }
 DROPS = ("attention", "packed_attention", "add_norm", "feed_forward")
-FAMILY = {"packed_attention": "attention", "linear_cross_entropy": "cross_entropy"}
+FAMILY = {
+    "project_qkv": "projections",
+    "packed_attention": "attention",
+    "linear_cross_entropy": "cross_entropy",
+}
 FAMILY |= dict.fromkeys(("add_norm", "layer_norm", "rms_norm"), "norm")
 each_op = pytest.mark.parametrize("op", CALLS)
 
@@ -55,7 +63,8 @@ def call(op, device, dtype=F32, tokens=9, dropout=True):
     names = [key for key, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
 
     def function(*leaves):
-        return getattr(tk.functional, op)(**arguments | dict(zip(names, leaves, strict=True)))
+        out = getattr(tk.functional, op)(**arguments | dict(zip(names, leaves, strict=True)))
+        return torch.cat(out, dim=-1) if isinstance(out, tuple) else out
 
     return function, [arguments[name].requires_grad_() for name in names]
 
@@ -217,7 +226,9 @@ def test_forward_mode_on_dual_tensors(device, op):
 
 def test_a_backward_op_is_not_taken_for_a_constant():
     x = torch.randn(3, 8, requires_grad=True)
-    grad = ops.add_norm_backward(x, None, x, None, None, 1e-5, False, 0.0, 0.0, "float32", 1)[0]
+    grad = ops.add_norm_backward(x, None, x, *[None] * 4, 1e-5, False, 0.0, 1.0, 0.0, "float32", 1)[
+        0
+    ]
     with pytest.raises(RuntimeError, match="has no derivative"):
         grad.sum().backward()
 

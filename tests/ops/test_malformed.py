@@ -11,12 +11,14 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
-from transformer_kernels.backends import cuda, limits, ops, outputs
+from transformer_kernels.backends import cuda, ops
+from transformer_kernels.backends.arguments import ARGUMENTS
+from transformer_kernels.backends.extension import check_ops
 
 from ..support import mutations
 from ..support.backends import BACKENDS, FAMILIES, widening_products
 from ..support.child import in_child
-from ..support.direct_calls import SPECS, WRITTEN, arguments, results
+from ..support.direct_calls import SPECS, WRITTEN, arguments, outputs, results
 
 each_op = pytest.mark.parametrize("op", SPECS)
 SMALL = {"b": 1, "h": 2, "g": 1}
@@ -29,6 +31,13 @@ def test_every_op_has_a_call():
     assert {n.split("::")[1] for n in names} == {*SPECS, "burn_cpu", "select_cpu_isa"}
 
 
+@each_op
+def test_the_named_arguments_are_the_schemas(op):
+    assert ARGUMENTS[op]._fields == tuple(
+        x.name for x in getattr(ops, op).default._schema.arguments
+    )
+
+
 def refusal(function, given):
     """The error's text, if there is one. Any error but those that we mean to give is a failure."""
     try:
@@ -37,7 +46,7 @@ def refusal(function, given):
         assert any(name in str(error) for name in given), f"{error} names no argument"
         return str(error)
     except RuntimeError as error:
-        if not re.search(f"{NO_ROOM}|Sparse|{MIXED_PRODUCT}", str(error)):
+        if not re.search(f"{NO_ROOM}|Sparse|no tensor arguments|{MIXED_PRODUCT}", str(error)):
             raise
         return str(error)
     return None
@@ -63,8 +72,10 @@ def test_the_bindings_and_the_gpus_checks_refuse_the_same_calls(op):
         for given in spoiled_calls(op, step):
             binding = refusal(getattr(ops, op), given)
             verdicts.add(binding is None)
-            # The dispatcher stops sparse tensors, and only a CPU reads the offsets.
-            if is_sparse(given) or re.search("must (start|end|not dec)|has length", binding or ""):
+            # The dispatcher stops sparse tensors, and only a CPU reads offsets and slots.
+            if is_sparse(given) or re.search(
+                "must (start|end|not dec)|has length|not fit", binding or ""
+            ):
                 continue
             python = refusal(getattr(outputs, op), given)
             if not re.search(NO_ROOM, f"{binding}{python}"):
@@ -130,7 +141,7 @@ def test_triton_kernels_stay_in_bounds_at_odd_sizes_and_indices(op):
 
     def work(step):
         for name, label, given in mutations.of_one_argument(op, **SMALL):
-            if re.match("reversed|min at|max at", label) and name != "seed":
+            if re.match("reversed|min at|max at", label) and name not in ("seed", "start"):
                 step(f"{name}: {label}")
                 getattr(ops, op)(**given)
         for sizes, given in mutations.of_sizes(op, **SMALL):
@@ -155,7 +166,7 @@ def test_a_lazy_tensor_stands_for_its_values(op, lazy):
     def work(step):
         good = arguments(op)
         for name, x in good.items():
-            if torch.is_tensor(x) and x.is_floating_point() and name != WRITTEN.get(op):
+            if torch.is_tensor(x) and x.is_floating_point() and name not in WRITTEN.get(op, ()):
                 step(name)
                 plain = torch.empty_like(x).copy_(lazy(x))
                 expected = results(op, good | {name: plain})
@@ -165,7 +176,7 @@ def test_a_lazy_tensor_stands_for_its_values(op, lazy):
 
 
 checkers = pytest.mark.parametrize("checker", [ops, outputs], ids=["C++", "Triton launcher"])
-LENGTH, SIZE = limits.LENGTH_LIMIT, limits.SIZE_LIMIT
+LENGTH, SIZE = 1 << 28, 1 << 30
 
 
 @checkers
@@ -203,12 +214,7 @@ def test_a_size_past_a_limit_is_refused_by_name(checker, ops_named, sizes, messa
 )
 def test_the_size_just_below_a_limit_is_taken(op, sizes):
     given = arguments(op, **sizes)
-    on_meta = {
-        name: torch.empty((), dtype=x.dtype, device="meta").expand(x.shape)
-        for name, x in given.items()
-        if torch.is_tensor(x)
-    }
-    getattr(outputs, op)(**given | on_meta)
+    getattr(check_ops, op)(**given)
 
     def work(step):
         with pytest.raises(RuntimeError, match=r"CPU out of memory\. .* an output"):
@@ -227,8 +233,9 @@ def test_the_size_just_below_a_limit_is_taken(op, sizes):
 )
 def test_what_is_written_must_not_overlap_what_is_read(checker, op, name):
     given, memory = arguments(op, t=4), torch.zeros(256)
-    written, read = given[WRITTEN[op]], given[name]
-    given[WRITTEN[op]] = memory[100 : 100 + written.numel()].view_as(written)
+    (target,) = WRITTEN[op]
+    written, read = given[target], given[name]
+    given[target] = memory[100 : 100 + written.numel()].view_as(written)
     size = read.nbytes // 4
 
     def call_from(first):
@@ -237,16 +244,16 @@ def test_what_is_written_must_not_overlap_what_is_read(checker, op, name):
 
     for first, inwards in ((100 - size, 2), (100 + written.numel(), -2)):
         call_from(first)
-        with pytest.raises(ValueError, match=f"{name} overlaps {WRITTEN[op]}"):
+        with pytest.raises(ValueError, match=f"{name} overlaps {target}"):
             call_from(first + inwards)
 
 
 @pytest.mark.parametrize("op", WRITTEN)
 def test_a_write_leaves_a_lazy_copy_alone(op):
-    given = arguments(op)
-    before, copy = given[WRITTEN[op]].clone(), given[WRITTEN[op]]._lazy_clone()
+    given, target = arguments(op), WRITTEN[op][0]
+    before, copy = given[target].clone(), given[target]._lazy_clone()
     getattr(ops, op)(**given)
-    assert torch.equal(copy, before) and not torch.equal(given[WRITTEN[op]], before)
+    assert torch.equal(copy, before) and not torch.equal(given[target], before)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -144,3 +144,24 @@ def test_empty(backend, shape):
 @pytest.mark.parametrize("shape", [(65537, 8), (1031, 768)])
 def test_many_rows(backend, dtype, shape):
     check_op(backend, "add_norm", **operands(dtype, *shape, names=WITH_RESIDUAL), dropout_p=0.1)
+
+
+# 40 is not whole vectors on a CPU, and 4100 does not fit a GPU's registers going backward.
+@pytest.mark.parametrize("width", [40, 768, 4100])
+@pytest.mark.parametrize("kind", ["number", "vector"])
+def test_a_scale_on_the_branch(backend, dtype, width, kind):
+    scale = 0.22 if kind == "number" else torch.randn(width).to(dtype)
+    tensors = operands(dtype, 6, width, names=WITH_RESIDUAL)
+    check_op(backend, "add_norm", **tensors, input_scale=scale, dropout_p=0.2, return_sum=True)
+
+
+@pytest.mark.parametrize("width", [41, 768, 4100])
+def test_the_backward_op_sums_the_inputs_gradient_over_the_tokens(backend, width):
+    grad, total = torch.randn(2, 70, width, device=backend.device)
+    seed = torch.tensor([5], device=backend.device)
+    grad_input, _, sums = torch.ops.transformer_kernels.add_norm_backward(
+        grad, None, total, None, None, None, seed, 1e-5, False, 0.3, 2.0, 0.0, "float32", 0b1001
+    )
+    torch.testing.assert_close(
+        sums[1:], torch.stack([grad.sum(0), grad_input.sum(0)]), rtol=1e-4, atol=1e-4
+    )

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.backends import checks
 
 from ..support.accuracy import check_op
 from ..support.layouts import each_layout
@@ -62,17 +63,39 @@ def test_no_sequences(backend):
 @pytest.mark.parametrize(
     "offsets", [[1, 5, 14], [0, 15, 14], [0, 5, 9], [0, 5, 2**31 - 1], [0, -(2**31), 14]], ids=str
 )
-def test_bad_offsets_are_refused_or_on_a_gpu_clamped(backend, side, offsets):
+def test_bad_offsets_are_refused(backend, side, offsets):
+    if backend.device == "cuda":
+        pytest.skip("a failed assertion ends the CUDA context")
     arguments = packed(torch.float32, [5, 9]) | {f"cu_seqlens_{side}": torch.tensor(offsets).int()}
-    arguments = {k: x.to(backend.device) if torch.is_tensor(x) else x for k, x in arguments.items()}
-    if backend.runs_gpu_code:
-        # The interpreter raises on any access out of bounds, as compute-sanitizer does on a card.
-        leaves = [arguments[name].requires_grad_() for name in ("query", "key")]
-        grads = torch.autograd.grad(tk.functional.packed_attention(**arguments).sum(), leaves)
-        assert [grad.cpu().shape for grad in grads] == [(14, 2, 32)] * 2
-    else:
-        with pytest.raises(ValueError, match=f"cu_seqlens_{side}"):
-            tk.functional.packed_attention(**arguments)
+    with pytest.raises(Exception, match=f"cu_seqlens_{side}"):
+        tk.functional.packed_attention(**arguments)
+    with pytest.raises(RuntimeError, match=f"cu_seqlens_{side}"):  # as torch's route on a GPU does
+        checks.offsets_on_device(side, arguments[f"cu_seqlens_{side}"], 14, 9)
+
+
+def test_a_sequence_longer_than_max_seqlen_is_refused(backend):
+    if backend.device == "cuda":
+        pytest.skip("a failed assertion ends the CUDA context")
+    with pytest.raises(Exception, match="max_seqlen_k"):
+        tk.functional.packed_attention(**packed(torch.float32, [5, 9]) | {"max_seqlen_k": 8})
+
+
+# T5's, MPNet's, one row for all queries, and one for all heads that is larger than any sequence.
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 70, 90), (4, 2, 70, 90), (1, 2, 1, 90), (1, 1, 150, 150)], ids=str
+)
+def test_a_bias_by_position(backend, dtype, shape):
+    tensors = packed(dtype, [3, 70, 0, 33], [90, 11, 4, 33])
+    tensors |= {"max_seqlen_q": max(shape[2], 70), "max_seqlen_k": shape[3]}
+    check_op(backend, "packed_attention", **tensors, bias=torch.randn(shape).to(dtype))
+
+
+@pytest.mark.parametrize("frozen", [["alibi_slopes"], []], ids=["fixed", "learned"])
+def test_alibi_counts_from_each_sequences_own_corner(backend, frozen):
+    tensors = packed(torch.float32, [3, 40, 5], [70, 41, 5]) | {
+        "alibi_slopes": torch.rand(3, 2) / 4
+    }
+    check_op(backend, "packed_attention", frozen, **tensors, is_causal=True, align="bottom_right")
 
 
 def test_softcap(backend, dtype):

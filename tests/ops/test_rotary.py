@@ -101,3 +101,60 @@ def test_it_is_llamas():
 def test_a_bad_operand_is_named(name, spoiled):
     with pytest.raises(ValueError, match=f"^{name} "):
         tk.functional.rotary(**embedding(torch.float32) | {name: spoiled})
+
+
+def head_norms(dtype, dim):
+    return {name: torch.randn(dim).to(dtype) for name in ("query_weight", "key_weight")}
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"round_first": True}, {"weight_offset": 1.0}], ids=["plain", "Qwen3", "Gemma 3"]
+)
+@pytest.mark.parametrize(("dim", "width", "interleaved"), [(64, 64, False), (80, 20, True)])
+def test_each_heads_norm_comes_first(backend, dtype, form, dim, width, interleaved):
+    tensors = embedding(dtype, 3, dim, width, heads=(35, 2)) | head_norms(dtype, dim)
+    check_op(backend, "rotary", **tensors, **form, interleaved=interleaved)
+
+
+def test_a_norm_for_the_key_alone(backend):
+    check_op(backend, "rotary", **embedding(torch.float32), key_weight=torch.randn(16))
+
+
+def cache_write(dtype, start=3):
+    tensors = embedding(dtype, width=8) | head_norms(dtype, 16) | {"start": torch.tensor(start)}
+    tensors["value"] = torch.randn(2, 2, 5, 16).to(dtype)
+    return tensors | {
+        name: torch.randn(2, 2, 9, 16).to(dtype) for name in ("cached_keys", "cached_values")
+    }
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_keys_and_values_go_to_their_slots_and_no_others(backend, dtype, start):
+    tensors = {k: x.to(backend.device) for k, x in cache_write(dtype, start).items()}
+    keys, values = tensors["cached_keys"].clone(), tensors["cached_values"].clone()
+    names = ("query", "cos", "sin", "key", "query_weight", "key_weight")
+    query, keys[:, :, start : start + 5] = tk.functional.rotary(**{k: tensors[k] for k in names})
+    values[:, :, start : start + 5] = tensors["value"]
+    assert torch.equal(tk.functional.rotary_into_cache(**tensors), query)
+    assert torch.equal(tensors["cached_keys"], keys) and torch.equal(
+        tensors["cached_values"], values
+    )
+
+
+@pytest.mark.parametrize("start", [-1, 5, 2**63 - 1])
+def test_a_cache_with_no_room_is_refused(backend, start):
+    if backend.device == "cuda":
+        pytest.skip("a failed assertion ends the CUDA context")
+    with pytest.raises(Exception, match=r"start (is|leaves no room)"):
+        tk.functional.rotary_into_cache(**cache_write(torch.float32, start))
+
+
+def test_a_cache_write_that_needs_gradients_has_them():
+    tensors = cache_write(torch.float32)
+
+    def gradient(source):
+        given = {name: x.clone() for name, x in tensors.items()}
+        source.rotary_into_cache(**given | {"key": given["key"].requires_grad_()})
+        return torch.autograd.grad(given["cached_keys"].sin().sum(), given["key"])
+
+    torch.testing.assert_close(gradient(tk.functional), gradient(tk.reference))

@@ -67,6 +67,7 @@ OPTIONS = [
     {},
     {"is_causal": True},
     {"is_causal": True, "align": "bottom_right"},
+    {"alibi_slopes": torch.rand(2, 2).double(), "align": "bottom_right"},
     {"window": (2, 1), "key_mask": lengths_mask([9, 3], 9)},
     {"bias": torch.randn(2, 6, 9).double(), "attn_mask": torch.rand(6, 9) < 0.5, "scale": 0.4},
 ]
@@ -83,7 +84,18 @@ def test_attention_without_a_kernel(mode, options):
 
 @pytest.mark.parametrize("mode", ["auto", "reference"])
 @pytest.mark.parametrize(
-    "options", [{}, {"is_causal": True}, {"window": (1, 1), "align": "bottom_right"}], ids=str
+    "options",
+    [
+        {},
+        {"is_causal": True},
+        {"window": (1, 1), "align": "bottom_right"},
+        {
+            "bias": torch.randn(4, 2, 5, 6).double(),
+            "alibi_slopes": torch.rand(2).double(),
+            "align": "bottom_right",
+        },
+    ],
+    ids=lambda options: ",".join(options),
 )
 def test_packed_attention_without_a_kernel(mode, options):
     arguments = packed(torch.float64, [3, 0, 5, 2], [4, 2, 0, 6]) | options
@@ -173,14 +185,17 @@ def test_only_cards_with_a_passing_report_skip_the_self_check():
 
 BF16 = torch.bfloat16
 TRIALS = {
-    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, False, True),
-    "attention decode": (BF16, 32, 16, torch.float32, True, True, False, False, True, False),
-    "packed_attention": (BF16, 16, 16, True, True, True),
-    "norm": (BF16, torch.float32, torch.float32, 767, False, True, True, True),
+    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, True, True, False),
+    "attention decode": (BF16, 32, 16, torch.float32, True, False, False, False, True, True, True),
+    "packed_attention": (BF16, 16, 16, BF16, True, True, True, True),
+    "norm": (BF16, torch.float32, torch.float32, torch.float32, 767, False, True, True, True),
+    "linear": (BF16, "residual", True),
+    "linear qkv": (BF16, "qkv", False),
     "feed_forward": (BF16, "relu", True, True, True, False),
-    "feed_forward bulk": (BF16, "gelu", False, False, True, True),
+    "feed_forward tma": (BF16, "gelu", True, False, True, True),
     "cross_entropy": (BF16, True, True),
-    "rotary": (BF16, torch.float32, 64, 32, False, True),
+    "rotary": (BF16, torch.float32, BF16, 64, 32, False, True, False),
+    "rotary cache": (BF16, BF16, None, 64, 64, False, False, True),
 }
 
 

@@ -86,6 +86,7 @@ def test_any_count_of_torch_threads_gives_the_same_and_repeats(op, rows):
     for outcome in outcomes[1:]:
         for x, alone in zip(outcome, outcomes[0], strict=True):
             # The threads may cut a sum in other places.
+            x, alone = x.double(), alone.double()
             assert (x - alone).abs().max() <= 1e-5 * alone.abs().max()
 
 

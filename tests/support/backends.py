@@ -18,16 +18,18 @@ from . import servers
 FAMILIES = {
     "attention": [
         f"{kind}attention_{way}" for kind in ("", "packed_") for way in ("forward", "backward")
-    ],
+    ]
+    + ["summarise_mask"],
     "norm": ["add_norm_forward", "add_norm_backward"],
     "feed_forward": ["feed_forward_forward", "feed_forward_backward"],
     "cross_entropy": ["product_into", "cross_entropy_rows"],
-    "rotary": ["rotary_forward"],
+    "rotary": ["rotary_forward", "rotary_backward", "rotary_into_cache"],
     "linear": ["linear_forward"],
+    "projections": ["qkv_forward", "linear_forward"],
     "dropout": ["dropout_forward"],
 }
-ALL_OPS = [op for names in FAMILIES.values() for op in names]
-GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy", "rotary")
+ALL_OPS = sorted({op for names in FAMILIES.values() for op in names})
+GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy", "rotary", "projections")
 
 
 @contextlib.contextmanager
@@ -72,6 +74,7 @@ def widening_products():
         return out.copy_(start + left.to(out_dtype) @ right.to(out_dtype))
 
     with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
         library.impl("mm.dtype_out", mm, "CPU")
         library.impl("addmm.dtype_out", addmm, "CPU")
         yield

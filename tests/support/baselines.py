@@ -22,7 +22,7 @@ def _band(queries, keys, is_causal, window, align, device):
 def attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None,
     enable_gqa=False, key_mask=None, window=None, align="top_left", bias=None, seed=None, plane=0,
-    softcap=None,
+    softcap=None, alibi_slopes=None,
 ):  # fmt: skip
     visible = _band(query.shape[-2], key.shape[-2], is_causal, window, align, query.device)
     addend = query.new_zeros(())
@@ -34,6 +34,10 @@ def attention(
         addend = addend + attn_mask
     if bias is not None:
         addend = addend + bias
+    if alibi_slopes is not None:
+        rows, cols = (torch.arange(n, device=query.device) for n in visible.shape[-2:])
+        rows = rows + (len(cols) - len(rows)) * (align == "bottom_right")
+        addend = addend - alibi_slopes[..., None, None] * (rows[:, None] - cols).abs()
     mask = torch.where(visible, addend.to(query.dtype), -torch.inf)
     empty = mask.isneginf().all(-1, keepdim=True)
     mask = mask.masked_fill(empty, 0)
@@ -49,7 +53,16 @@ def attention(
 
 
 def packed_attention(
-    query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
+    query,
+    key,
+    value,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    bias=None,
+    alibi_slopes=None,
+    **options,
 ):
     seed = draw_seed(options.get("dropout_p", 0), query.device)
     spans = zip(
@@ -59,6 +72,11 @@ def packed_attention(
     for index, (q, k) in enumerate(spans):
         parts = (query[slice(*q)], key[slice(*k)], value[slice(*k)])
         heads = [x.transpose(0, 1)[None] for x in parts]
+        if bias is not None:
+            whole = bias.expand(len(cu_seqlens_q) - 1, -1, -1, -1)
+            options["bias"] = whole[index, :, : len(parts[0]), : len(parts[1])]
+        if alibi_slopes is not None:
+            options["alibi_slopes"] = alibi_slopes.expand(len(cu_seqlens_q) - 1, -1)[index]
         out = attention(*heads, seed=seed, plane=index * query.shape[1], **options)
         outputs.append(out[0].transpose(0, 1))
     return torch.cat(outputs)
@@ -89,9 +107,10 @@ def add_norm(
     dropout_p=0.0,
     rms=False,
     return_sum=False,
+    input_scale=1,
     **weighting,
 ):
-    total = drop_rows(input, dropout_p, None) + residual
+    total = drop_rows(input, dropout_p, None) * input_scale + residual
     if rms:
         out = rms_norm(total, total.shape[-1:], weight, eps, **weighting)
         out = out if bias is None else out + bias
@@ -100,8 +119,15 @@ def add_norm(
     return (out, total) if return_sum else out
 
 
-def linear(input, weight, bias=None):
-    return F.linear(input, weight, bias)
+def linear(input, weight, bias=None, *, residual=None):
+    out = F.linear(input, weight, bias)
+    return out if residual is None else residual + out
+
+
+def project_qkv(input, w_query, b_query, w_key, b_key, w_value, b_value):
+    return tuple(
+        F.linear(input, *x) for x in ((w_query, b_query), (w_key, b_key), (w_value, b_value))
+    )
 
 
 ACTIVATIONS = {
@@ -115,28 +141,51 @@ ACTIVATIONS = {
 
 
 def feed_forward(
-    input, w_in, b_in, w_out, b_out, *, activation="gelu", w_gate=None, b_gate=None, dropout_p=0.0
+    input,
+    w_in,
+    b_in,
+    w_out,
+    b_out,
+    *,
+    activation="gelu",
+    w_gate=None,
+    b_gate=None,
+    dropout_p=0.0,
+    residual=None,
 ):
     hidden = F.linear(input, w_in, b_in)
     if w_gate is None:
         hidden = ACTIVATIONS[activation](hidden)
     else:
         hidden = ACTIVATIONS[activation](F.linear(input, w_gate, b_gate)) * hidden
-    return F.linear(drop_rows(hidden, dropout_p, None), w_out, b_out)
+    return linear(drop_rows(hidden, dropout_p, None), w_out, b_out, residual=residual)
 
 
-def rotary(query, cos, sin, *, key=None, interleaved=False):
+def rotary(
+    query,
+    cos,
+    sin,
+    *,
+    key=None,
+    interleaved=False,
+    query_weight=None,
+    key_weight=None,
+    eps=1e-6,
+    **weighting,
+):
     width = cos.shape[-1]
     pairs = torch.arange(width, device=cos.device).view((-1, 2) if interleaved else (2, -1))
     first, second = pairs.unbind(1 if interleaved else 0)
 
-    def turn(x):
+    def turn(x, weight):
+        x = x if weight is None else rms_norm(x, x.shape[-1:], weight, eps, **weighting)
         partners = torch.empty_like(x[..., :width])
         partners[..., first], partners[..., second] = -x[..., second], x[..., first]
         mixed = x[..., :width] * cos.unsqueeze(-3) + partners * sin.unsqueeze(-3)
         return torch.cat([mixed.to(x.dtype), x[..., width:]], dim=-1)
 
-    return turn(query) if key is None else (turn(query), turn(key))
+    query = turn(query, query_weight)
+    return query if key is None else (query, turn(key, key_weight))
 
 
 def linear_cross_entropy(

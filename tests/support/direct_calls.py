@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 
 from transformer_kernels.backends import ops
+from transformer_kernels.backends import outputs as _outputs
+from transformer_kernels.backends.arguments import ARGUMENTS
 
 # A letter stands for a size, and a digit for itself.
 SIZES = {
@@ -31,18 +34,33 @@ class Spec:
     dtype: torch.dtype = torch.float32
 
 
+@dataclass(frozen=True)
+class Size:
+    letter: str
+
+
 def _floats(**dimensions):
     return {name: Spec(letters) for name, letters in dimensions.items()}
 
 
 _DROP = {"seed": Spec("1", torch.int64), "dropout_p": 0.25}
 _BAND = {"scale": 0.3, "left": 3, "right": 2, "bottom_right": True, "softcap": 3.0, **_DROP}
+_BAND |= {"alibi_slopes": Spec("1h")}
 _DENSE = _floats(query="bhqd", key="bgkd", value="bgke", bias="1hqk") | _BAND
-_DENSE |= {"attn_mask": Spec("b1qk", torch.bool), "key_mask": Spec("b11k", torch.bool)}
-_PACKED = _floats(query="qhd", key="kgd", value="kge") | _BAND
+_DENSE |= {
+    "attn_mask": Spec("b1qk", torch.bool),
+    "key_mask": Spec("b11k", torch.bool),
+    "mask_blocks": Spec("b1xy", torch.int32),
+}
+_PACKED = (
+    _floats(query="qhd", key="kgd", value="kge", bias="1hqk") | _BAND | {"trusts_offsets": True}
+)
 _PACKED |= {f"cu_seqlens_{side}": Spec("s", torch.int32) for side in "qk"}
-_PACKED |= {f"max_seqlen_{side}": 1 << 20 for side in "qk"}
+_PACKED |= {f"max_seqlen_{side}": Size(side) for side in "qk"}
 _NORM = {"weight": Spec("i"), "eps": 1e-5, "rms": False, "weight_offset": 1.0, **_DROP}
+_NORM |= {"input_scale": Spec("i"), "input_factor": 0.5}
+_TURN = _floats(query="bthd", key="btgd", cos="1te", sin="1te", query_weight="d", key_weight="d")
+_TURN |= {"eps": 1e-6, "weight_offset": 1.0, "round_first": True, "interleaved": False}
 _BLOCK = {"w_out": Spec("ou"), "activation": "gelu", **_DROP}
 _LABELS = {
     "target": Spec("t", torch.int64),
@@ -56,36 +74,49 @@ SPECS = {
     "attention_forward": _DENSE,
     "attention_backward": _DENSE
     | _floats(grad_out="bhqe", out="bhqe", stats="bh2q")
-    | {"needs": 15},
+    | {"needs": 15, "joined": False},
     "packed_attention_forward": _PACKED,
     "packed_attention_backward": _PACKED
     | _floats(grad_out="qhe", out="qhe", stats="h2q")
-    | {"needs": 7},
+    | {"needs": 15, "joined": False},
+    "summarise_mask": {"attn_mask": Spec("bhqk", torch.bool)},
     "add_norm_forward": _NORM
     | _floats(input="bti", residual="bti", bias="i")
-    | {"round_first": True, "keep_sum": True, "float_out": False},
+    | {"round_first": True, "keep_sum": True, "out_dtype": "float32"},
     "add_norm_backward": _NORM
-    | _floats(grad_out="bti", grad_sum="bti", sum="bti")
-    | {"input_dtype": "float32", "needs": 7},
-    "linear_forward": _floats(input="bti", weight="oi", bias="o"),
+    | _floats(grad_out="bti", grad_sum="bti", sum="bti", input="bti")
+    | {"input_dtype": "float32", "needs": 15},
+    "linear_forward": _floats(input="bti", weight="oi", bias="o", residual="bto"),
+    "qkv_forward": _floats(
+        input="bti", w_query="oi", b_query="o", w_key="ui", b_key="u", w_value="ui", b_value="u"
+    ),
     "feed_forward_forward": _BLOCK
-    | _floats(input="bti", w_in="ui", b_in="u", w_gate="ui", b_gate="u", b_out="o")
+    | _floats(input="bti", w_in="ui", b_in="u", w_gate="ui", b_gate="u", b_out="o", residual="bto")
     | {"keep_products": True},
     "feed_forward_backward": _BLOCK | _floats(grad_out="to", products="2tu") | {"needs": 7},
     "dropout_forward": _floats(input="bti") | _DROP,
-    "rotary_forward": _floats(query="bthd", key="btgd", cos="1te", sin="1te")
-    | {"interleaved": False, "transposed": False},
+    "rotary_forward": _TURN | {"out_dtype": ""},
+    "rotary_backward": _TURN
+    | _floats(grad_query="bthd", grad_key="btgd", grad_value="btgd")
+    | {"input_dtype": "float32"},
+    "rotary_into_cache": _TURN
+    | _floats(value="btgd", cached_keys="bgcd", cached_values="bgcd")
+    | {"start": Spec("", torch.int64)},
     "product_into": _floats(out="to", left="ti", right="io", start="to"),
     "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
     "linear_cross_entropy_forward": _LOSS | {"reduce": True},
     "linear_cross_entropy_backward": _LOSS | _floats(grad_losses="t"),
 }
-WRITTEN = {"product_into": "out", "cross_entropy_rows": "logits"}
+WRITTEN = {
+    "product_into": ["out"],
+    "cross_entropy_rows": ["logits"],
+    "rotary_into_cache": ["cached_keys", "cached_values"],
+}
 
 
 def letters_of(op):
     specs = (x for x in SPECS[op].values() if isinstance(x, Spec))
-    return sorted({letter for x in specs for letter in x.dimensions if letter.isalpha()})
+    return sorted({letter for x in specs for letter in x.dimensions if letter in SIZES})
 
 
 def _tensor(name, spec, sizes):
@@ -94,6 +125,8 @@ def _tensor(name, spec, sizes):
         return torch.zeros((), dtype=spec.dtype).expand(shape)
     if name.startswith("cu_seqlens"):
         return torch.linspace(0, sizes[name[-1]], shape[0], dtype=torch.float64).int()
+    if name in ("mask_blocks", "start") and not spec.dtype.is_floating_point:
+        return torch.ones(shape, dtype=spec.dtype)
     values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
     if spec.dtype == torch.int64:
         return (values * sizes["o"]).long()
@@ -104,12 +137,23 @@ def arguments(op, **sizes):
     """By name, in the schema's order. The same call gives the same values."""
     names = (x.name for x in getattr(ops, op).default._schema.arguments)
     given, sizes = {name: SPECS[op][name] for name in names}, SIZES | sizes
+    sizes |= {"x": -(-sizes["q"] // 64), "y": -(-sizes["k"] // 1024) * 16}  # a mask's blocks
+    sizes["c"] = sizes["t"] + 2  # a cache's slots
+    given |= {k: sizes[x.letter] for k, x in given.items() if isinstance(x, Size)}
     return {k: _tensor(k, x, sizes) if isinstance(x, Spec) else x for k, x in given.items()}
+
+
+def _by_name(op):
+    return lambda *args, **keywords: _outputs.of(ARGUMENTS[op](*args, **keywords))
+
+
+# What a Triton launcher starts with, called as the ops are.
+outputs = SimpleNamespace(**{op: _by_name(op) for op in ARGUMENTS})
 
 
 def results(op, given):
     """All that the call returns or writes. What it writes to is a copy."""
-    written = {name: given[name].clone() for name in given if name == WRITTEN.get(op)}
+    written = {name: given[name].clone() for name in WRITTEN.get(op, ())}
     out = getattr(ops, op)(**given | written)
     out = out if isinstance(out, tuple) else () if out is None else (out,)
     return [*out, *written.values()]

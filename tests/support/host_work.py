@@ -147,6 +147,7 @@ class DeviceWork(UnseenMode):
             self.syncs += 1
         elif not (name.startswith(_NO_LAUNCH) or _is_view(op, tensors, result)):
             self._note(name, (tensors, result))
+            self.launches += ["sum"] * (name == "add_norm_backward")  # of its partial sums
         return result
 
 

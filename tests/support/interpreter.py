@@ -1,10 +1,12 @@
 """Triton's interpreter, repaired. It leans on Triton's private API, from 3.6 on.
 
 As shipped it computes bfloat16 on the raw bits, truncates when it rounds to bfloat16, lets any
-address be read, and gives zeros for masked lanes that a GPU would leave undefined.
+address be read, skips assertions, cannot split a float32 product, and gives zeros for masked
+lanes that a GPU would leave undefined.
 """
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -41,13 +43,45 @@ def _through_float32(operation):
     return repaired
 
 
-def _dot(builder, a, b, start, *options):
+def _bfloat16_parts(x):
+    rest = torch.from_numpy(np.array(x, dtype=np.float32))
+    for _ in range(3):
+        part = rest.bfloat16().float()
+        yield part.double().numpy()
+        rest = rest - part
+
+
+def _on_tensor_cores(total, left, right):
+    """They add sixteen exact products at a time, and round towards zero."""
+    for k in range(0, len(right), 16):
+        exact = total + left[:, k : k + 16] @ right[k : k + 16]
+        total = exact.astype(np.float32)
+        total = np.where(abs(total) > abs(exact), np.nextafter(total, np.float32(0)), total)
+    return total
+
+
+def _split_dot(a, b, start):
+    """As Triton's compiler spells out bf16x6: the small products first, and `start` at the end."""
+    left, right = list(_bfloat16_parts(a)), list(_bfloat16_parts(b))
+    total = np.zeros_like(start)
+    for i, j in ((1, 1), (2, 0), (0, 2), (1, 0), (0, 1)):
+        total = _on_tensor_cores(total, left[i], right[j])
+    return _on_tensor_cores(np.where(np.isnan(total), 0, total), left[0], right[0]) + start
+
+
+def _dot(builder, a, b, start, precision, *options):
     """Sums in a GPU's order. NumPy's depends on the shapes, so q @ k.T and k @ q.T would differ."""
+    if precision.name == "BF16x6":
+        return Handle(_split_dot(a.data, b.data, start.data), tl.float32)
     left, right = (_widen(x).data.astype(np.float64) for x in (a, b))
     total, step = start.data, 1 if a.dtype.scalar == tl.float32 else 16
     for k in range(0, len(right), step):
         total = (total + left[:, k : k + step] @ right[k : k + step]).astype(np.float32)
     return Handle(total, tl.float32)
+
+
+def _assert(builder, condition, message):
+    assert condition.data.all(), message
 
 
 def _arithmetic_repairs():
@@ -59,6 +93,7 @@ def _arithmetic_repairs():
     return {
         "cast_impl": cast_impl,
         "create_dot": _dot,
+        "create_assert": _assert,
         "get_bf16": lambda self, value: _round([value]),
         **{name: _through_float32(getattr(Builder, name)) for name in ("binary_op", "create_fma")},
     }
@@ -128,7 +163,16 @@ def interpreting():
 
     def launch(kernel, *args, **kwargs):
         bounds.set_arguments((*args, *kwargs.values()))
-        with np.errstate(all="ignore"):
+        options = dataclasses.replace(
+            stock.interpreter_builder.options,
+            debug=kwargs.get("debug", False),
+            sanitize_overflow=False,
+            allowed_dot_input_precisions=("tf32", "ieee", "bf16x6"),
+        )
+        with (
+            np.errstate(all="ignore"),
+            mock.patch.object(stock.interpreter_builder, "options", options),
+        ):
             return _interpreted(kernel.fn).run(*args, **kwargs)
 
     def call(function, *args, **kwargs):

@@ -24,7 +24,7 @@ def with_storage_of(x, size, transposed=False):
     """At an offset, as a view into a sharded model's flat parameter is."""
     flat = x.new_zeros(x.numel() + 16)
     view = flat[16:].view(x.shape[::-1] if transposed else x.shape)
-    view = view.permute(*range(x.dim())[::-1]) if transposed else view
+    view = view.permute(list(range(x.dim()))[::-1]) if transposed else view
     flat.untyped_storage().resize_(size)
     return view
 
@@ -37,7 +37,8 @@ def _resized(x, dim, size):
 def _of_tensor(x):
     yield "None", None
     yield "a scalar", x.flatten()[0].clone()
-    yield "one dimension fewer", x[0].clone()
+    if x.dim():
+        yield "one dimension fewer", x[0].clone()
     yield "one dimension more", x[None].clone()
     yield "many dimensions more", x[(None,) * 6].clone()
     for dim, size in enumerate(x.shape):
@@ -57,7 +58,8 @@ def _of_tensor(x):
     if x.dtype in (torch.int32, torch.int64):
         bounds = torch.iinfo(x.dtype)
         yield "reversed", x.flip(0)
-        for index, value in itertools.product({0, len(x) // 2, len(x) - 1}, ("min", "max")):
+        count = len(x) if x.dim() else 1
+        for index, value in itertools.product({0, count // 2, count - 1}, ("min", "max")):
             yield (
                 f"{value} at {index}",
                 x.index_fill(0, torch.tensor(index), getattr(bounds, value)),
@@ -70,7 +72,7 @@ def of_one_argument(op, **base):
     for name, x in good.items():
         changes = _of_tensor(x) if torch.is_tensor(x) else [(repr(y), y) for y in _SCALARS[type(x)]]
         for label, changed in changes:
-            written = {k: good[k].clone() for k in good if k == WRITTEN.get(op)}
+            written = {k: good[k].clone() for k in WRITTEN.get(op, ())}
             yield name, label, good | written | {name: changed}
 
 

@@ -227,4 +227,16 @@ def rotary(draw):
         "cos": draw(table),
         "sin": draw(table),
         "interleaved": draw(st.booleans()),
+        "query_weight": draw(optional(operands((dim,), dtype))),
     }
+
+
+@st.composite
+def project_qkv(draw):
+    dtype, features = draw(dtypes), draw(sizes(32, 256, 1024))
+    arguments = {"input": draw(operands((*draw(_tokens(24, 64, 192)), features), dtype))}
+    for name in ("query", "key", "value"):
+        arguments[f"w_{name}"], arguments[f"b_{name}"] = _layer(
+            draw, dtype, draw(sizes(48, 64, 192)), features
+        )
+    return arguments

@@ -43,7 +43,9 @@ def test_every_head_returns_the_stock_values(device, name, attention, padding):
     assert kernels["attention_forward"] + kernels["packed_attention_forward"] == 2
     assert kernels["feed_forward_forward"] == 2
     assert kernels["add_norm_forward"] >= 5
-    assert kernels["linear_forward"] >= (8 if device == "cpu" else 0)
+    assert kernels["qkv_forward"] == 2 and kernels["linear_forward"] >= (
+        2 if device == "cpu" else 0
+    )
 
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.functional.feed_forward_gradients import with_reference
 from transformer_kernels.swap.structure import layers_of
@@ -105,7 +106,7 @@ def test_verify_fails_on_a_wrong_kernel(fault):
     model = tk.accelerate(tiny("BertModel"))
 
     def reference(name, *args):
-        return fault(with_reference(*args[:-1])), torch.empty(0)
+        return fault(with_reference(FeedForward(*args))), torch.empty(0)
 
     with redirected(["feed_forward_forward"], reference):
         result = tk.verify(model, **batch())

@@ -1,18 +1,98 @@
-"""Argument checks for the routes that do not pass through csrc/bindings, which has the same."""
+"""Checks of arguments. The rules for each op's operands are in csrc/bindings, and only there."""
 
-import itertools
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..reference.feed_forward import ACTIVATIONS
+from .arguments import ARGUMENTS
+from .extension import check_ops
+from .torch_private import WithoutDispatchModes, WithoutFunctionModes, assert_on_device
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in KERNEL_DTYPES}
 MAX_HEAD_SIZE = 256
+MAX_SPLIT_HEAD_SIZE = 128  # a larger float32 head's bfloat16 parts overflow a GPU's registers
 LARGEST_FACTOR = 1e38  # the kernels hold it as float32
 SHORT_BATCH = 256  # tokens, for which large tiles would leave most of a GPU idle
 DECODE_QUERIES = 16  # the most that the decode kernels take
+MASK_BLOCK = 64  # the queries and the keys in one block of a mask's summary
+
+OP_OF = {arguments: op for op, arguments in ARGUMENTS.items()}
+
+
+def _run_check(op: str, arguments: Sequence[Any]) -> None:
+    with WithoutFunctionModes(), WithoutDispatchModes():
+        if op.startswith("linear_cross_entropy"):
+            call = ARGUMENTS[op](*arguments)
+            options = (call.label_smoothing, call.logit_scale, call.softcap)
+            check_ops.linear_cross_entropy(
+                call.input, call.weight, call.bias, call.target, *options
+            )
+        else:
+            getattr(check_ops, op)(*arguments)
+
+
+def for_kernel(call: Any) -> None:
+    """All that a kernel asks of its arguments: their storage and its size limits too."""
+    _run_check(OP_OF[type(call)], call)
+
+
+@functools.lru_cache(1024)
+def _check_described(op: str, described: tuple[Any, ...]) -> None:
+    with WithoutFunctionModes(), WithoutDispatchModes():
+        stand_ins = [
+            torch.empty((), dtype=x[1], device="meta").expand(x[0]) if type(x) is tuple else x
+            for x in described
+        ]
+    _run_check(op, stand_ins)
+
+
+def shapes(call: Any) -> None:
+    """The shapes, dtypes and devices of a call that may run on torch's ops, which have no limits.
+
+    A trace has symbols for sizes, and leaves the errors to the ops that it calls.
+    """
+    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
+        return
+    described, device = [], call[0].device
+    for name, x in zip(call._fields, call, strict=True):
+        if isinstance(x, Tensor):
+            if x.device != device:
+                raise ValueError(f"{name} must be on the device {device}, not {x.device}")
+            if x.is_nested or torch.SymInt in map(type, x.shape):
+                return
+            x = (x.shape, x.dtype)
+        elif isinstance(x, (torch.SymInt, torch.SymFloat)):
+            return
+        described.append(x)
+    _check_described(OP_OF[type(call)], tuple(described))
+
+
+def offsets(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
+    """Reads the values, so on a GPU it is only for routes that wait for them anyway."""
+    values = cu_seqlens.cpu()
+    with WithoutFunctionModes(), WithoutDispatchModes():
+        check_ops.offsets(side, values, tokens, max_seqlen)
+
+
+def offsets_on_device(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
+    lengths = cu_seqlens.long().diff()
+    in_range = ((lengths >= 0) & (lengths <= max_seqlen)).all()
+    assert_on_device(
+        in_range & (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens),
+        f"cu_seqlens_{side} must rise from 0 to the token count, in steps of at most max_seqlen",
+    )
+
+
+def is_stored(x: Tensor) -> bool:
+    """Sharding and offloading free a tensor's storage and leave its shape."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    end = (x.storage_offset() + last + 1) * x.itemsize
+    return x.numel() == 0 or end <= x.untyped_storage().nbytes()
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -34,20 +114,23 @@ def are_tensors_or_none(**arguments: object) -> None:
 def operand(
     name: str,
     tensor: Tensor | None,
-    lead: Tensor,
+    input: Tensor,
     dtype: torch.dtype | None = None,
     shape: Sequence[int] | None = None,
     rank: int | None = None,
 ) -> None:
-    """`tensor` may be absent. With no `dtype`, any that goes with `lead`'s will do."""
+    """For an argument that is reshaped before an op sees it, and may be absent.
+
+    With no `dtype`, any that goes with `input`'s will do.
+    """
     if tensor is None:
         return
-    if tensor is not lead and tensor.device != lead.device:
-        raise ValueError(f"{name} must be on the device {lead.device}, not {tensor.device}")
+    if tensor is not input and tensor.device != input.device:
+        raise ValueError(f"{name} must be on the device {input.device}, not {tensor.device}")
     if dtype is not None and tensor.dtype != dtype:
         raise ValueError(f"{name} must be {_name(dtype)}, not {_name(tensor.dtype)}")
     if dtype is None and not (
-        tensor.dtype in KERNEL_DTYPES or lead.dtype == tensor.dtype == torch.float64
+        tensor.dtype in KERNEL_DTYPES or input.dtype == tensor.dtype == torch.float64
     ):
         raise ValueError(f"{name} must be float32, bfloat16 or float16, not {_name(tensor.dtype)}")
     if rank is not None and tensor.dim() != rank:
@@ -75,173 +158,17 @@ def dropout_rate(dropout_p: float) -> None:
     fraction("dropout_p", dropout_p)
 
 
-def writable(name: str, matrix: Tensor) -> None:
-    """No two elements share memory."""
-    apart = matrix.stride(1) == 1 and (matrix.shape[0] <= 1 or matrix.stride(0) >= matrix.shape[1])
-    if not (apart or matrix.is_contiguous()):
-        raise ValueError(f"{name} is written to, and must have dense rows")
-
-
-def features(input: Tensor, name: str = "input") -> int:
-    operand(name, input, input)
-    if input.dim() == 0:
-        raise ValueError(f"{name} must have at least one dimension")
-    return input.shape[-1]
-
-
-def heads(query: Tensor, key: Tensor, value: Tensor, rank: int) -> None:
-    """`[batch, heads, length, dim]`, or with rank 3 `[tokens, heads, dim]`."""
-    operand("query", query, query, rank=rank)
-    dtype, device = query.dtype, query.device
-    for name, x in (("key", key), ("value", value)):
-        if x.dtype != dtype or x.device != device or x.dim() != rank:
-            operand(name, x, query, dtype, rank=rank)
-    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
-    first, dim = (query_shape if rank == 4 else key_shape)[0], query_shape[-1]
-    if key_shape[0] != first or key_shape[-1] != dim:
-        operand("key", key, query, shape=(first, *key_shape[1:-1], dim))
-    query_heads, key_heads = query_shape[1], key_shape[1]
-    if (query_heads % key_heads if key_heads else query_heads) != 0:
-        raise ValueError(
-            f"key has {key_heads} heads and query has {query_heads}: "
-            "query heads must be a multiple of key heads"
-        )
-    if value_shape != key_shape:
-        operand("value", value, query, shape=(*key_shape[:-1], value_shape[-1]))
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    attn_mask: Tensor | None,
-    key_mask: Tensor | None,
-) -> None:
-    heads(query, key, value, 4)
-    batch, count, queries, _ = query.shape
-    for name, tensor, dtype, rows in (
-        ("bias", bias, None, queries),
-        ("attn_mask", attn_mask, torch.bool, queries),
-        ("key_mask", key_mask, torch.bool, 1),
-    ):
-        operand(name, tensor, query, dtype, rank=4)
-        broadcasts(name, tensor, (batch, count, rows, key.shape[2]))
-
-
-def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
-) -> None:
-    heads(query, key, value, 3)
-    operand("cu_seqlens_q", cu_seqlens_q, query, torch.int32, rank=1)
-    if cu_seqlens_q.numel() == 0:
-        raise ValueError("cu_seqlens_q must hold at least its leading 0")
-    operand("cu_seqlens_k", cu_seqlens_k, query, torch.int32, cu_seqlens_q.shape)
-
-
-def offsets(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
-    """Reads the values, so on a GPU it is only for routes that wait for them anyway."""
-    name, values = f"cu_seqlens_{side}", cu_seqlens.tolist()
-    lengths = [end - start for start, end in itertools.pairwise(values)] or [0]
-    if values[0] != 0:
-        raise ValueError(f"{name} must start at 0, not {values[0]}")
-    if min(lengths) < 0:
-        raise ValueError(f"{name} must not decrease")
-    if values[-1] != tokens:
-        raise ValueError(f"{name} must end at the token count {tokens}, not {values[-1]}")
-    if max(lengths) > max_seqlen:
-        raise ValueError(
-            f"max_seqlen_{side} is {max_seqlen}, but a sequence has length {max(lengths)}"
-        )
-
-
-def add_norm(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
-) -> None:
-    width = features(input)
-    operand("residual", residual, input, shape=input.shape)
-    operand("weight", weight, input, shape=(width,))
-    operand("bias", bias, input, shape=(width,))
-
-
-def layer(
-    names: tuple[str, str], weight: Tensor | None, bias: Tensor | None, lead: Tensor, width: int
-) -> None:
-    """A weight in nn.Linear's layout with its bias, against the width that it takes."""
-    if weight is None:
-        if bias is not None:
-            raise ValueError(f"{names[1]} was given without {names[0]}")
-        return
-    rows = weight.shape[0] if weight.dim() else 0
-    for name, x, shape in ((names[0], weight, (rows, width)), (names[1], bias, (rows,))):
-        if x is not None and (x.shape != shape or x.dtype != lead.dtype or x.device != lead.device):
-            operand(name, x, lead, lead.dtype, shape, rank=2 if x is weight else None)
-
-
-def feed_forward(
-    input: Tensor,
-    w_in: Tensor,
-    b_in: Tensor | None,
-    w_gate: Tensor | None,
-    b_gate: Tensor | None,
-    w_out: Tensor,
-    b_out: Tensor | None,
-    activation_name: str,
-) -> None:
-    activation(activation_name)
-    width = features(input)
-    layer(("w_in", "b_in"), w_in, b_in, input, width)
-    operand("w_gate", w_gate, input, input.dtype, w_in.shape)
-    layer(("w_gate", "b_gate"), w_gate, b_gate, input, width)
-    layer(("w_out", "b_out"), w_out, b_out, input, w_in.shape[0])
-
-
 def activation(name: str) -> None:
     if name not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {name}")
 
 
-def rotary(query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor) -> None:
-    """On `[batch, length, heads, dim]`."""
-    operand("query", query, query, rank=4)
-    batch, length, _, dim = query.shape
-    if key is not None:
-        operand("key", key, query, query.dtype, rank=4)
-        operand("key", key, query, shape=(batch, length, key.shape[2], dim))
-    operand("cos", cos, query, rank=3)
-    width = cos.shape[2]
-    if width % 2 or width > dim:
-        raise ValueError(f"cos must have an even width of at most {dim}, not {width}")
-    operand("sin", sin, query, cos.dtype, cos.shape)
-    broadcasts("cos", cos, (batch, length, width))
-
-
-def softcap(value: float) -> None:
-    """As the ops take it, where 0 stands for none."""
-    if not (isinstance(value, (int, float)) and 0 <= value <= LARGEST_FACTOR):
-        raise ValueError(f"softcap must be above 0 and finite, not {value}")
-
-
-def softcap_for_op(value: float | None) -> float:
-    if value is None:
-        return 0.0
-    if value == 0:
-        raise ValueError("softcap must be above 0, or None")
-    softcap(value)
+def factor(name: str, value: float) -> float:
+    if not (isinstance(value, (int, float)) and 0 < value <= LARGEST_FACTOR):
+        raise ValueError(f"{name} must be above 0 and finite, not {value}")
     return float(value)
 
 
-def logit_options(logit_scale: float, cap: float) -> None:
-    if not (isinstance(logit_scale, (int, float)) and 0 < logit_scale <= LARGEST_FACTOR):
-        raise ValueError(f"logit_scale must be above 0 and finite, not {logit_scale}")
-    softcap(cap)
-
-
-def linear_cross_entropy(
-    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, label_smoothing: float
-) -> None:
-    layer(("weight", "bias"), weight, bias, input, features(input))
-    if weight.shape[0] == 0:
-        raise ValueError("weight must have a row for at least one label")
-    operand("target", target, input, torch.int64, input.shape[:-1])
-    fraction("label_smoothing", label_smoothing)
+def softcap_for_op(value: float | None) -> float:
+    """The ops take 0 for none."""
+    return 0.0 if value is None else factor("softcap", value)

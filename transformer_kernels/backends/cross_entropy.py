@@ -4,12 +4,12 @@ A row whose target is outside the vocabulary counts as ignored. Gradients are su
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import outputs
+from . import arguments, outputs
 from .extension import NAMESPACE, ops
 
 # Each chunk rereads the whole weight and its gradient, so a chunk must hold many rows.
@@ -72,26 +72,31 @@ def _run(
     return torch.cat(losses)
 
 
-def linear_cross_entropy_forward(*args: Any) -> tuple[Tensor, ...]:
-    _, *grads = outputs.linear_cross_entropy_forward(*args)
-    input, weight, bias, target, *options, reduce, _ = args
-    ones = input.new_ones(len(target), dtype=torch.float32)
-    losses = _run(input, weight, bias, target, LossOptions(*options), ones, grads)
-    return losses.sum() if reduce else losses, *grads
+def _options_of(call: arguments.Loss | arguments.LossBackward) -> LossOptions:
+    return LossOptions(call.label_smoothing, call.logit_scale, call.softcap)
 
 
-def linear_cross_entropy_backward(*args: Any) -> tuple[Tensor, ...]:
-    grads = outputs.linear_cross_entropy_backward(*args)
-    grad_losses, input, weight, bias, target, *options, _ = args
+def _forward(call: arguments.Loss) -> tuple[Tensor, ...]:
+    _, *grads = outputs.linear_cross_entropy_forward(call)
+    ones = call.input.new_ones(len(call.target), dtype=torch.float32)
+    losses = _run(call.input, call.weight, call.bias, call.target, _options_of(call), ones, grads)
+    return losses.sum() if call.reduce else losses, *grads
+
+
+def _backward(call: arguments.LossBackward) -> tuple[Tensor, ...]:
+    grads = outputs.linear_cross_entropy_backward(call)
     # The logits' gradient is held in their dtype, so a loss scale must stay out of it.
     # One that is not finite must stay in its own row.
-    sizes = grad_losses.abs().nan_to_num(nan=0, posinf=0)
+    sizes = call.grad_losses.abs().nan_to_num(nan=0, posinf=0)
     largest = torch.nn.functional.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).max()
-    _run(input, weight, bias, target, LossOptions(*options), grad_losses / largest, grads)
+    factors = call.grad_losses / largest
+    _run(call.input, call.weight, call.bias, call.target, _options_of(call), factors, grads)
     return tuple(grad.mul_(largest) for grad in grads)
 
 
 _library = torch.library.Library(NAMESPACE, "IMPL")
-for _op in (linear_cross_entropy_forward, linear_cross_entropy_backward):
-    for _device in ("CPU", "CUDA"):
-        _library.impl(_op.__name__, _op, _device)
+for _device in ("CPU", "CUDA"):
+    _library.impl("linear_cross_entropy_forward", lambda *x: _forward(arguments.Loss(*x)), _device)
+    _library.impl(
+        "linear_cross_entropy_backward", lambda *x: _backward(arguments.LossBackward(*x)), _device
+    )

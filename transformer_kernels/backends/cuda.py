@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from . import outputs
+from . import checks
+from .arguments import ARGUMENTS
 from .extension import CUDA_ARCHITECTURES, NAMESPACE
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -19,13 +20,18 @@ TRITON_OPS = {
     "packed_attention_forward": "attention",
     "attention_backward": "attention_backward",
     "packed_attention_backward": "attention_backward",
+    "summarise_mask": "mask_blocks",
+    "linear_forward": "linear",
+    "qkv_forward": "linear",
+    "product_into": "linear",
     "feed_forward_forward": "feed_forward",
     "feed_forward_backward": "feed_forward_backward",
     "add_norm_forward": "norm",
     "add_norm_backward": "norm_backward",
     "rotary_forward": "rotary",
+    "rotary_backward": "rotary",
+    "rotary_into_cache": "rotary",
     "cross_entropy_rows": "cross_entropy",
-    "product_into": "cross_entropy",
 }
 NVCC_OPS = ("add_norm_forward", "add_norm_backward") if CUDA_ARCHITECTURES else ()
 
@@ -56,16 +62,17 @@ def _launcher(op: str) -> Callable[..., Any]:
 
 
 def launch_triton(op: str, *args: Any) -> Any:
+    call: Any = tuple.__new__(ARGUMENTS[op], args)  # a NamedTuple's own constructor runs Python
     try:
         device = args[0].get_device()
         if device < 0 or device == torch.cuda.current_device():
-            return _launcher(op)(*args)
+            return _launcher(op)(call)
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(device):
-            return _launcher(op)(*args)
+            return _launcher(op)(call)
     except (AttributeError, IndexError):
         # A replay runs no checks, so a launcher looks at its arguments before they are checked.
-        getattr(outputs, op)(*args)
+        checks.for_kernel(call)
         raise
 
 

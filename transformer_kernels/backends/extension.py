@@ -18,6 +18,7 @@ torch.ops.load_library(str(_LIBRARY))
 from .. import _facts  # noqa: E402
 
 ops = getattr(torch.ops, NAMESPACE)
+check_ops = torch.ops.tk_checks  # each takes an op's arguments, and only checks them
 
 COMPILER = _facts.compiler
 CUDA_ARCHITECTURES = tuple(_facts.cuda_architectures.split())

@@ -1,7 +1,6 @@
 """Each op's checked, empty outputs: its fake for torch.compile, and its Triton launcher's start."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -9,38 +8,47 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import checks, limits
+from . import arguments, checks
 from .extension import NAMESPACE
 
 Function = TypeVar("Function", bound=Callable)
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.KERNEL_DTYPES}
+_DTYPES = {name: dtype for dtype, name in checks.DTYPE_NAMES.items()}
 
 
-def _fake(function: Function) -> Function:
-    """Registers the function, behind the checks that every tensor argument gets."""
-    parameters = inspect.signature(function).parameters
+def _outputs(function: Function) -> Function:
+    """Registers the function as the fake of the op of its name, and puts the checks before it."""
+    named = arguments.ARGUMENTS[function.__name__]
+
+    def fake(*args: Any) -> Any:
+        checks.shapes(call := named(*args))
+        return function(call)
 
     @functools.wraps(function)
-    def checked(*args: Any, **keywords: Any) -> Any:
-        for name, x in (*zip(parameters, args, strict=False), *keywords.items()):
-            if isinstance(x, Tensor):
-                limits.stored(name, x)
-            elif parameters[name].annotation is Tensor:  # the dispatcher lets None through
-                raise ValueError(f"{name} must be a tensor, not None")
-        return function(*args, **keywords)
+    def checked(call: Any) -> Any:
+        checks.for_kernel(call)
+        return function(call)
 
-    torch.library.register_fake(f"{NAMESPACE}::{function.__name__}", checked)
+    torch.library.register_fake(f"{NAMESPACE}::{function.__name__}", fake)
     return cast(Function, checked)
 
 
-def _check_kernel_input(name: str, lead: Tensor, seed: Tensor | None, dropout_p: float) -> None:
-    if lead.dtype not in checks.KERNEL_DTYPES:
-        raise ValueError(f"{name} must be float32, bfloat16 or float16, not {lead.dtype}")
-    checks.dropout_rate(dropout_p)
-    checks.operand("seed", seed, lead, torch.int64, (1,))
-    if dropout_p and seed is None:
-        raise ValueError("seed is needed when dropout_p is not 0")
+def _wanted(needs: int, count: int) -> list[bool]:
+    return [bool(needs & (1 << index)) for index in range(count)]
+
+
+def _result(
+    is_wanted: bool, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> Tensor:
+    return like.new_empty(shape if is_wanted else (0,), dtype=dtype)
+
+
+def _dtype_of_sum(input: Tensor, residual: Tensor | None) -> torch.dtype:
+    return input.dtype if residual is None or residual.dtype == input.dtype else torch.float32
+
+
+def _projected(input: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+    return input.new_empty(*input.shape[:-1], weight.shape[0], dtype=_dtype_of_sum(input, residual))
 
 
 def _heads_like(x: Tensor, dim: int) -> Tensor:
@@ -50,352 +58,166 @@ def _heads_like(x: Tensor, dim: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], dim)
 
 
-def _stats_shape(query: Tensor) -> tuple[int, ...]:
-    if query.dim() == 4:
-        return (*query.shape[:2], 2, query.shape[2])
-    return (query.shape[1], 2, query.shape[0])
+@_outputs
+def attention_forward(call: arguments.Attention) -> tuple[Tensor, Tensor]:
+    batch, heads, queries, _ = call.query.shape
+    stats = call.query.new_empty(batch, heads, 2, queries, dtype=torch.float32)
+    return _heads_like(call.query, call.value.shape[-1]), stats
 
 
-def _attention_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    stats = query.new_empty(_stats_shape(query), dtype=torch.float32)
-    return _heads_like(query, value.shape[-1]), stats
-
-
-def _check_packed(
-    query: Tensor, key: Tensor, value: Tensor, starts: Sequence[Tensor], longest: Sequence[int]
-) -> None:
-    checks.packed_attention(query, key, value, *starts)
-    limits.heads(query, key, value)
-    sequences = starts[0].numel() - 1
-    limits.sequences(sequences, query.shape[1])
-    for side, limit, tokens in zip("qk", longest, (query, key), strict=True):
-        if limit < 0 or limit * sequences < tokens.shape[0]:
-            raise ValueError(
-                f"max_seqlen_{side} is {limit} and cu_seqlens_{side} has {sequences} sequences, "
-                f"which cannot hold {tokens.shape[0]} tokens"
-            )
-
-
-@_fake
-def attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    attn_mask: Tensor | None,
-    key_mask: Tensor | None,
-    seed: Tensor | None,
-    scale: float,
-    left: int,
-    right: int,
-    bottom_right: bool,
-    dropout_p: float,
-    softcap: float,
-) -> tuple[Tensor, Tensor]:
-    _check_kernel_input("query", query, seed, dropout_p)
-    checks.softcap(softcap)
-    checks.attention(query, key, value, bias, attn_mask, key_mask)
-    limits.heads(query, key, value)
-    return _attention_outputs(query, value)
-
-
-@_fake
-def packed_attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    seed: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    scale: float,
-    left: int,
-    right: int,
-    bottom_right: bool,
-    dropout_p: float,
-    softcap: float,
-) -> tuple[Tensor, Tensor]:
-    _check_kernel_input("query", query, seed, dropout_p)
-    checks.softcap(softcap)
-    _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
-    return _attention_outputs(query, value)
-
-
-@_fake
-def add_norm_forward(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    eps: float,
-    rms: bool,
-    dropout_p: float,
-    weight_offset: float,
-    round_first: bool,
-    keep_sum: bool,
-    float_out: bool,
-) -> tuple[Tensor, Tensor]:
-    _check_kernel_input("input", input, seed, dropout_p)
-    checks.add_norm(input, residual, weight, bias)
-    limits.sizes(input=input)
-    dtype = input.dtype if residual is None or residual.dtype == input.dtype else torch.float32
-    out = input.new_empty(input.shape, dtype=torch.float32 if float_out else dtype)
-    return out, input.new_empty(input.shape if keep_sum else (0,), dtype=dtype)
-
-
-@_fake
-def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    _check_kernel_input("input", input, None, 0.0)
-    checks.layer(("weight", "bias"), weight, bias, input, checks.features(input))
-    limits.sizes(input=input, weight=weight)
-    return input.new_empty(*input.shape[:-1], weight.shape[0])
-
-
-@_fake
-def feed_forward_forward(
-    input: Tensor,
-    w_in: Tensor,
-    b_in: Tensor | None,
-    w_gate: Tensor | None,
-    b_gate: Tensor | None,
-    w_out: Tensor,
-    b_out: Tensor | None,
-    seed: Tensor | None,
-    activation: str,
-    dropout_p: float,
-    keep_products: bool,
-) -> tuple[Tensor, Tensor]:
-    _check_kernel_input("input", input, seed, dropout_p)
-    checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
-    limits.sizes(input=input, w_in=w_in, w_out=w_out)
-    kept = (1 if w_gate is None else 2) if keep_products else 0
-    products = input.new_empty(kept, math.prod(input.shape[:-1]), w_in.shape[0])
-    return input.new_empty(*input.shape[:-1], w_out.shape[0]), products
-
-
-@_fake
-def dropout_forward(input: Tensor, seed: Tensor, dropout_p: float) -> Tensor:
-    _check_kernel_input("input", input, seed, dropout_p)
-    checks.features(input)
-    return input.new_empty(input.shape)
-
-
-@_fake
-def rotary_forward(
-    query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    _check_kernel_input("query", query, None, 0.0)
-    checks.rotary(query, key, cos, sin)
-    limits.sizes(query=query, **({} if key is None else {"key": key}))
-    return query.new_empty(query.shape), query.new_empty((0,) if key is None else key.shape)
-
-
-def _gradient(
-    needs: int, index: int, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
-) -> Tensor:
-    """Empty unless its bit of `needs` is set."""
-    return like.new_empty(shape if needs >> index & 1 else (0,), dtype=dtype)
+@_outputs
+def packed_attention_forward(call: arguments.PackedAttention) -> tuple[Tensor, Tensor]:
+    tokens, heads, _ = call.query.shape
+    stats = call.query.new_empty(heads, 2, tokens, dtype=torch.float32)
+    return _heads_like(call.query, call.value.shape[-1]), stats
 
 
 def _attention_gradients(
-    grad_out: Tensor, out: Tensor, stats: Tensor, operands: Sequence[Tensor], needs: int
+    call: arguments.AttentionBackward | arguments.PackedAttentionBackward,
 ) -> tuple[Tensor, ...]:
-    query, _, value = operands
-    for name, x in (("grad_out", grad_out), ("out", out)):
-        checks.operand(name, x, query, query.dtype, (*query.shape[:-1], value.shape[-1]))
-    checks.operand("stats", stats, query, torch.float32, _stats_shape(query))
-    return tuple(
-        _heads_like(x, x.shape[-1]) if needs >> index & 1 else x.new_empty(0)
-        for index, x in enumerate(operands)
-    )
+    *for_heads, for_bias = _wanted(call.needs, 4)
+    query, bias_shape = call.query, (0,) if call.bias is None else call.bias.shape
+    if call.joined:
+        tokens = (query.shape[0], *query.shape[2:-1])
+        heads = query.shape[1] + 2 * call.key.shape[1]
+        grads = [query.new_empty(*tokens, heads, query.shape[-1])]
+        grads += [query.new_empty(0), query.new_empty(0)]
+    else:
+        grads = [
+            _heads_like(x, x.shape[-1]) if is_wanted else x.new_empty(0)
+            for x, is_wanted in zip((query, call.key, call.value), for_heads, strict=True)
+        ]
+    return *grads, _result(for_bias, query, bias_shape, torch.float32)
 
 
-@_fake
-def attention_backward(
-    grad_out: Tensor,
-    out: Tensor,
-    stats: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    attn_mask: Tensor | None,
-    key_mask: Tensor | None,
-    seed: Tensor | None,
-    scale: float,
-    left: int,
-    right: int,
-    bottom_right: bool,
-    dropout_p: float,
-    softcap: float,
-    needs: int,
-) -> tuple[Tensor, ...]:
-    _check_kernel_input("query", query, seed, dropout_p)
-    checks.softcap(softcap)
-    checks.attention(query, key, value, bias, attn_mask, key_mask)
-    limits.heads(query, key, value)
-    grads = _attention_gradients(grad_out, out, stats, (query, key, value), needs)
-    return *grads, _gradient(needs, 3, query, (0,) if bias is None else bias.shape, torch.float32)
+@_outputs
+def attention_backward(call: arguments.AttentionBackward) -> tuple[Tensor, ...]:
+    return _attention_gradients(call)
 
 
-@_fake
-def packed_attention_backward(
-    grad_out: Tensor,
-    out: Tensor,
-    stats: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    seed: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    scale: float,
-    left: int,
-    right: int,
-    bottom_right: bool,
-    dropout_p: float,
-    softcap: float,
-    needs: int,
-) -> tuple[Tensor, ...]:
-    _check_kernel_input("query", query, seed, dropout_p)
-    checks.softcap(softcap)
-    _check_packed(query, key, value, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
-    return _attention_gradients(grad_out, out, stats, (query, key, value), needs)
+@_outputs
+def packed_attention_backward(call: arguments.PackedAttentionBackward) -> tuple[Tensor, ...]:
+    return _attention_gradients(call)
 
 
-@_fake
-def add_norm_backward(
-    grad_out: Tensor,
-    grad_sum: Tensor | None,
-    sum: Tensor,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    eps: float,
-    rms: bool,
-    dropout_p: float,
-    weight_offset: float,
-    input_dtype: str,
-    needs: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    _check_kernel_input("grad_out", grad_out, seed, dropout_p)
-    checks.operand("weight", weight, grad_out, shape=(checks.features(grad_out, "grad_out"),))
-    limits.sizes(grad_out=grad_out)
-    checks.operand("sum", sum, grad_out, shape=grad_out.shape)
-    checks.operand("grad_sum", grad_sum, grad_out, shape=grad_out.shape)
-    if input_dtype not in _DTYPES:
-        raise ValueError("input_dtype must be float32, bfloat16 or float16")
+@_outputs
+def summarise_mask(call: arguments.SummariseMask) -> tuple[Tensor, Tensor]:
+    mask, block = call.attn_mask, checks.MASK_BLOCK
+    batch, heads, queries, keys = mask.shape
+    down, across = (queries + block - 1) // block, (keys + 16 * block - 1) // (16 * block) * 16
+    blocks = mask.new_empty(batch, heads, down, across, dtype=torch.int32)
+    return blocks, mask.new_empty(batch, heads, 1, keys)
+
+
+@_outputs
+def add_norm_forward(call: arguments.AddNorm) -> tuple[Tensor, Tensor]:
+    input, dtype = call.input, _dtype_of_sum(call.input, call.residual)
+    out = input.new_empty(input.shape, dtype=_DTYPES.get(call.out_dtype, dtype))
+    return out, _result(call.keep_sum, input, input.shape, dtype)
+
+
+@_outputs
+def add_norm_backward(call: arguments.AddNormBackward) -> tuple[Tensor, Tensor, Tensor]:
+    for_input, for_residual, for_affine, third_row = _wanted(call.needs, 4)
+    total = call.sum
     return (
-        _gradient(needs, 0, sum, sum.shape, _DTYPES[input_dtype]),
-        _gradient(needs, 1, sum, sum.shape),
-        _gradient(needs, 2, sum, (2, sum.shape[-1]), torch.float32),
+        _result(for_input, total, total.shape, _DTYPES[call.input_dtype]),
+        _result(for_residual, total, total.shape),
+        _result(for_affine or third_row, total, (2 + third_row, total.shape[-1]), torch.float32),
     )
 
 
-@_fake
-def feed_forward_backward(
-    grad_out: Tensor,
-    w_out: Tensor,
-    products: Tensor,
-    seed: Tensor | None,
-    activation: str,
-    dropout_p: float,
-    needs: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    _check_kernel_input("grad_out", grad_out, seed, dropout_p)
-    checks.activation(activation)
-    width = checks.features(grad_out, "grad_out")
-    checks.operand("w_out", w_out, grad_out, grad_out.dtype, (width, *w_out.shape[-1:]), 2)
-    limits.sizes(grad_out=grad_out, w_out=w_out)
-    checks.operand("products", products, grad_out, grad_out.dtype, rank=3)
-    shape = (2 if products.shape[0] == 2 else 1, math.prod(grad_out.shape[:-1]), w_out.shape[1])
-    checks.operand("products", products, grad_out, shape=shape)
+@_outputs
+def linear_forward(call: arguments.Linear) -> Tensor:
+    return _projected(call.input, call.weight, call.residual)
+
+
+@_outputs
+def qkv_forward(call: arguments.Qkv) -> tuple[Tensor, ...]:
+    return tuple(_projected(call.input, x) for x in (call.w_query, call.w_key, call.w_value))
+
+
+@_outputs
+def product_into(call: arguments.ProductInto) -> None:
+    pass
+
+
+@_outputs
+def feed_forward_forward(call: arguments.FeedForward) -> tuple[Tensor, Tensor]:
+    kept = (1 if call.w_gate is None else 2) if call.keep_products else 0
+    products = call.input.new_empty(kept, math.prod(call.input.shape[:-1]), call.w_in.shape[0])
+    return _projected(call.input, call.w_out, call.residual), products
+
+
+@_outputs
+def feed_forward_backward(call: arguments.FeedForwardBackward) -> tuple[Tensor, Tensor, Tensor]:
+    for_products, for_hidden, for_biases = _wanted(call.needs, 3)
+    count, tokens, units = call.products.shape
     return (
-        _gradient(needs | needs >> 2, 0, products, shape),  # the bias sums are taken from these
-        _gradient(needs, 1, products, shape[1:]),
-        _gradient(needs, 2, products, shape[::2], torch.float32),
+        # The biases' gradients are summed from the products'.
+        _result(for_products or for_biases, call.products, (count, tokens, units)),
+        _result(for_hidden, call.products, (tokens, units)),
+        _result(for_biases, call.products, (count, units), torch.float32),
     )
 
 
-def _check_written(name: str, matrix: Tensor) -> None:
-    _check_kernel_input(name, matrix, None, 0.0)
-    checks.operand(name, matrix, matrix, rank=2)
-    limits.sizes(**{name: matrix})
-    checks.writable(name, matrix)
+@_outputs
+def rotary_forward(call: arguments.Rotary) -> tuple[Tensor, Tensor]:
+    query, dtype = call.query, _DTYPES.get(call.out_dtype)
+    key_shape = (0,) if call.key is None else call.key.shape
+    return query.new_empty(query.shape, dtype=dtype), query.new_empty(key_shape, dtype=dtype)
 
 
-@_fake
-def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    _check_written("out", out)
-    checks.operand("left", left, out, shape=(out.shape[0], *left.shape[-1:]), rank=2)
-    checks.operand("right", right, out, left.dtype, (left.shape[1], out.shape[1]))
-    checks.operand("start", start, out, shape=out.shape)
-    limits.sizes(left=left)
-    limits.apart("out", out, left=left, right=right, start=start)
+@_outputs
+def rotary_backward(call: arguments.RotaryBackward) -> tuple[Tensor, Tensor]:
+    grad = call.grad_query
+    batch, length, _, dim = grad.shape
+    heads = sum(x.shape[2] for x in (grad, call.grad_key, call.grad_value) if x is not None)
+    has_norm = call.query is not None or call.key is not None
+    return (
+        grad.new_empty(batch, length, heads, dim, dtype=_DTYPES[call.input_dtype]),
+        _result(has_norm, grad, (2, dim), torch.float32),
+    )
 
 
-@_fake
-def cross_entropy_rows(
-    logits: Tensor,
-    target: Tensor,
-    factors: Tensor | None,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float,
-) -> Tensor:
-    _check_written("logits", logits)
-    checks.fraction("label_smoothing", label_smoothing)
-    checks.logit_options(logit_scale, softcap)
-    checks.operand("target", target, logits, torch.int64, logits.shape[:1])
-    checks.operand("factors", factors, logits, torch.float32, logits.shape[:1])
-    limits.apart("logits", logits, target=target, factors=factors)
-    return logits.new_empty(logits.shape[0], dtype=torch.float32)
+@_outputs
+def rotary_into_cache(call: arguments.RotaryIntoCache) -> Tensor:
+    return call.query.new_empty(call.query.shape)
 
 
-def _loss_gradients(
-    input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: float, needs: int
-) -> tuple[Tensor, ...]:
-    _check_kernel_input("input", input, None, 0.0)
-    checks.operand("input", input, input, rank=2)
-    checks.linear_cross_entropy(input, weight, bias, target, smoothing)
-    limits.sizes(input=input, weight=weight)
-    shapes = (input.shape, weight.shape, (0,) if bias is None else bias.shape)
-    return tuple(_gradient(needs, i, input, shape, torch.float32) for i, shape in enumerate(shapes))
+@_outputs
+def dropout_forward(call: arguments.Dropout) -> Tensor:
+    return call.input.new_empty(call.input.shape)
 
 
-@_fake
-def linear_cross_entropy_forward(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float,
-    reduce: bool,
-    needs: int,
-) -> tuple[Tensor, ...]:
-    checks.logit_options(logit_scale, softcap)
-    grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
-    return input.new_empty(() if reduce else target.shape, dtype=torch.float32), *grads
+@_outputs
+def cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
+    return call.logits.new_empty(call.logits.shape[0], dtype=torch.float32)
 
 
-@_fake
-def linear_cross_entropy_backward(
-    grad_losses: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float,
-    needs: int,
-) -> tuple[Tensor, ...]:
-    checks.logit_options(logit_scale, softcap)
-    grads = _loss_gradients(input, weight, bias, target, label_smoothing, needs)
-    checks.operand("grad_losses", grad_losses, input, torch.float32, input.shape[:1])
+def _loss_gradients(call: arguments.Loss | arguments.LossBackward) -> tuple[Tensor, ...]:
+    checks.operand("input", call.input, call.input, rank=2)
+    shapes = (call.input.shape, call.weight.shape, (0,) if call.bias is None else call.bias.shape)
+    pairs = zip(_wanted(call.needs, 3), shapes, strict=True)
+    return tuple(_result(is_wanted, call.input, shape, torch.float32) for is_wanted, shape in pairs)
+
+
+@_outputs
+def linear_cross_entropy_forward(call: arguments.Loss) -> tuple[Tensor, ...]:
+    loss = call.input.new_empty(() if call.reduce else call.target.shape, dtype=torch.float32)
+    return loss, *_loss_gradients(call)
+
+
+@_outputs
+def linear_cross_entropy_backward(call: arguments.LossBackward) -> tuple[Tensor, ...]:
+    grads = _loss_gradients(call)
+    checks.are_tensors(grad_losses=call.grad_losses)
+    checks.operand("grad_losses", call.grad_losses, call.input, torch.float32, call.target.shape)
+    if not checks.is_stored(call.grad_losses):
+        raise ValueError("grad_losses is larger than its storage, which may have been freed")
     return grads
+
+
+def of(call: Any) -> Any:
+    """For a launcher that serves several ops."""
+    return globals()[checks.OP_OF[type(call)]](call)

@@ -61,6 +61,7 @@ def is_traced() -> bool:
 
 copy_each = torch._foreach_copy_  # from one list of tensors to another; on a GPU, in one launch
 WithoutFunctionModes = torch._C.DisableTorchFunction
+WithoutDispatchModes = torch._C._DisableTorchDispatch
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack

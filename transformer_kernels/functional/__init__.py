@@ -4,10 +4,10 @@ from .attention import attention
 from .cross_entropy import linear_cross_entropy
 from .dropout import dropout
 from .feed_forward import feed_forward
-from .linear import linear
+from .linear import linear, project_qkv
 from .norm import add_norm, layer_norm, rms_norm
 from .packed_attention import packed_attention
-from .rotary import rotary
+from .rotary import rotary, rotary_into_cache
 
 __all__ = [
     "add_norm",
@@ -18,6 +18,8 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "packed_attention",
+    "project_qkv",
     "rms_norm",
     "rotary",
+    "rotary_into_cache",
 ]

@@ -5,39 +5,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import checks
-from ..reference.attention import Alignment, Window
+from ..backends.arguments import Attention
+from ..reference.attention import Alignment, Window, alibi_bias
 from ..reference.dropout import draw_seed
 from . import autocast, gradients, routing, sdpa, self_check, trials
 from .attention_gradients import with_kernel, with_reference
-from .attention_operands import are_plain_heads, broadcast, sort_masks
-from .attention_options import Masks, Options, head_size_limit, options_of, sdpa_is_better
+from .attention_operands import are_plain_heads, broadcast, slopes_for_op, sort_masks
+from .attention_options import Masks, head_size_limit, options_in, options_of, sdpa_is_better
 
 
-def _settle(
-    query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options
-) -> routing.Route:
-    bias, attn_mask, key_mask = masks
-    batch, heads, queries, _ = query.shape
-    keys, decoding = key.shape[2], routing.flag(queries <= checks.DECODE_QUERIES)
-    banded = (options.left >= 0 or options.right >= 0) and not options.is_plain_causal(
-        queries, keys
-    )
-    if bias is not None or attn_mask is not None:
+def _settle(call: Attention) -> routing.Route:
+    batch, heads, queries, _ = call.query.shape
+    keys, decoding = call.key.shape[2], routing.flag(queries <= checks.DECODE_QUERIES)
+    has_band = call.left >= 0 or call.right >= 0
+    banded = has_band and not options_in(call).is_plain_causal(queries, keys)
+    if call.bias is not None or call.attn_mask is not None:
         kind = "scored"
     else:
-        kind = "padded" if banded or key_mask is not None else "dense"
-    training = gradients.are_needed(query, key, value, bias)
-    if sdpa_is_better(query, kind, batch * heads * queries * keys, options, training, decoding):
+        kind = "padded" if banded or call.key_mask is not None else "dense"
+    training = gradients.are_needed(call.query, call.key, call.value, call.bias)
+    if sdpa_is_better(call, kind, batch * heads * queries * keys, training, decoding):
         return "torch"
-    return self_check.route(trials.attention, query, value, masks, options, training, decoding)
+    return self_check.route(trials.attention, call.query, call, training, decoding)
 
 
-def route_of(
-    query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options
-) -> routing.Route:
-    limit = head_size_limit(query.shape[3], value.shape[3])
-    route = routing.choose("attention", (query, key, value, *masks), limit)
-    return _settle(query, key, value, masks, options) if route == "either" else route
+def route_of(call: Attention) -> routing.Route:
+    limit = head_size_limit(call.query.shape[3], call.value.shape[3])
+    masks = (call.bias, call.alibi_slopes, call.attn_mask, call.key_mask)
+    route = routing.choose("attention", (call.query, call.key, call.value, *masks), limit)
+    return _settle(call) if route == "either" else route
 
 
 def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -48,7 +44,7 @@ def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
     if (key.is_cpu and key.dtype != torch.float32) or gradients.are_needed(query, key, value):
         return False
-    return 0 < query.numel() * key.shape[2] < routing.SMALL["attention"][not key.is_cpu]
+    return 0 < query.numel() * key.shape[2] < routing.SMALL["attention"].on(key)
 
 
 def attention(
@@ -66,6 +62,7 @@ def attention(
     align: Alignment = "top_left",
     bias: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + bias) @ value` on `[batch, heads, length, dim]`.
 
@@ -81,10 +78,12 @@ def attention(
 
     bias: added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
     softcap: each scaled score s becomes `softcap * tanh(s / softcap)`, before the bias is added.
+    alibi_slopes: `[heads]` or `[batch, heads]`. A score loses its head's slope times the distance
+        between its query and its key, which `align` lines up.
     """
     checks.are_tensors(query=query, key=key, value=value)
     plain = (
-        attn_mask is key_mask is window is bias is softcap is None
+        attn_mask is key_mask is window is bias is softcap is alibi_slopes is None
         and dropout_p == 0
         and not is_causal
     )
@@ -102,20 +101,27 @@ def attention(
         query, key, value, leading = broadcast(query, key, value, enable_gqa)
     batch, heads, queries, dim = query.shape
     options = options_of(dim, scale, is_causal, window, align, dropout_p, softcap)
+    scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
     masks: Masks = (None, None, None)
     if attn_mask is not None or key_mask is not None or bias is not None:
         checks.are_tensors_or_none(attn_mask=attn_mask, key_mask=key_mask, bias=bias)
-        scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
         masks = sort_masks(query, scores, attn_mask, key_mask, bias)
+    bias, attn_mask, key_mask = masks
+    slopes = None if alibi_slopes is None else slopes_for_op(alibi_slopes, query, scores[:-2])
+    call = Attention(query, key, value, bias, slopes, attn_mask, None, key_mask, None, *options)
+    route = route_of(call)
+    if slopes is not None and (route != "native" or gradients.are_needed(slopes)):
+        penalty = alibi_bias(slopes, queries, key.shape[2], align)
+        call = call._replace(bias=penalty if bias is None else bias + penalty, alibi_slopes=None)
+        route = route_of(call) if route == "native" else route
+    elif slopes is not None:
+        call = call._replace(alibi_slopes=slopes.float())
 
-    route = route_of(query, key, value, masks, options)
     if route == "native":
-        seed = draw_seed(dropout_p, query.device) if dropout_p else None
-        out = with_kernel(query, key, value, *masks, seed, options)
+        out = with_kernel(
+            call._replace(seed=draw_seed(dropout_p, query.device)) if dropout_p else call
+        )
     else:
-        checks.heads(query, key, value, 4)
-        if route == "torch":
-            out = sdpa.dense(query, key, value, masks, options)
-        else:
-            out = with_reference(query, key, value, *masks, None, options)
+        checks.shapes(call._replace(dropout_p=0.0))
+        out = sdpa.dense(call) if route == "torch" else with_reference(call)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])

@@ -1,5 +1,6 @@
 """Autograd for dense and packed attention. Of the scores it saves two floats a row."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,72 +8,66 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..backends import checks, ops
+from ..backends.arguments import Attention, PackedAttention
 from . import gradients
-from .attention_options import Options
+from .attention_options import options_in
 
 
-def seen_keys(attn_mask: Tensor) -> Tensor:
-    """Keys that no query sees are padding: the kernels skip them and never read their garbage."""
-    return attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+def summarised(
+    attn_mask: Tensor, key_mask: Tensor | None, queries: int, keys: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The op's `mask_blocks` and `key_mask`. Keys that no query sees may hold garbage."""
+    if queries == 0:
+        return None, key_mask
+    if queries <= checks.DECODE_QUERIES:
+        blocks, seen = None, attn_mask.view(torch.uint8).amax(dim=2, keepdim=True) != 0
+    else:
+        blocks, seen = ops.summarise_mask(attn_mask.expand(-1, -1, queries, keys))
+    return blocks, seen if key_mask is None else seen & key_mask
 
 
-def with_kernel(*args: Any) -> Tensor:
-    """Takes the op's seven tensors, then the Options."""
-    query, key, value, bias, attn_mask, key_mask, seed, options = args
-    if attn_mask is not None and attn_mask.shape[2] > 0:
-        seen = seen_keys(attn_mask)
-        key_mask = seen if key_mask is None else seen & key_mask
-    return attention_forward(query, key, value, bias, attn_mask, key_mask, seed, *options)[0]
+def with_kernel(call: Attention | PackedAttention) -> Tensor:
+    if isinstance(call, PackedAttention):
+        return packed_attention_forward(*call)[0]
+    if call.attn_mask is not None:
+        lengths = (call.query.shape[2], call.key.shape[2])
+        blocks, key_mask = summarised(call.attn_mask, call.key_mask, *lengths)
+        call = call._replace(mask_blocks=blocks, key_mask=key_mask)
+    return attention_forward(*call)[0]
 
 
-def with_reference(*args: Any) -> Tensor:
-    """Takes the dense op's seven tensors, then the Options."""
-    query, key, value, bias, attn_mask, key_mask, seed, options = args
-    extras = {"key_mask": key_mask, "bias": bias, "seed": seed}
-    return reference.attention(query, key, value, attn_mask, **extras, **options.as_keywords())
+def with_reference(call: Attention | PackedAttention) -> Tensor:
+    heads = (call.query, call.key, call.value)
+    keywords = {"bias": call.bias, "alibi_slopes": call.alibi_slopes, "seed": call.seed}
+    keywords.update(options_in(call).as_keywords())
+    if isinstance(call, PackedAttention):
+        offsets = (call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k)
+        return reference.packed_attention(*heads, *offsets, **keywords)  # type: ignore[arg-type]
+    return reference.attention(*heads, call.attn_mask, key_mask=call.key_mask, **keywords)  # type: ignore[arg-type]
 
 
-def packed_with_kernel(*args: Any) -> Tensor:
-    """Takes the op's six tensors and two lengths, then the Options."""
-    return packed_attention_forward(*args[:-1], *args[-1])[0]
-
-
-def packed_with_reference(*args: Any) -> Tensor:
-    """Takes the packed op's six tensors and two lengths, then the Options."""
-    *tensors, seed, longest_q, longest_k, options = args
-    positional = (*tensors, longest_q, longest_k)
-    return reference.packed_attention(*positional, seed=seed, **options.as_keywords())
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], tensors: int) -> None:
+def _save(ctx: Any, call: Attention | PackedAttention, output: tuple[Tensor, Tensor]) -> None:
+    if call.alibi_slopes is not None and call.alibi_slopes.requires_grad:
+        raise ValueError("alibi_slopes gets no gradient from the op: give learned ones as a bias")
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*output, *inputs[:tensors])
-    ctx.scalars = inputs[tensors:]
+    gradients.save_call(ctx, call, *output)
 
 
-def _dense(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
-    saved = ctx.saved_tensors
+def _backward(op: gradients.Op, ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
+    call, (out, stats) = gradients.saved_call(ctx)
     if not gradients.is_differentiated_again():
-        needs = gradients.as_bits(ctx.needs_input_grad)
-        return attention_backward(grad_out, *saved, *ctx.scalars, needs)
-    rest = (*saved[6:], Options(*ctx.scalars))
-    return gradients.through(lambda *x: with_reference(*x, *rest), saved[2:6], grad_out)
+        return op(grad_out, out, stats, *call, gradients.as_bits(ctx.needs_input_grad), False)
+
+    def plain(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        return with_reference(call._replace(query=query, key=key, value=value, bias=bias))
+
+    return gradients.through(plain, (call.query, call.key, call.value, call.bias), grad_out)
 
 
-def _packed(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
-    saved = ctx.saved_tensors
-    if not gradients.is_differentiated_again():
-        needs = gradients.as_bits(ctx.needs_input_grad)
-        return packed_attention_backward(grad_out, *saved, *ctx.scalars, needs)
-    rest = (*saved[5:], *ctx.scalars[:2], Options(*ctx.scalars[2:]))
-    return gradients.through(lambda *x: packed_with_reference(*x, *rest), saved[2:5], grad_out)
-
-
-attention_forward = gradients.register(
-    "attention_forward", lambda ctx, x, out: _save(ctx, x, out, 7), _dense
+attention_forward, packed_attention_forward = (
+    gradients.register(
+        f"{kind}_forward", _save, functools.partial(_backward, gradients.refuse(f"{kind}_backward"))
+    )
+    for kind in ("attention", "packed_attention")
 )
-packed_attention_forward = gradients.register(
-    "packed_attention_forward", lambda ctx, x, out: _save(ctx, x, out, 6), _packed
-)
-attention_backward = gradients.refuse("attention_backward")
-packed_attention_backward = gradients.refuse("packed_attention_backward")

@@ -58,7 +58,7 @@ def broadcast(
     )
     if key.shape[1] != value.shape[1]:
         key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
-    return query.expand(-1, heads, -1, -1), key, value, (*batch, heads)[: rank and None]
+    return query.expand(-1, heads, -1, -1), key, value, (*batch, heads) if rank else ()
 
 
 def _is_padding(mask: Any, query: Tensor, scores: tuple[int, ...]) -> bool:
@@ -98,3 +98,11 @@ def sort_masks(
     if attn_mask is not None and attn_mask.shape[2] == 1:
         attn_mask, key_mask = None, attn_mask if key_mask is None else attn_mask & key_mask
     return bias, attn_mask, key_mask
+
+
+def slopes_for_op(slopes: Tensor, query: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """`[batch or 1, heads or 1]`, from slopes that broadcast to the scores' leading dimensions."""
+    checks.are_tensors(alibi_slopes=slopes)
+    checks.operand("alibi_slopes", slopes, query)
+    checks.broadcasts("alibi_slopes", slopes, leading)
+    return _fold(slopes[..., None, None], leading[:-1])[:, :, 0, 0]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import checks
+from ..backends.arguments import Attention, PackedAttention
 from ..reference.attention import Alignment, Window
 from .routing import flag, pays_on_gpu
 
@@ -42,6 +43,12 @@ class Options(NamedTuple):
         }
 
 
+def options_in(call: Attention | PackedAttention) -> Options:
+    return Options(
+        call.scale, call.left, call.right, call.bottom_right, call.dropout_p, call.softcap
+    )
+
+
 def options_of(
     dim: int,
     scale: float | None,
@@ -64,24 +71,24 @@ def options_of(
             )
         left, right = (-1 if reach is None else reach for reach in window)
     scale = (dim or 1) ** -0.5 if scale is None else scale
-    right, cap = (
-        0 if is_causal else right,
-        0.0 if softcap is None else checks.softcap_for_op(softcap),
-    )
+    right, cap = 0 if is_causal else right, checks.softcap_for_op(softcap)
     return Options(scale, left, right, align == "bottom_right", dropout_p, cap)
 
 
 def sdpa_is_better(
-    query: Tensor, kind: str, scores: int, options: Options, training: bool, decoding: bool
+    call: Attention | PackedAttention, kind: str, scores: int, training: bool, decoding: bool
 ) -> bool:
-    if options.softcap:  # SDPA has none
+    query = call.query
+    if call.softcap or call.alibi_slopes is not None:  # SDPA has neither
         return False
     # Its kernels round the dropout rate, and their backward passes need not repeat.
-    if options.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):
+    if call.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):
         return False
     if query.is_cpu:
         return training or not decoding
-    dim = query.shape[-1]
+    dim, is_grouped = query.shape[-1], query.shape[1] != call.key.shape[1]
+    if query.dtype == torch.float32 and is_grouped and dim <= checks.MAX_SPLIT_HEAD_SIZE:
+        return False  # its float32 kernel takes no groups, so the keys would be copied
     head = "d64" if dim <= 64 else "d128" if dim <= 128 else "d256"
     use = " training" if training else " decode" if decoding else ""
     return not pays_on_gpu("attention", query, f"{head} {kind}{use}", scores)

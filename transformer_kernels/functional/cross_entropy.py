@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from ..backends import checks
+from ..backends.arguments import Loss
 from ..backends.cross_entropy import LossOptions
 from ..backends.torch_private import assert_on_device
 from . import autocast, routing, self_check, trials
 from .cross_entropy_gradients import with_kernel, with_reference
-from .linear import as_rows
+from .products import as_rows
 
 
 def _counted_rows(target: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
@@ -49,9 +50,11 @@ def linear_cross_entropy(
     checks.are_tensors(input=input, weight=weight, target=target)
     checks.are_tensors_or_none(bias=bias)
     input, weight, bias = autocast.narrow(input, weight, bias)
-    checks.linear_cross_entropy(input, weight, bias, target, label_smoothing)
-    options = LossOptions(label_smoothing, logit_scale, checks.softcap_for_op(softcap))
-    checks.logit_options(options.logit_scale, options.softcap)
+    checks.fraction("label_smoothing", label_smoothing)
+    options = LossOptions(
+        label_smoothing, checks.factor("logit_scale", logit_scale), checks.softcap_for_op(softcap)
+    )
+    checks.shapes(Loss(input, weight, bias, target, *options, reduce=False, needs=0))
     route = routing.choose("cross_entropy", (input, weight, bias, target))
     if route == "either":
         route = self_check.route(trials.cross_entropy, input, weight, bias, softcap is not None)

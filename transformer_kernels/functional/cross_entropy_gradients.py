@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
+from ..backends.arguments import Loss
 from ..backends.cross_entropy import LossOptions
 from . import gradients
 
@@ -40,11 +41,12 @@ def with_kernel(
     return linear_cross_entropy_forward(input, weight, bias, target, *options, reduce, needs)[0]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    input, weight, bias, target, *options, ctx.reduce, ctx.ready = inputs
-    ctx.options = LossOptions(*options)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(input, weight, bias, target, *output[1:])
+def _save(ctx: Any, call: Loss, output: tuple[Tensor, ...]) -> None:
+    ctx.options = LossOptions(call.label_smoothing, call.logit_scale, call.softcap)
+    ctx.reduce, ctx.ready = call.reduce, call.needs
+    _, *grads = output
+    ctx.mark_non_differentiable(*grads)
+    ctx.save_for_backward(call.input, call.weight, call.bias, call.target, *grads)
 
 
 def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> Sequence[Tensor | None]:

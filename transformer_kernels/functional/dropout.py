@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import checks
+from ..backends.arguments import Dropout
 from ..reference.dropout import draw_seed, drop_rows
 from . import gradients, routing
 
@@ -32,9 +33,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return out if input.is_contiguous() else torch.empty_like(input).copy_(out)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, seed, ctx.dropout_p = inputs
-    ctx.save_for_backward(seed)
+def _save(ctx: Any, call: Dropout, output: Tensor) -> None:
+    ctx.dropout_p = call.dropout_p
+    ctx.save_for_backward(call.seed)
 
 
 def _backward(ctx: Any, grad_out: Tensor) -> Sequence[Tensor]:

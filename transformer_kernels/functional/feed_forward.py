@@ -1,44 +1,55 @@
 """The feed-forward block, plain and gated."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import checks
+from ..backends.arguments import FeedForward
 from ..reference.dropout import draw_seed
 from ..reference.feed_forward import ACTIVATIONS, hidden_layer
 from . import autocast, gradients, routing, self_check, trials
 from .feed_forward_gradients import with_kernel, with_reference
+from .linear import route_of as linear_route
 
 
-def _with_torch(tensors: Sequence[Any], activation: str, dropout_p: float) -> Tensor:
-    input, w_in, b_in, w_gate, b_gate, w_out, b_out = tensors
-    checks.feed_forward(input, w_in, b_in, w_gate, b_gate, w_out, b_out, activation)
-    hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
-    return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
+def _with_torch(call: FeedForward) -> Tensor:
+    hidden = hidden_layer(
+        call.input, call.w_in, call.b_in, call.w_gate, call.b_gate, call.activation
+    )
+    hidden = F.dropout(hidden, call.dropout_p) if call.dropout_p else hidden
+    out = F.linear(hidden, call.w_out, call.b_out)
+    return out if call.residual is None else out + call.residual
 
 
-def route_of(tensors: Sequence[Any], activation: str, dropout_p: float) -> routing.Route:
-    if (route := routing.choose("feed_forward", tensors)) != "either":
+def route_of(call: FeedForward) -> routing.Route:
+    input, weights = (
+        call.input,
+        (call.w_in, call.b_in, call.w_gate, call.b_gate, call.w_out, call.b_out),
+    )
+    if (route := routing.choose("feed_forward", (input, *weights, call.residual))) != "either":
         return route
-    input, gated, training = tensors[0], tensors[3] is not None, gradients.are_needed(*tensors)
     *leading, features = input.shape or (0,)
     tokens = math.prod(leading)
     if input.is_cpu:
         pays = routing.flag(tokens <= routing.FEW_ROWS)
     else:
         width = "narrow" if features <= 1024 else "medium" if features <= 2048 else "wide"
-        kind = f"{width} {'gated' if gated else 'plain'}{' training' if training else ''}"
-        pays = routing.pays_on_gpu("feed_forward", input, kind, tokens)
-    if not (dropout_p or pays):
+        kind = f"{width} {'plain' if call.w_gate is None else 'gated'}"
+        pays = routing.pays_on_gpu(
+            "feed_forward", input, kind + " training" * call.keep_products, tokens
+        )
+    if not (call.dropout_p or pays):
         return "torch"
-    if activation not in ACTIVATIONS:  # the op's own checks name it
+    if call.activation not in ACTIVATIONS:  # the op's own checks name it
         return "native"
-    variant = (activation, gated, dropout_p, training, tokens)
-    return self_check.route(trials.feed_forward, input, *variant)
+    return self_check.route(trials.feed_forward, input, call, tokens)
+
+
+def takes_residual(call: FeedForward) -> bool:
+    """Whether the op should add it. On a GPU that takes the second product from cuBLAS."""
+    return call.input.is_cpu or linear_route("residual", (call.input, call.residual)) == "native"
 
 
 def feed_forward(
@@ -52,6 +63,7 @@ def feed_forward(
     w_gate: Tensor | None = None,
     b_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`linear(dropout(hidden), w_out, b_out)`, with weights in `nn.Linear`'s layout.
 
@@ -59,15 +71,23 @@ def feed_forward(
     gated:  hidden = activation(linear(input, w_gate, b_gate)) * linear(input, w_in, b_in)
 
     `activation` is "gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared" or "silu".
+    `residual` is added to the result, as in `linear`.
     """
     checks.dropout_rate(dropout_p)
     checks.are_tensors(input=input, w_in=w_in, w_out=w_out)
-    checks.are_tensors_or_none(b_in=b_in, b_out=b_out, w_gate=w_gate, b_gate=b_gate)
+    checks.are_tensors_or_none(
+        b_in=b_in, b_out=b_out, w_gate=w_gate, b_gate=b_gate, residual=residual
+    )
     tensors = autocast.narrow(input, w_in, b_in, w_gate, b_gate, w_out, b_out)
-    route = route_of(tensors, activation, dropout_p)
+    training = gradients.are_needed(*tensors, residual)
+    call = FeedForward(*tensors, residual, None, activation, dropout_p, training)  # type: ignore[call-arg]
+    route = route_of(call)
     if route == "native":
-        return with_kernel(*tensors, draw_seed(dropout_p, input.device), activation, dropout_p)
-    if route == "reference":
-        checks.feed_forward(*tensors, activation)  # type: ignore[call-arg]
-        return with_reference(*tensors, None, activation, dropout_p)
-    return _with_torch(tensors, activation, dropout_p)
+        call = call._replace(seed=draw_seed(dropout_p, input.device)) if dropout_p else call
+        if residual is None or takes_residual(call):
+            return with_kernel(call)
+        checks.shapes(call)
+        return with_kernel(call._replace(residual=None)) + residual
+    checks.activation(activation)
+    checks.shapes(call._replace(dropout_p=0.0))
+    return with_reference(call) if route == "reference" else _with_torch(call)

@@ -8,54 +8,65 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
+from ..backends.arguments import FeedForward
 from ..reference.dropout import drop_rows
 from ..reference.feed_forward import ACTIVATIONS
 from . import gradients
-from .linear import Product, as_rows, product, weight_gradient
+from .linear_gradients import USUAL_DTYPES, product
+from .products import Product, as_rows, weight_gradient
+
+Dtypes = Sequence[torch.dtype | None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, w_in, _, w_gate, _, w_out, _, seed, ctx.activation, ctx.dropout_p, keep_products = inputs
-    if not keep_products:
+def _save(ctx: Any, call: FeedForward, output: tuple[Tensor, Tensor]) -> None:
+    if not call.keep_products:
         raise ValueError("keep_products must be True when gradients are needed")
-    # As in torch, frozen weights keep no input, which the caller may then edit in place.
-    ctx.input_shape, keeps_input = input.shape, ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
-    ctx.save_for_backward(output[1], input if keeps_input else None, w_in, w_gate, w_out, seed)
-
-
-def with_kernel(*args: Any) -> Tensor:
-    """Takes the op's arguments, less the last."""
-    return feed_forward_forward(*args, gradients.are_needed(*args[:7]))[0]
-
-
-def with_reference(*args: Any) -> Tensor:
-    """Takes the op's arguments, less the last."""
-    input, w_in, b_in, w_gate, b_gate, w_out, b_out, seed, activation, dropout_p = args
-    options = {"activation": activation, "dropout_p": dropout_p, "seed": seed}
-    return reference.feed_forward(
-        input, w_in, b_in, w_out, b_out, w_gate=w_gate, b_gate=b_gate, **options
+    ctx.activation, ctx.dropout_p, ctx.input_shape = (
+        call.activation,
+        call.dropout_p,
+        call.input.shape,
     )
+    # As in torch, frozen weights keep no input, which the caller may then edit in place.
+    needs = gradients.needs_of(ctx, FeedForward)
+    input = call.input if needs.w_in or needs.w_gate else None
+    ctx.save_for_backward(output[1], input, call.w_in, call.w_gate, call.w_out, call.seed)
+
+
+def with_kernel(call: FeedForward) -> Tensor:
+    return feed_forward_forward(*call)[0]
+
+
+def with_reference(call: FeedForward) -> Tensor:
+    return reference.feed_forward(
+        call.input, call.w_in, call.b_in, call.w_out, call.b_out, activation=call.activation,
+        w_gate=call.w_gate, b_gate=call.b_gate, dropout_p=call.dropout_p, residual=call.residual,
+        seed=call.seed,
+    )  # fmt: skip
 
 
 def _first_layer_gradients(
     product: Product,
     needs: Sequence[bool],
+    dtypes: Dtypes,
     grad_products: Tensor,
     grad_biases: Tensor,
-    input: Tensor,
-    w_in: Tensor,
-    w_gate: Any,
-) -> list[Tensor | None]:
+    input: Any,
+    weights: Sequence[Tensor | None],
+    held: Tensor | None = None,
+) -> list[Any]:
     """Of the input's rows, then of the weight and bias of the plain projection and of the gate."""
-    grads: list[Any] = [None] * 5
-    for index, weight in enumerate((w_in,) if w_gate is None else (w_in, w_gate)):
+    grads: list[Any] = [None if held is None else as_rows(held), None, None, None, None]
+    for index, weight in enumerate(weights):
+        if weight is None:
+            continue
+        at = 1 + 2 * index
+        grad: Any = grad_products[index] if needs[0] or needs[at] else None
         if needs[0]:
-            part = product(grad_products[index], weight.T, None)
-            grads[0] = grads[0] + part if index else part
-        if needs[1 + 2 * index]:
-            grads[1 + 2 * index] = weight_gradient(product, grad_products[index], input, weight)
-        if needs[2 + 2 * index]:
-            grads[2 + 2 * index] = grad_biases[index]
+            grads[0] = product(grad, weight.T, grads[0], dtypes[0])
+        if needs[at]:
+            grads[at] = weight_gradient(product, grad, as_rows(input), weight, dtypes[at])
+        if needs[at + 1]:
+            grads[at + 1] = grad_biases[index]
     return grads
 
 
@@ -65,29 +76,38 @@ def from_kernel(
     activation: str,
     dropout_p: float,
     needs: Sequence[bool],
+    dtypes: Dtypes,
     products: Tensor,
-    input: Tensor,
+    input: Tensor | None,
     w_in: Tensor,
     w_gate: Tensor | None,
     w_out: Tensor,
     seed: Tensor | None,
     grad_out: Tensor,
+    held: Tensor | None = None,
 ) -> Sequence[Tensor | None]:
-    """The gradients of the op's seven tensors, where `needs` asks for them."""
-    for_input, for_w_in, for_b_in, for_w_gate, for_b_gate, for_w_out, for_b_out = needs[:7]
+    """The gradients of the op's operands, where `needs` asks for them.
+
+    The input's is added to `held` last of all, so that may be `grad_out` itself.
+    """
+    for_input, for_w_in, for_b_in, for_w_gate, for_b_gate, for_w_out, for_b_out, *_ = needs
+    *_, w_out_dtype, b_out_dtype = dtypes[:7]
     wanted = (for_input or for_w_in or for_w_gate, for_w_out, for_b_in or for_b_gate)
+    grad_rows = as_rows(grad_out.to(w_out.dtype))  # a residual may have widened the result
     grad_products, hidden, grad_biases = kernel(
-        grad_out, w_out, products, seed, activation, dropout_p, gradients.as_bits(wanted)
+        grad_rows, w_out, products, seed, activation, dropout_p, gradients.as_bits(wanted)
     )
-    grad_rows = as_rows(grad_out)
-    grad_w_out = weight_gradient(product, grad_rows, hidden, w_out) if for_w_out else None
+    grad_w_out = (
+        weight_gradient(product, grad_rows, hidden, w_out, w_out_dtype) if for_w_out else None
+    )
+    grad_b_out = grad_rows.sum(0, dtype=b_out_dtype) if for_b_out else None
     del hidden  # as large as the products, and the gradients below need room
     grad_input, *first = _first_layer_gradients(
-        product, needs, grad_products, grad_biases, input, w_in, w_gate
+        product, needs, dtypes, grad_products, grad_biases, input, (w_in, w_gate), held
     )
     if grad_input is not None:
         grad_input = grad_input.view(*grad_out.shape[:-1], w_in.shape[1])
-    return grad_input, *first, grad_w_out, grad_rows.sum(0) if for_b_out else None
+    return grad_input, *first, grad_w_out, grad_b_out, grad_out
 
 
 def _differentiable(
@@ -110,10 +130,11 @@ def _differentiable(
         grad_b_out = as_rows(grad_out).sum(0)
     assert grad_products is not None
     grad_input, *first = _first_layer_gradients(
-        product, ctx.needs_input_grad, grad_products, grad_products.sum(1), input, w_in, w_gate
-    )
+        product, ctx.needs_input_grad, USUAL_DTYPES, grad_products, grad_products.sum(1), input,
+        (w_in, w_gate),
+    )  # fmt: skip
     grad_input = None if grad_input is None else grad_input.view(ctx.input_shape)
-    return grad_input, *first, grad_w_out, grad_b_out
+    return grad_input, *first, grad_w_out, grad_b_out, grad_out
 
 
 def _backward(
@@ -121,7 +142,7 @@ def _backward(
 ) -> Sequence[Tensor | None]:
     if gradients.is_differentiated_again() or grad_out is None or grad_products is not None:
         return _differentiable(ctx, grad_out, grad_products)
-    options = (ctx.activation, ctx.dropout_p, ctx.needs_input_grad)
+    options = (ctx.activation, ctx.dropout_p, ctx.needs_input_grad, USUAL_DTYPES)
     return from_kernel(feed_forward_backward, product, *options, *ctx.saved_tensors, grad_out)  # type: ignore[call-arg]
 
 

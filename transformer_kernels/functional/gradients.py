@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ops
+from ..backends.arguments import ARGUMENTS
 from ..backends.torch_private import BelowAutograd, bare_apply, entry_of, under_transform
 
 Op = Callable[..., Any]
@@ -31,6 +32,24 @@ def where_needed(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | Non
     return tuple(x if need else None for x, need in zip(padded, ctx.needs_input_grad, strict=True))
 
 
+def needs_of(ctx: Any, named: Any) -> Any:
+    """Which arguments need a gradient, by name. torch's registered formula has one of its own."""
+    return named._make(ctx.needs_input_grad[: len(named._fields)])
+
+
+def save_call(ctx: Any, call: Any, *others: Tensor) -> None:
+    """Of an op's named arguments, whose tensors come first."""
+    count = sum(x is None or isinstance(x, Tensor) for x in call)
+    ctx.named, ctx.scalars = type(call), call[count:]
+    ctx.save_for_backward(*call[:count], *others)
+
+
+def saved_call(ctx: Any) -> tuple[Any, Sequence[Tensor]]:
+    """What `save_call` was given."""
+    saved, count = ctx.saved_tensors, len(ctx.named._fields) - len(ctx.scalars)
+    return ctx.named(*saved[:count], *ctx.scalars), saved[count:]
+
+
 def is_differentiated_again() -> bool:
     """In a backward pass: whether it was called with `create_graph=True`."""
     return torch.is_grad_enabled()
@@ -46,6 +65,8 @@ def through(
     outputs = reference(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     given = [grad.to(out.dtype) for grad, out in zip(grad_outputs, outputs, strict=True)]
+    reached = [(out, grad) for out, grad in zip(outputs, given, strict=True) if out.requires_grad]
+    outputs, given = [out for out, _ in reached], [grad for _, grad in reached]
     grads = iter(
         torch.autograd.grad(outputs, wanted, given, create_graph=True, materialize_grads=True)
     )
@@ -84,11 +105,15 @@ def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -
 
 
 def register(name: str, save: Callable[..., None], backward: Op) -> Op:
-    """`backward` takes the gradients of the op's results, None where there is none."""
+    """`save` takes the op's named arguments, and `backward` the gradients of its results.
+
+    A result that has no gradient gets None.
+    """
+    named = ARGUMENTS[name]
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
-        save(ctx, inputs, output)
+        save(ctx, tuple.__new__(named, inputs), output)
 
     def run(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         arrived = any(grad is not None for grad in grads)

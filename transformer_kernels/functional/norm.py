@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import checks
+from ..backends.arguments import AddNorm
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
 from ..reference.norm import default_rms_eps, normalise
@@ -16,17 +17,11 @@ from . import autocast, gradients, routing, self_check, trials
 from .norm_gradients import Options, add_norm_forward
 
 
-def route_of(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    options: Options,
-) -> routing.Route:
-    route = routing.choose("norm", (input, residual, weight, bias))
-    if route != "either":
-        return route
-    return self_check.route(trials.norm, input, residual, weight, bias, options)
+def route_of(call: AddNorm) -> routing.Route:
+    route = routing.choose(
+        "norm", (call.input, call.residual, call.weight, call.bias, call.input_scale)
+    )
+    return self_check.route(trials.norm, call.input, call) if route == "either" else route
 
 
 def autocast_widens(input: Tensor, rms: bool) -> bool:
@@ -55,10 +50,14 @@ def _norm(
         flat = input.flatten(-rank)
         return _norm(flat, flat.shape[-1:], weight, bias, options).reshape(input.shape)
 
-    route, widen = route_of(input, None, weight, bias, options), autocast_widens(input, options.rms)
+    widen = autocast_widens(input, options.rms)
+    call = AddNorm(
+        input, None, weight, bias, None, None, *options, False, "float32" if widen else ""
+    )
+    route = route_of(call)
     if route == "native":
-        return add_norm_forward(input, None, weight, bias, None, *options, False, widen)[0]
-    checks.add_norm(input, None, weight, bias)
+        return add_norm_forward(*call)[0]
+    checks.shapes(call)
     if route == "torch":
         return _norm_with_torch(input, shape, weight, bias, options)
     return _with_reference(input.float() if widen else input, 1, weight, bias, options)
@@ -67,7 +66,7 @@ def _norm(
 def _with_reference(
     input: Tensor, rank: int, weight: Tensor | None, bias: Tensor | None, options: Options
 ) -> Tensor:
-    eps, rms, _, weight_offset, round_first = options
+    eps, rms, _, _, weight_offset, round_first = options
     return normalise(input, rank, weight, bias, eps, rms, weight_offset, round_first)
 
 
@@ -78,7 +77,7 @@ def _norm_with_torch(
     bias: Tensor | None,
     options: Options,
 ) -> Tensor:
-    eps, rms, _, weight_offset, round_first = options
+    eps, rms, _, _, weight_offset, round_first = options
     if weight_offset or round_first:
         return _with_reference(input, len(shape), weight, bias, options)
     if torch.jit.is_tracing():  # the TorchScript ONNX exporter needs constants, and has no RMSNorm
@@ -131,7 +130,11 @@ def rms_norm(
     checks.are_tensors(input=input)
     eps = default_rms_eps(input.dtype) if eps is None else eps
     return _norm(
-        input, normalized_shape, weight, None, Options(eps, True, 0.0, weight_offset, round_first)
+        input,
+        normalized_shape,
+        weight,
+        None,
+        Options(eps, rms=True, weight_offset=weight_offset, round_first=round_first),
     )
 
 
@@ -139,13 +142,13 @@ def rms_norm(
 def add_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
     eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[False] = ...,
-    weight_offset: float = ..., round_first: bool = ...,
+    weight_offset: float = ..., round_first: bool = ..., input_scale: float | Tensor = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def add_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None = None, *,
     eps: float = ..., dropout_p: float = ..., rms: bool = ..., return_sum: Literal[True],
-    weight_offset: float = ..., round_first: bool = ...,
+    weight_offset: float = ..., round_first: bool = ..., input_scale: float | Tensor = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def add_norm(
     input: Tensor,
@@ -159,33 +162,40 @@ def add_norm(
     return_sum: bool = False,
     weight_offset: float = 0.0,
     round_first: bool = False,
+    input_scale: float | Tensor = 1.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`norm(dropout(input) + residual)` over the last dimension, in one pass.
+    """`norm(dropout(input) * input_scale + residual)` over the last dimension, in one pass.
 
     With `return_sum` it returns `(norm, sum)`: a pre-norm model's next residual is the sum. The
     operands may differ in dtype, and the results have the dtype that `input + residual` would.
-    `weight_offset` and `round_first` are as in `rms_norm`.
+    `weight_offset` and `round_first` are as in `rms_norm`. `input_scale` is a number, or a vector.
     """
     checks.dropout_rate(dropout_p)
     checks.are_tensors(input=input, residual=residual)
     checks.are_tensors_or_none(weight=weight, bias=bias)
-    options = Options(eps, rms, dropout_p, weight_offset, round_first)
-    route = route_of(input, residual, weight, bias, options)
+    vector, factor = (input_scale, 1.0) if isinstance(input_scale, Tensor) else (None, input_scale)
+    if not isinstance(factor, (int, float)):
+        raise ValueError(f"input_scale must be a number or a tensor, not {type(factor).__name__}")
+    options = Options(eps, rms, dropout_p, float(factor), weight_offset, round_first)
+    keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias, vector)
+    out_dtype = "float32" if autocast_widens(input, rms) else ""
+    call = AddNorm(input, residual, weight, bias, vector, None, *options, keep_sum, out_dtype)
+    route = route_of(call)
     if route == "native":
-        seed, widen = draw_seed(dropout_p, input.device), autocast_widens(input, rms)
-        keep_sum = return_sum or gradients.are_needed(input, residual, weight, bias)
-        out, total = add_norm_forward(
-            input, residual, weight, bias, seed, *options, keep_sum, widen
-        )
+        call = call._replace(seed=draw_seed(dropout_p, input.device)) if dropout_p else call
+        out, total = add_norm_forward(*call)
         return (out, total) if return_sum else out
 
-    checks.add_norm(input, residual, weight, bias)
+    checks.shapes(call._replace(dropout_p=0.0))
     if route == "torch":
-        total = F.dropout(input, dropout_p) + residual
+        branch = F.dropout(input, dropout_p)
+        branch = branch if vector is None and factor == 1 else branch * input_scale
+        total = (branch + residual).to(torch.promote_types(input.dtype, residual.dtype))
         out = _norm_with_torch(total, total.shape[-1:], weight, bias, options)
     else:
         out, total = reference.add_norm(
-            input, residual, weight, bias, **options._asdict(), return_sum=True
-        )
-        out = out.float() if autocast_widens(input, rms) else out
+            input, residual, weight, bias, eps=eps, dropout_p=dropout_p, rms=rms, return_sum=True,
+            weight_offset=weight_offset, round_first=round_first, input_scale=input_scale,
+        )  # fmt: skip
+        out = out.float() if out_dtype else out
     return (out, total) if return_sum else out

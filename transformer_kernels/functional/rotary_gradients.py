@@ -1,4 +1,4 @@
-"""Autograd for rotary embedding. It is linear, so the backward pass is the same op, transposed."""
+"""Autograd for rotary embedding. It is linear, so only a norm before it needs the inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,41 +6,108 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.rotary import turned
+from ..backends.arguments import Rotary, RotaryBackward
+from ..backends.checks import DTYPE_NAMES
+from ..reference.rotary import normalised, rotate, turned
 from . import gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, cos, sin, ctx.interleaved, ctx.transposed = inputs
-    if key is None:
-        ctx.mark_non_differentiable(output[1])
-    learns_tables = any(ctx.needs_input_grad[2:4])
-    ctx.save_for_backward(cos, sin, *((query, key) if learns_tables else (None, None)))
+def _normalised(call: Rotary, x: Tensor, weight: Tensor | None) -> Tensor:
+    return normalised(x, weight, call.eps, call.weight_offset, call.round_first)
 
 
-def _table_gradients(ctx: Any, cos: Tensor, pairs: Sequence[tuple[Any, Any]]) -> list[Tensor]:
-    """From each input and its result's gradient. Learned tables are rare, so torch does this."""
-    wide, width = torch.promote_types(cos.dtype, torch.float32), cos.shape[-1]
+def with_reference(call: Rotary, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor | None]:
+    def turn(x: Tensor, weight: Tensor | None) -> Tensor:
+        wide = _normalised(call, x, weight)
+        wide = wide if dtype is None else wide.to(torch.promote_types(wide.dtype, dtype))
+        out = rotate(wide, call.cos.unsqueeze(2), call.sin.unsqueeze(2), call.interleaved)
+        return out.to(x.dtype if dtype is None else dtype)
+
+    key = None if call.key is None else turn(call.key, call.key_weight)
+    return turn(call.query, call.query_weight), key
+
+
+def _save(ctx: Any, call: Rotary, output: tuple[Tensor, Tensor]) -> None:
+    needs = gradients.needs_of(ctx, Rotary)
+    learns_tables = needs.cos or needs.sin
+    is_learned = (
+        needs.query or needs.query_weight or learns_tables,
+        call.key is not None and (needs.key or needs.key_weight or learns_tables),
+    )
+    ctx.mark_non_differentiable(*(x for x, y in zip(output, is_learned, strict=True) if not y))
+    ctx.input_dtype, ctx.query_shape = call.query.dtype, call.query.shape
+    query: Any = call.query if learns_tables or call.query_weight is not None else None
+    key = call.key if learns_tables or call.key_weight is not None else None
+    gradients.save_call(ctx, call._replace(query=query, key=key))
+
+
+def _table_gradients(call: Rotary, grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """Learned tables are rare, so torch does this."""
+    wide, width = torch.promote_types(call.cos.dtype, torch.float32), call.cos.shape[-1]
     for_cos, for_sin = [], []
-    for pair in pairs:
-        x, grad = (y[..., :width].to(wide) for y in (pair[::-1] if ctx.transposed else pair))
-        for_cos.append(grad * x)
-        for_sin.append(grad * turned(x, ctx.interleaved))
-    return [torch.cat(parts, dim=2).sum(2).sum_to_size(cos.shape) for parts in (for_cos, for_sin)]
+    operands = ((call.query, call.query_weight), (call.key, call.key_weight))
+    for (input, weight), given in zip(operands, grads, strict=True):
+        if input is not None and given is not None:
+            x, grad = (y[..., :width].to(wide) for y in (_normalised(call, input, weight), given))
+            for_cos.append(grad * x)
+            for_sin.append(grad * turned(x, call.interleaved))
+    return [torch.cat(x, dim=2).sum(2).sum_to_size(call.cos.shape) for x in (for_cos, for_sin)]
+
+
+def _differentiable(call: Rotary, grad_query: Tensor, grad_key: Tensor | None) -> Sequence[Any]:
+    def or_zeros(x: Tensor | None, grad: Tensor | None) -> Tensor | None:
+        """An input that was not saved has no effect on the gradients."""
+        return x if x is not None or grad is None else torch.zeros_like(grad).requires_grad_()
+
+    def plain(*tensors: Any) -> tuple[Tensor, ...]:
+        results = with_reference(call._replace(**dict(zip(Rotary._fields, tensors, strict=False))))
+        return tuple(x for x in results if x is not None)
+
+    key = None if grad_key is None else or_zeros(call.key, grad_key)
+    inputs = (or_zeros(call.query, grad_query), key, call.cos, call.sin)
+    grads = [x for x in (grad_query, grad_key) if x is not None]
+    return gradients.through(plain, (*inputs, call.query_weight, call.key_weight), *grads)
 
 
 def _backward(ctx: Any, grad_query: Tensor | None, grad_key: Tensor | None) -> Sequence[Any]:
-    cos, sin, query, key = ctx.saved_tensors
-    options = (cos, sin, ctx.interleaved, not ctx.transposed)
+    call, _ = gradients.saved_call(ctx)
     if grad_query is None:
-        grads = [None, rotary_forward(grad_key, None, *options)[0]]
+        assert grad_key is not None
+        grad_query, reaches_query = grad_key.new_zeros(()).expand(ctx.query_shape), False
     else:
-        grads = list(rotary_forward(grad_query, grad_key, *options))
-        grads[1] = None if grad_key is None else grads[1]
-    if query is None:
-        return grads
-    pairs = [(x, grad) for x, grad in ((query, grad_query), (key, grad_key)) if grad is not None]
-    return *grads, *_table_gradients(ctx, cos, pairs)
+        reaches_query = True
+    if gradients.is_differentiated_again():
+        return _differentiable(call, grad_query, grad_key)
+    key_weight = None if grad_key is None else call.key_weight
+    heads, weights = rotary_backward(
+        *RotaryBackward(
+            grad_query=grad_query,
+            grad_key=grad_key,
+            grad_value=None,
+            query=None if call.query_weight is None else call.query,
+            key=None if key_weight is None else call.key,
+            cos=call.cos,
+            sin=call.sin,
+            query_weight=call.query_weight,
+            key_weight=key_weight,
+            eps=call.eps,
+            weight_offset=call.weight_offset,
+            interleaved=call.interleaved,
+            input_dtype=DTYPE_NAMES[ctx.input_dtype],
+        )
+    )
+    needs, count = gradients.needs_of(ctx, Rotary), grad_query.shape[2]
+    tables = (
+        _table_gradients(call, (grad_query, grad_key)) if needs.cos or needs.sin else [None] * 2
+    )
+    return (
+        heads[:, :, :count] if reaches_query else None,
+        None if grad_key is None else heads[:, :, count:],
+        *tables,
+        weights[0] if reaches_query and call.query_weight is not None else None,
+        None if key_weight is None else weights[1],
+    )
 
 
 rotary_forward = gradients.register("rotary_forward", _save, _backward)
+rotary_backward = gradients.refuse("rotary_backward")

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -92,13 +92,22 @@ def _dtypes_left_to_torch(op: str) -> tuple[torch.dtype, ...]:
 CPU_ROUTES = {op: _dtypes_left_to_torch(op) for op in ("attention", "linear", "feed_forward")}
 FEW_ROWS = 4  # for which the time goes to reading weights
 
-# Under so many elements, on a CPU and on a GPU, torch's own op wins: it costs a few microseconds
-# less to reach. The GPU's counts are estimates.
+
+class Small(NamedTuple):
+    cpu: int
+    gpu: int
+
+    def on(self, x: Tensor) -> int:
+        return self.cpu if x.is_cpu else self.gpu
+
+
+# Under so many elements torch's own op wins: it costs a few microseconds less to reach. The GPU's
+# counts are estimates.
 SMALL = {
-    "attention": (1 << 18, 1 << 18),
-    "layer_norm": (1 << 15, 1 << 22),
-    "projection weight": (1 << 14, 0),
-    "projection input": (1 << 9, 0),
+    "attention": Small(cpu=1 << 18, gpu=1 << 18),
+    "layer_norm": Small(cpu=1 << 15, gpu=1 << 22),
+    "projection weight": Small(cpu=1 << 14, gpu=0),
+    "projection input": Small(cpu=1 << 9, gpu=0),
 }
 
 # By architecture, op and case: the size from which our GPU kernel is faster, if it ever
@@ -145,9 +154,9 @@ def is_exporting() -> bool:
 
 def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
     """Why no kernel of ours can take this call."""
-    lead = tensors[0]
-    if lead.dtype not in KERNEL_DTYPES:
-        return f"it takes float32, bfloat16 and float16, not {lead.dtype}"
+    input = tensors[0]
+    if input.dtype not in KERNEL_DTYPES:
+        return f"it takes float32, bfloat16 and float16, not {input.dtype}"
     for x in tensors:
         if x is not None and (type(x) not in _DENSE or x.is_nested or x.layout != _STRIDED):
             return "it takes ordinary dense tensors"
@@ -155,11 +164,11 @@ def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
         return "an exported model holds standard ops only"
     if under_transform():
         return "it does not run under torch.func or forward-mode differentiation"
-    if lead.is_cpu:
+    if input.is_cpu:
         return None if extension.CPU_ISA else "the processor has neither AVX2 nor NEON"
-    if lead.is_cuda:
-        return _gpu_obstacle(op, lead.get_device())
-    return f"it runs on CPUs and NVIDIA GPUs, not on {lead.device.type}"
+    if input.is_cuda:
+        return _gpu_obstacle(op, input.get_device())
+    return f"it runs on CPUs and NVIDIA GPUs, not on {input.device.type}"
 
 
 def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
@@ -173,8 +182,8 @@ def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
         if mode == "native":
             raise RuntimeError(f"the {op} kernel cannot run: {obstacle}")
         return "torch"
-    lead = tensors[0]
-    if mode == "auto" and (lead.is_cuda or lead.dtype in CPU_ROUTES.get(op, ())):
+    input = tensors[0]
+    if mode == "auto" and (input.is_cuda or input.dtype in CPU_ROUTES.get(op, ())):
         return "either"
     return "native"
 
@@ -183,12 +192,12 @@ def is_small(row: str, x: Tensor) -> bool:
     """Whether "auto" leaves a call to torch by this row of `SMALL`."""
     if _setting.mode != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return type(x) in _DENSE and x.numel() < SMALL[row][not x.is_cpu]
+    return type(x) in _DENSE and x.numel() < SMALL[row].on(x)
 
 
-def pays_on_gpu(op: str, lead: Tensor, kind: str, size: int) -> bool:
+def pays_on_gpu(op: str, input: Tensor, kind: str, size: int) -> bool:
     """`kind` is a case of routes.json less its precision. `size` counts tokens, or scores."""
-    least = _size_that_pays(op, lead.get_device(), lead.dtype == torch.float32, kind)
+    least = _size_that_pays(op, input.get_device(), input.dtype == torch.float32, kind)
     return least is not None and flag(size >= least)
 
 

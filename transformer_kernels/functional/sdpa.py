@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..backends.arguments import Attention, PackedAttention
 from ..backends.torch_private import under_transform
 from ..reference.attention import band_mask, softmax_or_zeros
-from .attention_options import Masks, Options
+from .attention_options import Options, options_in
 from .routing import flag, is_exporting
 
 
@@ -48,8 +49,10 @@ def merged(
     return mask
 
 
-def dense(query: Tensor, key: Tensor, value: Tensor, masks: Masks, options: Options) -> Tensor:
-    bias, attn_mask, key_mask = masks
+def dense(call: Attention) -> Tensor:
+    """ALiBi is in the bias already."""
+    query, key, value, options = call.query, call.key, call.value, options_in(call)
+    bias, attn_mask, key_mask = call.bias, call.attn_mask, call.key_mask
     queries, keys = query.shape[2], key.shape[2]
     if bias is attn_mask is key_mask is None and options.is_plain_causal(queries, keys):
         if queries < keys:
@@ -156,33 +159,41 @@ def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
     return torch.where(real, x[tokens.clamp(0, x.shape[0] - 1)], 0).transpose(1, 2)
 
 
-def packed(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    starts_q: Tensor,
-    starts_k: Tensor,
-    longest_q: int,
-    longest_k: int,
-    options: Options,
-) -> Tensor:
-    """Pads the sequences again, for one call and no sync."""
-    longest_q, longest_k = min(longest_q, query.shape[0]), min(longest_k, key.shape[0])
-    queries, keys = (starts.diff().view(-1, 1, 1, 1) for starts in (starts_q, starts_k))
-    cols = torch.arange(longest_k, device=key.device)
-    mask = cols < keys
-    if options.left >= 0 or options.right >= 0:
-        ahead = cols - torch.arange(longest_q, device=key.device)[:, None]
-        ahead = ahead - (keys - queries) if options.bottom_right else ahead
-        mask = mask & (ahead >= -options.left) if options.left >= 0 else mask
-        mask = mask & (ahead <= options.right) if options.right >= 0 else mask
-    out = dense(
-        _spread(query, starts_q, longest_q),
-        _spread(key, starts_k, longest_k),
-        _spread(value, starts_k, longest_k),
-        (None, mask, None),
-        options._replace(left=-1, right=-1),
+def _ahead(call: PackedAttention, longest_q: int, longest_k: int) -> Tensor:
+    """How far each key lies after each query. It broadcasts to the padded scores."""
+    cols, rows = (torch.arange(n, device=call.key.device) for n in (longest_k, longest_q))
+    if not call.bottom_right:
+        return cols - rows[:, None]
+    shifts = call.cu_seqlens_k.diff() - call.cu_seqlens_q.diff()
+    return cols - rows[:, None] - shifts.view(-1, 1, 1, 1)
+
+
+def packed_alibi(call: PackedAttention) -> Tensor:
+    """The call's slopes as a bias."""
+    assert call.alibi_slopes is not None
+    return (
+        -call.alibi_slopes[..., None, None]
+        * _ahead(call, call.max_seqlen_q, call.max_seqlen_k).abs()
     )
+
+
+def packed(call: PackedAttention) -> Tensor:
+    """Pads the sequences again, for one call and no sync. ALiBi is in the bias already."""
+    query, starts_q, starts_k = call.query, call.cu_seqlens_q, call.cu_seqlens_k
+    longest_q, longest_k = (
+        min(call.max_seqlen_q, query.shape[0]),
+        min(call.max_seqlen_k, call.key.shape[0]),
+    )
+    mask = torch.arange(longest_k, device=query.device) < starts_k.diff().view(-1, 1, 1, 1)
+    if call.left >= 0 or call.right >= 0:
+        ahead = _ahead(call, longest_q, longest_k)
+        mask = mask & (ahead >= -call.left) if call.left >= 0 else mask
+        mask = mask & (ahead <= call.right) if call.right >= 0 else mask
+    key, value = (_spread(x, starts_k, longest_k) for x in (call.key, call.value))
+    bias = None if call.bias is None else call.bias[:, :, :longest_q, :longest_k]
+    heads = (_spread(query, starts_q, longest_q), key, value)
+    options = options_in(call)._replace(left=-1, right=-1)
+    out = dense(Attention._make([*heads, bias, None, mask, None, None, None, *options]))
     token = torch.arange(query.shape[0], dtype=starts_q.dtype, device=query.device)
     sequence = torch.searchsorted(starts_q[1:-1].contiguous(), token, right=True)
     return out[sequence, :, (token - starts_q[sequence]).clamp(0, longest_q - 1)]

@@ -107,13 +107,13 @@ def _is_checked(device_index: int) -> bool:
     return cuda.architecture(device_index) in CHECKED_ARCHITECTURES
 
 
-def is_needed(lead: Tensor) -> bool:
-    return lead.is_cuda and not _is_checked(lead.get_device())
+def is_needed(input: Tensor) -> bool:
+    return input.is_cuda and not _is_checked(input.get_device())
 
 
-def route(variant_of: Callable[..., Variant], lead: Tensor, *call: Any) -> routing.Route:
+def route(variant_of: Callable[..., Variant], input: Tensor, *call: Any) -> routing.Route:
     """For a call that is better on our kernel. `variant_of` is its op's function in `trials`."""
-    if not is_needed(lead):
+    if not is_needed(input):
         return "native"
-    trial, *variant = variant_of(lead, *call)
-    return "native" if _passes(trial, lead.device, *variant) else "torch"
+    trial, *variant = variant_of(input, *call)
+    return "native" if _passes(trial, input.device, *variant) else "torch"

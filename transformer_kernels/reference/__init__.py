@@ -2,9 +2,9 @@
 
 from .attention import attention, packed_attention
 from .cross_entropy import linear_cross_entropy
-from .feed_forward import feed_forward, linear
+from .feed_forward import feed_forward, linear, project_qkv
 from .norm import add_norm, layer_norm, rms_norm
-from .rotary import rotary
+from .rotary import rotary, rotary_into_cache
 from .transformer import Transformer, TransformerConfig
 
 __all__ = [
@@ -17,6 +17,8 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "packed_attention",
+    "project_qkv",
     "rms_norm",
     "rotary",
+    "rotary_into_cache",
 ]

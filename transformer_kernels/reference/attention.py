@@ -28,6 +28,13 @@ def band_mask(
     return visible
 
 
+def alibi_bias(slopes: Tensor, queries: int, keys: int, align: Alignment) -> Tensor:
+    """`[..., heads, queries, keys]`: each head's slope times minus the distance."""
+    shift = keys - queries if align == "bottom_right" else 0
+    position = torch.arange(queries, device=slopes.device)[:, None] + shift
+    return -slopes[..., None, None] * (torch.arange(keys, device=slopes.device) - position).abs()
+
+
 def per_score(key_mask: Tensor, rank: int) -> Tensor:
     """Lines `[batch, keys]` up with scores of this rank."""
     *batch, keys = key_mask.shape
@@ -55,6 +62,7 @@ def attention(
     align: Alignment = "top_left",
     bias: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     seed: Tensor | None = None,
     first_plane: int = 0,
 ) -> Tensor:
@@ -80,11 +88,20 @@ def attention(
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
+    if alibi_slopes is not None:
+        slopes = alibi_slopes.to(scores.dtype)
+        scores = scores + alibi_bias(slopes, query.size(-2), key.size(-2), align)
     for addend in (attn_mask, bias):
         if addend is not None and addend.dtype != torch.bool:
             scores = scores + addend
     weights = softmax_or_zeros(scores.masked_fill(~visible, -torch.inf))
     return (drop_planes(weights, dropout_p, seed, first_plane) @ value).to(dtype)
+
+
+def _of_sequence(x: Tensor, rank: int, index: int) -> Tensor:
+    """Of a tensor that broadcasts to this rank, whose first dimension counts the sequences."""
+    x = x[(None,) * (rank - x.dim())]
+    return x[index if len(x) > 1 else 0]
 
 
 def packed_attention(
@@ -102,13 +119,15 @@ def packed_attention(
     enable_gqa: bool = False,
     window: Window | None = None,
     align: Alignment = "top_left",
+    bias: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:
     """See `tk.functional.packed_attention`: attention on one sequence after another."""
     seed = draw_seed(dropout_p, query.device) if seed is None else seed
     queries, keys = (
-        [slice(*ends) for ends in itertools.pairwise(offsets.tolist())] or [slice(0)]
+        [slice(*ends) for ends in itertools.pairwise(offsets.tolist())] or [slice(0, 0)]
         for offsets in (cu_seqlens_q, cu_seqlens_k)
     )
     outputs = [
@@ -122,7 +141,11 @@ def packed_attention(
             enable_gqa=enable_gqa,
             window=window,
             align=align,
+            bias=None
+            if bias is None
+            else _of_sequence(bias, 4, index)[:, : q.stop - q.start, : k.stop - k.start],
             softcap=softcap,
+            alibi_slopes=None if alibi_slopes is None else _of_sequence(alibi_slopes, 2, index),
             seed=seed,
             first_plane=index * query.size(1),
         ).transpose(0, 1)

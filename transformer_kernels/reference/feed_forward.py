@@ -1,4 +1,4 @@
-"""The feed-forward block, plain and gated."""
+"""Projections, and the feed-forward block, plain and gated."""
 
 import functools
 from collections.abc import Callable
@@ -18,9 +18,29 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """See `F.linear`."""
-    return F.linear(input, weight, bias)
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, residual: Tensor | None = None
+) -> Tensor:
+    """See `tk.functional.linear`."""
+    out = F.linear(input, weight, bias)
+    return out if residual is None else out + residual
+
+
+def project_qkv(
+    input: Tensor,
+    w_query: Tensor,
+    b_query: Tensor | None,
+    w_key: Tensor,
+    b_key: Tensor | None,
+    w_value: Tensor,
+    b_value: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `tk.functional.project_qkv`."""
+    return (
+        linear(input, w_query, b_query),
+        linear(input, w_key, b_key),
+        linear(input, w_value, b_value),
+    )
 
 
 def hidden_layer(
@@ -48,8 +68,9 @@ def feed_forward(
     w_gate: Tensor | None = None,
     b_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    residual: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:
     """See `tk.functional.feed_forward`. `seed` pins the dropout mask."""
     hidden = hidden_layer(input, w_in, b_in, w_gate, b_gate, activation)
-    return F.linear(drop_rows(hidden, dropout_p, seed), w_out, b_out)
+    return linear(drop_rows(hidden, dropout_p, seed), w_out, b_out, residual=residual)

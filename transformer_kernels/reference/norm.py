@@ -80,10 +80,11 @@ def add_norm(
     return_sum: bool = False,
     weight_offset: float = 0.0,
     round_first: bool = False,
+    input_scale: float | Tensor = 1.0,
     seed: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """See `tk.functional.add_norm`. `seed` pins the dropout mask."""
-    total = drop_rows(_wide(input), dropout_p, seed) + residual
+    total = drop_rows(_wide(input), dropout_p, seed) * input_scale + residual
     total = total.to(torch.promote_types(input.dtype, residual.dtype))
     out = normalise(total, 1, weight, bias, eps, rms, weight_offset, round_first)
     return (out, total) if return_sum else out

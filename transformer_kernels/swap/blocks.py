@@ -112,7 +112,10 @@ def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) ->
             if packed and entry.why_padding_matters:
                 return run_own_code(module, stock, args, kwargs)
             first_tokens = is_last and mask.first_tokens and entry.ends_on_first_tokens
-            variant = tuple.__new__(Variant, (packed, packed and is_last, first_tokens))
+            keeps_positions = mask.packing is not None and mask.packing.keeps_positions
+            variant = tuple.__new__(
+                Variant, (packed, packed and is_last, first_tokens, keeps_positions)
+            )
         if entry.has_slots:
             current.unchanged = None
         return entry.binding.run(leaves, variant)

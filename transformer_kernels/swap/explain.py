@@ -73,7 +73,7 @@ def _parts_of(plan: Plan) -> Iterator[str]:
             yield "rotary"
         elif isinstance(step.op, steps.AddProduct):
             yield "adapters"
-        elif isinstance(step.op, steps.Linear):
+        elif isinstance(step.op, (steps.Linear, steps.Qkv)):
             yield "projections"
 
 

@@ -1,5 +1,11 @@
 // Attention's gradients. Each tile of weights is recomputed from the saved row statistics, and one
 // task owns every sum that it adds to, so results repeat bit for bit.
+//
+// Where one key has most of a query's weight, its score's gradient is a difference of near-equal
+// numbers, one of them from the rounded output. A row's gradients sum to zero, so that key is left
+// out of the tiles, and afterwards gets minus the sum of the others.
+#include <initializer_list>
+
 #include "decode.h"
 #include "entries.h"
 #include "scores.h"
@@ -8,13 +14,19 @@ namespace tk::cpu::TK_ISA {
 namespace {
 
 constexpr int64_t kPanelsPerGroup = 4;
+constexpr float kPeaked = 0.6f;  // a row's largest weight. Any other is then well below a half.
+
+// The rows of Queries::stats.
+enum Statistic { kMaximum, kInverseSum, kDot, kOthers, kTopKey, kStatistics };
 
 // One panel of queries, in both of the layouts that the products take.
 struct Queries {
   Span span;
   Panel query_t, grad_out_t;  // [dim, query]
   Panel query, grad_out;      // [query, dim]
-  Tile stats;                 // the maximum, 1 / sum, and grad_out . out
+  // The maximum, 1 / sum and grad_out . out. Then the summed gradients of all keys but the top one,
+  // and as an integer that key, or -1 if the row has none.
+  Tile stats;
   Tile grad_query_t;
 };
 
@@ -23,6 +35,8 @@ struct Share {
   Span queries, keys;
   View grad_query, grad_bias;
   Tile grad_key, grad_value;  // of `keys`
+  // A task that has only some keys takes the top keys' gradients from one that has seen them all.
+  View gives_tops, takes_tops;
 };
 
 Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head& head, Span span,
@@ -35,7 +49,9 @@ Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head&
   const auto packed = [&](const Matrix& m) { return pack(m, paired, room_for(m)); };
   const Matrix query = rows_of(args.forward.query), grad_out = rows_of(args.grad_out);
 
-  const Tile stats = Tile::allocate(scratch, 3, span.count);
+  const Tile stats = Tile::allocate(scratch, kStatistics, span.count);
+  fill(stats.slice_rows(kOthers, 1), 0);
+  for (int64_t c = 0; c < span.count; c += kLanes) store(stats.row(kTopKey) + c, Vec(Ints{} - 1));
   read(head.stats().slice_cols(span.first, span.count), stats.slice_rows(0, 2));
   const Tile grad_t = room_for(grad_out.transposed());
   read(grad_out.transposed(), grad_t);
@@ -53,7 +69,7 @@ Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head&
         }
         dot += run;
       }
-      store(stats.row(2) + c, dot);
+      store(stats.row(kDot) + c, dot);
     }
   }
   const Tile grad_query_t = room_for(query.transposed());
@@ -66,7 +82,7 @@ Queries prepare(Scratch& scratch, const AttentionBackwardArgs& args, const Head&
 // Turns scores into weights, and copies them to `copy`, which may be the same tile.
 void recompute_weights(const Tile scores, const Tile stats, float exponent_scale, const Tile copy) {
   for (int64_t c = 0; c < scores.cols; c += kLanes) {
-    const Vec top = load(stats.row(0) + c), inverse = load(stats.row(1) + c);
+    const Vec top = load(stats.row(kMaximum) + c), inverse = load(stats.row(kInverseSum) + c);
     const Ints inside = lane_numbers() < int32_t(scores.cols - c);
     for (int64_t r = 0; r < scores.rows; ++r) {
       const Vec weight = exp2((load(scores.row(r) + c) - top) * exponent_scale) * inverse;
@@ -77,8 +93,7 @@ void recompute_weights(const Tile scores, const Tile stats, float exponent_scale
 }
 
 // For a tile that holds every key of its queries: grad_out . out again, from the tile's own terms.
-// Their roundings then cancel in through_softmax, which counts most where a few keys have all the
-// weight.
+// Their roundings then cancel in through_softmax, and the output need not be read.
 void recompute_dots(const Tile grad, const Tile dropped, const Tile stats) {
   for (int64_t c = 0; c < grad.cols; c += kLanes) {
     Vec sums[4] = {};
@@ -88,22 +103,68 @@ void recompute_dots(const Tile grad, const Tile dropped, const Tile stats) {
         sums[i] = fma(load(dropped.row(r + i) + c), load(grad.row(r + i) + c), sums[i]);
       }
     }
-    store(stats.row(2) + c, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    store(stats.row(kDot) + c, (sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 }
 
-// Turns the gradient of the dropped weights into that of the scores.
-void through_softmax(const Tile grad, const Tile weights, const Tile dropped, const Tile stats) {
+// Turns the gradient of the dropped weights into that of the scores, less the top keys'.
+void through_softmax(const Tile grad, const Tile weights, const Tile dropped, const Tile stats,
+                     int32_t first_key) {
   for (int64_t c = 0; c < grad.cols; c += kLanes) {
-    const Vec dot = load(stats.row(2) + c);
-    // A key that has all of a row's weight has no gradient. The difference would leave noise.
-    // A row whose dot is not finite fails the test, and so keeps its NaN.
-    const Vec whole = load(stats.row(1) + c) + dot * 0 == 1 ? splat(0.5f) : splat(2);
-    for (int64_t r = 0; r < grad.rows; ++r) {
+    const Vec dot = load(stats.row(kDot) + c);
+    const Vec limit = load(stats.row(kInverseSum) + c) > kPeaked ? splat(0.5f) : splat(2);
+    Ints top = Ints(load(stats.row(kTopKey) + c));
+    Vec others = {};
+    for (int32_t r = 0; r < grad.rows; ++r) {
       const Vec weight = load(weights.row(r) + c), g = load(grad.row(r) + c);
-      const Vec result = weights.data == dropped.data ? weight * (g - dot)
-                                                      : load(dropped.row(r) + c) * g - weight * dot;
-      store(grad.row(r) + c, weight > whole ? Vec{} : result);
+      Vec result = weights.data == dropped.data ? weight * (g - dot)
+                                                : load(dropped.row(r) + c) * g - weight * dot;
+      result = weight > limit ? Vec{} : result;
+      top = weight > limit ? Ints{} + (first_key + r) : top;
+      others += result;
+      store(grad.row(r) + c, result);
+    }
+    store(stats.row(kOthers) + c, load(stats.row(kOthers) + c) + others);
+    store(stats.row(kTopKey) + c, Vec(top));
+  }
+}
+
+// What through_softmax has left out.
+void add_top_keys(const AttentionArgs& args, const Head& head, const Queries& q,
+                  const Share& share) {
+  Scratch scratch;
+  const Tile key = Tile::allocate(scratch, 1, args.key.cols);
+  const Tile query = Tile::allocate(scratch, 1, args.key.cols);
+  const Matrix keys = head.of_keys(args.key), queries = head.of_queries(args.query);
+  for (int64_t c = 0; c < q.span.count; ++c) {
+    const int64_t row = q.span.first + c;
+    const int64_t top = __builtin_bit_cast(int32_t, q.stats.row(kTopKey)[c]);
+    if (top < 0) continue;
+    const auto own = [&](const View& tops) {
+      return reinterpret_cast<float*>(head.of_queries(tops).at(row, 0));
+    };
+    // The product with zero keeps a NaN or an infinity that the top key alone has met.
+    float grad = share.takes_tops ? *own(share.takes_tops)
+                                  : q.stats.row(kDot)[c] * 0 - q.stats.row(kOthers)[c];
+    if (share.gives_tops) *own(share.gives_tops) = grad;
+    if (share.grad_bias) {
+      *reinterpret_cast<float*>(head.tile_of(share.grad_bias, {row, 1}, {top, 1}).data) += grad;
+    }
+    read(keys.slice_rows(top, 1), key);
+    read(queries.slice_rows(row, 1), query);
+    if (args.softcap) {
+      Vec products = {};
+      for (int64_t d = 0; d < key.cols; d += kLanes)
+        products += load(key.data + d) * load(query.data + d);
+      const float t = tanh(splat(sum(products) * (args.scale / args.softcap)))[0];
+      grad *= (1 - t) * (1 + t);
+    }
+    for (int64_t d = 0; share.grad_key.data && d < key.cols; d += kLanes) {
+      float* sums = share.grad_key.row(top - share.keys.first) + d;
+      store(sums, fma(load(query.data + d), splat(grad), load(sums)));
+    }
+    for (int64_t d = 0; share.grad_query && d < key.cols; ++d) {
+      q.grad_query_t.row(d)[c] += grad * key.data[d];
     }
   }
 }
@@ -129,7 +190,8 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
                const Share& share) {
   const AttentionArgs& forward = args.forward;
   const bool paired = uses_pairs(forward.query.dtype), decoded = suits_decode(forward);
-  const bool needs_scores = share.grad_query || share.grad_bias || share.grad_key.data;
+  const bool needs_scores =
+      share.grad_query || share.grad_bias || share.grad_key.data || share.gives_tops;
   const Span range = head.key_block(group, share.keys);
   const auto has_every_key = [&](Span queries, Span keys) {
     return keys.count == head.key_block(queries, {0, head.key_count()}).count;
@@ -189,7 +251,7 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
       multiply_words(value_words.slice_rows(offset, seen.count), q.grad_out_t, grad, Into::Replace,
                      idle);
       if (one_block || has_every_key(q.span, seen)) recompute_dots(grad, dropped, q.stats);
-      through_softmax(grad, weights, dropped, q.stats);
+      through_softmax(grad, weights, dropped, q.stats, seen.first);
       if (share.grad_bias) add_to_bias(grad, head.tile_of(share.grad_bias, q.span, seen));
       for (int64_t i = 0; forward.softcap && i < grad.rows * grad.pitch; i += kLanes) {
         store(grad.data + i, load(grad.data + i) * load(slopes.data + i));
@@ -205,7 +267,9 @@ void run_group(const AttentionBackwardArgs& args, const Head& head, Span group,
     }
   }
 
-  for (int64_t p = 0; share.grad_query && p < panels.parts(); ++p) {
+  for (int64_t p = 0; p < panels.parts(); ++p) {
+    add_top_keys(forward, head, all[p], share);
+    if (!share.grad_query) continue;
     const Span span = all[p].span;
     scale(all[p].grad_query_t, forward.scale);
     write(all[p].grad_query_t,
@@ -218,12 +282,13 @@ enum class Side { Both, Queries, Keys };
 // All the query heads that share one head of keys, or one of `parts` cuts of one side of them.
 void run_key_head(const AttentionBackwardArgs& args, int64_t sequence, int64_t key_head,
                   const View& grad_bias, Side side = Side::Both, int64_t part = 0,
-                  int64_t parts = 1) {
+                  int64_t parts = 1, const View& tops = {}) {
   const AttentionArgs& forward = args.forward;
   const int64_t sharers = forward.query.heads / forward.key.heads;
   const Head lead(forward, sequence, key_head * sharers);
-  Share share = {{0, lead.query_count()}, {0, lead.key_count()}, {}, grad_bias, {}, {}};
+  Share share = {{0, lead.query_count()}, {0, lead.key_count()}, {}, grad_bias};
   if (side != Side::Both) {
+    (side == Side::Queries ? share.gives_tops : share.takes_tops) = tops;
     Span& span = side == Side::Queries ? share.queries : share.keys;
     // One block of keys stays whole, for recompute_dots.
     const bool whole = side == Side::Keys && span.count <= kKeyBlock;
@@ -241,7 +306,8 @@ void run_key_head(const AttentionBackwardArgs& args, int64_t sequence, int64_t k
   share.grad_query = side == Side::Keys ? View{} : args.grad_query;
   share.grad_key = sums_for(args.grad_key);
   share.grad_value = sums_for(args.grad_value);
-  if (!share.grad_query && !share.grad_key.data && !share.grad_value.data && !grad_bias) return;
+  const bool has_sums = share.grad_query || share.grad_key.data || share.grad_value.data;
+  if (!has_sums && !grad_bias && !share.gives_tops) return;
 
   const int64_t count = share.queries.count;
   const Partition groups(count, kPanelCols, ceil_div(count, kPanelsPerGroup * kPanelCols));
@@ -305,11 +371,22 @@ void attention_backward(const AttentionBackwardArgs& args) {
   }
   // Too few heads for the threads: recompute the weights once for each side, and cut both up.
   const int64_t parts = ceil_div(thread_count(), planes);
-  parallel(2 * planes * parts, [&](int64_t task) {
-    const int64_t plane = task / 2 / parts;
-    run_key_head(args, plane / key_heads, plane % key_heads, {},
-                 task % 2 ? Side::Queries : Side::Keys, task / 2 % parts, parts);
-  });
+  const View& query = args.forward.query;
+  Scratch scratch;
+  View tops = {{nullptr, DType::Float32, query.rows, 1, 4, 4},
+               query.batches,
+               query.heads,
+               4 * query.heads * query.rows,
+               4 * query.rows};
+  if (args.grad_key) {
+    tops.data = reinterpret_cast<char*>(scratch.floats(query.batches * query.heads * query.rows));
+  }
+  for (const Side side : {Side::Queries, Side::Keys}) {
+    parallel(planes * parts, [&](int64_t task) {
+      const int64_t plane = task / parts;
+      run_key_head(args, plane / key_heads, plane % key_heads, {}, side, task % parts, parts, tops);
+    });
+  }
 }
 
 }  // namespace tk::cpu::TK_ISA

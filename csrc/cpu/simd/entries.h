@@ -6,8 +6,10 @@
 namespace tk::cpu::TK_ISA {
 
 void attention(const AttentionArgs& args);
+void summarise_mask(const MaskSummaryArgs& args);
 void norm(const NormArgs& args);
 void product(const ProductArgs& args);
+void qkv(const QkvArgs& args);
 void feed_forward(const FeedForwardArgs& args);
 void dropout(const DropoutArgs& args);
 void rotary(const RotaryArgs& args);
@@ -15,6 +17,7 @@ void cross_entropy(const CrossEntropyArgs& args);
 void attention_backward(const AttentionBackwardArgs& args);
 void norm_backward(const NormBackwardArgs& args);
 void feed_forward_backward(const FeedForwardBackwardArgs& args);
+void rotary_backward(const RotaryBackwardArgs& args);
 double burn(DType dtype, int64_t steps);
 
 }  // namespace tk::cpu::TK_ISA

@@ -82,7 +82,7 @@ void run_fused(const FeedForwardArgs& args) {
       multiply(args.w_out.slice_cols(units.first, units.count),
                layer.compute(units, hidden.slice_rows(0, units.count)), out, Into::Add);
     }
-    write(out, block_of(args.out, outputs, tokens));
+    write_sum(out, block_of(args.residual, outputs, tokens), block_of(args.out, outputs, tokens));
   });
 }
 
@@ -125,7 +125,7 @@ void run_split(const FeedForwardArgs& args, Span slab) {
       multiply(weight.slice_cols(units.first, units.count), room.slice_depth(0, units.count), out,
                Into::Add);
     }
-    write(out, block_of(args.out, outputs, tokens));
+    write_sum(out, block_of(args.residual, outputs, tokens), block_of(args.out, outputs, tokens));
   });
 }
 
@@ -142,7 +142,8 @@ void run_thin(const FeedForwardArgs& args) {
   const Tile gate = args.w_gate ? project(args.w_gate, args.b_gate, args.pre_gate) : Tile{};
   activate_tile(args.activation, hidden, gate.data);
   Dropout(args.dropout, args.seed).apply_to_rows(hidden, 0);
-  thin_linear(hidden.matrix(), args.w_out, args.b_out.repeat_row(hidden.rows), args.out);
+  thin_linear(hidden.matrix(), args.w_out, args.b_out.repeat_row(hidden.rows), args.out,
+              args.residual);
 }
 
 }  // namespace

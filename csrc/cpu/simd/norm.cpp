@@ -1,19 +1,12 @@
-// norm(dropout(input) + residual). A row crosses memory once each way; the other passes stay in L1.
+// norm(dropout(input) * scale + residual). A row crosses memory once each way, and the other passes
+// stay in L1.
 #include "norm.h"
 
 #include "dropout.h"
-#include "element.h"
 #include "entries.h"
 
 namespace tk::cpu::TK_ISA {
 namespace {
-
-template <class E>
-TK_INLINE Vec rounded(Vec x) {
-  char bytes[sizeof(Vec)];
-  E::store(bytes, x);
-  return E::load(bytes);
-}
 
 // The norm is of the sum as it would be stored, so that both outputs and the backward pass agree.
 template <class E>
@@ -28,14 +21,16 @@ void norm_rows(const NormArgs& args, Span rows) {
   Scratch scratch;
   const float* weight = read_weight(scratch, args.weight, args.weight_offset, width).data;
   const float* bias = RowBuffer(scratch, args.bias, width).read(0).data;
-  const RowBuffer input(scratch, args.input, width, !dropout);
+  const float* factors = read_input_scale(scratch, args.input_scale, args.input_factor, width);
+  const RowBuffer input(scratch, args.input, width, !dropout && !factors);
   const RowBuffer residual(scratch, args.residual, width);
   const RowBuffer sum(scratch, args.sum, width), out(scratch, args.out, width);
 
   for (int64_t r = rows.first; r < rows.end(); ++r) {
     Tile row = input.read(r);
     dropout.apply_to_rows(row, r);
-    if (args.residual || args.sum || dropout) {
+    multiply_row(row, factors);
+    if (args.residual || args.sum || dropout || factors) {
       with_float_element(args.sum.dtype, [&](auto element) {
         add_and_round<decltype(element)>(row.data, residual.read(r).data, sum.target(r));
       });

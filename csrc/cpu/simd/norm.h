@@ -1,6 +1,7 @@
 // Rows and their statistics, shared by the norm's forward and backward passes.
 #pragma once
 
+#include "element.h"
 #include "partition.h"
 
 namespace tk::cpu::TK_ISA {
@@ -63,6 +64,13 @@ TK_INLINE float sum_over_row(int64_t width, const Term& term) {
   return sum(total);
 }
 
+template <class E>
+TK_INLINE Vec rounded(Vec x) {
+  char bytes[sizeof(Vec)];
+  E::store(bytes, x);
+  return E::load(bytes);
+}
+
 struct Moments {
   float mean, inverse_deviation;
 };
@@ -85,6 +93,21 @@ TK_INLINE Tile read_weight(Scratch& scratch, const Matrix& weight, float offset,
   for (int64_t c = 0; weight && offset && c < width; c += kLanes)
     store(tile.data + c, load(tile.data + c) + offset);
   return tile;
+}
+
+// What the input is multiplied by, as a row. Null if that is 1.
+TK_INLINE const float* read_input_scale(Scratch& scratch, const Matrix& vector, float factor,
+                                        int64_t width) {
+  if (!vector && factor == 1) return nullptr;
+  const Tile tile = read_weight(scratch, vector, 0, width);
+  scale(tile, factor);
+  return tile.data;
+}
+
+TK_INLINE void multiply_row(const Tile row, const float* factors) {
+  for (int64_t c = 0; factors && c < row.cols; c += kLanes) {
+    store(row.data + c, load(row.data + c) * load(factors + c));
+  }
 }
 
 }  // namespace tk::cpu::TK_ISA

@@ -12,9 +12,11 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
   Scratch scratch;
   const float* weight = read_weight(scratch, args.weight, args.weight_offset, width).data;
   const RowBuffer sum(scratch, args.sum, width), grad_out(scratch, args.grad_out, width);
-  const RowBuffer grad_sum(scratch, args.grad_sum, width);
-  const Tile grad = Tile::allocate(scratch, 1, width), totals = Tile::allocate(scratch, 2, width);
-  const bool needs_rows = args.grad_input || args.grad_residual;
+  const RowBuffer grad_sum(scratch, args.grad_sum, width), input(scratch, args.input, width);
+  const float* factors = read_input_scale(scratch, args.input_scale, args.input_factor, width);
+  const Tile grad = Tile::allocate(scratch, 1, width), totals = Tile::allocate(scratch, 3, width);
+  const bool third_row = partials && partials.rows == 3;
+  const bool needs_rows = args.grad_input || args.grad_residual || third_row;
   fill(totals, 0);
 
   for (int64_t r = rows.first; r < rows.end(); ++r) {
@@ -43,8 +45,17 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
       store(grad.data + c, extra ? own + load(extra + c) : own);
     }
     write(grad, args.grad_residual.slice_rows(r, 1));
-    if (!args.grad_input) continue;
+    if (!args.grad_input && !third_row) continue;
     dropout.apply_to_rows(grad, r);
+    const float* branch = third_row && args.input ? input.read(r).data : nullptr;
+    for (int64_t c = 0; branch && c < width; c += kLanes) {
+      const Vec scaled = load(branch + c) * args.input_factor;
+      store(totals.row(2) + c, fma(load(grad.data + c), scaled, load(totals.row(2) + c)));
+    }
+    multiply_row(grad, factors);
+    for (int64_t c = 0; third_row && !branch && c < width; c += kLanes) {
+      store(totals.row(2) + c, load(grad.data + c) + load(totals.row(2) + c));
+    }
     write(grad, args.grad_input.slice_rows(r, 1));
   }
   write(totals, partials);

@@ -11,7 +11,7 @@ Span span_of(const View& starts, int64_t sequence, int64_t dense_length) {
 
 // Folding a scale into the exponent keeps the maximum the maximum only if the scale is positive.
 bool folds_scale(const AttentionArgs& args) {
-  return !args.bias && !args.softcap && args.scale > 0;
+  return !args.bias && !args.alibi_slopes && !args.softcap && args.scale > 0;
 }
 
 TK_INLINE Vec scaled_and_biased(const AttentionArgs& args, Vec products, Vec bias) {
@@ -25,6 +25,7 @@ Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
     : dropout(args.dropout, args.seed, sequence * args.query.heads + head),
       exponent_scale(folds_scale(args) ? args.scale * kLog2e : kLog2e),
       args_(args),
+      sequence_(sequence),
       batch_(args.q_starts ? 0 : sequence),
       head_(head),
       queries_(span_of(args.q_starts, sequence, args.query.rows)),
@@ -35,10 +36,10 @@ Head::Head(const AttentionArgs& args, int64_t sequence, int64_t head)
   while (end_key_ >= 8 && eight_are(false, end_key_ - 8)) end_key_ -= 8;
   while (end_key_ > 0 && !is_real(end_key_ - 1)) --end_key_;
   first_key_ = skip(false, 0, end_key_);
-  const int64_t shift = args.band.bottom_right ? keys_.count - queries_.count : 0;
+  shift_ = args.band.bottom_right ? keys_.count - queries_.count : 0;
   const int64_t endless = keys_.count + queries_.count;
-  low_ = shift - (args.band.left < 0 ? endless : least(args.band.left, endless));
-  high_ = shift + (args.band.right < 0 ? endless : least(args.band.right, endless));
+  low_ = shift_ - (args.band.left < 0 ? endless : least(args.band.left, endless));
+  high_ = shift_ + (args.band.right < 0 ? endless : least(args.band.right, endless));
 }
 
 bool Head::is_real(int64_t key) const { return !key_mask_ || *key_mask_.at(0, key); }
@@ -66,7 +67,7 @@ Matrix Head::of_keys(const View& view) const {
 }
 
 Matrix Head::tile_of(const View& view, Span queries, Span keys) const {
-  const Matrix rows = view.matrix(batch_, head_).slice_rows(queries.first, queries.count);
+  const Matrix rows = view.matrix(sequence_, head_).slice_rows(queries.first, queries.count);
   return rows.slice_cols(keys.first, keys.count).transposed();
 }
 
@@ -103,8 +104,30 @@ Tile Head::read_visible(const Matrix& all, Span queries, Span keys, const Tile& 
   return tile;
 }
 
+Coverage Head::coverage(Span queries, Span keys) const {
+  if (!args_.mask_blocks) return args_.mask ? Coverage::Mixed : Coverage::Full;
+  const Matrix blocks = args_.mask_blocks.matrix(sequence_, head_);
+  const auto first =
+      load_as<Coverage>(blocks.at(queries.first / kMaskBlock, keys.first / kMaskBlock));
+  for (int64_t r = queries.first / kMaskBlock; r * kMaskBlock < queries.end(); ++r) {
+    for (int64_t c = keys.first / kMaskBlock; c * kMaskBlock < keys.end(); ++c) {
+      if (load_as<Coverage>(blocks.at(r, c)) != first) return Coverage::Mixed;
+    }
+  }
+  return first;
+}
+
+void Head::add_alibi(float* biases, int64_t count, int64_t distance, int64_t head) const {
+  const float slope = load_as<float>(args_.alibi_slopes.at(sequence_, head));
+  for (int64_t c = 0; c < count; c += kLanes) {
+    const Vec away = __builtin_convertvector(lane_numbers() + int32_t(distance + c), Vec);
+    store(biases + c, fma(max(away, -away), splat(-slope), load(biases + c)));
+  }
+}
+
 bool Head::read_mask(Span queries, Span keys, const Tile& room) const {
-  if (!args_.mask) return true;
+  const Coverage known = coverage(queries, keys);
+  if (known == Coverage::Empty || known == Coverage::Full) return known == Coverage::Full;
   const Tile tile = room.shaped(keys.count, queries.count);
   read(tile_of(args_.mask, queries, keys), tile);
   Vec seen = {};
@@ -123,11 +146,14 @@ void Head::finish_scores(const Tile& target, Span queries, Span keys, const Tile
     Scratch scratch;
     const Tile bias = Tile::allocate(scratch, keys.count, queries.count);
     read(tile_of(args_.bias, queries, keys), bias);
+    for (int64_t r = 0; args_.alibi_slopes && r < keys.count; ++r) {
+      add_alibi(bias.row(r), queries.count, queries.first + shift_ - (keys.first + r), head_);
+    }
     for (int64_t i = 0; i < size; i += kLanes) {
       store(scores.data + i, scaled_and_biased(args_, load(scores.data + i), load(bias.data + i)));
     }
   }
-  if (args_.mask) {
+  if (coverage(queries, keys) != Coverage::Full) {
     for (int64_t i = 0; i < size; i += kLanes) {
       store(scores.data + i, load(allowed + i) > 0 ? load(scores.data + i) : hidden);
     }
@@ -164,18 +190,24 @@ void Head::finish_score_rows(const Tile& target, Span keys) const {
   for (int64_t r = 0; r < scores.rows; ++r) {
     const int64_t query = r % queries_.count, head = head_ + r / queries_.count;
     float* row = scores.row(r);
-    const auto combine = [&](const View& view, int64_t view_row, const auto& formula) {
-      const Matrix line = view.matrix(batch_, head).slice_rows(view_row, 1);
+    const auto fetch = [&](const View& view, int64_t view_row) {
+      const Matrix line = view.matrix(sequence_, head).slice_rows(view_row, 1);
       read(line.slice_cols(keys.first, keys.count), operand);
+    };
+    const auto combine = [&](const auto& formula) {
       for (int64_t c = 0; c < scores.cols; c += kLanes) {
         store(row + c, formula(load(row + c), load(operand.data + c)));
       }
     };
-    const auto add = [&](Vec score, Vec bias) { return scaled_and_biased(args_, score, bias); };
     const auto hide = [&](Vec score, Vec allowed) { return allowed > 0 ? score : hidden; };
-    if (!folds_scale(args_)) combine(args_.bias, query, add);
-    if (args_.mask) combine(args_.mask, query, hide);
-    if (first_run(keys).count < keys.count) combine(args_.key_mask, 0, hide);
+    if (!folds_scale(args_)) {
+      fetch(args_.bias, query);
+      if (args_.alibi_slopes)
+        add_alibi(operand.data, keys.count, keys.first - query - shift_, head);
+      combine([&](Vec score, Vec bias) { return scaled_and_biased(args_, score, bias); });
+    }
+    if (args_.mask) fetch(args_.mask, query), combine(hide);
+    if (first_run(keys).count < keys.count) fetch(args_.key_mask, 0), combine(hide);
     const int64_t first = least(query + low_ - keys.first, keys.count);
     const int64_t end = least(query + high_ + 1 - keys.first, keys.count);
     for (int64_t c = 0; c < first; ++c) row[c] = -kInfinity;

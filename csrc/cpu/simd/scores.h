@@ -56,16 +56,21 @@ class Head {
 
  private:
   bool is_real(int64_t key) const;
+  // What the boolean mask leaves of a tile, as far as its summary tells.
+  Coverage coverage(Span queries, Span keys) const;
+  // Subtracts ALiBi's penalty from a row of `count` biases, whose first lies `distance` away.
+  void add_alibi(float* biases, int64_t count, int64_t distance, int64_t head) const;
   // Whether the eight keys from `key` on are all real, or all padding. It may miss that they are.
   bool eight_are(bool real, int64_t key) const;
   // The first key from `key` on that is not so, or `end`.
   int64_t skip(bool real, int64_t key, int64_t end) const;
 
   const AttentionArgs& args_;
-  int64_t batch_, head_;
+  int64_t sequence_, batch_, head_;  // packed sequences share one batch
   Span queries_, keys_;
   Matrix key_mask_;
   int64_t first_key_, end_key_;  // the keys outside are all padding
+  int64_t shift_;                // query i stands at key i + shift_
   int64_t low_, high_;           // query i sees keys i + low_ to i + high_
 };
 

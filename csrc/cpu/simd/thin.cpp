@@ -19,8 +19,8 @@ Partition output_blocks(const Matrix& weight, int64_t tokens, int64_t repeats) {
   return balanced(weight.rows, kOutputUnit, at_least, repeats);
 }
 
-// out = start + the sum of the tiles that are stacked in `parts`.
-void finish(const Tile parts, const Matrix& start, const Matrix& out) {
+// out = start + the sum of the tiles that are stacked in `parts` + residual.
+void finish(const Tile parts, const Matrix& start, const Matrix& out, const Matrix& residual) {
   Scratch scratch;
   const Tile total = Tile::allocate(scratch, out.rows, out.cols);
   read(start, total);
@@ -30,12 +30,12 @@ void finish(const Tile parts, const Matrix& start, const Matrix& out) {
       store(to + c, load(to + c) + load(parts.row(r) + c));
     }
   }
-  write(total, out);
+  write_sum(total, residual, out);
 }
 
 // nn.Linear's layout: each output is the dot product of a weight row with a token.
 void split_outputs(const Matrix& input, const Matrix& weight, const Matrix& start,
-                   const Matrix& out) {
+                   const Matrix& out, const Matrix& residual) {
   const Partition blocks = output_blocks(weight, input.rows, 1);
   parallel_if(is_worth_threads(weight), blocks.parts(), [&](int64_t task) {
     const auto [first, count] = blocks[task];
@@ -44,14 +44,15 @@ void split_outputs(const Matrix& input, const Matrix& weight, const Matrix& star
     const Tile sums = Tile::allocate(scratch, input.rows, count);
     read(input, tokens);
     dot_rows(tokens, weight.slice_rows(first, count), sums);
-    finish(sums, start.slice_cols(first, count), out.slice_cols(first, count));
+    finish(sums, start.slice_cols(first, count), out.slice_cols(first, count),
+           residual.slice_cols(first, count));
   });
 }
 
 // Conv1D's layout: each feature adds a multiple of its row to the outputs. Tasks split the
 // features, since whole rows are one stretch of memory and parts of rows are not.
 void split_features(const Matrix& input, const Matrix& weight, const Matrix& start,
-                    const Matrix& out) {
+                    const Matrix& out, const Matrix& residual) {
   const Partition features(input.cols, 8, ceil_div(input.cols, kFeaturesPerTask));
   const Partition blocks = output_blocks(weight, input.rows, features.parts());
   Scratch shared;
@@ -72,17 +73,17 @@ void split_features(const Matrix& input, const Matrix& weight, const Matrix& sta
   parallel_if(is_worth_threads(parts.matrix()), blocks.parts(), [&](int64_t task) {
     const auto [first, count] = blocks[task];
     finish(parts.slice_cols(first, count), start.slice_cols(first, count),
-           out.slice_cols(first, count));
+           out.slice_cols(first, count), residual.slice_cols(first, count));
   });
 }
 
 }  // namespace
 
-void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start,
-                 const Matrix& out) {
+void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start, const Matrix& out,
+                 const Matrix& residual) {
   if (out.rows == 0) return;
-  weight.rows_are_dense() || weight.cols == 0 ? split_outputs(input, weight, start, out)
-                                              : split_features(input, weight, start, out);
+  weight.rows_are_dense() || weight.cols == 0 ? split_outputs(input, weight, start, out, residual)
+                                              : split_features(input, weight, start, out, residual);
 }
 
 }  // namespace tk::cpu::TK_ISA

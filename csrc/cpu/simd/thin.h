@@ -12,7 +12,8 @@ TK_INLINE bool is_thin(const Matrix& input, const Matrix& weight) {
   return input.rows <= limit && (weight.rows_are_dense() || weight.transposed().rows_are_dense());
 }
 
-// out = start + input * weight^T, on all threads. The dtypes may differ.
-void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start, const Matrix& out);
+// out = start + input * weight^T + residual, on all threads. The dtypes may differ.
+void thin_linear(const Matrix& input, const Matrix& weight, const Matrix& start, const Matrix& out,
+                 const Matrix& residual = {});
 
 }  // namespace tk::cpu::TK_ISA

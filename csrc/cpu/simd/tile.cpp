@@ -125,4 +125,21 @@ void write(const Tile& from, const Matrix& to) {
   });
 }
 
+void write_sum(const Tile& from, const Matrix& addend, const Matrix& to) {
+  if (!addend) return write(from, to);
+  constexpr int64_t kRows = 64;  // which stay in L1 between the three passes
+  Scratch scratch;
+  const Tile room = Tile::allocate(scratch, least(kRows, from.rows), from.cols);
+  for (int64_t first = 0; first < from.rows; first += kRows) {
+    const Tile part = from.slice_rows(first, kRows), sum = room.slice_rows(0, part.rows);
+    read(addend.slice_rows(first, kRows), sum);
+    for (int64_t r = 0; r < part.rows; ++r) {
+      for (int64_t c = 0; c < part.cols; c += kLanes) {
+        store(sum.row(r) + c, load(sum.row(r) + c) + load(part.row(r) + c));
+      }
+    }
+    write(sum, to.slice_rows(first, kRows));
+  }
+}
+
 }  // namespace tk::cpu::TK_ISA

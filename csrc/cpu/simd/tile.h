@@ -38,5 +38,7 @@ void scale(const Tile& tile, float factor);
 void read(const Matrix& from, const Tile& to);
 // Writing to an absent matrix does nothing.
 void write(const Tile& from, const Matrix& to);
+// Writes the tile plus `addend`, which may be absent or be `to`.
+void write_sum(const Tile& from, const Matrix& addend, const Matrix& to);
 
 }  // namespace tk::cpu::TK_ISA

@@ -1,6 +1,8 @@
 // Linked with the real bindings in place of the CPU kernels: each call goes to a server.
 #include <torch/csrc/stable/library.h>
 
+#include <vector>
+
 #include "protocol.h"
 
 namespace {
@@ -21,7 +23,20 @@ void forward(const Args& given) {
   each_view(args, [](View& view) { send(to_server, view.data, extent(view)); });
   int64_t done;
   receive(from_server, &done, sizeof done);
-  each_view(args, [](View& view) { receive(from_server, view.data, extent(view)); });
+  // Views may interleave in one buffer, and the server has a copy for each. So only the bytes that
+  // it changed are taken over.
+  std::vector<std::vector<char>> sent;
+  each_view(args, [&](View& view) { sent.emplace_back(view.data, view.data + extent(view)); });
+  auto before = sent.begin();
+  each_view(args, [&](View& view) {
+    std::vector<char> after(before->size());
+    receive(from_server, after.data(), after.size());
+    const char *old = before->data(), *now = after.data();
+    const size_t size = after == *before++ ? 0 : after.size();
+    for (size_t i = 0; i < size; ++i) {
+      if (now[i] != old[i]) view.data[i] = now[i];
+    }
+  });
 }
 
 void connect_to(int64_t write_fd, int64_t read_fd) { to_server = write_fd, from_server = read_fd; }

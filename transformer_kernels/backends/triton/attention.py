@@ -1,22 +1,15 @@
 """Attention's forward pass: one program per block of one head's queries."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import outputs
+from .. import arguments, outputs
 from . import decode
-from .attention_call import (
-    RUNTIME_INTEGERS,
-    AttentionCall,
-    dense_call,
-    packed_call,
-    with_dense_bias,
-)
+from .attention_call import RUNTIME_INTEGERS, AttentionCall, Forward, with_dense_bias
+from .offsets import check_offsets
 from .replay import launch, replayed
-from .scores import find_head, row_statistics
+from .scores import find_head, narrow_to_mask, view_of_stats
 from .softmax import fold_keys, write_rows
 from .view import blocks_in, load_rows
 
@@ -30,22 +23,30 @@ def attention_forward_kernel(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     # Last queries first: under a causal mask they are the longest programs.
-    plane, first_row = tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * ROWS
-    at = find_head(masks, plane // heads, plane % heads, queries, keys, left, right, bottom_right)
-    if first_row >= at.queries:
+    flat_head = tl.program_id(0) // blocks
+    first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS
+    batch, head = flat_head // heads, flat_head % heads
+    whole = find_head(masks, batch, head, queries, keys, left, right, bottom_right)
+    if first_row >= whole.queries:
         return
+    at, unmasked = narrow_to_mask(masks, whole, first_row, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     real = rows < at.queries
-    q = load_rows(query, at.batch, at.head, at.q_start + first_row, real, DIM, DIM_BLOCK)
+    q = load_rows(query, batch, head, at.q_start + first_row, real, DIM, DIM_BLOCK)
     state = fold_keys(
-        q, key, value, masks, dropout, at, at, at.head // GROUP, plane, rows, first_row, scale,
-        FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
+        q, key, value, masks, dropout, at, at, head // GROUP, flat_head, rows, first_row, unmasked,
+        scale, FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
     )  # fmt: skip
-    stats, tokens = row_statistics(stats, masks, heads, queries), at.q_start + rows[:, None]
-    write_rows(state, out, stats, dropout, at.batch, at.head, tokens, real[:, None], VALUE_DIM)
+    stats, tokens = view_of_stats(stats, masks.q_starts, heads, queries), at.q_start + rows[:, None]
+    write_rows(state, out, stats, dropout, batch, head, tokens, real[:, None], VALUE_DIM)
 
 
-def _launch(call: AttentionCall, out: Tensor, stats: Tensor) -> tuple[Tensor, ...]:
+@replayed
+def _launch(given: Forward) -> tuple[Tensor, ...]:
+    out, stats = outputs.of(given)
+    call = AttentionCall.of(given)
+    if isinstance(given, arguments.PackedAttention) and not given.trusts_offsets:
+        check_offsets(given)
     if out.numel() == 0:
         return out, stats
     if decode.serves(call):
@@ -63,17 +64,8 @@ def _launch(call: AttentionCall, out: Tensor, stats: Tensor) -> tuple[Tensor, ..
     return out, stats
 
 
-@replayed
-def _dense(*args: Any) -> tuple[Tensor, ...]:
-    out, stats = outputs.attention_forward(*args)
-    return _launch(dense_call(*args), out, stats)
+def attention_forward(call: Forward) -> tuple[Tensor, ...]:
+    return _launch(call if call.bias is None else with_dense_bias(call))[:2]
 
 
-def attention_forward(*args: Any) -> tuple[Tensor, ...]:
-    return _dense(*with_dense_bias(args, 3))[:2]
-
-
-@replayed
-def packed_attention_forward(*args: Any) -> tuple[Tensor, ...]:
-    out, stats = outputs.packed_attention_forward(*args)
-    return _launch(packed_call(*args), out, stats)
+packed_attention_forward = attention_forward

@@ -1,13 +1,12 @@
 """The arguments that all attention kernels take, for dense and for packed batches."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import limits
-from ..checks import DECODE_QUERIES
+from .. import arguments, checks
 from . import tiles
 from .dropout import dropout_of
 from .scores import Masks
@@ -16,30 +15,22 @@ from .view import View, block_size, dot_precision, view_of
 # Lengths never become compile-time constants, or each new one would compile again.
 RUNTIME_INTEGERS = ["heads", "blocks", "queries", "keys", "left", "right", "bottom_right"]
 
-
-class _PackedMasks(NamedTuple):
-    """Masks in another order. Triton 3.6 loses a nested stride of 1 unless a None follows it."""
-
-    softcap: float | None
-    q_starts: View | None
-    k_starts: View | None
-    bias: None = None
-    attn_mask: None = None
-    width: None = None
-    key_mask: None = None
+Forward = arguments.Attention | arguments.PackedAttention
+Backward = arguments.AttentionBackward | arguments.PackedAttentionBackward
+Call = TypeVar("Call", bound=Forward | Backward)
 
 
 def _as_bytes(mask: Tensor | None) -> View | None:
     return None if mask is None else view_of(mask.view(torch.uint8))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class AttentionCall:
     query: Tensor
     key: Tensor
     value: Tensor
-    longest_query: int
-    longest_key: int
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
     seed: Tensor | None
     scale: float
     left: int
@@ -47,11 +38,22 @@ class AttentionCall:
     bottom_right: bool
     dropout_p: float
     softcap: float
-    bias: Tensor | None = None
     attn_mask: Tensor | None = None
+    mask_blocks: Tensor | None = None
     key_mask: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+
+    @classmethod
+    def of(cls, call: Forward | Backward) -> "AttentionCall":
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: x for name, x in call._asdict().items() if name in names})
+
+    @property
+    def is_packed(self) -> bool:
+        return self.cu_seqlens_q is not None
 
     @property
     def sequences(self) -> int:
@@ -61,35 +63,56 @@ class AttentionCall:
     def group(self) -> int:
         return self.query.shape[1] // self.key.shape[1]
 
+    @property
+    def longest_query(self) -> int:
+        return self._longest(self.query, self.max_seqlen_q)
+
+    @property
+    def longest_key(self) -> int:
+        return self._longest(self.key, self.max_seqlen_k)
+
+    def _longest(self, x: Tensor, limit: int | None) -> int:
+        return self.length(x) if limit is None else min(limit, self.length(x))
+
     def length(self, x: Tensor) -> int:
-        return x.shape[2 if self.cu_seqlens_q is None else 0]
+        return x.shape[0 if self.is_packed else 2]
 
     def view(self, x: Tensor | None) -> View | None:
         """A packed tensor is one batch that all sequences share."""
-        return view_of(x if x is None or self.cu_seqlens_q is None else x.transpose(0, 1))
+        return view_of(x.transpose(0, 1) if x is not None and self.is_packed else x)
 
     def tile(self, kernel: str, kind: str | None = None) -> tiles.Tile:
         if kind is None:
-            scored = self.bias is not None or self.attn_mask is not None or self.softcap
+            operands = (self.bias, self.alibi_slopes, self.attn_mask)
+            scored = self.softcap or any(x is not None for x in operands)
             kind = "scored" if scored else "dropout" if self.dropout_p else "plain"
         head_block = block_size(max(self.query.shape[-1], self.value.shape[-1]), 64)
         return tiles.look_up(kernel, self.query, f"d{head_block} {kind}")
 
-    def _masks(self) -> Masks | _PackedMasks:
-        if self.cu_seqlens_q is not None:
-            return _PackedMasks(
-                self.softcap or None, view_of(self.cu_seqlens_q), view_of(self.cu_seqlens_k)
-            )
-        attn_mask, key_mask = _as_bytes(self.attn_mask), _as_bytes(self.key_mask)
-        width = None if self.bias is None and attn_mask is None else self.longest_key
+    def _masks(self) -> Masks:
+        width = None if self.bias is None and self.attn_mask is None else self.longest_key
+        if self.bias is not None and self.bias.shape[3] > 1:
+            width = self.bias.shape[3]
         return Masks(
-            self.softcap or None, view_of(self.bias), attn_mask, width, key_mask, None, None
+            softcap=self.softcap or None,
+            alibi_slopes=view_of(self.alibi_slopes),
+            bias=view_of(self.bias),
+            attn_mask=_as_bytes(self.attn_mask),
+            width=width,
+            height=self.longest_query if self.is_packed and self.bias is not None else None,
+            blocks=view_of(self.mask_blocks),
+            key_mask=_as_bytes(self.key_mask),
+            q_starts=view_of(self.cu_seqlens_q),
+            k_starts=view_of(self.cu_seqlens_k),
         )
 
     def arguments(self, tile: tiles.Tile) -> dict[str, Any]:
         queries, keys = self.length(self.query), self.length(self.key)
         endless = queries + keys
         dim, value_dim = self.query.shape[-1], self.value.shape[-1]
+        is_plain = self.bias is None and self.alibi_slopes is None and not self.softcap
+        # Three bfloat16 parts hold all of a float32's bits, and multiply on tensor cores.
+        can_split = max(dim, value_dim) <= checks.MAX_SPLIT_HEAD_SIZE
         return {
             "query": self.view(self.query),
             "key": self.view(self.key),
@@ -105,36 +128,22 @@ class AttentionCall:
             "bottom_right": int(self.bottom_right),
             "scale": self.scale,
             # Folding a scale into the exponent keeps the maximum only if the scale is positive.
-            "FOLD": self.bias is None and not self.softcap and self.scale > 0,
+            "FOLD": is_plain and self.scale > 0,
             "DIM": dim,
             "VALUE_DIM": value_dim,
             "DIM_BLOCK": block_size(dim),
             "VALUE_BLOCK": block_size(value_dim),
-            "PRECISION": dot_precision(self.query),
+            "PRECISION": dot_precision(self.query, exact="bf16x6" if can_split else "ieee"),
             **tile.options(),
         }
 
 
-def with_dense_bias(args: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+def with_dense_bias(call: Call) -> Call:
     """T5's bias has its heads innermost. Every sequence reads it, so one copy soon pays."""
-    bias = args[index]
+    bias = call.bias
     if bias is None or bias.dim() != 4 or bias.stride(3) == 1 or 0 in bias.stride():
-        return args
-    worthwhile = bias.shape[2] > DECODE_QUERIES and bias.shape[0] < args[0].shape[0]
-    worthwhile = worthwhile and limits.is_stored(bias)
-    return (*args[:index], bias.contiguous(), *args[index + 1 :]) if worthwhile else args
-
-
-def dense_call(*args: Any) -> AttentionCall:
-    """From the arguments of attention_forward."""
-    query, key, value, bias, attn_mask, key_mask, *options = args
-    masks: dict[str, Any] = {"bias": bias, "attn_mask": attn_mask, "key_mask": key_mask}
-    return AttentionCall(query, key, value, query.shape[2], key.shape[2], *options, **masks)
-
-
-def packed_call(*args: Any) -> AttentionCall:
-    """From the arguments of packed_attention_forward."""
-    query, key, value, starts_q, starts_k, seed, max_seqlen_q, max_seqlen_k, *options = args
-    longest = min(max_seqlen_q, len(query)), min(max_seqlen_k, len(key))
-    offsets: dict[str, Any] = {"cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k}
-    return AttentionCall(query, key, value, *longest, seed, *options, **offsets)
+        return call
+    is_shared = bias.shape[2] > checks.DECODE_QUERIES and bias.shape[0] < call.query.shape[0]
+    if not (is_shared and checks.is_stored(bias)):
+        return call
+    return call._replace(bias=bias.contiguous())  # type: ignore[return-value]

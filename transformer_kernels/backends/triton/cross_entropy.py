@@ -1,13 +1,10 @@
-"""The two steps of the loss: cuBLAS for the products, and a kernel for each row of logits."""
+"""The loss of each row of logits, which it overwrites with their gradient."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import outputs
+from .. import arguments, outputs
 from . import tiles
 from .replay import launch, replayed
 from .scores import LOG2E, tanh
@@ -96,43 +93,25 @@ def cross_entropy_forward_kernel(
 
 
 @replayed
-def _rows(
-    logits: Tensor,
-    target: Tensor,
-    factors: Tensor | None,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float,
-) -> tuple[Tensor, ...]:
-    losses = outputs.cross_entropy_rows(
-        logits, target, factors, label_smoothing, logit_scale, softcap
-    )
-    if logits.numel():
-        tile = tiles.look_up("cross_entropy", logits, "rows")
+def _rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, ...]:
+    losses = outputs.cross_entropy_rows(call)
+    if call.logits.numel():
+        tile = tiles.look_up("cross_entropy", call.logits, "rows")
         # With a softcap each logit has a slope too, and a whole tile of both would spill.
-        tile = tile._replace(cols=tile.cols // 2) if softcap else tile
+        tile = tile._replace(cols=tile.cols // 2) if call.softcap else tile
         launch(
             cross_entropy_forward_kernel,
             len(losses),
-            *map(view_of, (logits, target, factors, losses)),
-            width=logits.shape[1],
-            smoothing=label_smoothing,
-            scale=logit_scale,
-            softcap=softcap or None,
+            *map(view_of, (call.logits, call.target, call.factors, losses)),
+            width=call.logits.shape[1],
+            smoothing=call.label_smoothing,
+            scale=call.logit_scale,
+            softcap=call.softcap or None,
             **tile.options(),
         )
     return (losses,)
 
 
-def cross_entropy_rows(*args: Any) -> Tensor:
-    (losses,) = _rows(*args)
-    return losses if args[0].numel() else losses.zero_()
-
-
-def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    outputs.product_into(out, left, right, start)
-    widen: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
-    if start is None:
-        torch.mm(left, right, **widen, out=out)
-    else:
-        torch.addmm(start, left, right, **widen, out=out)
+def cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
+    (losses,) = _rows(call)
+    return losses if call.logits.numel() else losses.zero_()

@@ -13,7 +13,7 @@ from .. import cuda
 from ..checks import DECODE_QUERIES
 from .attention_call import RUNTIME_INTEGERS, AttentionCall
 from .replay import launch
-from .scores import LOG2E, Head, Masks, find_head, row_statistics
+from .scores import LOG2E, Head, Masks, find_head, view_of_stats
 from .softmax import fold_keys, write_rows
 from .view import View, block_size, blocks_in, load
 
@@ -45,16 +45,20 @@ def decode_forward_kernel(
 ):  # fmt: skip
     masks = Masks(
         masks.softcap,
+        masks.alibi_slopes,
         None if masks.bias is None else _reveal(masks.bias),
         None if masks.attn_mask is None else _reveal(masks.attn_mask),
         None if masks.bias is None and masks.attn_mask is None else keys,
+        None,
+        None,
         None if masks.key_mask is None else _reveal(masks.key_mask),
+        None,
         None,
         None,
     )
     index, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    plane, split = index // splits * GROUP, index % splits
-    batch, first_head = plane // heads, plane % heads
+    flat_head, split = index // splits * GROUP, index % splits
+    batch, first_head = flat_head // heads, flat_head % heads
     part = (split * split_keys, tl.minimum((split + 1) * split_keys, keys))
     at = find_head(masks, batch, first_head, queries, keys, left, right, bottom_right, part)
 
@@ -65,15 +69,15 @@ def decode_forward_kernel(
     q = load(query, batch, head, rows[:, None], dims, real & (dims < DIM))
     scored = Head(
         batch, head, at.q_start, queries, at.k_start, keys, at.first_key, at.end_key, at.solid,
-        at.low, at.high,
+        at.shift, at.low, at.high,
     )  # fmt: skip
     state = fold_keys(
-        q, key, value, masks, dropout, at, scored, first_head // GROUP, plane, rows, 0, scale,
-        FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
+        q, key, value, masks, dropout, at, scored, first_head // GROUP, flat_head, rows, 0, (0, 0),
+        scale, FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
     )  # fmt: skip
 
     if splits == 1:
-        row_stats = row_statistics(stats, masks, heads, queries)
+        row_stats = view_of_stats(stats, None, heads, queries)
         write_rows(state, out, row_stats, dropout, batch, head, rows[:, None], real, VALUE_DIM)
     else:
         row = (batch * heads + head).to(tl.int64) * queries + rows[:, None]
@@ -97,13 +101,14 @@ def merge_forward_kernel(
     top = tl.max(maxima, axis=0)
     decay = tl.exp2((maxima - tl.where(top == float("-inf"), 0.0, top)[None, :]) * unit)
     state = (tl.sum(sums * decay, axis=0, keep_dims=True), top, tl.sum(weights * decay, axis=0))
-    plane, token = row // queries, tl.zeros([1, 1], tl.int32) + row % queries
-    stats = row_statistics(stats, Masks(None, None, None, None, None, None, None), heads, queries)
-    write_rows(state, out, stats, None, plane // heads, plane % heads, token, token >= 0, VALUE_DIM)
+    flat_head, token = row // queries, tl.zeros([1, 1], tl.int32) + row % queries
+    batch, head = flat_head // heads, flat_head % heads
+    stats = view_of_stats(stats, None, heads, queries)
+    write_rows(state, out, stats, None, batch, head, token, token >= 0, VALUE_DIM)
 
 
 def serves(call: AttentionCall) -> bool:
-    if call.cu_seqlens_q is not None or call.longest_query > DECODE_QUERIES or call.dropout_p:
+    if call.is_packed or call.longest_query > DECODE_QUERIES or call.dropout_p:
         return False
     # The heads of a group are served together, so they must skip the same keys.
     return call.key_mask is None or call.key_mask.shape[1] == 1 or call.group == 1
@@ -115,7 +120,7 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     tile = call.tile("decode", "many" if call.group * queries > 16 else "few")
     blocks, keys = blocks_in(call.group * queries, tile.rows), max(call.longest_key, 1)
     programs = batch * call.key.shape[1] * blocks
-    slots = tile.split * cuda.multiprocessors(out.get_device())
+    slots = tile.programs_per_sm * cuda.multiprocessors(out.get_device())
     wanted = max(min(slots // programs, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS.value), 1)
     split_keys = blocks_in(blocks_in(keys, wanted), tile.cols) * tile.cols
     splits = blocks_in(keys, split_keys)
@@ -123,16 +128,11 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     rows, block = batch * heads * queries if splits > 1 else 0, block_size(value_dim)
     parts = out.new_empty(rows, splits, block + _EXTRA.value, dtype=torch.float32)
     arguments = call.arguments(tile)
-    softcap, bias, attn_mask, _, key_mask, *_ = arguments["masks"]
-    arguments["masks"] = Masks(
-        softcap,
-        _disguise(bias),
-        _disguise(attn_mask),
-        None,
-        _disguise(key_mask),
-        None,
-        None,
-    )
+    masks = arguments["masks"]
+    disguised = {
+        name: _disguise(getattr(masks, name)) for name in ("bias", "attn_mask", "key_mask")
+    }
+    arguments["masks"] = masks._replace(width=None, blocks=None, **disguised)
     results = {"out": call.view(out), "stats": stats, "parts": parts, "splits": splits}
     launch(
         decode_forward_kernel,

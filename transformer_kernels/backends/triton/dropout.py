@@ -36,7 +36,7 @@ def _philox(seed, c0, c1, c2, c3):
 
 
 @triton.jit
-def keep_mask(dropout, plane, rows, first_col, COLS: tl.constexpr):
+def keep_mask(dropout, flat_head, rows, first_col, COLS: tl.constexpr):
     """`[rows, COLS]`, True where an element stays. `first_col` and `COLS` are multiples of 32."""
     calls = first_col // 8 + tl.arange(0, COLS // 8)
     zero = tl.zeros([rows.shape[0], COLS // 8], tl.uint32)
@@ -45,7 +45,7 @@ def keep_mask(dropout, plane, rows, first_col, COLS: tl.constexpr):
         tl.load(dropout.seed),
         zero + calls[None, :].to(tl.uint32),
         zero + row.to(tl.uint32),
-        zero + tl.cast(plane, tl.uint32),
+        zero + tl.cast(flat_head, tl.uint32),
         zero + (row >> 32).to(tl.uint32),
     )
     # Columns as (group, word, call, half). These choices leave each draw in the thread that needs
@@ -61,9 +61,9 @@ def keep_mask(dropout, plane, rows, first_col, COLS: tl.constexpr):
 
 
 @triton.jit
-def drop(block, dropout, plane, rows, first_col):
+def drop(block, dropout, flat_head, rows, first_col):
     """Multiplies, as torch does, so that dropping a NaN does not hide it."""
     if dropout is not None:
-        keep = keep_mask(dropout, plane, rows, first_col, block.shape[1])
+        keep = keep_mask(dropout, flat_head, rows, first_col, block.shape[1])
         block *= tl.where(keep, dropout.scale, 0.0)
     return block

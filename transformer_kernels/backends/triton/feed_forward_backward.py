@@ -1,18 +1,16 @@
 """The hidden layer's gradient, with the activation's derivative and the bias sums fused in."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import outputs
+from .. import arguments, outputs
 from ..checks import SHORT_BATCH
-from . import feed_forward_bulk as bulk
+from . import feed_forward_tma as tma
 from . import tiles
 from .activations import activate_with_slope, times_slope
 from .dropout import drop, dropout_of
-from .feed_forward import block_of_program, multiply, product_options
+from .gemm import block_of_program, gemm_options, multiply
 from .replay import launch, replayed
 from .view import blocks_in, load, mergeable, store, view_of
 
@@ -31,7 +29,7 @@ def hidden_backward_kernel(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    row_block, col_block = block_of_program(tokens, units, ROWS, COLS)
+    row_block, col_block = block_of_program(tokens, tl.cdiv(units, COLS), ROWS)
     rows = row_block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, col = rows[:, None], (col_block * COLS + tl.arange(0, COLS))[None, :]
     inside = (row < tokens) & (col < units)
@@ -56,40 +54,47 @@ def hidden_backward_kernel(
 
 
 @replayed
-def _launch(*args: Any) -> tuple[Tensor, ...]:
+def _launch(call: arguments.FeedForwardBackward) -> tuple[Tensor, ...]:
     """The biases' gradients come back as a partial sum for each block of tokens."""
-    grad_products, hidden, partials = outputs.feed_forward_backward(*args)
-    grad_out, w_out, products, seed, activation, dropout_p, _ = args
+    grad_products, hidden, partials = outputs.feed_forward_backward(call)
+    grad_out, weight, products = call.grad_out, call.w_out.T, call.products
     count, tokens, units = products.shape
-    usual = count == 1 and not dropout_p and tokens > SHORT_BATCH and grad_products.numel()
+    kind = "gated" if count == 2 else "plain"
+    usual = not call.dropout_p and tokens > SHORT_BATCH and grad_products.numel()
     usual = usual and products.is_contiguous() and products.data_ptr() % 16 == 0
-    bulk_tile = bulk.tile_for("bulk_backward", grad_out, w_out.T) if usual else None
-    tile = bulk_tile or tiles.look_up(
-        "hidden_backward", grad_out, "gated" if count == 2 else "plain"
-    )
+    tma_tile = tma.tile_for("tma_backward", kind, grad_out, weight) if usual else None
+    tile = tma_tile or tiles.look_up("hidden_backward", grad_out, kind)
     blocks = blocks_in(tokens, tile.rows)
     if partials.dim() == 2:
         partials = partials.new_empty(blocks, count, units)
-    results = [x if x.numel() else None for x in (grad_products, hidden, partials)]
-    if bulk_tile:
-        bulk.run(bulk.bulk_backward_kernel, tile, activation, grad_out, w_out.T, products, *results)
+    results = {"grad_products": grad_products, "hidden": hidden, "partials": partials}
+    wanted = {name: x if x.numel() else None for name, x in results.items()}
+    if tma_tile:
+        tma.run(
+            tma.tma_backward_kernel, tile, call.activation, grad_out, weight, products=products,
+            **wanted, GATED=count == 2,
+        )  # fmt: skip
     elif products.numel():
         launch(
             hidden_backward_kernel,
             blocks * blocks_in(units, tile.cols),
-            *map(view_of, (grad_out.view(tokens, w_out.shape[0]), w_out.T, products)),
-            *map(view_of, results),
-            dropout_of(dropout_p, seed),
-            tokens,
-            units,
-            w_out.shape[0],
-            ACTIVATION=activation,
+            grad_out=view_of(grad_out.view(tokens, weight.shape[1])),
+            w_out_t=view_of(weight),
+            products=view_of(products),
+            **{name: view_of(x) for name, x in wanted.items()},
+            dropout=dropout_of(call.dropout_p, call.seed),
+            tokens=tokens,
+            units=units,
+            features=weight.shape[1],
+            ACTIVATION=call.activation,
             GATED=count == 2,
-            **product_options(tile, grad_out),
+            **gemm_options(tile, grad_out),
         )
     return grad_products, hidden, partials
 
 
-def feed_forward_backward(*args: Any) -> tuple[Tensor, ...]:
-    *results, partials = _launch(mergeable(args[0]), *args[1:])
+def feed_forward_backward(call: arguments.FeedForwardBackward) -> tuple[Tensor, ...]:
+    if not call.grad_out.is_contiguous():
+        call = call._replace(grad_out=mergeable(call.grad_out))
+    *results, partials = _launch(call)
     return *results, partials.sum(0) if partials.dim() == 3 else partials

@@ -1,13 +1,11 @@
-"""norm(dropout(input) + residual), for builds without nvcc."""
-
-from typing import Any
+"""norm(dropout(input) * scale + residual), for builds without nvcc."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import outputs
+from .. import arguments, outputs
 from .dropout import drop, dropout_of
 from .replay import launch, replayed
 from .tiles import Tile
@@ -20,11 +18,13 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 @triton.jit
 def _read_sum(
-    input, residual, dropout, rows, count, first, width, COLS: tl.constexpr, SUM: tl.constexpr
-):
+    input, residual, vector, factor, dropout, rows, count, first, width, COLS: tl.constexpr,
+    SUM: tl.constexpr,
+):  # fmt: skip
     cols = first + tl.arange(0, COLS)[None, :]
     inside = (rows[:, None] < count) & (cols < width)
     x = drop(load(input, 0, 0, rows[:, None], cols, inside).to(tl.float32), dropout, 0, rows, first)
+    x *= factor if vector is None else factor * load_vector(vector, cols, cols < width)
     if residual is not None:
         x += load(residual, 0, 0, rows[:, None], cols, inside).to(tl.float32)
     # The norm is of the sum as it would be stored, so both outputs and the backward pass agree.
@@ -65,14 +65,16 @@ def _write(
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_forward_kernel(
-    input, residual, weight, offset, bias, out, total, dropout, count, width, eps,
+    input, residual, weight, offset, bias, vector, factor, out, total, dropout, count, width, eps,
     RMS: tl.constexpr, SUM: tl.constexpr, ROUNDED: tl.constexpr, ROWS: tl.constexpr,
     COLS: tl.constexpr, FITS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     mean = tl.zeros([ROWS, 1], tl.float32)
     if FITS:
-        x, cols, inside = _read_sum(input, residual, dropout, rows, count, 0, width, COLS, SUM)
+        x, cols, inside = _read_sum(
+            input, residual, vector, factor, dropout, rows, count, 0, width, COLS, SUM
+        )
         if not RMS:
             mean = tl.sum(x, axis=1, keep_dims=True) / width
         scale = tl.rsqrt(_squares(x, mean, inside) / width + eps)
@@ -81,15 +83,21 @@ def add_norm_forward_kernel(
         squares = tl.zeros([ROWS, 1], tl.float32)
         if not RMS:
             for at in range(0, width, COLS):
-                x = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)[0]
+                x = _read_sum(
+                    input, residual, vector, factor, dropout, rows, count, at, width, COLS, SUM
+                )[0]
                 mean += tl.sum(x, axis=1, keep_dims=True)
             mean /= width
         for at in range(0, width, COLS):
-            x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
+            x, cols, inside = _read_sum(
+                input, residual, vector, factor, dropout, rows, count, at, width, COLS, SUM
+            )
             squares += _squares(x, mean, inside)
         scale = tl.rsqrt(squares / width + eps)
         for at in range(0, width, COLS):
-            x, cols, inside = _read_sum(input, residual, dropout, rows, count, at, width, COLS, SUM)
+            x, cols, inside = _read_sum(
+                input, residual, vector, factor, dropout, rows, count, at, width, COLS, SUM
+            )
             _write(
                 x, mean, scale, weight, offset, bias, out, total, rows, cols, inside, width, ROUNDED
             )
@@ -103,34 +111,35 @@ def row_tile(width: int, largest: int) -> Tile:
 
 
 @replayed
-def _forward(*args: Any) -> tuple[Tensor, ...]:
-    out, total = outputs.add_norm_forward(*args)
-    input, residual, weight, bias, seed, eps, rms, dropout_p, offset, round_first, _, _ = args
+def _forward(call: arguments.AddNorm) -> tuple[Tensor, ...]:
+    out, total = outputs.add_norm_forward(call)
     if out.numel():
-        width = input.shape[-1]
-        count, tile = input.numel() // width, row_tile(width, _MAX_BLOCK)
+        width = out.shape[-1]
+        count, tile = out.numel() // width, row_tile(width, _MAX_BLOCK)
         launch(
             add_norm_forward_kernel,
             blocks_in(count, tile.rows),
-            rows_of(input),
-            rows_of(residual),
-            view_of(weight),
-            offset,
-            view_of(bias),
-            rows_of(out),
-            rows_of(total),
-            dropout_of(dropout_p, seed),
-            count,
-            width,
-            eps,
-            RMS=rms,
+            input=rows_of(call.input),
+            residual=rows_of(call.residual),
+            weight=view_of(call.weight),
+            offset=call.weight_offset,
+            bias=view_of(call.bias),
+            vector=view_of(call.input_scale),
+            factor=call.input_factor,
+            out=rows_of(out),
+            total=rows_of(total),
+            dropout=dropout_of(call.dropout_p, call.seed),
+            count=count,
+            width=width,
+            eps=call.eps,
+            RMS=call.rms,
             SUM=_TYPES[total.dtype],
-            ROUNDED=_TYPES[total.dtype] if round_first else tl.float32,
+            ROUNDED=_TYPES[total.dtype] if call.round_first else tl.float32,
             FITS=width <= tile.cols,
             **tile.options(),
         )
     return out, total
 
 
-def add_norm_forward(*args: Any) -> tuple[Tensor, ...]:
-    return _forward(*map(mergeable, args[:2]), *args[2:])
+def add_norm_forward(call: arguments.AddNorm) -> tuple[Tensor, ...]:
+    return _forward(call._replace(input=mergeable(call.input), residual=mergeable(call.residual)))

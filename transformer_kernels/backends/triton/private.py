@@ -19,8 +19,8 @@ _allocating = contextvars.Context()
 _allocating.run(triton.set_allocator, _scratch)
 
 
-def with_scratch(start: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Bulk copies keep their descriptors in memory. The user's own allocator stays as it is."""
+def with_scratch(start: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """TMA copies keep their descriptors in memory. The user's own allocator stays as it is."""
     return _allocating.copy().run(start, *args, **keywords)
 
 

@@ -5,7 +5,7 @@ Checking arguments and finding Triton's compiled kernel takes several times as l
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from .private import in_order, starter, with_scratch
 
-Launcher = Callable[..., tuple[Tensor, ...]]
+Launcher = Callable[[Any], tuple[Tensor, ...]]  # of an op's named arguments
 Picker = Callable[[list[Any]], tuple[Any, ...]]
 
 _MAX_PLANS = 4096  # each length of a growing cache has its own
 MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis, the only one that we use
+# Triton compiles assertions only when it debugs, and would then also check each integer operation.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 class _Plan(NamedTuple):
@@ -78,11 +80,11 @@ def _pickers(
 
 
 def _record(
-    launcher: Launcher, args: Sequence[Any], addresses: list[int]
+    launcher: Launcher, call: Any, addresses: list[int]
 ) -> tuple[tuple[Tensor, ...], _Plan | None]:
     launches = _recording.launches = []
     try:
-        results = launcher(*args)
+        results = launcher(call)
     finally:
         del _recording.launches
     if any(compiled is None for compiled, _, _ in launches):  # Triton's interpreter ran them
@@ -104,9 +106,9 @@ def replayed(launcher: Launcher) -> Launcher:
     """
 
     @functools.wraps(launcher)
-    def run(*args: Any) -> tuple[Tensor, ...]:
-        lead, addresses, facts = args[0], [0], [launcher]
-        for x in args:
+    def run(call: Any) -> tuple[Tensor, ...]:
+        first, addresses, facts = call[0], [0], [launcher]
+        for x in call:
             if isinstance(x, Tensor):
                 addresses.append(address := x.data_ptr())
                 # Operands that start at one address cannot be told apart when recording.
@@ -115,12 +117,12 @@ def replayed(launcher: Launcher) -> Launcher:
                 freed = address == x.storage_offset() * x.itemsize
                 x = (x.shape, x.stride(), x.dtype, x.device, address & 15, twin, freed)
             facts.append(x)
-        if lead.dtype is torch.float32:
+        if first.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
         key = tuple(facts)
         plan = _plans.get(key)
         if plan is None:
-            results, plan = _record(launcher, args, addresses)
+            results, plan = _record(launcher, call, addresses)
             if len(_plans) >= _MAX_PLANS:
                 forget()
             if plan is not None:
@@ -129,7 +131,7 @@ def replayed(launcher: Launcher) -> Launcher:
 
         made = []
         for shape, strides, dtype in plan.results:
-            made.append(lead.new_empty_strided(shape, strides, dtype=dtype))
+            made.append(first.new_empty_strided(shape, strides, dtype=dtype))
         values: list[Any] = [*addresses, *map(Tensor.data_ptr, made), *plan.constants]
         for start, pickers in plan.launches:
             for pick in pickers:

@@ -1,7 +1,11 @@
-"""What attention's backward kernels share: weights recomputed from each query's three terms.
+"""What attention's backward kernels share: weights recomputed from each query's row statistics.
 
-The terms are the shift of the exponent, the inverse sum of the weights, and grad_out . out. They
-leave out dropout's scale, which the kernels apply to their sums.
+Those are the shift of the exponent, the inverse sum of the weights, grad_out . out, and the top
+score's gradient. They leave out dropout's scale, which the kernels apply to their sums.
+
+Where one key has most of a query's weight, its score's gradient is a difference of near-equal
+numbers, one of them from the rounded output. A row's gradients sum to zero, so that key takes minus
+the sum of the others instead.
 """
 
 import triton
@@ -11,12 +15,17 @@ from .dropout import keep_mask
 from .scores import LOG2E, finish_scores, tanh
 from .view import load
 
-# A sequence's terms start and end at a multiple of this, so that they load 16 bytes at a time.
+# A sequence's statistics start and end at a multiple of this, so that they load 16 bytes at a time.
 ALIGN = tl.constexpr(16)
+STATISTICS = tl.constexpr(4)
+# A row has a top key if its largest weight is above the first. The kernels that only read its
+# gradient do so from the second on, so that no rounding makes them disagree.
+PEAKED, _SURELY_PEAKED = tl.constexpr(0.6), tl.constexpr(0.7)
 
 
 @triton.jit
-def make_terms(stats, dropout, at, rows, grad, out, scale, FOLD: tl.constexpr):
+def first_row_stats(stats, dropout, at, rows, grad, out, scale, FOLD: tl.constexpr):
+    """The three that are known before the keys are."""
     shift = load(stats, at.batch, at.head, 0, at.q_start + rows, rows < at.queries)
     inverse = load(stats, at.batch, at.head, 1, at.q_start + rows, rows < at.queries)
     if FOLD and grad.dtype != tl.float32:
@@ -28,60 +37,64 @@ def make_terms(stats, dropout, at, rows, grad, out, scale, FOLD: tl.constexpr):
 
 
 @triton.jit
-def _place(terms, masks, at, heads, first_row, ROWS: tl.constexpr):
-    """Where the shifts lie. Each sequence has a `[head, term, padded query]` block."""
+def _place(row_stats, masks, at, heads, first_row, ROWS: tl.constexpr):
+    """Where the shifts lie. Each sequence has a `[head, statistic, padded query]` block."""
     batch, groups = at.batch.to(tl.int64), tl.cdiv(at.queries, ALIGN)
     first_group = batch * groups if masks.q_starts is None else at.q_start // ALIGN + batch
-    start = (first_group * heads + at.head.to(tl.int64) * groups) * (3 * ALIGN)
+    start = (first_group * heads + at.head.to(tl.int64) * groups) * (STATISTICS * ALIGN)
     rows = first_row + tl.arange(0, ROWS)
-    return terms + start + rows.to(tl.int64), groups.to(tl.int64) * ALIGN, rows < groups * ALIGN
+    return row_stats + start + rows.to(tl.int64), groups.to(tl.int64) * ALIGN, rows < groups * ALIGN
 
 
 @triton.jit
-def store_terms(terms, masks, at, heads, first_row, values):
-    target, step, inside = _place(terms, masks, at, heads, first_row, values[0].shape[0])
-    shift, inverse, dot = values
-    # Where the inverse is exactly 1, `differentiate` zeroes a key's gradient, even if it is NaN.
-    # One rounding less keeps that NaN, and costs the loops nothing.
-    inverse = tl.where(tl.abs(dot) < float("inf"), inverse, inverse * (1 - 2**-24))
-    tl.store(target, shift, inside)
-    tl.store(target + step, inverse, inside)
-    tl.store(target + 2 * step, dot, inside)
+def store_row_stats(row_stats, masks, at, heads, first_row, values):
+    target, step, inside = _place(row_stats, masks, at, heads, first_row, values[0].shape[0])
+    for index in tl.static_range(STATISTICS):
+        tl.store(target + index * step, values[index], inside)
 
 
 @triton.jit
-def load_terms(terms, masks, at, heads, first_row, ROWS: tl.constexpr):
-    """A query past the end has no gradient, so its terms of zero do no harm."""
-    source, step, inside = _place(terms, masks, at, heads, first_row, ROWS)
+def load_row_stats(row_stats, masks, at, heads, first_row, ROWS: tl.constexpr):
+    """A query past the end has no gradient, so its statistics of zero do no harm."""
+    source, step, inside = _place(row_stats, masks, at, heads, first_row, ROWS)
     return (
         tl.load(source, inside, other=0),
         tl.load(source + step, inside, other=0),
         tl.load(source + 2 * step, inside, other=0),
+        tl.load(source + 3 * step, inside, other=0),
     )
 
 
 @triton.jit
-def differentiate(
-    q, k, v, grad, terms, masks, dropout, at, plane, first_row, first_col, seen, scale,
-    EDGE: tl.constexpr, FOLD: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
-    OF_BIAS: tl.constexpr = False,
-):  # fmt: skip
-    """The kept weights and the scores' gradient: `[queries, keys]`, unless `TRANSPOSED`.
+def through_softcap(grad_scores, products, masks, scale):
+    if masks.softcap is not None:
+        t = tanh(products * (scale / masks.softcap))
+        grad_scores *= (1 - t) * (1 + t)
+    return grad_scores
 
-    The bias is added after a softcap, so its gradient alone does not go through that.
+
+@triton.jit
+def differentiate(
+    q, k, v, grad, own, masks, dropout, at, flat_head, first_row, first_col, seen, is_unmasked,
+    scale, EDGE: tl.constexpr, FOLD: tl.constexpr, TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The raw products, the weights, those that dropout keeps, and the scores' gradient.
+
+    Each is `[queries, keys]`, unless `TRANSPOSED`. `own` has three or all four row statistics.
     """
     rows, cols = first_row + tl.arange(0, q.shape[0]), first_col + tl.arange(0, k.shape[0])
     if TRANSPOSED:
         products = tl.dot(k, tl.trans(q), input_precision=PRECISION)
         grad_weights = tl.dot(v, tl.trans(grad), input_precision=PRECISION)
         row, col, seen_col = rows[None, :], cols[:, None], seen[:, None]
-        shift, inverse, dot = terms[0][None, :], terms[1][None, :], terms[2][None, :]
+        shift, inverse, dot = own[0][None, :], own[1][None, :], own[2][None, :]
     else:
         products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         grad_weights = tl.dot(grad, tl.trans(v), input_precision=PRECISION)
         row, col, seen_col = rows[:, None], cols[None, :], seen[None, :]
-        shift, inverse, dot = terms[0][:, None], terms[1][:, None], terms[2][:, None]
-    scores = finish_scores(products, masks, at, row, col, seen_col, scale, EDGE, FOLD)
+        shift, inverse, dot = own[0][:, None], own[1][:, None], own[2][:, None]
+    scores = finish_scores(products, masks, at, row, col, seen_col, is_unmasked, scale, EDGE, FOLD)
     if FOLD and q.dtype != tl.float32:
         weights = tl.exp2(scores * (scale * LOG2E) - shift)
     else:
@@ -90,16 +103,13 @@ def differentiate(
     if dropout is None:
         kept, grad_scores = weights, weights * (grad_weights - dot)
     else:
-        keep = keep_mask(dropout, plane, rows, first_col, k.shape[0])
+        keep = keep_mask(dropout, flat_head, rows, first_col, k.shape[0])
         kept = tl.where(tl.trans(keep) if TRANSPOSED else keep, weights, 0.0)
         grad_scores = kept * grad_weights - weights * dot
-    if EDGE:
-        # A key that has all of a row's weight has no gradient. The difference would leave noise.
-        grad_scores = tl.where(weights > tl.where(inverse == 1, 0.5, 2.0), 0.0, grad_scores)
-    if masks.softcap is not None and not OF_BIAS:
-        t = tanh(products * (scale / masks.softcap))
-        grad_scores *= (1 - t) * (1 + t)
-    return kept, grad_scores
+    if len(own) == STATISTICS:
+        of_top = own[3][None, :] if TRANSPOSED else own[3][:, None]
+        grad_scores = tl.where(weights > _SURELY_PEAKED, of_top, grad_scores)
+    return products, weights, kept, grad_scores
 
 
 @triton.jit

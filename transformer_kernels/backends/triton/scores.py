@@ -5,25 +5,30 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .view import View, load
+from .mask_blocks import scan_blocks, uses_keys
+from .view import View, extend_span, load, pointers
 
 LOG2E = tl.constexpr(1.4426950408889634)
 _SCAN = tl.constexpr(512)  # keys of the padding mask per step of the search for its ends
 
 
 class Masks(NamedTuple):
-    softcap: float | None
-    bias: View | None
-    attn_mask: View | None
+    softcap: float | None = None
+    alibi_slopes: View | None = None
+    bias: View | None = None
+    attn_mask: View | None = None
     # Of those two. Where Triton sees a multiple of 16, it loads them 16 bytes wide.
-    width: int | None
-    key_mask: View | None
-    q_starts: View | None
-    k_starts: View | None
+    width: int | None = None
+    height: int | None = None  # of a packed batch's bias
+    blocks: View | None = None  # the summary of `attn_mask`
+    key_mask: View | None = None
+    q_starts: View | None = None
+    k_starts: View | None = None
+    end: None = None  # Triton 3.6 loses a nested stride of 1 unless a None follows it
 
 
 class Head(NamedTuple):
-    """One head of one sequence. Query i sees keys i + low to i + high."""
+    """One head of one sequence. Query i stands at key i + shift, and sees i + low to i + high."""
 
     batch: tl.tensor
     head: tl.tensor
@@ -31,46 +36,71 @@ class Head(NamedTuple):
     queries: tl.tensor
     k_start: tl.tensor
     keys: tl.tensor
-    first_key: tl.tensor  # the keys before this one and from end_key on are all padding
+    first_key: tl.tensor  # the keys before this one and from end_key on are all hidden
     end_key: tl.tensor
-    solid: tl.tensor  # no padding lies between the two
+    solid: tl.tensor  # no padding and no empty block of the mask lies between the two
+    shift: tl.tensor
     low: tl.tensor
     high: tl.tensor
 
 
 @triton.jit
-def _span(starts, batch, length):
-    """Offsets cannot be checked without a sync, so they are clamped to the tensor."""
+def _span(starts, batch, length, longest):
+    """Wrong offsets are clamped, so that they reach no other memory before their check fails."""
     first = tl.zeros_like(length)
     if starts is not None:
         first = tl.load(starts.data + batch.to(tl.int64) * starts.col_stride)
         end = tl.load(starts.data + (batch + 1).to(tl.int64) * starts.col_stride)
         first = tl.minimum(tl.maximum(first, 0), length)
         length = tl.minimum(tl.maximum(end, first), length) - first
+        if longest is not None:
+            length = tl.minimum(length, longest)
     return first, length
 
 
 @triton.jit
 def find_head(masks, batch, head, queries, keys, left, right, bottom_right, part=None):
     """With `part`, a range of keys, those outside it count as padding."""
-    q_start, queries = _span(masks.q_starts, batch, queries)
-    k_start, keys = _span(masks.k_starts, batch, keys)
-    first, end = (tl.zeros_like(keys), keys) if part is None else part
-    first_key, end_key, real_keys = first, end, end - first
+    q_start, queries = _span(masks.q_starts, batch, queries, masks.height)
+    k_start, keys = _span(masks.k_starts, batch, keys, masks.width)
+    first, end = tl.zeros_like(keys), keys
+    if part is not None:
+        first, end = part[0], tl.minimum(part[1], keys)
+    real = (first, end, end - first)
     if masks.key_mask is not None:
-        first_key, end_key, real_keys = end, first, tl.zeros_like(keys)
+        real = (end, first, tl.zeros_like(keys))
         for start in range(first, end, _SCAN):
             cols = start + tl.arange(0, _SCAN)
-            real = load(masks.key_mask, batch, head, 0, cols, cols < end) != 0
-            first_key = tl.minimum(first_key, tl.min(tl.where(real, cols, end)))
-            end_key = tl.maximum(end_key, tl.max(tl.where(real, cols + 1, 0)))
-            real_keys += tl.sum(real.to(tl.int32))
-    solid = real_keys == end_key - first_key
+            real = extend_span(
+                real, cols, load(masks.key_mask, batch, head, 0, cols, cols < end) != 0
+            )
     shift = bottom_right * (keys - queries)
     return Head(
-        batch, head, q_start, queries, k_start, keys, first_key, end_key, solid,
-        shift - left, shift + right,
+        batch, head, q_start, queries, k_start, keys, real[0], real[1],
+        real[2] == real[1] - real[0], shift, shift - left, shift + right,
     )  # fmt: skip
+
+
+@triton.jit
+def narrow_to_mask(masks, at, first_row, ROWS: tl.constexpr):
+    """The head as a block of queries sees it, and the keys for which its mask is all True."""
+    unmasked = (0, 0)
+    if masks.blocks is not None:
+        first, end, solid, unmasked = scan_blocks(
+            masks.blocks, at.batch, at.head, first_row, at.queries, at.keys, ROWS
+        )
+        at = Head(
+            at.batch, at.head, at.q_start, at.queries, at.k_start, at.keys,
+            tl.maximum(at.first_key, first), tl.minimum(at.end_key, end), at.solid & solid,
+            at.shift, at.low, at.high,
+        )  # fmt: skip
+    return at, unmasked
+
+
+@triton.jit
+def lies_within(span, first, SIZE: tl.constexpr):
+    """As 1 or 0."""
+    return tl.where(tl.minimum(first - span[0], span[1] - first - SIZE) >= 0, 1, 0)
 
 
 @triton.jit
@@ -120,6 +150,15 @@ def seen_keys(masks, at, cols, first_row, end_row):
 
 
 @triton.jit
+def keys_of_tile(masks, at, cols, first_row, ROWS: tl.constexpr):
+    """`seen_keys` for one block of queries, less those in empty blocks of the mask."""
+    seen = seen_keys(masks, at, cols, first_row, first_row + ROWS)
+    if masks.blocks is not None:
+        seen = uses_keys(masks.blocks, at.batch, at.head, first_row, at.queries, cols, seen, ROWS)
+    return seen
+
+
+@triton.jit
 def tanh(x):
     """Near zero the formula with an exponential would cancel, so there it takes the series."""
     square = x * x
@@ -131,24 +170,29 @@ def tanh(x):
 
 @triton.jit
 def finish_scores(
-    products, masks, at, rows, cols, seen, scale, EDGE: tl.constexpr, FOLD: tl.constexpr
-):
+    products, masks, at, rows, cols, seen, is_unmasked, scale, EDGE: tl.constexpr,
+    FOLD: tl.constexpr,
+):  # fmt: skip
     """`rows`, `cols` and `seen` broadcast to the block, which may be transposed.
 
     With FOLD the scale is left to the exponent. Without, a bias is added in natural units, where
-    the lowest float does not overflow.
+    the lowest float does not overflow. With `is_unmasked` the boolean mask is not read.
     """
     if masks.softcap is None:
         scores = products if FOLD else products * scale
     else:
         scores = masks.softcap * tanh(products * (scale / masks.softcap))
+    if masks.alibi_slopes is not None:
+        slope = tl.load(pointers(masks.alibi_slopes, 0, 0, at.batch, at.head))
+        scores -= slope * tl.abs((rows + at.shift).to(tl.float32) - cols.to(tl.float32))
     if masks.width is not None:
         inside = (rows < at.queries) & (cols < masks.width)
         if masks.bias is not None:
             scores += load(masks.bias, at.batch, at.head, rows, cols, inside).to(tl.float32)
         if masks.attn_mask is not None:
-            allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, inside) != 0
-            scores = tl.where(allowed, scores, float("-inf"))
+            is_read = (rows < at.queries) & (cols < masks.width * (1 - is_unmasked))
+            allowed = load(masks.attn_mask, at.batch, at.head, rows, cols, is_read)
+            scores = tl.where(allowed >= 1 - is_unmasked, scores, float("-inf"))
     if EDGE:
         # One unsigned comparison tests both edges. A thread holds few of the block's rows and many
         # of its columns, so the bounds are worked out for the rows.
@@ -166,11 +210,11 @@ def finish_scores(
 
 
 @triton.jit
-def row_statistics(data, masks, heads, queries):
+def view_of_stats(data, q_starts, heads, queries):
     """A view of a dense `[batch, head, 2, query]` tensor.
 
     Were its strides arguments, Triton would compile again as they became multiples of 16.
     """
     length = queries.to(tl.int64)
-    batch_stride = length * 2 * (heads if masks.q_starts is None else 0)
+    batch_stride = length * 2 * (heads if q_starts is None else 0)
     return View(data, batch_stride, length * 2, length, 1)

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from .dropout import keep_mask
-from .scores import LOG2E, edge_block, finish_scores, key_blocks, seen_keys
+from .scores import LOG2E, edge_block, finish_scores, key_blocks, keys_of_tile, lies_within
 from .view import load_rows, store
 
 
 @triton.jit
 def _fold_block(
-    state, q, key, value, masks, dropout, at, key_head, plane, rows, first_col, seen, scale,
-    EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    state, q, key, value, masks, dropout, at, key_head, flat_head, rows, first_col, seen, unmasked,
+    scale, EDGE: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Folds one block of keys into a running softmax."""
@@ -20,8 +20,9 @@ def _fold_block(
     k = load_rows(key, at.batch, key_head, first, seen, DIM, q.shape[1])
     products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     scores = finish_scores(
-        products, masks, at, rows[:, None], cols[None, :], seen[None, :], scale, EDGE, FOLD
-    )
+        products, masks, at, rows[:, None], cols[None, :], seen[None, :],
+        lies_within(unmasked, first_col, seen.shape[0]), scale, EDGE, FOLD,
+    )  # fmt: skip
 
     unit = scale * LOG2E if FOLD else LOG2E
     new_max = tl.maximum(row_max, tl.max(scores, axis=1))
@@ -38,7 +39,7 @@ def _fold_block(
     row_sum = row_sum * decay + tl.sum(weights, axis=1)
     if dropout is not None:
         # With a literal zero the choice would be made after the cast, on halves of registers.
-        keep = keep_mask(dropout, plane, rows, first_col, seen.shape[0])
+        keep = keep_mask(dropout, flat_head, rows, first_col, seen.shape[0])
         weights = tl.where(keep, weights, dropout.scale * 0.0)
 
     v = load_rows(value, at.batch, key_head, first, seen, VALUE_DIM, acc.shape[1])
@@ -48,9 +49,9 @@ def _fold_block(
 
 @triton.jit
 def fold_keys(
-    q, key, value, masks, dropout, at, scored, key_head, plane, rows, first_row, scale,
-    FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr,
-    COLS: tl.constexpr, PRECISION: tl.constexpr,
+    q, key, value, masks, dropout, at, scored, key_head, flat_head, rows, first_row, unmasked,
+    scale, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The weighted sum of the values, with each row's maximum score and sum of weights.
 
@@ -65,17 +66,17 @@ def fold_keys(
     start, inner_start, inner_stop, edges = key_blocks(at, first_row, ROWS, COLS)
     for first_col in range(inner_start, inner_stop, COLS):
         state = _fold_block(
-            state, q, key, value, masks, dropout, scored, key_head, plane, rows,
-            tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), scale,
+            state, q, key, value, masks, dropout, scored, key_head, flat_head, rows,
+            tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), unmasked, scale,
             False, FOLD, DIM, VALUE_DIM, PRECISION,
         )  # fmt: skip
     for index in range(edges):
         edge = edge_block(index, start, inner_start, inner_stop, COLS)
-        seen = seen_keys(masks, at, edge + tl.arange(0, COLS), first_row, first_row + ROWS)
-        if masks.key_mask is None or tl.max(seen.to(tl.int32)) > 0:
+        seen = keys_of_tile(masks, at, edge + tl.arange(0, COLS), first_row, ROWS)
+        if (masks.key_mask is None and masks.blocks is None) or tl.max(seen.to(tl.int32)) > 0:
             state = _fold_block(
-                state, q, key, value, masks, dropout, scored, key_head, plane, rows,
-                edge, seen, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
+                state, q, key, value, masks, dropout, scored, key_head, flat_head, rows,
+                edge, seen, unmasked, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
             )  # fmt: skip
     return state
 

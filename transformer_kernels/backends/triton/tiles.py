@@ -19,9 +19,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     depth: int = 0  # of a matrix product's step; attention takes the whole head
-    split: int = 1  # programs for each multiprocessor, or for key_backward the count of launches
     registers: int = 0  # a cap for each thread, which lets more programs share a multiprocessor
-    other_form: int = 0  # key_backward has scores by query, and the bulk kernels keep two loops
+    programs_per_sm: int = 1  # where the kernel chooses its count of programs
+    values_apart: bool = False  # key_backward runs twice, since both sums do not fit the registers
+    scores_by_query: bool = False  # key_backward multiplies as the forward pass does, to the bit
+    two_loops: bool = False  # a TMA kernel's loops over tiles and over the depth stay apart
 
     def options(self) -> dict[str, int | None]:
         """The launch arguments that every kernel takes."""
@@ -37,7 +39,7 @@ class Tile(NamedTuple):
 
 TABLES = {
     kernel: {
-        int(architecture): {case: Tile(*tile) for case, tile in cases.items()}
+        int(architecture): {case: Tile(**tile) for case, tile in cases.items()}
         for architecture, cases in architectures.items()
     }
     for kernel, architectures in json.loads(PATH.read_text()).items()
@@ -46,15 +48,24 @@ TABLES = {
 SMALLEST = 86
 
 
+def _without_defaults(tile: Tile) -> dict[str, int]:
+    return {k: x for k, x in tile._asdict().items() if x != Tile._field_defaults.get(k)}
+
+
 def save() -> None:
     """Writes the tables as they now are, a tile to a line."""
-    text = json.dumps(TABLES, indent=2)
-    PATH.write_text(
-        re.sub(r"\[([^]]*)]", lambda tile: f"[{' '.join(tile[1].split())}]", text) + "\n"
-    )
+    named = {
+        kernel: {
+            architecture: {case: _without_defaults(tile) for case, tile in cases.items()}
+            for architecture, cases in architectures.items()
+        }
+        for kernel, architectures in TABLES.items()
+    }
+    text = json.dumps(named, indent=2)
+    PATH.write_text(re.sub(r"{([^{}]*)}", lambda m: f"{{{' '.join(m[1].split())}}}", text) + "\n")
 
 
-def look_up(kernel: str, lead: Tensor, case: str) -> Tile:
+def look_up(kernel: str, input: Tensor, case: str) -> Tile:
     tables = TABLES[kernel]
-    table = tables.get(cuda.architecture(lead.get_device()), tables[SMALLEST])
-    return table[f"{'fp32' if lead.dtype == torch.float32 else '16bit'} {case}"]
+    table = tables.get(cuda.architecture(input.get_device()), tables[SMALLEST])
+    return table[f"{'fp32' if input.dtype == torch.float32 else '16bit'} {case}"]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import limits
+from .. import checks
 
 
 class View(NamedTuple):
@@ -32,7 +32,7 @@ def mergeable(x: Any) -> Any:
     """Copies `[..., features]` if its leading dimensions do not merge into one."""
     if x is None or x.is_contiguous():
         return x
-    if not limits.is_stored(x):
+    if not checks.is_stored(x):
         return x  # the checks will refuse it by name
     return x.reshape(-1, x.shape[-1]).view(x.shape)
 
@@ -52,9 +52,11 @@ def block_size(size: int, least: int = 16) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
-def dot_precision(x: Tensor) -> str:
-    tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if tf32 else "ieee"
+def dot_precision(x: Tensor, exact: str = "ieee") -> str:
+    """`exact` is how float32 is multiplied where torch's setting does not allow TF32."""
+    if x.dtype != torch.float32:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else exact
 
 
 @triton.jit
@@ -104,3 +106,11 @@ def store_rows(view, batch, head, first, inside, block, DIM: tl.constexpr):
 def load_vector(view, cols, inside):
     """A weight or a bias, as float32."""
     return tl.load(view.data + cols.to(tl.int64) * view.col_stride, inside, other=0).to(tl.float32)
+
+
+@triton.jit
+def extend_span(span, places, flags):
+    """A span is the first flagged place, the end of the last, and how many there are."""
+    first = tl.minimum(span[0], tl.min(tl.where(flags, places, span[0])))
+    end = tl.maximum(span[1], tl.max(tl.where(flags, places + 1, 0)))
+    return first, end, span[2] + tl.sum(flags.to(tl.int32))

@@ -11,10 +11,17 @@ from ...backends.torch_private import bare_apply, copy_each, is_batched
 
 class _CastAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, dtype: torch.dtype, triples: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.dtype, copies = tensors[0].dtype, []
-        for x in tensors:
+        ctx.dtype = tensors[0].dtype
+        copies: list[Tensor] = []
+        for at in range(0, 3 * triples, 3):
+            first, second, third = tensors[at : at + 3]
+            sizes = (first.shape[0], second.shape[0], third.shape[0])
+            copies += first.new_empty(sum(sizes), *first.shape[1:], dtype=dtype).split_with_sizes(
+                sizes
+            )
+        for x in tensors[3 * triples :]:
             copies.append(torch.empty_like(x, dtype=dtype))
         copy_each(copies, tensors)
         return tuple(copies)
@@ -22,8 +29,10 @@ class _CastAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
         if any(x is None or is_batched(x) for x in grads):
-            return None, *grads  # autograd then casts them one by one
-        return None, *cast_all(ctx.dtype, *grads)
+            return None, None, *grads  # autograd then casts them one by one
+        return None, None, *cast_all(ctx.dtype, 0, *grads)
 
 
-cast_all = bare_apply(_CastAll)  # takes the new dtype, then several tensors of one dtype
+# Takes the new dtype, a count of triples, and tensors of one dtype. The copies of each leading
+# triple lie end to end, so that one product can take them.
+cast_all = bare_apply(_CastAll)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .flow import Facts, Flow
+from .fuse_qkv import fuse_qkv
 from .fuse_rotary import fuse_rotary
 from .plan import Constant, Step, Value
 from .steps import (
@@ -84,7 +85,11 @@ def _residual_norm(flow: Flow, step: Step) -> Step | None:
     ):
         return None
     branch, residual = add.inputs
-    if flow.only(residual, Dropout) or not flow.only(branch, object):
+    if (
+        flow.only(residual, Dropout)
+        or flow.only(residual, Multiply)
+        or not flow.only(branch, object)
+    ):
         branch, residual = residual, branch
     branch, rate = _past_dropout(flow, branch)
     op = dataclasses.replace(step.op, dropout_p=rate)
@@ -110,7 +115,7 @@ def _feed_forward(flow: Flow, step: Step) -> Step | None:
         layers = activate and _first_layers(flow, activate.inputs[0], other)
         if activate and layers:
             op = FeedForward(activate.op.name, rate)
-            return Step(op, (*layers, *step.inputs[1:]), step.outputs)
+            return Step(op, (*layers, *step.inputs[1:], None), step.outputs)
     return None
 
 
@@ -166,6 +171,36 @@ def _low_rank(flow: Flow, step: Step) -> Step | None:
     return Step(AddProduct(factor.value), (step.inputs[0], *product.inputs[:2]), step.outputs)
 
 
+def _branch_scale(flow: Flow, step: Step) -> Step | None:
+    """Gives every norm its fifth input: the vector that its branch is multiplied by, or None."""
+    if not isinstance(step.op, Norm):
+        return None
+    _, residual, *affine = step.inputs
+    dtypes = flow.facts.dtypes
+    scaled = flow.only(step.inputs[0], Multiply) if residual is not None else None
+    # The kernel's sum has the dtype of the input and the residual, whatever the scale's is.
+    if scaled is None or dtypes.get(residual) not in (torch.float32, scaled.op.dtype):
+        return step._replace(inputs=(*step.inputs, None))
+    branch, factor = scaled.inputs
+    op, vector = step.op, factor if factor in flow.facts.vectors else None
+    if isinstance(factor, Constant) and isinstance(factor.value, (int, float)):
+        op = dataclasses.replace(op, input_factor=float(factor.value))
+    elif vector is None:
+        return step._replace(inputs=(*step.inputs, None))
+    if not op.dropout_p:
+        branch, rate = _past_dropout(flow, branch)
+        op = dataclasses.replace(op, dropout_p=rate)
+    return Step(op, (branch, residual, *affine, vector), step.outputs)
+
+
+def _last_residual(flow: Flow, step: Step) -> Step | None:
+    """A sum that no norm has taken goes into the feed-forward's second product."""
+    for branch, residual in (step.inputs, step.inputs[::-1]) if isinstance(step.op, Add) else ():
+        if (block := flow.only(branch, FeedForward)) is not None:
+            return Step(block.op, (*block.inputs[:-1], residual), step.outputs)
+    return None
+
+
 def fuse(
     steps: Sequence[Step], kept: Sequence[Value], facts: Facts | None = None
 ) -> tuple[Step, ...]:
@@ -174,8 +209,16 @@ def fuse(
     # Gemma's weight comes before the cast back, and Llama's after it.
     for rule in (_norm_weight, _norm_casts, _norm_weight):
         flow.apply(rule)
-    for rule in (_residual_norm, _query_scale, _feed_forward, _low_rank):
+    for rule in (
+        _residual_norm,
+        _query_scale,
+        _feed_forward,
+        _low_rank,
+        _branch_scale,
+        _last_residual,
+    ):
         flow.apply(rule)
     fuse_rotary(flow)
+    fuse_qkv(flow)
     _sections(flow)
     return flow.steps

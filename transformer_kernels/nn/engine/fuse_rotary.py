@@ -1,5 +1,6 @@
 """Finds `x * cos + cat(-x2, x1) * sin` among a plan's steps, and makes it one for query and key."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,10 +15,20 @@ from .steps import (
     Columns,
     MergeHeads,
     Multiply,
+    Norm,
+    Op,
     Rotary,
     SplitHeads,
     Torch,
 )
+
+
+@dataclass(frozen=True)
+class _Turn(Op):
+    """What the first rules find: the rotation of one operand. It ends as a `Rotary`."""
+
+    dim: int
+    width: int
 
 
 class _Span(NamedTuple):
@@ -79,10 +90,11 @@ def _whole_heads(flow: Flow, step: Step) -> Step | None:
     add, dtype = flow.builder.add, products[0].op.dtype
     if dtypes[x] != dtype:
         x = add(Cast(dtype), x)
-    op = Rotary(dim=span.size, width=span.size)
+        dtypes[x] = dtype
+    op = _Turn(dim=span.size, width=span.size)
     if has_heads:
-        return Step(op, (x, None, cos, sin), (*step.outputs, *flow.builder.new_values(1)))
-    out = add(op, add(SplitHeads(1, span.size), x), None, cos, sin)[0]
+        return Step(op, (x, cos, sin), step.outputs)
+    out = add(op, add(SplitHeads(1, span.size), x), cos, sin)
     dtypes[out] = dtype
     return Step(MergeHeads(1), (out,), step.outputs)
 
@@ -96,7 +108,7 @@ def _uncast(flow: Flow, x: Value) -> Value:
 def _part_of_heads(flow: Flow, step: Step) -> Step | None:
     """`cat(rotary(x[..., :width]), x[..., width:])`."""
     parts = _joined(flow, step)
-    rotary = flow.only(parts[0], Rotary) if len(parts) == 2 else None
+    rotary = flow.only(parts[0], _Turn) if len(parts) == 2 else None
     if rotary is None:
         return None
     x = _uncast(flow, rotary.inputs[0])
@@ -108,16 +120,15 @@ def _part_of_heads(flow: Flow, step: Step) -> Step | None:
         head = flow.builder.add(Columns(first.start, dim, first.width), head)
     flow.facts.dtypes[head] = flow.facts.dtypes[x]
     head = head if x == rotary.inputs[0] else flow.builder.add(Cast(torch.float32), head)
-    outputs = (*step.outputs, *flow.builder.new_values(1))
-    return Step(Rotary(dim, rotary.op.width), (head, *rotary.inputs[1:]), outputs)
+    return Step(_Turn(dim, rotary.op.width), (head, *rotary.inputs[1:]), step.outputs)
 
 
 def _between_casts(flow: Flow, step: Step) -> Step | None:
-    rotary = flow.only(step.inputs[0], Rotary) if isinstance(step.op, Cast) else None
+    rotary = flow.only(step.inputs[0], _Turn) if isinstance(step.op, Cast) else None
     x = rotary and _uncast(flow, rotary.inputs[0])
     if rotary is None or flow.facts.dtypes.get(x) != step.op.dtype:
         return None
-    return Step(rotary.op, (x, *rotary.inputs[1:]), (*step.outputs, *flow.builder.new_values(1)))
+    return Step(rotary.op, (x, *rotary.inputs[1:]), step.outputs)
 
 
 def _only_attention_reads(flow: Flow, x: Value) -> bool:
@@ -128,26 +139,76 @@ def _only_attention_reads(flow: Flow, x: Value) -> bool:
     )
 
 
-def _pair(flow: Flow) -> None:
-    both = [step for step in flow.steps if isinstance(step.op, Rotary)]
-    if len(both) != 2 or both[0].op != both[1].op or both[0].inputs[2:] != both[1].inputs[2:]:
-        return
-    operands, outputs = [step.inputs[0] for step in both], tuple(step.outputs[0] for step in both)
-    if (
-        flow.depends_on(operands[1], both[0])
-        or len({flow.facts.dtypes.get(x) for x in outputs}) > 1
-    ):
-        return
+class _Operand(NamedTuple):
+    heads: Value
+    weight: Value
+    op: Rotary
+    dtype: torch.dtype | None  # of `heads`
+
+
+def _operand(flow: Flow, turn: Step, narrows: bool) -> _Operand:
+    """What is turned, from before its casts and its own RMSNorm."""
+    facts, x = flow.facts, _uncast(flow, turn.inputs[0])
+    result = facts.autocast if narrows else facts.dtypes.get(turn.outputs[0])
+    weight, settings = None, {}
+    # A float32 weight is still a step of its own after a 16-bit norm.
+    weighting = flow.only(x, Multiply)
+    is_late = weighting is not None and weighting.inputs[1] in facts.vectors
+    norm = flow.only(weighting.inputs[0] if weighting and is_late else x, Norm)
+    if norm is not None and norm.op.rms and (norm.op.spelled_out or not facts.autocast):
+        heads, residual, own_weight, bias, _ = norm.inputs
+        if (
+            residual is bias is None
+            and (own_weight is None) == is_late
+            and norm.op.width == turn.op.dim
+        ):
+            x, weight = heads, weighting.inputs[1] if weighting and is_late else own_weight
+            rounds = norm.op.round_first or is_late
+            settings = {
+                "eps": norm.op.eps,
+                "weight_offset": norm.op.weight_offset,
+                "round_first": rounds,
+            }
+    dtype = facts.dtypes.get(x)
+    op = Rotary(turn.op.dim, turn.op.width, None if result == dtype else result, **settings)
+    return _Operand(x, weight, op, dtype)
+
+
+def _as_rotary(flow: Flow) -> None:
+    """The query's and the key's become one step if they are alike."""
+    turns = [step for step in flow.steps if isinstance(step.op, _Turn)]
     # Under autocast the tables widen the results. Attention narrows them again, and a cache not.
-    if flow.facts.autocast and all(_only_attention_reads(flow, x) for x in outputs):
-        narrow = [_uncast(flow, x) for x in operands]
-        if all(flow.facts.dtypes.get(x) == flow.facts.autocast for x in narrow):
-            operands = narrow
-    paired = Step(both[0].op, (*operands, *both[0].inputs[2:]), outputs)
-    flow.settle([paired if step is both[1] else step for step in flow.steps if step is not both[0]])
+    narrows = bool(flow.facts.autocast) and all(
+        _only_attention_reads(flow, x.outputs[0]) for x in turns
+    )
+    operands = [_operand(flow, turn, narrows) for turn in turns]
+    found: dict[int, Step] = {}
+    for turn, x in zip(turns, operands, strict=True):
+        inputs = (x.heads, None, *turn.inputs[1:], x.weight, None)
+        found[id(turn)] = Step(x.op, inputs, (*turn.outputs, *flow.builder.new_values(1)))
+    if len(turns) == 2 and turns[0].inputs[1:] == turns[1].inputs[1:]:
+        # The key is the one that a cache or attention takes second.
+        pairs = sorted(
+            zip(turns, operands, strict=True), key=lambda x: _is_key(flow, x[0].outputs[0])
+        )
+        (of_query, query), (of_key, key) = pairs
+        alike = (query.op, query.dtype) == (key.op, key.dtype)
+        if alike and not flow.depends_on(turns[1].inputs[0], turns[0]):
+            inputs = (query.heads, key.heads, *of_key.inputs[1:], query.weight, key.weight)
+            found = dict.fromkeys(found, Step(query.op, inputs, of_query.outputs + of_key.outputs))
+    flow.settle([found.get(id(step), step) for step in flow.steps])
+
+
+def _is_key(flow: Flow, x: Value) -> bool:
+    return any(
+        _is_key(flow, step.outputs[0])
+        if isinstance(step.op, MergeHeads)
+        else step.inputs[1:2] == (x,)
+        for step in flow.readers(x)
+    )
 
 
 def fuse_rotary(flow: Flow) -> None:
     for rule in (_whole_heads, _between_casts, _part_of_heads):
         flow.apply(rule)
-    _pair(flow)
+    _as_rotary(flow)

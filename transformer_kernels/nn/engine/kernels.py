@@ -7,98 +7,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear as _torch_linear
 
-from ...functional import feed_forward_gradients, gradients, norm_gradients, routing
-from ...functional.feed_forward import route_of as feed_forward_route
-from ...functional.linear import linear_gradients
-from ...functional.norm import autocast_widens
+from ...backends import arguments
+from ...backends.checks import DTYPE_NAMES
+from ...functional import norm_gradients, routing
 from ...functional.norm import route_of as norm_route
+from ...functional.products import as_rows
 from ...functional.rotary import route_of as rotary_route
-from ...reference.feed_forward import ACTIVATIONS
-from . import steps
+from . import projection_kernels, static_cache, steps
 from .attention_kernel import attention_kernel
 from .masks import visibility_of
-from .site import BARE, Kernel, Site, bare
-
-
-def _product(site: Site) -> Callable[..., Tensor]:
-    """On a GPU, cuBLAS is our kernel for a plain product."""
-    x = site.stand_in(0, 1)
-    ours = not x.is_cuda and routing.choose("linear", (x,)) == "native"
-    return site.entries.linear if ours else _torch_linear
-
-
-def _linear(op: steps.Linear, site: Site) -> Kernel:
-    product, needs = _product(site), (True, True, site.inputs_are_given[2])
-    backward = functools.partial(linear_gradients, product, needs)
-    return Kernel(
-        product,
-        backward=backward,
-        saves=(0, 1),
-        differentiates=3,
-        on_torch=product is _torch_linear,
-    )
-
-
-def _feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
-    activation, rate, setting = op.activation, op.dropout_p, site.setting
-    x = site.stand_in(0, setting.batch * setting.queries, site.width)
-    weights = [site.stand_in(index, 1) for index in range(1, 7)]
-    if feed_forward_route((x, *weights), activation, rate) != "native":
-        return Kernel(op if rate else _on_torch(ACTIVATIONS[activation]), on_torch=True)
-    entry, in_node = site.entries.feed_forward, site.entries is BARE
-
-    def run(*operands: Any) -> tuple[Tensor, Tensor]:
-        keep = setting.training and (in_node or gradients.are_needed(*operands[:7]))
-        return entry(*operands, activation, rate, keep)
-
-    backward = functools.partial(
-        feed_forward_gradients.from_kernel, bare("feed_forward_backward"), _product(site),
-        activation, rate, site.inputs_are_given,
-    )  # fmt: skip
-    return Kernel(
-        run,
-        extras=1,
-        takes_seed=True,
-        backward=backward,
-        saves=(9, 0, 1, 3, 5, 7),
-        differentiates=7,
-    )
-
-
-def _on_torch(activate: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, w_in: Any, b_in: Any, w_gate: Any, b_gate: Any, *last: Any) -> Tensor:
-        if w_gate is None:
-            return _torch_linear(activate(_torch_linear(x, w_in, b_in)), *last)
-        gate = activate(_torch_linear(x, w_gate, b_gate))
-        return _torch_linear(gate * _torch_linear(x, w_in, b_in), *last)
-
-    return run
+from .site import Kernel, Site, bare
 
 
 def _norm(op: steps.Norm, site: Site) -> Kernel:
     x, residual = (site.stand_in(index, 1, op.width) for index in (0, 1))
-    weight, bias = (site.stand_in(index, op.width) for index in (2, 3))
-    settings = norm_gradients.Options(
-        op.eps, op.rms, op.dropout_p, op.weight_offset, op.round_first
+    weight, bias, scale = (site.stand_in(index, op.width) for index in (2, 3, 4))
+    options = norm_gradients.Options(
+        op.eps, op.rms, op.dropout_p, op.input_factor, op.weight_offset, op.round_first
     )
-    if norm_route(x, residual, weight, bias, settings) != "native":
-        return Kernel(op)
-    adds = residual is not None
-    keep_sum = adds and (site.read_results[1] or site.setting.training)
-    widen = autocast_widens(x, op.rms) and not op.spelled_out
-    entry, options = site.entries.add_norm, (*settings, keep_sum, widen)
+    adds, dtype = residual is not None, site.result_dtype
+    assert dtype is not None
+    constants = (
+        *options,
+        adds and (site.read_results[1] or site.setting.training),
+        DTYPE_NAMES[dtype],
+    )
+    if (
+        norm_route(arguments.AddNorm(x, residual, weight, bias, scale, None, *constants))
+        != "native"
+    ):
+
+        def run(*operands: Any) -> tuple[Tensor, Tensor]:
+            out, total = op(*operands)
+            return out.to(dtype), total
+
+        return Kernel(run)
+    # If the weights are of one dtype, their gradients are cast together.
+    sums_dtype, *others = {x for x in site.gradient_dtypes[2:] if x} or {torch.float32}
     backward = functools.partial(
         norm_gradients.from_kernel,
         bare("add_norm_backward"),
-        settings,
+        options,
         x.dtype,
-        site.inputs_are_given,
+        torch.float32 if others else sums_dtype,
+        site.needs,
     )
-    run = lambda *operands: entry(*operands, *options)  # noqa: E731
+    # The input is saved only for its scale's gradient, and an absent scale stands for None.
+    saves = (7 if adds else 0, 2, 4 if scale is None else 0, 4, 5)
     return Kernel(
-        run, takes_seed=True, backward=backward, saves=(6 if adds else 0, 2, 4), differentiates=4
+        site.entries.add_norm,
+        constants,
+        takes_seed=True,
+        backward=backward,
+        saves=saves,
+        differentiates=5,
     )
 
 
@@ -109,7 +72,8 @@ def _dropout(op: steps.Dropout, site: Site) -> Kernel:
     if routing.choose("dropout", (x,)) != "native":
         return Kernel(op)
     return Kernel(
-        lambda x, seed: entry(x, seed, rate),
+        entry,
+        constants=(rate,),
         takes_seed=True,
         backward=lambda seed, grad: (entry(grad, seed, rate),),
         saves=(1,),
@@ -117,16 +81,42 @@ def _dropout(op: steps.Dropout, site: Site) -> Kernel:
 
 
 def _rotary(op: steps.Rotary, site: Site) -> Kernel:
-    query, key = (site.stand_in(index, 1, 1, 1, op.dim) for index in (0, 1))
-    cos, sin = (site.stand_in(index, 1, 1, op.width).detach() for index in (2, 3))
-    if rotary_route(query, key, cos, sin, interleaved=False) != "native":
+    call = op.named(*site.rotary_stand_ins(op.dim, op.width))
+    if rotary_route(call) != "native":
         return Kernel(op)
-    entry = site.entries.rotary
+    entry, dim = bare("rotary_backward"), op.dim
+    options = (op.eps, op.weight_offset, False, DTYPE_NAMES[call.query.dtype])
+
+    def backward(
+        query: Any, key: Any, cos: Tensor, sin: Tensor, query_weight: Any, key_weight: Any,
+        grad_query: Tensor, grad_key: Tensor | None, grad_value: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        batch, length, queries, _ = grad_query.shape
+        values = None if grad_value is None else grad_value.reshape(batch, length, -1, dim)
+        heads, weights = entry(
+            grad_query, grad_key, values, query, key, cos, sin, query_weight, key_weight, *options
+        )
+        keys = 0 if grad_key is None else grad_key.shape[2]
+        grad_query, grad_key, values = heads.split_with_sizes(
+            (queries, keys, heads.shape[2] - queries - keys), 2
+        )
+        for_weights = weights.unbind() if weights.numel() else (None, None)
+        return grad_query, grad_key, None, None, *for_weights, values.flatten(2)
+
+    # An operand is saved only for its norm, and an absent weight stands for None.
+    operands = (4 if call.query_weight is None else 0, 5 if call.key_weight is None else 1)
     return Kernel(
-        lambda *operands: entry(*operands, False, False),
-        backward=lambda cos, sin, *grads: entry(*grads, cos, sin, False, True),
-        saves=(2, 3),
-        differentiates=2,
+        site.entries.rotary,
+        (
+            op.eps,
+            op.weight_offset,
+            op.round_first,
+            False,
+            "" if op.dtype is None else DTYPE_NAMES[op.dtype],
+        ),
+        backward=backward,
+        saves=(*operands, 2, 3, 4, 5),
+        differentiates=6,
     )
 
 
@@ -148,7 +138,18 @@ def _torch(op: steps.Torch, site: Site) -> Kernel:
 
 def _sections(op: steps.Sections, site: Site) -> Kernel:
     run = operator.methodcaller("split_with_sizes", op.sizes, op.axis)
-    return Kernel(run, backward=lambda *grads: (torch.cat(grads, op.axis),))
+
+    def backward(*grads: Tensor) -> tuple[Tensor]:
+        whole = (
+            projection_kernels.side_by_side([*map(as_rows, grads)], 1)
+            if site.joins_gradients
+            else None
+        )
+        return (
+            torch.cat(grads, op.axis) if whole is None else whole.view(*grads[0].shape[:-1], -1),
+        )
+
+    return Kernel(run, backward=backward)
 
 
 def cast_kernel(dtype: torch.dtype) -> Kernel:
@@ -157,8 +158,11 @@ def cast_kernel(dtype: torch.dtype) -> Kernel:
 
 
 _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
-    steps.Linear: _linear,
-    steps.FeedForward: _feed_forward,
+    steps.Linear: projection_kernels.linear,
+    steps.Qkv: projection_kernels.qkv,
+    steps.AddProduct: projection_kernels.add_product,
+    steps.FeedForward: projection_kernels.feed_forward,
+    static_cache.RotaryIntoCache: static_cache.kernel,
     steps.Norm: _norm,
     steps.Dropout: _dropout,
     steps.Attend: attention_kernel,

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...functional.attention_gradients import seen_keys
 from ...functional.routing import can_read
 from .packing import Packing, Padding
 
@@ -20,7 +19,7 @@ class Band(NamedTuple):
     bottom_right: bool = False
     offsets: Tensor | None = None
     longest: int = 0
-    shared: dict[str, Any] | None = None  # what one layer has derived from the masks, for the next
+    shared: dict[Any, Any] | None = None  # what one layer has derived from the masks, for the next
 
     def window(self) -> tuple[int | None, int | None]:
         return None if self.left < 0 else self.left, None if self.right < 0 else self.right
@@ -78,13 +77,18 @@ class Mask:
         plain = self.padding is self.documents is None and self.band.left < 0 >= self.band.right
         return "dense" if plain else "padded"
 
-    def packed(self, causal: bool) -> Visibility:
+    def packed(self, causal: bool, bias: Tensor | None) -> Visibility:
+        """A bias is by position, so it needs every sequence's tokens to come first in its row."""
         assert self.packing is not None
         if causal not in self._packed:
             left, right = self.band.left, 0 if causal else self.band.right
             band = Band(left, right, False, self.packing.offsets, self.packing.longest, {})
             self._packed[causal] = Visibility(band=band)
-        return self._packed[causal]
+        if bias is None:
+            return self._packed[causal]
+        bias, length = _four_dimensional(bias), self.packing.shape[1]
+        bias = bias if bias.shape[3] <= length else bias[..., :length]  # a cache's unused slots
+        return Visibility(bias, band=self._packed[causal].band._replace(longest=length))
 
     def compact(self, causal: bool, finite: bool, has_bias: bool) -> Visibility | None:
         """None if only the stock mask gives the stock result."""
@@ -93,7 +97,7 @@ class Mask:
         found, is_traced = self._work_out(finite, has_bias), torch.compiler.is_compiling()
         if found is not None:
             left, right, bottom_right, offsets, longest, _ = found.band
-            shared: dict[str, Any] | None = None if is_traced else {}
+            shared: dict[Any, Any] | None = None if is_traced else {}
             band = Band(left, 0 if causal else right, bottom_right, offsets, longest, shared)
             found = Visibility(found.bias, found.attn_mask, found.key_mask, band)
         if not is_traced:  # Dynamo allows no writes from inside a checkpoint
@@ -150,7 +154,7 @@ def _of_boolean(mask: Tensor | None, band: Band) -> Visibility:
     mask = _four_dimensional(mask)
     if mask.shape[1] == 1 and mask.shape[2] == 1:
         return Visibility(key_mask=mask, band=band)
-    return Visibility(None, mask, seen_keys(mask) if mask.shape[1] == 1 else None, band)
+    return Visibility(attn_mask=mask, band=band)
 
 
 def visibility_of(

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...backends.torch_private import BelowAutograd, bare_apply
 from ...functional import gradients
-from .plan import Argument, Step, Value
+from .plan import Argument, Constant, Step, Value
 from .program import Call, Layout, execute
-from .site import Kernel
+from .site import Kernel, Site
 
 _NONE = type(None)
 
@@ -20,6 +20,9 @@ class Row(NamedTuple):
     step: Step
     kernel: Kernel
     call: Call  # with the kernel's seed, and its further results
+    site: Site | None = None
+    reads: tuple[Value, ...] = ()  # whose gradients its backward pass takes, and uses up
+    targets: tuple[Value, ...] = ()  # whose gradients it gives
 
 
 class Node:
@@ -37,10 +40,23 @@ class Node:
         bands: Sequence[Value],
     ) -> None:
         made = {x for row in rows for x in row.call.outputs}
-        outside = [x for row in rows for x in row.call.inputs if x not in made and x is not None]
+        outside = [
+            x
+            for row in rows
+            for x in row.call.inputs
+            if x not in made and x is not None and not isinstance(x, Constant)
+        ]
         # A band is no tensor, so it cannot be saved for the backward pass as the others are.
-        self.inputs = tuple(sorted(dict.fromkeys(outside), key=bands.__contains__))
-        self._tensor_count = sum(x not in bands for x in self.inputs)
+        self.inputs: tuple[Value, ...] = tuple(
+            sorted(dict.fromkeys(outside), key=bands.__contains__)
+        )
+        self._tensor_count, self._read_count = (
+            sum(x not in bands for x in self.inputs),
+            len(self.inputs),
+        )
+        # What autocast has cast before the node only takes a gradient, and is not saved either.
+        targets = dict.fromkeys(x for row in rows for x in row.targets if x is not None)
+        self.inputs += tuple(x for x in targets if x not in made and x not in self.inputs)
 
         renamed: dict[Value, Value] = {x: Argument(index) for index, x in enumerate(self.inputs)}
         calls, differentiable = (
@@ -48,7 +64,10 @@ class Node:
             for some in ([row.call for row in rows], differentiable)
         )
         saves = [
-            [(*call.inputs, *call.outputs)[index] for index in row.kernel.saves]
+            [
+                (*call.inputs[: len(call.inputs) - len(row.kernel.constants)], *call.outputs)[index]
+                for index in row.kernel.saves
+            ]
             for call, row in zip(calls, rows, strict=True)
         ]
         inner = list(dict.fromkeys(x for saved in saves for x in saved if x in made))
@@ -60,15 +79,16 @@ class Node:
             (
                 row.kernel.backward,
                 layout.places(saved),
-                layout.places(row.step.outputs),
+                layout.places(renamed.get(x, x) for x in row.reads),
                 # Autograd itself casts the gradients that leave the node.
                 [
-                    (index, layout.place(x), dtypes.get(x) if x in made else None)
-                    for index, x in enumerate(call.inputs[: row.kernel.differentiates])
+                    (index, layout.place(renamed.get(x, x)), dtypes.get(x) if x in made else None)
+                    for index, x in enumerate(row.targets)
                     if x is not None
                 ],
             )
-            for row, call, saved in zip(rows, calls, saves, strict=True)
+            for row, saved in zip(rows, saves, strict=True)
+            if row.targets
         ][::-1]
         self._blank = layout.blank
 
@@ -80,7 +100,7 @@ class Node:
         with BelowAutograd():
             execute(self._code, values)
         ctx.save_for_backward(*inputs[:count], *map(values.__getitem__, self._inner))
-        ctx.node, ctx.bands = self, inputs[count:]
+        ctx.node, ctx.bands = self, inputs[count : self._read_count]
         outputs = tuple(map(values.__getitem__, self._outputs))
         if len(outputs) == 1:
             return outputs[0]
@@ -89,9 +109,10 @@ class Node:
 
     def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         saved, count = ctx.saved_tensors, self._tensor_count
+        inputs = [*saved[:count], *ctx.bands, *[None] * (len(self.inputs) - self._read_count)]
         if gradients.is_differentiated_again() or _NONE in map(type, grad_outputs):
-            return self._through_autograd([*saved[:count], *ctx.bands], grad_outputs)
-        values = [*saved[:count], *ctx.bands, *self._blank]
+            return self._through_autograd(inputs, grad_outputs)
+        values = [*inputs, *self._blank]
         grads: list[Any] = [None] * len(values)
         for place, x in zip(self._inner, saved[count:], strict=True):
             values[place] = x
@@ -99,11 +120,11 @@ class Node:
             grads[place] = x
         read, read_grad = values.__getitem__, grads.__getitem__
         with BelowAutograd():
-            for backward, saves, outputs, inputs in self._backward:
+            for backward, saves, outputs, targets in self._backward:
                 results = backward(*map(read, saves), *map(read_grad, outputs))  # type: ignore[misc]
                 for place in outputs:
                     grads[place] = None
-                for index, place, dtype in inputs:
+                for index, place, dtype in targets:
                     if (grad := results[index]) is not None:
                         if dtype is not None and grad.dtype is not dtype:
                             grad = grad.to(dtype)

@@ -50,6 +50,7 @@ class Packing:
         lengths = real.sum(dim=1)
         self.shape = real.shape
         self.count, self.longest = int(lengths.sum()), int(lengths.max())
+        self.keeps_positions = not (real[:, 1:] > real[:, :-1]).any()  # all padding is at the end
         self.offsets = _to_device(F.pad(lengths.cumsum(0), (1, 0)).int(), device)
         self.tokens = _to_device(real.flatten().nonzero().squeeze(1), device)
         self._packed: dict[int, tuple[Tensor, Tensor]] = {}

@@ -10,7 +10,7 @@ from ...backends import ops
 from ...backends.torch_private import entry_of
 from ...functional import attention_gradients, feed_forward_gradients, norm_gradients
 from ...functional.dropout import dropout_forward
-from ...functional.linear import linear_forward
+from ...functional.linear_gradients import linear_forward, qkv_forward
 from ...functional.rotary_gradients import rotary_forward
 
 
@@ -23,6 +23,7 @@ class Entries(NamedTuple):
     """A way into each forward op."""
 
     linear: Callable[..., Any]
+    qkv: Callable[..., Any]
     attention: Callable[..., Any]
     packed_attention: Callable[..., Any]
     add_norm: Callable[..., Any]
@@ -34,6 +35,7 @@ class Entries(NamedTuple):
 BARE = Entries(*(bare(f"{name}_forward") for name in Entries._fields))
 DIFFERENTIABLE = Entries(
     linear_forward,
+    qkv_forward,
     attention_gradients.attention_forward,
     attention_gradients.packed_attention_forward,
     norm_gradients.add_norm_forward,
@@ -62,9 +64,14 @@ class Site(NamedTuple):
     setting: Setting
     entries: Entries
     dtypes: Sequence[torch.dtype | None]  # of its inputs, once autocast has cast them
-    inputs_are_given: Sequence[bool]
+    needs: Sequence[bool]  # which inputs get a gradient from this kernel
     read_results: Sequence[bool]
+    result_dtype: torch.dtype | None  # of the first
     width: int  # of the layer's input
+    is_last_reader: Sequence[bool]  # of each input, which it may then overwrite
+    gradient_dtypes: Sequence[torch.dtype | None] = ()  # that the inputs' gradients are wanted in
+    has_adjacent_weights: bool = False  # autocast's copies of its three weights lie end to end
+    joins_gradients: bool = False  # those of query, key and value lie side by side
 
     def stand_in(self, index: int, *shape: int) -> Any:
         """A tensor with no memory, which the ops' own routing takes for that input."""
@@ -73,9 +80,14 @@ class Site(NamedTuple):
         one = torch.empty((), dtype=self.dtypes[index], device=self.setting.device)
         return one.expand(shape).requires_grad_(self.setting.training)
 
+    def rotary_stand_ins(self, dim: int, width: int) -> list[Any]:
+        heads = [self.stand_in(index, 1, 1, 1, dim) for index in (0, 1)]
+        tables = [self.stand_in(index, 1, 1, width).detach() for index in (2, 3)]
+        return [*heads, *tables, self.stand_in(4, dim), self.stand_in(5, dim)]
+
 
 class Kernel(NamedTuple):
-    """`run` takes the step's inputs, then a seed if it takes one.
+    """`run` takes the step's inputs, a seed if it takes one, and then `constants`.
 
     It returns the step's results, then `extras` more that only the backward pass reads.
     `backward(*saved, *gradients of the step's results)` gives the gradients of the first
@@ -83,6 +95,7 @@ class Kernel(NamedTuple):
     """
 
     run: Callable[..., Any]
+    constants: tuple[Any, ...] = ()
     extras: int = 0
     takes_seed: bool = False
     backward: Callable[..., Sequence[Tensor | None]] | None = None

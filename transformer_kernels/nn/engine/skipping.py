@@ -36,8 +36,8 @@ class PackedMasks(Op):
     def results(self) -> int:
         return 4
 
-    def __call__(self, mask: Mask) -> Visibility:
-        return mask.packed(self.causal)
+    def __call__(self, mask: Mask, bias: Tensor | None) -> Visibility:
+        return mask.packed(self.causal, bias)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Variant(NamedTuple):
     packed: bool = False
     unpacks: bool = False
     first_tokens: bool = False
+    keeps_positions: bool = False  # packed, each token has its place within its sequence
 
 
 def own_masks(plan: Plan) -> Step | None:
@@ -106,14 +107,14 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
             inputs = (inputs[0], *map(unpacked, inputs[1:3]), *step.inputs[3:])
             builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, Attend) and variant.packed:
-            # The packed kernel takes no memory or bias, so attention alone sees the padding.
-            if op.cross or masks.inputs[1] not in absent:
+            # With a memory, or a bias that packing would shift, attention alone sees the padding.
+            if op.cross or not (masks.inputs[1] in absent or variant.keeps_positions):
                 out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
                 builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
             else:
                 operands = [fresh_keys.get(x, x) for x in inputs[:3]]
-                visibility = builder.add(PackedMasks(masks.op.causal), mask)
-                op = dataclasses.replace(op, cached=False, cuts_keys=False)
+                visibility = builder.add(PackedMasks(masks.op.causal), mask, masks.inputs[1])
+                op = dataclasses.replace(op, cached=False, cuts_keys=False, packed=True)
                 builder.steps.append(Step(op, (*operands, *visibility), step.outputs))
             tokens.update(step.outputs)
         else:

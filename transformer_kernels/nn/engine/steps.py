@@ -12,6 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
+from ...backends import arguments
+from ...functional import autocast
+from ...functional.attention_options import Options
+from ...functional.packed_attention import run as run_packed_attention
 from ...functional.rotary import of_tokens as rotary_of_tokens
 from ...reference.feed_forward import ACTIVATIONS
 from .masks import Band, Mask, Visibility, visibility_of
@@ -33,6 +37,20 @@ class Linear(Op):
         if torch.compiler.is_compiling():  # the compiler chooses its own products
             return F.linear(x, weight, bias)
         return functional.linear(x, weight, bias)
+
+
+@dataclass(frozen=True)
+class Qkv(Op):
+    """Three projections of one input."""
+
+    @property
+    def results(self) -> int:
+        return 3
+
+    def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():
+            return tuple(F.linear(x, layers[at], layers[at + 1]) for at in (0, 2, 4))
+        return functional.project_qkv(x, *layers)
 
 
 @dataclass(frozen=True)
@@ -91,16 +109,19 @@ class FeedForward(Op):
         b_gate: Tensor | None,
         w_out: Tensor,
         b_out: Tensor | None,
+        residual: Tensor | None,
     ) -> Tensor:
-        return functional.feed_forward(
+        fits = residual is None or residual.shape == (*x.shape[:-1], w_out.shape[0])
+        out = functional.feed_forward(
             x, w_in, b_in, w_out, b_out, activation=self.activation, w_gate=w_gate, b_gate=b_gate,
-            dropout_p=self.dropout_p,
+            dropout_p=self.dropout_p, residual=residual if fits else None,
         )  # fmt: skip
+        return out if residual is None or fits else out + residual
 
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """`norm(dropout(x) + residual)`, and the sum."""
+    """`norm(dropout(x) * input_factor * scale + residual)`, and the sum."""
 
     width: int
     eps: float
@@ -109,22 +130,28 @@ class Norm(Op):
     dropout_p: float = 0.0
     weight_offset: float = 0.0
     round_first: bool = False
+    input_factor: float = 1.0
 
     @property
     def results(self) -> int:
         return 2
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        scale: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        rate = self.dropout_p
+        rate, factor = self.dropout_p, self.input_factor if scale is None else scale
         weighting: Any = {"weight_offset": self.weight_offset, "round_first": self.round_first}
         if residual is not None and residual.shape != x.shape:
-            x, residual = functional.dropout(x, rate) + residual, None
+            x, residual = functional.dropout(x, rate) * factor + residual, None
         if residual is not None:
             out, x = functional.add_norm(
                 x, residual, weight, bias, eps=self.eps, dropout_p=rate, rms=self.rms,
-                return_sum=True, **weighting,
+                return_sum=True, input_scale=factor, **weighting,
             )  # fmt: skip
         elif self.rms:
             out = functional.rms_norm(x, (self.width,), weight, self.eps, **weighting)
@@ -135,19 +162,29 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class Rotary(Op):
-    """Turns the first `width` features of each head, of a query and perhaps of a key."""
+    """Turns the first `width` features of each head, of a query and perhaps of a key.
+
+    One that has a weight gets an RMSNorm first.
+    """
 
     dim: int
     width: int
+    dtype: torch.dtype | None = None  # of the results, if it is not the query's
+    eps: float = 0.0
+    weight_offset: float = 0.0
+    round_first: bool = False
 
     @property
     def results(self) -> int:
         return 2
 
-    def __call__(
-        self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        return rotary_of_tokens(query, key, cos, sin, interleaved=False)
+    def named(self, *tensors: Any) -> arguments.Rotary:
+        """Of the query, the key, the two tables and the two weights."""
+        options = (self.eps, self.weight_offset, self.round_first, False, "")
+        return arguments.Rotary(*tensors, *options)  # type: ignore[call-arg]
+
+    def __call__(self, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        return rotary_of_tokens(self.named(*tensors), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -218,6 +255,7 @@ class Attend(Op):
     cross: bool = False  # they are another sequence's
     cuts_keys: bool = False  # only as many keys count as there are queries
     batch_first: bool = True
+    packed: bool = False  # its tokens always lie end to end
 
     def heads_first(self, x: Tensor, heads: int) -> Tensor:
         if not self.batch_first:
@@ -235,14 +273,19 @@ class Attend(Op):
         key_mask: Tensor | None,
         band: Band,
     ) -> Tensor:
+        if band.offsets is not None:
+            q, k, v = autocast.narrow(
+                *(x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))
+            )
+            offsets = (band.offsets, band.offsets, None, band.longest, band.longest, True)
+            scoring = Options(
+                self.scale, band.left, band.right, False, self.dropout_p, self.softcap or 0.0
+            )
+            call = arguments.PackedAttention(q, k, v, bias, None, *offsets, *scoring)
+            return run_packed_attention(call).reshape(query.shape)
         options: dict[str, Any] = {"dropout_p": self.dropout_p, "scale": self.scale}
         options["softcap"] = self.softcap
         options["window"] = None if band.left < 0 and band.right < 0 else band.window()
-        if band.offsets is not None:
-            q, k, v = (x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))
-            lengths = (band.offsets, band.offsets, band.longest, band.longest)
-            out = functional.packed_attention(q, k, v, *lengths, enable_gqa=True, **options)
-            return out.reshape(query.shape)
         q, k, v = self.heads_first(query, self.heads), key, value
         if not self.cached:
             k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
