@@ -146,12 +146,17 @@ def _models() -> Iterator[Case]:
         yield _model("BERT-base", False, "32x512")
         yield from (_model("BERT-base", train, "32x102-512") for train in STEPS)
         yield _model("GPT-2", True, "16x1024", fused_loss=True)
+        yield _model("BERT-base", True, "32x16-128", autocast=True)
+        yield _model("Llama of 1B", True, "2x2048", fused_loss=True)
+        yield from (_model("all-MiniLM-L6-v2", False, "256x8-128", x) for x in ("fp32", "bf16"))
     else:
         for dtype in (MAIN, *OTHERS):
             for batch in ("1x32", "1x128", "8x128", "8x16-256"):
                 yield _model("BERT-base", False, batch, dtype, (batch, dtype) == ("1x128", MAIN))
         yield _model("BERT-base", True, "8x16-256")
         yield _model("GPT-2", True, "1x512", fused_loss=True)
+        yield _model("SmolLM2-135M", True, "2x512", fused_loss=True)
+        yield _model("SmolLM2-135M", True, "2x512", fused_loss=True, LoRA=True)
 
         work = "all-MiniLM-L6-v2, encode, 256 texts of 3 to 60 words, fp32"
         yield Case("inference", work, partial(models.sentences, 256))
@@ -196,10 +201,14 @@ def _models() -> Iterator[Case]:
         work = f"{_sizes(tokens // length, length)}, {dtype}"
         yield Case("lstm", work, partial(models.beside_lstm, DTYPES[dtype], tokens, length))
     for name in FAMILIES:
-        for train in STEPS:
-            sizes = (32, 256) if ON_GPU else (2 if name in IMAGES else 4, 64)
-            build = partial(models.family, name, DTYPES[MAIN], train, *sizes)
-            yield Case("families", f"{name}, {MAIN}, {STEPS[train]}", build)
+        usual = (32, 256) if ON_GPU else (2 if name in IMAGES else 4, 64)
+        for dtype in [MAIN] if ON_GPU else [MAIN, "bf16"]:
+            for train in STEPS:
+                build = partial(models.family, name, DTYPES[dtype], train, *usual)
+                yield Case("families", f"{name}, {dtype}, {STEPS[train]}", build)
+            if not ON_GPU:
+                build = partial(models.family, name, DTYPES[dtype], False, 1, 8)
+                yield Case("families", f"{name}, {dtype}, inference on one short input", build)
 
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]

@@ -4,6 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,10 @@ from .op_peers import compiled
 
 # Each model's checkpoint, and what its family needs to be of that size.
 _SMOL = {"vocab_size": 49152, "tie_word_embeddings": True, "layers": 30}
+_LLAMA_1B = {"vocab_size": 128256, "tie_word_embeddings": True, "layers": 16, "hidden_size": 2048}
+_LLAMA_1B |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA_1B |= {"head_dim": 64, "max_position_embeddings": 8192}
+_MINI_LM = {"vocab_size": 30522, "layers": 6, "hidden_size": 384, "intermediate_size": 1536}
 MODELS = {
     "BERT-base": ("google-bert/bert-base-uncased", "BERT", {"vocab_size": 30522}),
     "RoBERTa-base": (None, "RoBERTa", {"vocab_size": 50265, "max_position_embeddings": 514}),
@@ -30,6 +35,8 @@ MODELS = {
     "GPT-2": ("openai-community/gpt2", "GPT-2", {"vocab_size": 50257}),
     "ViT-base": (None, "ViT", {}),
     "T5-small": (None, "T5", {"vocab_size": 32128, "layers": 6}),
+    "Llama of 1B": (None, "Llama", _LLAMA_1B),
+    "all-MiniLM-L6-v2": ("sentence-transformers/all-MiniLM-L6-v2", "BERT", _MINI_LM),
     "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "Llama", _SMOL),
 }
 _DEPTH = 10  # a model's results may be this many times as far apart as one op's
@@ -56,6 +63,19 @@ def _batch(model: Any, shape: Shape, labels: bool) -> tuple[dict[str, Any], dict
         inputs["use_cache"] = False
     flops = models.forward_flops(model, shape) * (3 if labels else 1)
     return inputs, {"items": (sum(shape.lengths), "tokens"), "flops": flops}
+
+
+def _with_liger(stock: nn.Module) -> nn.Module:
+    """Liger rebinds transformers' own rotary function, which would reach the other rivals."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    model, before = twin(stock), dict(vars(modeling_llama))
+    apply_liger_kernel_to_llama(model=model)
+    patched = {k: x for k, x in vars(modeling_llama).items() if x is not before.get(k)}
+    vars(modeling_llama).update(before)
+    model.forward = mock.patch.dict(vars(modeling_llama), patched)(model.forward)
+    return model
 
 
 def _torch_rivals(stock: nn.Module, train: bool, **options: Any) -> dict[str, Callable[[], Any]]:
@@ -100,18 +120,48 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Cont
     return Contest(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
 
 
-def training(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Contest:
-    """Forward and backward, with the model's own dropout."""
-    stock = load(name, dtype).train()
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+def _under_autocast(model: Any, inputs: dict[str, Any]) -> Any:
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = model(**inputs).loss
+    return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+
+
+def training(
+    name: str,
+    dtype: torch.dtype,
+    batch: str,
+    autocast: bool = False,
+    LoRA: bool = False,
+    **options: Any,
+) -> Contest:
+    """Forward and backward, with the model's own dropout. Autocast has float32 weights."""
+    stock = load(name, torch.float32 if autocast else dtype).train()
     inputs, facts = _batch(stock, Shape.parse(batch), labels=True)
-    makers = {k: functools.cache(make) for k, make in _torch_rivals(stock, True, **options).items()}
+    if LoRA:
+        stock = _with_lora(stock)
+        facts["flops"] = facts["flops"] * 2 / 3  # frozen weights need no product for a gradient
+    makers = _torch_rivals(stock, True, **options)
+    if name == "SmolLM2-135M":
+        makers["compile"] = lambda: compiled(twin(stock))
+    if name == "Llama of 1B":
+        makers["Liger"] = lambda: _with_liger(stock)
+        facts["weighed"] = (EAGER, OURS, "Liger")
+    makers = {k: functools.cache(make) for k, make in makers.items()}
+    step = _under_autocast if autocast else gradients
     rivals = {
-        rival: lambda make=make: Entry(functools.partial(gradients, make(), inputs))
+        rival: lambda make=make: Entry(functools.partial(step, make(), inputs))
         for rival, make in makers.items()
     }
     saved = {
         k: lambda k=k: memory.saved_bytes(lambda: makers[k]()(**inputs), stock.parameters())
-        for k in (EAGER, OURS)
+        for k in (() if autocast else (EAGER, OURS))
     }
     return Contest(rivals, dtype, random=True, saved=saved, **facts)
 
@@ -164,10 +214,7 @@ def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Contest
 
 
 def lora(dtype: torch.dtype, batch: int, length: int) -> Contest:
-    import peft
-
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    stock = peft.get_peft_model(_decoder("Llama", dtype), config)
+    stock = _with_lora(_decoder("Llama", dtype))
     ids = torch.randint(stock.config.vocab_size, (batch, length), device=DEVICE)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     rivals = _eager_and_ours(stock, gradients, inputs)
@@ -268,4 +315,5 @@ def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) 
         return Entry(functools.partial(run, model, inputs))
 
     rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(twin(stock)))}
-    return Contest(rivals, dtype, tolerance=_DEPTH, random=train)
+    weighed = (EAGER, OURS) if (batch > 1 and dtype == torch.float32) or ON_GPU else ()
+    return Contest(rivals, dtype, tolerance=_DEPTH, random=train, weighed=weighed)

@@ -99,8 +99,10 @@ def _group_table(rows: list[dict]) -> str:
 def _target_table(stored: dict) -> str:
     lines = []
     for target in targets.GPU if "(sm_" in stored["hardware"] else targets.CPU:
-        for row in stored["rows"]:
-            if row["group"] == target.group and re.match(target.rows, row["work"]):
+        rows = [x for x in stored["rows"] if x["group"] == target.group]
+        # A target for a whole group is shown by its worst row.
+        for row in sorted(rows, key=target.measure)[:1] if target.rows is None else rows:
+            if re.match(target.rows or "", row["work"]):
                 value = round(target.measure(row), 2)
                 least, found = (
                     f"{x:.0%}" if target.is_share else f"{x:.2f}x" for x in (target.least, value)

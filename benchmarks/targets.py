@@ -9,7 +9,7 @@ Measure = Callable[[dict], float]
 
 class Target(NamedTuple):
     group: str
-    rows: str  # a regular expression for the work
+    rows: str | None  # a regular expression for the work, or None for the group's worst row
     against: str
     measure: Measure
     least: float
@@ -39,6 +39,10 @@ def _saved(row: dict) -> float:
     return row["saved_mb"]["eager"] / row["saved_mb"]["ours"]
 
 
+def _memory_beside_liger(row: dict) -> float:
+    return row["peak_mb"].get("Liger", float("nan")) / row["peak_mb"]["ours"]
+
+
 CPU = [
     Target("inference", r"BERT-base, (1 x 32|. x 128),", "the fastest peer", _over_all(""), 1.0),
     Target(
@@ -54,8 +58,11 @@ CPU = [
     Target("inference", "DistilBERT|ModernBERT|MPNet", "eager", over("eager$"), 3.5),
     Target("training", "Qwen3", "eager", over("eager$"), 5.0),
     Target("training", "Llama, 4 layers, LoRA", "eager", over("eager$"), 2.0),
-    Target("host", "(BERT|GPT-2), inference", "eager", over("eager$"), 2.5),
-    Target("host", "(BERT|GPT-2), training", "eager", over("eager$"), 2.0),
+    Target("training", "SmolLM2", "compile", over("compile"), 1.5),
+    Target("training", "SmolLM2", "the peak", _share, 0.8, True),
+    Target("families", None, "eager, in the worst row", over("eager$"), 1.0),
+    Target("host", ".*inference", "eager", over("eager$"), 2.5),
+    Target("host", ".*training", "eager", over("eager$"), 2.0),
     Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),
     Target("attention", "4 x 12 x 512 x 64, fp32, forward$", "SDPA", over("eager"), 1.2),
     Target("attention", "4 x 12 x 512 x 64, bf16, forward$", "SDPA", over("eager"), 2.0),
@@ -97,4 +104,8 @@ GPU = [
     Target("training", "GPT-2, 16 x 1024", "eager", over("eager"), 1.35),
     Target("training", "GPT-2, 16 x 1024", "compile", over("compile"), 1.0),
     Target("training", "GPT-2, 16 x 1024", "eager's saved activations", _saved, 2.0),
+    Target("training", "BERT-base, 32 x 16-128", "compile", over("compile"), 2.0),
+    Target("training", "Llama of 1B", "Liger and compile", over("Liger|compile"), 1.15),
+    Target("training", "Llama of 1B", "Liger's peak memory", _memory_beside_liger, 1.0),
+    Target("inference", "all-MiniLM", "compile", over("compile"), 2.0),
 ]

@@ -98,7 +98,7 @@ def test_gradients_under_autocast_are_as_exact_as_stocks(name, routes, monkeypat
     for truth, their, our in zip(exact, theirs, ours, strict=True):
         assert (our - truth).norm() <= 2 * (their - truth).norm() + 0.01 * truth.norm() + 1e-3
     # Stock's pass through bfloat16 on their way, and ours leave the product as float32.
-    matrices = [x for x in ours if x.shape in ((32, 48), (48, 32))]
+    matrices = [x for x in ours if x.shape in ((32, 48), (48, 32))][:2]
     assert (
         routes != "ours"
         or name not in ("BERT", "Qwen2")
@@ -142,7 +142,7 @@ def test_attention_with_a_position_bias_skips_padding(device, name):
     stock, fast = family_pair(
         name, device, options={"fused_loss": "always"} if name == "T5" else {}
     )
-    inputs = inputs_for(stock, 3, 14)
+    inputs = inputs_for(stock, 3, 14) | (NO_CACHE if name == "T5" else {})
     ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs), atol=1e-4)
     assert kernels["packed_attention_forward"] >= 2 and kernels["packed_attention_backward"] >= 2

@@ -101,7 +101,14 @@ def _rotary(op: steps.Rotary, site: Site) -> Kernel:
             (queries, keys, heads.shape[2] - queries - keys), 2
         )
         for_weights = weights.unbind() if weights.numel() else (None, None)
-        return grad_query, grad_key, None, None, *for_weights, values.flatten(2)
+        return (
+            grad_query,
+            grad_key,
+            None,
+            None,
+            *for_weights,
+            values.reshape(batch, length, values.shape[2] * dim),
+        )
 
     # An operand is saved only for its norm, and an absent weight stands for None.
     operands = (4 if call.query_weight is None else 0, 5 if call.key_weight is None else 1)
