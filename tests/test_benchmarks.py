@@ -71,7 +71,10 @@ def test_every_row_has_a_name_of_its_own_and_every_target_a_row():
 
 @pytest.mark.slow
 def test_the_suite_stores_its_rows_and_keeps_earlier_ones(tmp_path):
-    for chosen in ("families and ViT and inference", "scaling and add and 4096 and not 40960"):
+    for chosen in (
+        "families and ViT and fp32 and training",
+        "scaling and add and 4096 and not 40960",
+    ):
         command = [sys.executable, "-m", "benchmarks.suite", "--results", tmp_path, "-k", chosen]
         subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     (path,) = tmp_path.iterdir()
@@ -86,7 +89,7 @@ def test_the_tuner_prunes_with_no_gpu(capsys):
     )
     tried = [(64, 64, 4, 2), (256, 128, 4, 1), (64, 64, 4, 12), (16, 32, 8, 2)]
     tuner.choose(86, [tuner.compile_one(86, (*entry, tiles.Tile(*x))) for x in tried], 0, False)
-    verdicts = [line[50:].strip() for line in capsys.readouterr().out.splitlines()[1:-1]]
+    verdicts = [line.split(".")[1][3:] for line in capsys.readouterr().out.splitlines()[1:-1]]
     assert verdicts == ["", "spills", "OutOfResources", "too many instructions"]
     assert tiles.TABLES["attention_forward"][86] == kept
 

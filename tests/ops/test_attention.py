@@ -422,16 +422,20 @@ def test_a_masks_summary(backend, layout):
 
 
 def test_another_documents_blocks_are_never_read(backend):
-    """A NaN there would spread if they were only multiplied by zero."""
+    """A NaN there would spread if they were only multiplied by zero.
+
+    A document lies between the two, since a block may straddle a border.
+    """
     tensors = {
         k: x.to(backend.device) for k, x in heads(torch.bfloat16, 768, dim=16, count=1).items()
     }
     for x in tensors.values():
         x[:, :, :384] = torch.nan
         x.requires_grad_()
-    out = tk.functional.attention(**tensors, attn_mask=documents([384, 384]).to(backend.device))
+    mask = documents([384, 192, 192]).to(backend.device)
+    out = tk.functional.attention(**tensors, attn_mask=mask)
     for x in (out, *torch.autograd.grad(out.sum(), list(tensors.values()))):
-        assert x[:, :, 384:].isfinite().all()
+        assert x[:, :, 576:].isfinite().all()
 
 
 @pytest.mark.parametrize("dim", [16, 256])

@@ -192,7 +192,9 @@ def test_queries_and_keys_are_turned_in_one_kernel(device, name, settings, preci
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("Phi-3", PARTIAL), ("Gemma 3", {"num_key_value_heads": 1})], ids=str
+    ("name", "settings"),
+    [("Phi-3", PARTIAL), *((x, {"num_key_value_heads": 1}) for x in ("Gemma 3", "Llama", "Qwen3"))],
+    ids=str,
 )
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_part_of_a_head_and_a_lone_key_head_are_turned(device, name, settings, use_cache):
@@ -200,7 +202,7 @@ def test_part_of_a_head_and_a_lone_key_head_are_turned(device, name, settings, u
     inputs = inputs_for(stock, 3, 14) | {"use_cache": use_cache}
     ours, kernels = native_step(fast, inputs)
     assert_same(ours, step(stock, inputs), atol=1e-4)
-    assert kernels["rotary_forward"] == 4  # its backward pass is the same op
+    assert kernels["rotary_forward"] == kernels["rotary_backward"] == 2
 
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma 3", "T5"])

@@ -151,6 +151,10 @@ def _operand(flow: Flow, turn: Step, narrows: bool) -> _Operand:
     facts, x = flow.facts, _uncast(flow, turn.inputs[0])
     result = facts.autocast if narrows else facts.dtypes.get(turn.outputs[0])
     weight, settings = None, {}
+    # A lone head gets its axis only after its casts and its norm.
+    split = flow.only(x, SplitHeads)
+    lone = split if split is not None and split.op.heads == 1 else None
+    x = x if lone is None else _uncast(flow, lone.inputs[0])
     # A float32 weight is still a step of its own after a 16-bit norm.
     weighting = flow.only(x, Multiply)
     is_late = weighting is not None and weighting.inputs[1] in facts.vectors
@@ -171,7 +175,7 @@ def _operand(flow: Flow, turn: Step, narrows: bool) -> _Operand:
             }
     dtype = facts.dtypes.get(x)
     op = Rotary(turn.op.dim, turn.op.width, None if result == dtype else result, **settings)
-    return _Operand(x, weight, op, dtype)
+    return _Operand(x if lone is None else flow.builder.add(lone.op, x), weight, op, dtype)
 
 
 def _as_rotary(flow: Flow) -> None:
