@@ -74,6 +74,20 @@ struct FeedForwardArgs {
   DropoutRate dropout;
 };
 
+enum class NormKind : int32_t { None, Layer, Rms };
+
+// The projections of norm(input), side by side in `out`. With an activation there is only one, or
+// two of which the second is the gate. The residual is added last.
+struct DecodeLinearArgs {
+  View input, norm_weight, norm_bias, weights[3], biases[3], residual, out;
+  View normed;  // a copy of what the weights multiply, for a later residual
+  int64_t weight_count;
+  float eps, weight_offset;
+  NormKind norm;
+  Activation activation;
+  bool activates, round_first;
+};
+
 struct DropoutArgs {
   View input, out, seed;
   DropoutRate dropout;

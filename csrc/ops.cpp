@@ -3,12 +3,14 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include "bindings/tape.h"
 #include "cpu/kernels.h"
 
 // The tests link these bindings to emulated kernels, under other names.
 #ifndef TK_LIBRARY
 #define TK_LIBRARY transformer_kernels
 #define TK_CHECKS tk_checks
+#define TK_TAPES tk_tapes
 #endif
 #define TK_DEFINE(name, m) STABLE_TORCH_LIBRARY(name, m)
 #define TK_IMPLEMENT(name, key, m) STABLE_TORCH_LIBRARY_IMPL(name, key, m)
@@ -105,6 +107,23 @@ void each_op(const Visit& visit) {
             "Tensor(a!) cached_keys, Tensor(b!) cached_values, Tensor start, " + turning,
         "Tensor query_out");
 
+  // A step of generation. `norm` is "layer" or "rms", and like `activation` is empty for none.
+  // `starts_early` lets a GPU read the weights while the kernel before is still running.
+  visit(Op<tk::decode_linear>{}, "decode_linear",
+        "Tensor input, Tensor? norm_weight, Tensor? norm_bias, Tensor w_first, Tensor? b_first, "
+        "Tensor? w_second, Tensor? b_second, Tensor? w_third, Tensor? b_third, Tensor? residual, "
+        "str norm, float eps, float weight_offset, bool round_first, bool keep_normed, "
+        "str activation, bool starts_early",
+        "Tensor out, Tensor normed");
+  // The cache is a ring: the token at `position` takes that slot modulo the count of slots, and
+  // sees all that have been filled. With no key, nothing is written and every slot is seen.
+  visit(Op<tk::decode_attention>{}, "decode_attention",
+        "Tensor query, Tensor? key, Tensor? value, Tensor? cos, Tensor? sin, Tensor? query_weight, "
+        "Tensor? key_weight, Tensor(a!) cached_keys, Tensor(b!) cached_values, Tensor? position, "
+        "Tensor? bias, Tensor? key_mask, float scale, float softcap, float eps, "
+        "float weight_offset, bool round_first, bool starts_early",
+        "Tensor out");
+
   visit(Op<tk::dropout_forward>{}, "dropout_forward", "Tensor input, Tensor seed, float dropout_p",
         "Tensor out");
   visit(Op<tk::cross_entropy_rows>{}, "cross_entropy_rows",
@@ -175,5 +194,21 @@ TK_IMPLEMENT(TK_CHECKS, CompositeExplicitAutograd, m) {
   });
   m.impl("linear_cross_entropy", TORCH_BOX(&tk::check_linear_cross_entropy));
   m.impl("offsets", TORCH_BOX(&tk::check_offsets));
+}
+#endif
+
+#ifdef TK_TAPES
+TK_DEFINE(TK_TAPES, m) {
+  m.def("begin() -> ()");
+  m.def("end() -> int");
+  m.def("replay(int tape, int batch, int live) -> ()");
+  m.def("drop(int tape) -> ()");
+}
+
+TK_IMPLEMENT(TK_TAPES, CompositeExplicitAutograd, m) {
+  m.impl("begin", TORCH_BOX(&tk::tape::begin));
+  m.impl("end", TORCH_BOX(&tk::tape::end));
+  m.impl("replay", TORCH_BOX(&tk::tape::replay));
+  m.impl("drop", TORCH_BOX(&tk::tape::drop));
 }
 #endif

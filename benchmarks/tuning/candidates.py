@@ -41,6 +41,14 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
         return _tiles(
             "1,2048,4,1 1,4096,4,1 1,4096,8,1 1,8192,8,1 1,8192,16,1 1,8192,16,1r64 1,16384,32,1"
         )
+    if kernel == "matvec":
+        if kind == "few":
+            sizes, depths = "16,16,2,1 16,16,4,1 16,32,4,1 16,64,4,1", (64, 128, 256, 512)
+        elif case.endswith("conv1d"):
+            sizes, depths = "1,8,4,1 1,16,4,1 1,16,8,1 1,32,8,1", (128, 256, 512)
+        else:
+            sizes, depths = "1,1,4,1 1,2,4,1 1,4,4,1 1,8,4,1 1,8,8,1", (512, 1024, 2048)
+        return [tile for depth in depths for tile in _tiles(sizes, depth=depth)]
     if kernel == "decode":
         sizes = (
             "16,32,4,2 16,64,4,2 16,64,8,2"
@@ -192,6 +200,22 @@ class Operands:
         last = (self._normal(768, 3072) / 55, layers[1])
         return [("linear_forward", (hidden, *last, x)), ("qkv_forward", (x, *layers))]
 
+    def _matvec(self, tokens: int, conv1d: bool) -> list[Launch]:
+        """A feed-forward's two products, too large for the L2 cache as a model's weights are."""
+        width, hidden = (4096, 14336) if self._real else (256, 512)
+        x, absent = self._normal(tokens, width), (None, None)
+
+        def layer(units: int, features: int) -> tuple[Tensor, None]:
+            weight = self._normal(units, features) * features**-0.5
+            return weight.view(features, units).T if conv1d else weight, None
+
+        first = (x, x[0], None, *layer(hidden, width), *layer(hidden, width), *absent, None)
+        second = (self._normal(tokens, hidden), *absent, *layer(width, hidden), *absent, *absent, x)
+        return [
+            ("decode_linear", (*first, "rms", 1e-5, 0.0, False, False, "silu", False)),
+            ("decode_linear", (*second, "", 0.0, 0.0, False, False, "", False)),
+        ]
+
     def launches(self, kernel: str, case: str) -> list[Launch]:
         _, kind, *rest = case.split()
         if kernel == "cross_entropy":
@@ -204,6 +228,8 @@ class Operands:
                     (logits, target, torch.ones_like(target).float(), 0.0, 1.0, 0.0),
                 )
             ]
+        if kernel == "matvec":
+            return self._matvec(1 if kind == "one" else 8, rest == ["conv1d"])
         if kernel == "linear":
             return self._projections(128 if kind == "short" else 12000)
         if kernel.startswith(("hidden", "tma")):

@@ -97,7 +97,7 @@ def choose(architecture: int, found: list[Compiled], spills: int, on_gpu: bool) 
     chosen, best = tiles.TABLES[kernel][architecture][case], float("inf")
     sound = [x for x in found if not x.fault and x.spilled <= spills]
     # The others are bound by memory or latency, or have their epilogue inside the loop.
-    counted = not kernel.startswith(("decode", "tma")) and "short" not in case
+    counted = not kernel.startswith(("decode", "tma", "matvec")) and "short" not in case
     least = min((x.cost for x in sound), default=0)
     launches = Operands(case, torch.device("cuda")).launches(kernel, case) if on_gpu else []
     expected: list[torch.Tensor] = []

@@ -1,13 +1,11 @@
 #include <cstring>
 
 #include "../cpu/kernels.h"
+#include "heads.h"
 #include "ops.h"
 
 namespace tk {
 namespace {
-
-constexpr int64_t kMaxHeadSize = 256;
-constexpr int64_t kLengthLimit = 1 << 28;  // as on a GPU
 
 // Dense operands are [batch, heads, length, dim] and packed ones [tokens, heads, dim].
 struct Inputs {

@@ -5,19 +5,6 @@
 namespace tk {
 namespace {
 
-Activation take_activation(StringHandle handle) {
-  const std::string name = take_string(handle);
-  if (name == "gelu") return Activation::Gelu;
-  if (name == "gelu_tanh") return Activation::GeluTanh;
-  if (name == "relu") return Activation::Relu;
-  if (name == "quick_gelu") return Activation::QuickGelu;
-  if (name == "relu_squared") return Activation::ReluSquared;
-  require(name == "silu",
-          "activation must be one of gelu, gelu_tanh, quick_gelu, relu, relu_squared, silu, not ",
-          name);
-  return Activation::Silu;
-}
-
 // One of the [tokens, hidden] products that the forward pass keeps.
 View product_view(const Operand& products, int64_t index) {
   View view = products.view();
@@ -34,7 +21,7 @@ TensorPair feed_forward_forward(Mode mode, Tensor input_tensor, Tensor w_in, May
                                 MaybeTensor b_out, MaybeTensor residual_tensor,
                                 MaybeTensor seed_tensor, StringHandle activation_name,
                                 double dropout_p, bool keep_products) {
-  const Activation activation = take_activation(activation_name);
+  const Activation activation = activation_named(take_string(activation_name));
   Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand seed("seed", seed_tensor, &input);
   const int64_t features = features_of(input);
@@ -70,7 +57,7 @@ TensorPair feed_forward_forward(Mode mode, Tensor input_tensor, Tensor w_in, May
 TensorTriple feed_forward_backward(Mode mode, Tensor grad_out_tensor, Tensor w_out_tensor,
                                    Tensor products_tensor, MaybeTensor seed_tensor,
                                    StringHandle activation_name, double dropout_p, int64_t needs) {
-  const Activation activation = take_activation(activation_name);
+  const Activation activation = activation_named(take_string(activation_name));
   Operand grad_out("grad_out", grad_out_tensor);
   const Operand w_out("w_out", w_out_tensor, &grad_out), seed("seed", seed_tensor, &grad_out);
   const Operand products("products", products_tensor, &grad_out);

@@ -28,4 +28,16 @@ inline int64_t features_of(const Operand& input) {
   return input.is_float().has_features().is_within_limits().size(-1);
 }
 
+inline Activation activation_named(const std::string& name) {
+  if (name == "gelu") return Activation::Gelu;
+  if (name == "gelu_tanh") return Activation::GeluTanh;
+  if (name == "relu") return Activation::Relu;
+  if (name == "quick_gelu") return Activation::QuickGelu;
+  if (name == "relu_squared") return Activation::ReluSquared;
+  require(name == "silu",
+          "activation must be one of gelu, gelu_tanh, quick_gelu, relu, relu_squared, silu, not ",
+          name);
+  return Activation::Silu;
+}
+
 }  // namespace tk

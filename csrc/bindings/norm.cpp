@@ -1,6 +1,7 @@
 #include "../cpu/kernels.h"
 #include "../cuda/launch.h"
 #include "ops.h"
+#include "tape.h"
 
 namespace tk {
 
@@ -38,9 +39,15 @@ TensorPair add_norm_forward(Mode mode, Tensor input_tensor, MaybeTensor residual
   args.residual = residual.rows_view();
   args.out = out.rows_view();
   args.sum = sum.rows_view();
+  const auto on_cpu = [all = args, batch = input.size(0)](int64_t sequences) {
+    NormArgs args = all;
+    tape::keep_rows({&args.input}, sequences, batch);
+    cpu::kernels().norm(args);
+  };
   if (!out.is_empty()) {
-    input_tensor.is_cuda() ? cuda::norm(args, input_tensor.get_device_index())
-                           : cpu::kernels().norm(args);
+    input_tensor.is_cuda()
+        ? cuda::norm(args, input_tensor.get_device_index())
+        : tape::run(on_cpu, {&input, &residual, &weight, &bias, &scale, &seed, &out, &sum});
   }
   return {out.tensor(), sum.tensor()};
 }

@@ -87,6 +87,20 @@ Tensor rotary_into_cache(Mode mode, Tensor query, Tensor key, Tensor value, Tens
                          Tensor cached_values, Tensor start, double eps, double weight_offset,
                          bool round_first, bool interleaved);
 
+TensorPair decode_linear(Mode mode, Tensor input, MaybeTensor norm_weight, MaybeTensor norm_bias,
+                         Tensor w_first, MaybeTensor b_first, MaybeTensor w_second,
+                         MaybeTensor b_second, MaybeTensor w_third, MaybeTensor b_third,
+                         MaybeTensor residual, StringHandle norm, double eps, double weight_offset,
+                         bool round_first, bool keep_normed, StringHandle activation,
+                         bool starts_early);
+
+Tensor decode_attention(Mode mode, Tensor query, MaybeTensor key, MaybeTensor value,
+                        MaybeTensor cos, MaybeTensor sin, MaybeTensor query_weight,
+                        MaybeTensor key_weight, Tensor cached_keys, Tensor cached_values,
+                        MaybeTensor position, MaybeTensor bias, MaybeTensor key_mask, double scale,
+                        double softcap, double eps, double weight_offset, bool round_first,
+                        bool starts_early);
+
 Tensor dropout_forward(Mode mode, Tensor input, Tensor seed, double dropout_p);
 
 Tensor cross_entropy_rows(Mode mode, Tensor logits, Tensor target, MaybeTensor factors,

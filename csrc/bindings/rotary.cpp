@@ -1,49 +1,10 @@
-// Heads are [batch, token, head, dim], except in a cache, where the heads come before the tokens.
 #include <cstring>
 
 #include "../cpu/kernels.h"
+#include "heads.h"
 #include "ops.h"
 
 namespace tk {
-namespace {
-
-// Any count of heads, for the same tokens as `first`.
-const Operand& like_heads(const Operand& heads, const Operand& first) {
-  if (!heads.is_float().has_rank(4)) return heads;
-  return heads.has_shape({first.size(0), first.size(1), heads.size(2), first.size(3)})
-      .is_within_limits();
-}
-
-Rotation rotation_of(const Operand& first, bool has_key, const Tensor& cos_tensor,
-                     const Tensor& sin_tensor, const MaybeTensor& query_weight,
-                     const MaybeTensor& key_weight, double eps, double weight_offset,
-                     bool round_first, bool interleaved) {
-  const Operand cos("cos", cos_tensor, &first), sin("sin", sin_tensor, &first);
-  const int64_t dim = first.size(3), width = cos.is_float().has_rank(3).size(2);
-  require(width % 2 == 0 && width <= dim, "cos must have an even width of at most ", dim, ", not ",
-          width);
-  sin.has_dtype(cos.dtype()).has_shape(cos.shape());
-  require(has_key || !key_weight, "key_weight was given without a key");
-  const Shape table = {first.size(0), first.size(1), width};
-  return {cos.broadcast_view(table),
-          sin.broadcast_view(table),
-          Operand("query_weight", query_weight, &first).is_float().has_shape({dim}).view(),
-          Operand("key_weight", key_weight, &first).is_float().has_shape({dim}).view(),
-          float(eps),
-          float(weight_offset),
-          round_first,
-          interleaved};
-}
-
-// The `count` tokens of a cache from `start` on, laid out as the other heads are.
-View slots_of(const Operand& cache, int64_t start, int64_t count) {
-  View view = cache.view();
-  view.data = view.at(start, 0);
-  view.rows = count;
-  return with_heads_and_rows_swapped(view);
-}
-
-}  // namespace
 
 TensorPair rotary_forward(Mode mode, Tensor query_tensor, MaybeTensor key_tensor, Tensor cos,
                           Tensor sin, MaybeTensor query_weight, MaybeTensor key_weight, double eps,
@@ -97,8 +58,8 @@ Tensor rotary_into_cache(Mode mode, Tensor query_tensor, Tensor key_tensor, Tens
           " more tokens do not fit a cache of ", capacity);
   const Operand query_out = query.allocate(query.shape(), dtype);
   args.query = query.view(), args.query_out = query_out.view();
-  args.key = key.view(), args.key_out = slots_of(keys, first, length);
-  args.value = value.view(), args.value_out = slots_of(values, first, length);
+  args.key = key.view(), args.key_out = slots_of(keys.view(), first, length);
+  args.value = value.view(), args.value_out = slots_of(values.view(), first, length);
   if (!query.is_empty() || !key.is_empty()) cpu::kernels().rotary(args);
   return query_out.tensor();
 }

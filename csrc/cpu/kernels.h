@@ -12,6 +12,7 @@ struct Kernels {
   void (*product)(const ProductArgs&);
   void (*qkv)(const QkvArgs&);
   void (*feed_forward)(const FeedForwardArgs&);
+  void (*decode_linear)(const DecodeLinearArgs&);
   void (*dropout)(const DropoutArgs&);
   void (*rotary)(const RotaryArgs&);
   void (*cross_entropy)(const CrossEntropyArgs&);

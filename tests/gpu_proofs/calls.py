@@ -138,3 +138,41 @@ def rotary(
     launch_triton("rotary_forward", query, key, *shared, *options, "")
     cache = torch.empty(2, 2, heads[1], 512, dim, dtype=dtype)
     launch_triton("rotary_into_cache", query, key, key, *shared, *cache, torch.tensor(0), *options)
+
+
+def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048):
+    """A Llama's four products, or with `conv1d` GPT-2's."""
+    x, weight = (
+        torch.empty(tokens, 1, features, dtype=dtype),
+        torch.empty(512, features, dtype=dtype),
+    )
+    weight, vector = weight.T.contiguous().T if conv1d else weight, x[0, 0]
+    layer, absent = (weight, weight[:, 0].contiguous() if conv1d else None), (None, None)
+    norm = (vector, vector if conv1d else None)
+    options = ("layer" if conv1d else "rms", 1e-5, 0.0, not conv1d, conv1d)
+    others = absent if conv1d else layer
+    launch_triton("decode_linear", x, *norm, *layer, *others, *others, None, *options, "", early)
+    activation = "gelu_tanh" if conv1d else "silu"
+    launch_triton(
+        "decode_linear", x, *norm, *layer, *others, *absent, None, *options, activation, early
+    )
+    residual, plain = torch.empty(tokens, 1, 512, dtype=dtype), ("", 0.0, 0.0, False, False, "")
+    launch_triton("decode_linear", x, *absent, *layer, *absent, *absent, residual, *plain, early)
+
+
+def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=False):
+    def operand(name, *shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype) if name in features else None
+
+    query, key = (torch.empty(2, 1, count, dim, dtype=dtype) for count in heads)
+    table, weight = operand("rotary", 2, 1, dim), operand("norm", dim)
+    key, position = (None, None) if "cross" in features else (key, torch.tensor(0))
+    launch_triton(
+        "decode_attention",
+        *(query, key, key, table, table, weight, weight),
+        *torch.empty(2, 2, heads[1], slots, dim, dtype=dtype),
+        position,
+        operand("bias", 1, heads[0], 1, slots),
+        operand("padding", 2, 1, 1, slots, dtype=torch.bool),
+        *(0.125, 50.0 * ("softcap" in features), 1e-6, 1.0, True, early),
+    )

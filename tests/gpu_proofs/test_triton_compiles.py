@@ -188,6 +188,59 @@ def assert_streams(launches):
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.parametrize(("architecture", "case"), entries("matvec", [(90, "16bit one linear")]))
+def test_matvec(architecture, case):
+    precision, count, layout = case.split()
+    with compiling_for(architecture) as launches:
+        calls.matvec(DTYPES[precision][0], 1 if count == "one" else 8, layout == "conv1d")
+    assert len(launches) == 3
+    assert_streams(launches if architecture in (80, 90) else ())
+    for launch in launches if (precision, count) == ("16bit", "few") else ():
+        assert disassemble(launch.kernel).count("HG?MMA")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "narrow", "dim"),
+    [
+        (90, True, 64),
+        *(
+            pytest.param(*x, marks=SLOW)
+            for x in ((80, True, 128), (90, True, 128), (86, True, 256), (86, False, 256))
+        ),
+        pytest.param(100, False, 40, marks=SLOW),
+    ],
+)
+def test_cache_attention(architecture, narrow, dim):
+    precision = torch.bfloat16 if narrow else torch.float32
+    with compiling_for(architecture) as launches:
+        calls.cache_attention(precision, dim, ("rotary", "norm", "padding"))
+        calls.cache_attention(precision, dim, ("cross", "bias", "softcap"), 4096, heads=(6, 6))
+    names = [x.kernel.name.removesuffix("_kernel") for x in launches]
+    assert names == ["cache_attention", "cache_attention", "merge_forward"]
+    for launch in launches[:2] if narrow and dim <= 128 else ():
+        listing = disassemble(launch.kernel)
+        assert listing.count("HG?MMA") and listing.count(r"LDG(STS)?\..*128")
+        assert listing.stack_bytes == 0
+
+
+@pytest.mark.parametrize("tokens", [1, pytest.param(8, marks=SLOW)])
+def test_an_early_start_reads_only_weights_before_it_waits(tokens):
+    with compiling_for(90) as launches:
+        calls.matvec(torch.bfloat16, tokens, early=True)
+        calls.cache_attention(torch.bfloat16, 64, ("rotary",), early=True)
+    for launch in launches:
+        assert launch.kernel.metadata.launch_pdl
+        before, waits, after = launch.kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert waits and "griddepcontrol.launch_dependents" in after
+        assert "st.global" not in before and "launch_dependents" not in before
+        # The bytes that each thread asks for are those of its share of the first block of weights.
+        loads = re.findall(r"ld\.global\.(\S+)", before)
+        assert set(loads) <= {"v4.b32"} and bool(loads) == (launch.kernel.name == "matvec_kernel")
+    with compiling_for(80) as launches:
+        calls.matvec(torch.bfloat16, tokens, early=True)
+    assert not any("griddepcontrol" in x.kernel.asm["ptx"] for x in launches)
+
+
 @each_pass
 @pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW)])
 @pytest.mark.parametrize(
@@ -242,6 +295,9 @@ def test_odd_shapes_compile(architecture, needs):
         calls.rotary(torch.float16, 7, 2, heads=(1, 1), length=1, needs=needs, normed=True)
         calls.projections(torch.float16, length=1)
         calls.summarise_mask(1)
+        for tokens in () if needs else (1, 3):
+            calls.matvec(torch.float16, tokens, features=5)
+            calls.cache_attention(torch.float16, 2, ("rotary", "norm", "bias"), tokens, (1, 1))
         for width in (1, 5):
             calls.add_norm(torch.float16, width, training=True, length=1, needs=needs)
             calls.cross_entropy(torch.float32, width, length=1, needs=needs)
@@ -295,6 +351,8 @@ def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis(needs):
         calls.projections(torch.bfloat16)
         calls.rotary(torch.bfloat16, needs=needs, normed=True)
         calls.summarise_mask()
+        calls.matvec(torch.bfloat16)
+        calls.cache_attention(torch.bfloat16, 64, ("rotary", "padding"))
         calls.cross_entropy(torch.bfloat16, needs=needs)
     for launch in launches:
         assert len(launch.grid) == 1  # the other axes stop at 65,535

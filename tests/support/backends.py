@@ -26,10 +26,19 @@ FAMILIES = {
     "rotary": ["rotary_forward", "rotary_backward", "rotary_into_cache"],
     "linear": ["linear_forward"],
     "projections": ["qkv_forward", "linear_forward"],
+    "decoding": ["decode_linear", "decode_attention"],
     "dropout": ["dropout_forward"],
 }
 ALL_OPS = sorted({op for names in FAMILIES.values() for op in names})
-GPU_FAMILIES = ("attention", "norm", "feed_forward", "cross_entropy", "rotary", "projections")
+GPU_FAMILIES = (
+    "attention",
+    "norm",
+    "feed_forward",
+    "cross_entropy",
+    "rotary",
+    "projections",
+    "decoding",
+)
 
 
 @contextlib.contextmanager

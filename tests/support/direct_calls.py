@@ -102,6 +102,15 @@ SPECS = {
     "rotary_into_cache": _TURN
     | _floats(value="btgd", cached_keys="bgcd", cached_values="bgcd")
     | {"start": Spec("", torch.int64)},
+    "decode_linear": _floats(input="bti", norm_weight="i", norm_bias="i", residual="btw")
+    | _floats(w_first="oi", b_first="o", w_second="ui", b_second="u", w_third="ui", b_third="u")
+    | {"norm": "layer", "eps": 1e-5, "weight_offset": 1.0, "round_first": True}
+    | {"keep_normed": True, "activation": "", "starts_early": False},
+    "decode_attention": _TURN
+    | _floats(query="b1hd", key="b1gd", value="b1gd", cos="11e", sin="11e", bias="1h1k")
+    | _floats(cached_keys="bgkd", cached_values="bgkd")
+    | {"position": Spec("", torch.int64), "key_mask": Spec("b11k", torch.bool)}
+    | {"scale": 0.3, "softcap": 3.0, "starts_early": False},
     "product_into": _floats(out="to", left="ti", right="io", start="to"),
     "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
     "linear_cross_entropy_forward": _LOSS | {"reduce": True},
@@ -111,6 +120,7 @@ WRITTEN = {
     "product_into": ["out"],
     "cross_entropy_rows": ["logits"],
     "rotary_into_cache": ["cached_keys", "cached_values"],
+    "decode_attention": ["cached_keys", "cached_values"],
 }
 
 
@@ -125,7 +135,7 @@ def _tensor(name, spec, sizes):
         return torch.zeros((), dtype=spec.dtype).expand(shape)
     if name.startswith("cu_seqlens"):
         return torch.linspace(0, sizes[name[-1]], shape[0], dtype=torch.float64).int()
-    if name in ("mask_blocks", "start") and not spec.dtype.is_floating_point:
+    if name in ("mask_blocks", "start", "position") and not spec.dtype.is_floating_point:
         return torch.ones(shape, dtype=spec.dtype)
     values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
     if spec.dtype == torch.int64:
@@ -139,6 +149,7 @@ def arguments(op, **sizes):
     given, sizes = {name: SPECS[op][name] for name in names}, SIZES | sizes
     sizes |= {"x": -(-sizes["q"] // 64), "y": -(-sizes["k"] // 1024) * 16}  # a mask's blocks
     sizes["c"] = sizes["t"] + 2  # a cache's slots
+    sizes["w"] = sizes["o"] + 2 * sizes["u"]  # three projections side by side
     given |= {k: sizes[x.letter] for k, x in given.items() if isinstance(x, Size)}
     return {k: _tensor(k, x, sizes) if isinstance(x, Spec) else x for k, x in given.items()}
 

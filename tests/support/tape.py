@@ -26,8 +26,9 @@ class Tape(UnseenMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in _SYNCS:
             raise RuntimeError("operation not permitted when stream is capturing")
-        if op._schema.is_mutable:
-            self.before.append((args[0], args[0].clone()))
+        for x, declared in zip(args, op._schema.arguments, strict=False):
+            if declared.is_write and torch.is_tensor(x):
+                self.before.append((x, x.clone()))
         result = op(*args, **(kwargs or {}))
         self.steps.append(
             (op, *tree_map_only(torch.Tensor, _address, (args, kwargs or {}, result)))

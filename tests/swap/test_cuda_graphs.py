@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,55 @@ def test_outputs_match_and_are_never_overwritten(device, name, mode):
             expected = stock(**inputs)
             assert type(ours) is type(expected)
             assert_same(tensors_of(ours), tensors_of(expected), atol=1e-4)
+
+
+def test_inputs_that_were_made_in_inference_mode(device):
+    with torch.inference_mode():
+        x = torch.randn(3, 8, device=device)
+    model, _ = small(device)
+    with torch.inference_mode():
+        captured(model, x)
+
+
+def test_a_graph_whose_replay_differs_is_not_used(device):
+    """Python's own state is invisible to a capture."""
+    count = itertools.count(1)
+    model, x = small(device, lambda self, x: x * next(count))
+    results = [model(x) for _ in range(5)]
+    assert graphs_of(model) == 0 and "its replay gave another result" in str(tk.explain(model))
+    assert_same(results[-1], results[-2] + x)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "RobertaForMaskedLM", "BertForQuestionAnswering"])
+def test_an_encoders_short_calls_share_the_graphs_of_a_few_sizes(device, name):
+    stock, fast = pair(name, device, options=ON)
+    for length in (3, 9, 14, 15, 1, 17, 31, 20, 16, 24):
+        inputs = batch(device, lengths=(length, 1 + length // 2))
+        inputs = inputs if length != 15 else {"input_ids": inputs["input_ids"]}
+        ours = fast(**inputs)
+        assert_same(ours, stock(**inputs), atol=1e-4)
+        assert all(x.is_contiguous() for x in ours.values())
+    assert graphs_of(fast) == 2 and state_of(fast).graphs.last_refusal is None
+
+
+class MeanPooled(transformers.BertModel):
+    def forward(self, input_ids, attention_mask):
+        hidden = super().forward(input_ids, attention_mask)[0]
+        return (hidden * attention_mask[..., None]).mean(1)
+
+
+@pytest.mark.parametrize("kind", ["finite mask", "mean", "last position"])
+def test_an_encoder_that_could_tell_is_not_padded(device, kind):
+    if kind == "last position":
+        stock = tiny("GPT2ForSequenceClassification", device, use_cache=False)
+        stock.config.pad_token_id = None
+    else:
+        stock = tiny("BertModel", device, "eager" if kind == "finite mask" else "sdpa")
+        stock.__class__ = MeanPooled if kind == "mean" else type(stock)
+    fast = tk.accelerate(copy.deepcopy(stock), **ON)
+    inputs = batch(device, lengths=(15,) if kind == "last position" else (15, 0))
+    for _ in range(4):
+        assert_same(fast(**inputs), stock(**inputs), atol=1e-4)
 
 
 def test_a_cache_that_comes_back_is_the_users_own(device):

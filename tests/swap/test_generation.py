@@ -43,7 +43,9 @@ def test_the_same_tokens(device, name, options, mode):
         ours = fast.generate(**inputs, **options)
     assert torch.equal(ours, stock.generate(**inputs, **options))
     # GPT-1 keeps its own attention for prompts that are padded on the left.
-    assert attentions(kernels.calls) >= 12 or mode == "auto" or name == "GPT-1"
+    ran = attentions(kernels.calls) + kernels.calls["decode_attention"]
+    # From the third step on, our loop's kernels are replayed where no dispatch mode sees them.
+    assert ran >= (6 if len(options) == 3 else 12) or mode == "auto" or name == "GPT-1"
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "Llama"])

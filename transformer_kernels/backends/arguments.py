@@ -225,6 +225,47 @@ class RotaryIntoCache(NamedTuple):
     interleaved: bool
 
 
+class DecodeLinear(NamedTuple):
+    input: Tensor
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    w_first: Tensor
+    b_first: Tensor | None
+    w_second: Tensor | None
+    b_second: Tensor | None
+    w_third: Tensor | None
+    b_third: Tensor | None
+    residual: Tensor | None
+    norm: str
+    eps: float
+    weight_offset: float
+    round_first: bool
+    keep_normed: bool
+    activation: str
+    starts_early: bool
+
+
+class DecodeAttention(NamedTuple):
+    query: Tensor
+    key: Tensor | None
+    value: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    query_weight: Tensor | None
+    key_weight: Tensor | None
+    cached_keys: Tensor
+    cached_values: Tensor
+    position: Tensor | None
+    bias: Tensor | None
+    key_mask: Tensor | None
+    scale: float
+    softcap: float
+    eps: float
+    weight_offset: float
+    round_first: bool
+    starts_early: bool
+
+
 class Dropout(NamedTuple):
     input: Tensor
     seed: Tensor
@@ -280,6 +321,8 @@ ARGUMENTS: dict[str, type] = {
     "rotary_forward": Rotary,
     "rotary_backward": RotaryBackward,
     "rotary_into_cache": RotaryIntoCache,
+    "decode_linear": DecodeLinear,
+    "decode_attention": DecodeAttention,
     "dropout_forward": Dropout,
     "cross_entropy_rows": CrossEntropyRows,
     "linear_cross_entropy_forward": Loss,

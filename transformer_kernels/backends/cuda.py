@@ -31,6 +31,8 @@ TRITON_OPS = {
     "rotary_forward": "rotary",
     "rotary_backward": "rotary",
     "rotary_into_cache": "rotary",
+    "decode_linear": "matvec",
+    "decode_attention": "cache_attention",
     "cross_entropy_rows": "cross_entropy",
 }
 NVCC_OPS = ("add_norm_forward", "add_norm_backward") if CUDA_ARCHITECTURES else ()

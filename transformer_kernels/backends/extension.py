@@ -19,6 +19,7 @@ from .. import _facts  # noqa: E402
 
 ops = getattr(torch.ops, NAMESPACE)
 check_ops = torch.ops.tk_checks  # each takes an op's arguments, and only checks them
+tape_ops = torch.ops.tk_tapes  # see csrc/bindings/tape.h
 
 COMPILER = _facts.compiler
 CUDA_ARCHITECTURES = tuple(_facts.cuda_architectures.split())

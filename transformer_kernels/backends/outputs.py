@@ -186,6 +186,19 @@ def rotary_into_cache(call: arguments.RotaryIntoCache) -> Tensor:
 
 
 @_outputs
+def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, Tensor]:
+    input, others = call.input, () if call.activation else (call.w_second, call.w_third)
+    width = sum(x.shape[0] for x in (call.w_first, *others) if x is not None)
+    return input.new_empty(*input.shape[:-1], width), _result(call.keep_normed, input, input.shape)
+
+
+@_outputs
+def decode_attention(call: arguments.DecodeAttention) -> Tensor:
+    batch, _, heads, dim = call.query.shape
+    return call.query.new_empty(batch, 1, heads * dim)
+
+
+@_outputs
 def dropout_forward(call: arguments.Dropout) -> Tensor:
     return call.input.new_empty(call.input.shape)
 

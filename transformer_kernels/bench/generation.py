@@ -50,10 +50,9 @@ def measure(stock: Any, shape: Shape, seconds: float, new_tokens: int, **options
         room = longest_input(stock) - shape.length
         raise LoadError(f"--new-tokens must be from 1 to {room} after the batch {shape}")
     ours, prompts = accelerate(twin(stock), **options), make_prompts(stock, shape)
-    cache: dict[str, Any] = {"cache_implementation": "static"} if options.get("cuda_graphs") else {}
     runs = {
         "stock": functools.partial(generate, stock, prompts),
-        "ours": functools.partial(generate, ours, prompts, **cache),
+        "ours": functools.partial(generate, ours, prompts),
     }
     if stock.dtype == torch.float32:
         same = torch.equal(runs["ours"](new_tokens), runs["stock"](new_tokens))

@@ -13,6 +13,7 @@ from ..backends import torch_private
 from ..functional import routing
 from ..nn.drop_in import STATE
 from ..nn.engine.binding import State, run_traceable, state_of, traceable_program
+from ..nn.engine.decoding.plans import Unsuited
 from ..nn.engine.masks import Mask
 from ..nn.engine.redirect import is_observed, leave_own_modes, redirecting
 from ..nn.engine.skipping import Variant
@@ -40,6 +41,8 @@ def run_own_code(module: nn.Module, stock: Callable[..., Any], args: Any, kwargs
     args, kwargs = _with_stock_masks(args, kwargs)
     if torch.compiler.is_compiling():
         return stock(module, *args, **kwargs)
+    if current.trace is not None:
+        raise Unsuited(f"a {type(module).__name__} has no plan for a step of generation")
     current.unchanged = None
     tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
     lead = next(tensors, None)
@@ -104,6 +107,8 @@ def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) ->
             return run_own_code(module, stock, args, kwargs)
         if not entry.conditions.takes_masks:
             return run_block(module, stock, *_with_stock_masks(args, kwargs))
+        if current.trace is not None:
+            return current.trace.run_layer(entry.plan, leaves, entry.binding.members())
 
         variant, index = _WHOLE, entry.binding.mask_index
         mask = None if index is None else leaves[index]

@@ -18,6 +18,7 @@ class Current(threading.local):
     def __init__(self) -> None:
         # Not defaults of the class: after a graph break, torch 2.11's Dynamo would read those.
         self.call: Any = None
+        self.trace: Any = None  # of a step of generation, while that is being made
         self.permit: Permit | None = None
         # While no code of a user's can have run: the guards that were found to hold.
         self.unchanged: set[Any] | None = None

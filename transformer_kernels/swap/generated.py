@@ -125,7 +125,7 @@ def generated_class(base: Any) -> Any:
 
     def convert(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """The next call would drop the graphs too, but `model.cpu()` must free the GPU at once."""
-        state_of(self).graphs = None
+        state_of(self).graphs = state_of(self).decoding = None
         return getattr(base, torch_private.CONVERTS_TENSORS)(self, *args, **kwargs)
 
     members |= {

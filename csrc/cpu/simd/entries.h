@@ -11,6 +11,7 @@ void norm(const NormArgs& args);
 void product(const ProductArgs& args);
 void qkv(const QkvArgs& args);
 void feed_forward(const FeedForwardArgs& args);
+void decode_linear(const DecodeLinearArgs& args);
 void dropout(const DropoutArgs& args);
 void rotary(const RotaryArgs& args);
 void cross_entropy(const CrossEntropyArgs& args);

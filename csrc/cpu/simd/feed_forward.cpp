@@ -1,8 +1,8 @@
 // Both products of a feed-forward block, with tokens along the vector lanes. A block of hidden
 // units comes out of the first product already packed for the second.
+#include "activation.h"
 #include "dropout.h"
 #include "entries.h"
-#include "functions.h"
 #include "product.h"
 #include "thin.h"
 
@@ -19,17 +19,6 @@ Matrix block_of(const Matrix& m, Span units, Span tokens) {
 
 Matrix bias_block(const Matrix& bias, Span units, Span tokens) {
   return block_of(bias.repeat_row(tokens.count), units, {0, tokens.count});
-}
-
-void activate_tile(Activation activation, const Tile& tile, const float* gate) {
-  with_activation(activation, [gate, hidden = tile.data, size = tile.rows * tile.pitch](auto a) {
-    constexpr Activation kActivation = decltype(a)::value;
-    for (int64_t i = 0; i < size; i += kLanes) {
-      const Vec value = load(hidden + i);
-      store(hidden + i,
-            gate ? activate<kActivation>(load(gate + i)) * value : activate<kActivation>(value));
-    }
-  });
 }
 
 // The first product for one panel of tokens.

@@ -1,23 +1,14 @@
 #include "thin.h"
 
-#include "partition.h"
 #include "stream.h"
 
 namespace tk::cpu::TK_ISA {
 namespace {
 
-constexpr int64_t kOutputUnit = 32;
-constexpr int64_t kMaxSums = 1 << 16;  // per task, so that they stay in L2
 constexpr int64_t kFeaturesPerTask = 384;
 static_assert(kFeaturesPerTask <= kMaxAddedRows);
 // Added to the pitch of the sums. A load waits for any store that is a multiple of 4 KB away.
 constexpr int64_t kSkew = 80;
-
-// Cuts the outputs, each part of which is shared by `repeats` tasks.
-Partition output_blocks(const Matrix& weight, int64_t tokens, int64_t repeats) {
-  const int64_t at_least = ceil_div(weight.rows * tokens, kMaxSums);
-  return balanced(weight.rows, kOutputUnit, at_least, repeats);
-}
 
 // out = start + the sum of the tiles that are stacked in `parts` + residual.
 void finish(const Tile parts, const Matrix& start, const Matrix& out, const Matrix& residual) {
@@ -36,7 +27,7 @@ void finish(const Tile parts, const Matrix& start, const Matrix& out, const Matr
 // nn.Linear's layout: each output is the dot product of a weight row with a token.
 void split_outputs(const Matrix& input, const Matrix& weight, const Matrix& start,
                    const Matrix& out, const Matrix& residual) {
-  const Partition blocks = output_blocks(weight, input.rows, 1);
+  const Partition blocks = output_blocks(weight.rows, input.rows, 1);
   parallel_if(is_worth_threads(weight), blocks.parts(), [&](int64_t task) {
     const auto [first, count] = blocks[task];
     Scratch scratch;
@@ -54,7 +45,7 @@ void split_outputs(const Matrix& input, const Matrix& weight, const Matrix& star
 void split_features(const Matrix& input, const Matrix& weight, const Matrix& start,
                     const Matrix& out, const Matrix& residual) {
   const Partition features(input.cols, 8, ceil_div(input.cols, kFeaturesPerTask));
-  const Partition blocks = output_blocks(weight, input.rows, features.parts());
+  const Partition blocks = output_blocks(weight.rows, input.rows, features.parts());
   Scratch shared;
   const Tile parts =
       Tile::allocate(shared, features.parts() * out.rows, out.cols + kSkew).slice_cols(0, out.cols);

@@ -22,7 +22,8 @@ void each_entry(const Visit& visit) {
   visit_all(&Kernels::attention, &Kernels::norm, &Kernels::product, &Kernels::feed_forward,
             &Kernels::dropout, &Kernels::rotary, &Kernels::cross_entropy,
             &Kernels::attention_backward, &Kernels::norm_backward, &Kernels::feed_forward_backward,
-            &Kernels::summarise_mask, &Kernels::qkv, &Kernels::rotary_backward);
+            &Kernels::summarise_mask, &Kernels::qkv, &Kernels::rotary_backward,
+            &Kernels::decode_linear);
 }
 
 // Argument structs start with their views, and the rest is smaller than one.

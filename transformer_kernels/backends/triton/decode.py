@@ -15,7 +15,8 @@ from .attention_call import RUNTIME_INTEGERS, AttentionCall
 from .replay import launch
 from .scores import LOG2E, Head, Masks, find_head, view_of_stats
 from .softmax import fold_keys, write_rows
-from .view import View, block_size, blocks_in, load
+from .tiles import Tile
+from .view import View, block_size, blocks_in, load, view_of
 
 _MAX_SPLITS = tl.constexpr(64)
 _MIN_SPLIT_KEYS = 256  # for fewer, merging costs more than splitting saves
@@ -33,6 +34,16 @@ def _reveal(view):
         view.data, (view.batch_stride >> 1) - 1, (view.head_stride >> 1) - 1,
         (view.row_stride >> 1) - 1, (view.col_stride >> 1) - 1,
     )  # fmt: skip
+
+
+@triton.jit
+def write_part(state, parts, index, real):
+    """Leaves a softmax over some of the keys for the second kernel. `index` is a column."""
+    acc, row_max, row_sum = state
+    start = index * (acc.shape[1] + _EXTRA)
+    tl.store(parts + (start + tl.arange(0, acc.shape[1])[None, :]), acc, real)
+    tl.store(parts + (start + acc.shape[1]), row_max[:, None], real)
+    tl.store(parts + (start + acc.shape[1] + 1), row_sum[:, None], real)
 
 
 @triton.jit(do_not_specialize=[*RUNTIME_INTEGERS, "splits", "split_keys"])
@@ -81,10 +92,7 @@ def decode_forward_kernel(
         write_rows(state, out, row_stats, dropout, batch, head, rows[:, None], real, VALUE_DIM)
     else:
         row = (batch * heads + head).to(tl.int64) * queries + rows[:, None]
-        start = (row * splits + split) * (VALUE_BLOCK + _EXTRA)
-        tl.store(parts + (start + tl.arange(0, VALUE_BLOCK)[None, :]), state[0], real)
-        tl.store(parts + (start + VALUE_BLOCK), state[1][:, None], real)
-        tl.store(parts + (start + VALUE_BLOCK + 1), state[2][:, None], real)
+        write_part(state, parts, row * splits + split, real)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
@@ -107,6 +115,30 @@ def merge_forward_kernel(
     write_rows(state, out, stats, None, batch, head, token, token >= 0, VALUE_DIM)
 
 
+def split_count(tile: Tile, out: Tensor, programs: int, worthwhile: int) -> int:
+    """As many parts as fill the GPU, up to the count that is worth merging."""
+    room = tile.programs_per_sm * cuda.multiprocessors(out.get_device())
+    return max(min(room // programs, worthwhile, _MAX_SPLITS.value), 1)
+
+
+def room_for_parts(out: Tensor, splits: int) -> Tensor:
+    rows, width = out.shape[:3].numel() if splits > 1 else 0, block_size(out.shape[3])
+    return out.new_empty(rows, splits, width + _EXTRA.value, dtype=torch.float32)
+
+
+def merge(parts: Tensor, out: Tensor, stats: Tensor, unit: float) -> None:
+    """`unit` turns the parts' maxima into exponents of 2."""
+    (rows, splits, _), (_, heads, queries, dim) = parts.shape, out.shape
+    launch(
+        merge_forward_kernel,
+        rows,
+        *(parts, view_of(out), stats, heads, queries, splits, unit),
+        VALUE_DIM=dim,
+        VALUE_BLOCK=block_size(dim),
+        num_warps=8 if dim > 64 else 4,
+    )
+
+
 def serves(call: AttentionCall) -> bool:
     if call.is_packed or call.longest_query > DECODE_QUERIES or call.dropout_p:
         return False
@@ -116,17 +148,15 @@ def serves(call: AttentionCall) -> bool:
 
 def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     """Returns its scratch space."""
-    batch, heads, queries, value_dim = out.shape
+    batch, _, queries, _ = out.shape
     tile = call.tile("decode", "many" if call.group * queries > 16 else "few")
     blocks, keys = blocks_in(call.group * queries, tile.rows), max(call.longest_key, 1)
     programs = batch * call.key.shape[1] * blocks
-    slots = tile.programs_per_sm * cuda.multiprocessors(out.get_device())
-    wanted = max(min(slots // programs, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS.value), 1)
+    wanted = split_count(tile, out, programs, keys // _MIN_SPLIT_KEYS)
     split_keys = blocks_in(blocks_in(keys, wanted), tile.cols) * tile.cols
     splits = blocks_in(keys, split_keys)
 
-    rows, block = batch * heads * queries if splits > 1 else 0, block_size(value_dim)
-    parts = out.new_empty(rows, splits, block + _EXTRA.value, dtype=torch.float32)
+    parts = room_for_parts(out, splits)
     arguments = call.arguments(tile)
     masks = arguments["masks"]
     disguised = {
@@ -143,15 +173,5 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
         **arguments,
     )
     # Also with no rows to merge, so that nothing is compiled when the cache has grown.
-    launch(
-        merge_forward_kernel,
-        rows,
-        **results,
-        heads=heads,
-        queries=queries,
-        unit=LOG2E.value * (call.scale if arguments["FOLD"] else 1.0),
-        VALUE_DIM=value_dim,
-        VALUE_BLOCK=block,
-        num_warps=8 if block > 64 else 4,
-    )
+    merge(parts, out, stats, LOG2E.value * (call.scale if arguments["FOLD"] else 1.0))
     return parts

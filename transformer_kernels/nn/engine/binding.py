@@ -35,6 +35,9 @@ class State:
         self.latest: Any = None  # what `explain` reports
         self.block: Any = None
         self.graphs: Any = None
+        self.decoding: Any = None
+        # Of the latest call of `generate`: why it did not take our loop, or None if it did.
+        self.generated: tuple[str | None] | None = None
 
     def __deepcopy__(self, memo: Any) -> "State":
         return State(0, self.options)
@@ -103,6 +106,10 @@ class Binding:
         ]
         self._is_sequence_first = not all(step.op.batch_first for step in plan.steps_of(Attend))
         self._programs: dict[Any, Program] = {}
+
+    def members(self) -> dict[Member, Any]:
+        found = map(operator.getitem, self._tables, self._names)
+        return dict(zip(self.plan.members, found, strict=True))
 
     def run(self, arguments: list[Any], variant: Variant = _WHOLE) -> Any:
         """The caller has one binding for each device, dtype, autocast and mode."""

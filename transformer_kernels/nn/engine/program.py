@@ -44,14 +44,17 @@ class Layout:
 
     def code(self, calls: Sequence[Call], kept: Container[Value]) -> Code:
         """A result is dropped after its last reader, so that its memory can be used again."""
-        last = {x: call for call in calls for x in (*call.outputs, *call.inputs)}
+        last = {x: at for at, call in enumerate(calls) for x in (*call.outputs, *call.inputs)}
+        done: list[list[Value]] = [[] for _ in calls]
+        for x, at in last.items():
+            if isinstance(x, int) and x not in kept:
+                done[at].append(x)
         code = []
-        for call in calls:
+        for call, last_reads in zip(calls, done, strict=True):
             inputs, (first, *others) = self.places(call.inputs), self.places(call.outputs)
             # A call's results are new, so their places follow one another.
-            done = [x for x in last if last[x] is call and isinstance(x, int) and x not in kept]
             outputs = slice(first, others[-1] + 1) if others else first
-            code.append((call.run, inputs, outputs, self.places(done)))
+            code.append((call.run, inputs, outputs, self.places(last_reads)))
         return tuple(code)
 
 

@@ -85,6 +85,8 @@ def patched_function() -> str | None:
 class OwnMode(TorchFunctionMode):
     """A mode of ours. Planned layers leave these, and step aside for any other."""
 
+    keeps_calls = False  # it has to see torch's own calls, so none is redirected under it
+
 
 class Redirect(OwnMode):
     def __init__(self) -> None:
@@ -129,8 +131,9 @@ def redirecting(x: Tensor | None, outermost: bool = False) -> Any:
     if not pays or torch_private.under_transform():
         return contextlib.nullcontext()
     context = torch_private.checkpoint_context()
-    if any(type(x) is Redirect and x.context == context for x in torch_private.function_modes()):
-        return contextlib.nullcontext()
+    for mode in torch_private.function_modes():
+        if mode.context == context if type(mode) is Redirect else getattr(mode, "keeps_calls", 0):
+            return contextlib.nullcontext()
     return contextlib.nullcontext() if is_observed() or patched_function() else Redirect()
 
 

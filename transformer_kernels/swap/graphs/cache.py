@@ -1,6 +1,6 @@
 """One model's graphs: which calls to capture, and how to replay them."""
 
-import copy
+import functools
 import itertools
 import threading
 from collections import OrderedDict
@@ -15,7 +15,10 @@ from ...backends.torch_private import is_traced, version_of
 from ...nn.engine.binding import state_of
 from ...nn.engine.plain import why_not_plain
 from ...nn.engine.redirect import is_observed
-from .state import Call, Snapshot, Uncapturable, has_address, tensors_in
+from ..current import current
+from .padding import Padder
+from .state import Call, Snapshot, Uncapturable, has_address, substituted
+from .trust import agree
 
 MAX_GRAPHS = 16
 
@@ -28,24 +31,20 @@ def _remember(table: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> N
         table.popitem(last=False)
 
 
-def _substituted(x: Any, old: list[Any], new: list[Any]) -> Any:
-    """A copy of `x` that holds the new objects in place of the old."""
-    return copy.deepcopy(x, dict(zip(map(id, old), new, strict=True)))
-
-
 class _Graph:
     def __init__(self, forward: Forward, call: Call, recorder: capture.Recorder) -> None:
         with torch.inference_mode(False):  # or they would not count the writes to them
             self._inputs = [x.clone() for x in call.inputs]
-        args, kwargs = _substituted(
+        args, kwargs = substituted(
             call.arguments, call.inputs + call.caches, self._inputs + call.caches
         )
+        versions = list(map(version_of, self._inputs))
         self._graph, outputs = recorder.capture(lambda: forward(*args, **kwargs))
-        if any(map(version_of, self._inputs)):
+        if list(map(version_of, self._inputs)) != versions:
             raise Uncapturable("its forward writes to an argument")
-        self._results = list(tensors_in(outputs, set(map(id, call.caches))))
+        self._results = call.results_in(outputs)
         self._slots = [object() for _ in call.caches]
-        self._outputs = _substituted(
+        self._outputs = substituted(
             outputs, self._results + call.caches, self._results + self._slots
         )
 
@@ -55,7 +54,7 @@ class _Graph:
         self._graph.replay()
         # The next replay of any graph overwrites the results, so the user gets copies.
         copies = [x.clone() for x in self._results]
-        return _substituted(self._outputs, self._results + self._slots, copies + call.caches)
+        return substituted(self._outputs, self._results + self._slots, copies + call.caches)
 
 
 def why_not(model: nn.Module) -> str | None:
@@ -75,11 +74,15 @@ def why_not(model: nn.Module) -> str | None:
 
 
 class Graphs:
-    """A call runs normally once, which warms its kernels up. When it comes again it is captured."""
+    """A call runs normally once, which warms its kernels up. When it comes again it is captured.
+
+    That second call runs normally too, and the graph is kept only if its replay agrees.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.snapshot = Snapshot(model)
         self.obstacle = why_not(model)
+        self.padder = Padder(model)
         self.last_refusal: str | None = None
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         # Apart from the graphs, so that shapes which come once push none of them out.
@@ -98,14 +101,18 @@ class Graphs:
                 raise Uncapturable("gradients are on: call it under torch.inference_mode()")
             call = Call((args, kwargs), self._recorder.device)
             with self._lock:
-                if (graph := self._graph_for(forward, call)) is not None:
+                if (graph := self.graphs.get(call.key)) is not None:
+                    self.graphs.move_to_end(call.key)
                     self.last_refusal = None
                     with self._recorder.turn():
                         return graph.replay(call)
+                trial = self._captured(forward, call) if call.key in self._seen else None
         except Uncapturable as reason:
             self.last_refusal = str(reason)
         else:
-            return self._first_run(model, forward, call)
+            if trial is None:
+                return self._first_run(model, forward, call)
+            return self._second_run(forward, call, *trial)
         return forward(*args, **kwargs)
 
     def _first_run(self, model: nn.Module, forward: Forward, call: Call) -> Any:
@@ -125,25 +132,38 @@ class Graphs:
                 _remember(self._seen, call.key, None)
         return outputs
 
-    def _graph_for(self, forward: Forward, call: Call) -> _Graph | None:
-        if call.key in self.graphs:
-            self.graphs.move_to_end(call.key)
-            return self.graphs[call.key]
-        if call.key not in self._seen:
-            return None
+    def _captured(self, forward: Forward, call: Call) -> tuple[_Graph, list[torch.Tensor]]:
+        """The graph, and the results of its first replay, which leaves any cache as it was."""
+        self._seen.move_to_end(call.key)
         if self._seen[call.key] is None:
             try:
                 graph = _Graph(forward, call, self._recorder)
+                before = [x.clone() for x in call.cached]
+                with self._recorder.turn():
+                    results = call.results_in(graph.replay(call))
+                for x, values in zip(call.cached, before, strict=True):
+                    x.copy_(values)
+                return graph, results
             except Exception as error:  # the normal run raises any that is not the capture's doing
                 cause = next(iter(str(error).splitlines()), type(error).__name__)
                 known = isinstance(error, Uncapturable)
                 self._seen[call.key] = cause if known else f"its capture failed: {cause}"
-            else:
-                del self._seen[call.key]
-                _remember(self.graphs, call.key, graph)
-                return graph
-        self._seen.move_to_end(call.key)
         raise Uncapturable(self._seen[call.key])
+
+    def _second_run(
+        self, forward: Forward, call: Call, graph: _Graph, replayed: list[torch.Tensor]
+    ) -> Any:
+        args, kwargs = call.arguments
+        outputs = forward(*args, **kwargs)
+        is_trusted = agree(replayed, call.results_in(outputs))
+        self.last_refusal = None if is_trusted else "its replay gave another result"
+        with self._lock:
+            if is_trusted:
+                self._seen.pop(call.key, None)
+                _remember(self.graphs, call.key, graph)
+            else:
+                _remember(self._seen, call.key, self.last_refusal)
+        return outputs
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -154,10 +174,12 @@ def obstacle(model: nn.Module) -> str | None:
 
 def run(model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     traced = torch.compiler.is_compiling() or is_traced() or is_observed()
-    if traced or model.training or capture.is_under_way():
+    if traced or model.training or current.trace is not None or capture.is_under_way():
         return forward(*args, **kwargs)
     state = state_of(model)
     graphs = state.graphs
     if graphs is None or not graphs.snapshot.holds(model):
         graphs = state.graphs = Graphs(model)
-    return forward(*args, **kwargs) if graphs.obstacle else graphs.run(model, forward, args, kwargs)
+    if graphs.obstacle:
+        return forward(*args, **kwargs)
+    return graphs.padder.run(forward, functools.partial(graphs.run, model, forward), args, kwargs)

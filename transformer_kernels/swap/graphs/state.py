@@ -1,5 +1,6 @@
 """Everything that a captured graph takes for granted: about the call, and about the model."""
 
+import copy
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -22,7 +23,7 @@ def has_address(x: Tensor) -> bool:
     return is_dense(x) and x.layout == torch.strided
 
 
-def _settings(device: torch.device) -> Hashable:
+def settings_of(device: torch.device) -> Hashable:
     """The global switches that choose a kernel or a dtype."""
     cuda = torch.backends.cuda
     return (
@@ -46,9 +47,13 @@ class Call:
         self.arguments, self._device = arguments, device
         self.inputs: list[Tensor] = []
         self.caches: list[Any] = []
+        self.cached: list[Tensor] = []  # the caches' tensors
         described = self._describe(arguments, in_cache=False)
         identities = list(map(id, self.inputs))
-        self.key = (described, tuple(map(identities.index, identities)), _settings(device))
+        self.key = (described, tuple(map(identities.index, identities)), settings_of(device))
+
+    def results_in(self, outputs: Any) -> list[Tensor]:
+        return list(tensors_in(outputs, set(map(id, self.caches))))
 
     def _describe(self, x: Any, in_cache: bool) -> Any:
         kind = type(x)
@@ -57,8 +62,7 @@ class Call:
         if kind is Tensor and has_address(x):
             if x.device != self._device:
                 raise Uncapturable(f"an argument is on {x.device}, and the model on {self._device}")
-            if not in_cache:
-                self.inputs.append(x)
+            (self.cached if in_cache else self.inputs).append(x)
             return x.shape, x.stride(), x.dtype, in_cache and x.data_ptr()
         if isinstance(x, (tuple, list)):
             return kind, *[self._describe(item, in_cache) for item in x]
@@ -71,7 +75,7 @@ class Call:
                 self.caches.append(x)
             return kind, self._describe(vars(x), in_cache=True)
         if hasattr(x, "is_compileable"):
-            raise Uncapturable('its cache grows: generate with cache_implementation="static"')
+            raise Uncapturable("its cache grows")
         raise Uncapturable(f"an argument is a {kind.__name__}")
 
 
@@ -86,6 +90,11 @@ def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
     items = x.values() if isinstance(x, Mapping) else x if isinstance(x, (tuple, list)) else ()
     for item in (*items, *getattr(x, "__dict__", {}).values()):
         yield from tensors_in(item, seen)
+
+
+def substituted(x: Any, old: list[Any], new: list[Any]) -> Any:
+    """A copy of `x` that holds the new objects in place of the old."""
+    return copy.deepcopy(x, dict(zip(map(id, old), new, strict=True)))
 
 
 class Snapshot:

@@ -5,18 +5,26 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ...nn.engine.binding import state_of
 from ...nn.engine.plain import why_not_plain, written_in
 from .. import graphs
 from ..current import Permit, permitting
 from ..options import options_of
 from ..record.dummy import own_class
+from . import private
+from .decoding import loop
+from .decoding.readiness import readiness_of, why_not_call
 
 Method = Callable[..., Any]
 
 
 def members_for(base: Any) -> dict[str, Method]:
     members = {"get_compiled_call": _get_compiled_call(base)}
-    return members | ({"generate": _generate(base)} if hasattr(base, "generate") else {})
+    if hasattr(base, "generate"):
+        members["generate"] = _generate(base)
+    if hasattr(base, private.SAMPLE):
+        members[private.SAMPLE] = _sample(base)
+    return members
 
 
 def _get_compiled_call(base: Any) -> Method:
@@ -52,7 +60,33 @@ def _generate(base: Any) -> Method:
     @functools.wraps(base.generate)
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         stock = inspect.unwrap(base.generate).__module__ == "transformers.generation.utils"
+        state_of(self).generated = ("it was neither greedy search nor sampling",)
         with permitting(_generation_permit(self, args, kwargs) if stock else None):
             return base.generate(self, *args, **kwargs)
 
     return generate
+
+
+def _sample(base: Any) -> Method:
+    """transformers calls this method for greedy search and for sampling, once all is prepared."""
+
+    @functools.wraps(getattr(base, private.SAMPLE))
+    def sample(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state, stock = state_of(self), getattr(base, private.SAMPLE)
+        given = dict(kwargs)
+        names = ("logits_processor", "stopping_criteria", "generation_config", "streamer")
+        processors, criteria, config, streamer = (given.pop(name, None) for name in names)
+        reason: str | None = "it has its own code for a step of generation"
+        if len(args) == 1 and config is not None:
+            reason = why_not_call(self, config, given.pop("synced_gpus", False), given)
+        if reason or (reason := (readiness := readiness_of(self)).why_not(given)):
+            state.generated = (reason,)
+            return stock(self, *args, **kwargs)
+        state.generated = (None,)
+        result, refusal = loop.generate(
+            self, readiness, args[0], processors, criteria, config, streamer, given
+        )
+        state.generated = (refusal,)
+        return result
+
+    return sample

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionMaskInterface, masking_utils
 
 from ...functional.routing import flag
+from ...nn.engine.decoding.plans import Unsuited
 from ...nn.engine.masks import Band, Mask
 from ...nn.engine.packing import Padding
 from ...nn.engine.redirect import without_redirect
@@ -99,6 +100,19 @@ def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], 
     return mask
 
 
+def _needs_whole_mask() -> Tensor:
+    raise Unsuited("its layers need a whole mask")
+
+
+def _for_a_step(name: str, asked: dict[str, Any]) -> Mask:
+    """In the decoding loop the lengths change from step to step, and only the pattern counts."""
+    found, real = _band_and_documents(asked["mask_function"]), asked["attention_mask"]
+    if found is None or found[2] is not None:
+        raise Unsuited("its mask is more than causality, a window and padding")
+    dtype = torch.bool if name == "sdpa" else asked["dtype"]
+    return Mask(_needs_whole_mask, dtype, None if real is None else Padding(real), Band(*found[:2]))
+
+
 def _summarised(stock: Any) -> Any:
     """A dense mask, which the layers will then look through once and not once each."""
     if not (isinstance(stock, Tensor) and stock.dtype == torch.bool and stock.dim() == 4):
@@ -127,6 +141,8 @@ def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(request, _Request):
             return _summarised(request)
         asked = {**request.arguments, "config": config}
+        if current.trace is not None:
+            return _for_a_step(name, asked)
         given = kwargs.get("attention_mask")
         mask = _described(name, asked, lambda real: call.padding_of(given, real))
         if mask is None:

@@ -122,7 +122,7 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
                 current.head_owners = ()
             if call is not None:
                 call.body = outer_body
-        if options_of(model).skip_padding is True and _is_innermost(model):
+        if options_of(model).skip_padding is True and _is_innermost(model) and not current.trace:
             return with_zeros_at_padding(outputs, arguments)
         return outputs
 

@@ -32,3 +32,27 @@ def conditions_of(pattern: Any) -> Iterator[tuple[str, Any]]:
         yield from conditions_of(cells["mask_function"])
     else:
         yield maker, next(iter(cells.values()), None)
+
+
+SAMPLE, NEXT_KWARGS = "_sample", "_update_model_kwargs_for_generation"  # methods of a model
+
+
+def prefill(model: Any, input_ids: Any, config: Any, kwargs: dict[str, Any]) -> Any:
+    """The model's outputs for the prompt."""
+    return model._prefill(input_ids, config, kwargs, is_first_iteration=True)
+
+
+def next_kwargs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With the cache of `outputs`, and one more token in the masks and the positions."""
+    return getattr(model, NEXT_KWARGS)(
+        outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder
+    )
+
+
+def pad_token(config: Any) -> Any:
+    return config._pad_token_tensor
+
+
+def is_users(cache: Any) -> bool:
+    """Whether the caller of `generate` gave this cache."""
+    return getattr(cache, "_is_user_defined", False)

@@ -54,11 +54,23 @@ def _loss(model: Any, script: Script) -> Line:
     return model, "fused loss", unused and f"fused loss is off: {unused}"
 
 
+def _generation(model: Any) -> Iterator[Line]:
+    state = state_of(model)
+    if state.generated is None:
+        return
+    (reason,) = state.generated
+    yield model, "decoding loop", reason and f"generate took transformers' steps, since {reason}"
+    if not reason and state.decoding is not None and state.decoding.has_graphs:
+        reason = state.decoding.why_no_graph
+        yield model, "a graph for each step", reason and f"a step has no graph, since {reason}"
+
+
 def describe(
     model: Any, signatures: dict[nn.Module, Any], described: set[nn.Module]
 ) -> Iterator[Line]:
     """Also notes the signature of each layer's call, and the inner models that it has covered."""
     state, signature = state_of(model), _signature(model)
+    yield from _generation(model)
     latest = state.latest
     cast = signature and cast_for(model, tuple(signature))
     state.latest = latest

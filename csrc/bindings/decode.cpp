@@ -1,0 +1,168 @@
+// The two ops of a step of generation. `starts_early` means nothing to a CPU.
+#include <cstring>
+
+#include "../cpu/kernels.h"
+#include "heads.h"
+#include "layer.h"
+#include "ops.h"
+#include "tape.h"
+
+namespace tk {
+namespace {
+
+NormKind norm_named(const std::string& name) {
+  require(name.empty() || name == "layer" || name == "rms",
+          "norm must be layer, rms or empty, not ", name);
+  return name.empty() ? NormKind::None : name == "rms" ? NormKind::Rms : NormKind::Layer;
+}
+
+// The position is read on each call, so that a tape follows it.
+void attend_at(const View& position, RotaryArgs turn, AttentionArgs attend, int64_t sequences) {
+  turn.query.batches = attend.query.batches = sequences;
+  if (position) {
+    int64_t at;
+    std::memcpy(&at, position.data, sizeof at);
+    require(at >= 0, "position is ", at, ", which does not fit a cache");
+    const int64_t slots = attend.key.rows;
+    turn.key_out = slots_of(attend.key, at % slots, 1);
+    turn.value_out = slots_of(attend.value, at % slots, 1);
+    attend.key.rows = attend.value.rows = least(at, slots - 1) + 1;
+    attend.bias.cols = attend.key_mask.cols = attend.key.rows;
+  }
+  cpu::kernels().rotary(turn);
+  cpu::kernels().attention(attend);
+}
+
+}  // namespace
+
+TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight_tensor,
+                         MaybeTensor norm_bias_tensor, Tensor w_first, MaybeTensor b_first,
+                         MaybeTensor w_second, MaybeTensor b_second, MaybeTensor w_third,
+                         MaybeTensor b_third, MaybeTensor residual_tensor, StringHandle norm_name,
+                         double eps, double weight_offset, bool round_first, bool keep_normed,
+                         StringHandle activation_name, bool) {
+  const std::string norm = take_string(norm_name), activation = take_string(activation_name);
+  Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
+  const Operand norm_weight("norm_weight", norm_weight_tensor, &input);
+  const Operand norm_bias("norm_bias", norm_bias_tensor, &input);
+  const int64_t features = features_of(input);
+  const Layer layers[] = {{"w_first", w_first, "b_first", b_first, input, features},
+                          {"w_second", w_second, "b_second", b_second, input, features},
+                          {"w_third", w_third, "b_third", b_third, input, features}};
+  require(layers[1].weight || !layers[2].weight, "w_third was given without w_second");
+  require(!norm.empty() || !(norm_weight || norm_bias || keep_normed),
+          "norm_weight, norm_bias and keep_normed need a norm");
+
+  DecodeLinearArgs args = {};
+  args.norm_weight = norm_weight.is_float().has_shape({features}).view();
+  args.norm_bias = norm_bias.is_float().has_shape({features}).view();
+  args.norm = norm_named(norm);
+  args.eps = eps, args.weight_offset = weight_offset, args.round_first = round_first;
+  int64_t width = 0;
+  for (const Layer& layer : layers) {
+    if (!layer.weight) break;
+    args.weights[args.weight_count] = layer.weight.view();
+    args.biases[args.weight_count++] = layer.bias.view();
+    width += layer.weight.size(0);
+  }
+  if ((args.activates = !activation.empty())) {
+    args.activation = activation_named(activation);
+    require(!layers[2].weight, "w_third cannot be given with an activation");
+    layers[1].weight.has_shape(layers[0].weight.shape());
+    width = layers[0].weight.size(0);
+  }
+  require(width < kSizeLimit || input.is_stand_in(), "w_first and the other weights have ", width,
+          " rows, and the limit is ", kSizeLimit - 1);
+  const Shape shape = with_last(input.shape(), width);
+  residual.has_dtype(input.dtype()).has_shape(shape);
+  if (mode == Mode::Check) return {};
+
+  Operand out = input.allocate(shape, input.dtype());
+  Operand normed =
+      keep_normed ? input.allocate(input.shape(), input.dtype()) : input.nothing(input.dtype());
+  args.input = input.rows_view(), args.residual = residual.rows_view();
+  args.out = out.rows_view(), args.normed = normed.rows_view();
+  const auto work = [all = args, batch = input.size(0)](int64_t sequences) {
+    DecodeLinearArgs args = all;
+    tape::keep_rows({&args.input, &args.residual, &args.out, &args.normed}, sequences, batch);
+    cpu::kernels().decode_linear(args);
+  };
+  if (!out.is_empty() || !normed.is_empty()) {
+    tape::run(work, {&input, &norm_weight, &norm_bias, &layers[0].weight, &layers[0].bias,
+                     &layers[1].weight, &layers[1].bias, &layers[2].weight, &layers[2].bias,
+                     &residual, &out, &normed});
+  }
+  return {out.tensor(), normed.tensor()};
+}
+
+Tensor decode_attention(Mode mode, Tensor query_tensor, MaybeTensor key_tensor,
+                        MaybeTensor value_tensor, MaybeTensor cos_tensor, MaybeTensor sin_tensor,
+                        MaybeTensor query_weight_tensor, MaybeTensor key_weight_tensor,
+                        Tensor keys_tensor, Tensor values_tensor, MaybeTensor position_tensor,
+                        MaybeTensor bias_tensor, MaybeTensor key_mask_tensor, double scale,
+                        double softcap, double eps, double weight_offset, bool round_first, bool) {
+  const Operand query("query", query_tensor), key("key", key_tensor, &query);
+  const Operand value("value", value_tensor, &query), position("position", position_tensor, &query);
+  const Operand cos("cos", cos_tensor, &query), sin("sin", sin_tensor, &query);
+  const Operand query_weight("query_weight", query_weight_tensor, &query);
+  const Operand key_weight("key_weight", key_weight_tensor, &query);
+  const Operand keys("cached_keys", keys_tensor, &query);
+  const Operand values("cached_values", values_tensor, &query);
+  const Operand bias("bias", bias_tensor, &query), key_mask("key_mask", key_mask_tensor, &query);
+  const DType dtype = query.is_float().has_rank(4).is_within_limits().dtype();
+  const int64_t batch = query.size(0), heads = query.size(2), dim = query.size(3);
+  query.has_shape({batch, 1, heads, dim});
+  require(dim >= 1 && dim <= kMaxHeadSize, "query has head size ", dim,
+          ", and the kernels take 1 to ", kMaxHeadSize);
+  const int64_t key_heads = keys.has_rank(4).size(1), slots = keys.size(2);
+  require(key_heads > 0 && heads > 0 && heads % key_heads == 0, "cached_keys has ", key_heads,
+          " heads and query has ", heads, ": query heads must be a multiple of key heads");
+  require(slots > 0 && slots < kLengthLimit, "cached_keys has ", slots,
+          " slots, and must have 1 to ", kLengthLimit - 1);
+  require(bool(key) == bool(value) && bool(key) == bool(position),
+          "key, value and position must be given together");
+  key.has_dtype(dtype).has_shape({batch, 1, key_heads, dim});
+  value.has_dtype(dtype).has_shape({batch, 1, key_heads, dim});
+  position.has_dtype(DType::Int64).has_rank(0);
+  for (const Operand* cache : {&keys, &values}) {
+    cache->has_dtype(dtype).has_shape({batch, key_heads, slots, dim});
+    if (!key) continue;
+    cache->is_writable();
+    for (const Operand* read : {&query, &key, &value, &position}) read->is_apart_from(*cache);
+  }
+  if (key) values.is_apart_from(keys);
+  require(bool(cos) == bool(sin), "cos and sin must be given together");
+  require(cos || !(query_weight || key_weight), "query_weight and key_weight need cos and sin");
+
+  RotaryArgs turn = {};
+  if (cos) {
+    turn.rotation = rotation_of(query, bool(key), *cos_tensor, *sin_tensor, query_weight_tensor,
+                                key_weight_tensor, eps, weight_offset, round_first, false);
+  }
+  AttentionArgs attend = {};
+  attend.bias = bias.is_float().broadcast_view({batch, heads, 1, slots});
+  key_mask.has_dtype(DType::Bool).has_shape({batch, 1, 1, slots});
+  attend.key_mask = key_mask.broadcast_view({batch, heads, 1, slots});
+  attend.key_mask.head_stride = 0;
+  attend.longest_query = 1, attend.band = {-1, -1, false};
+  attend.scale = scale, attend.softcap = checked_softcap(softcap);
+  attend.dropout = dropout_rate(0, Operand("seed", {}));
+  if (mode == Mode::Check) return {};
+
+  const Operand turned = query.allocate(query.shape(), dtype);
+  const Operand out = query.allocate({batch, 1, heads * dim}, dtype);
+  const Operand stats = query.allocate({batch, heads, 2, 1}, DType::Float32);
+  turn.query = query.view(), turn.query_out = turned.view();
+  turn.key = key.view(), turn.value = value.view();
+  attend.query = attend.out = with_heads_and_rows_swapped(turned.view());
+  attend.out.data = out.view().data;
+  attend.key = keys.view(), attend.value = values.view(), attend.stats = stats.view();
+  if (batch > 0) {
+    tape::run(std::bind_front(attend_at, position.view(), turn, attend),
+              {&query, &key, &value, &cos, &sin, &query_weight, &key_weight, &keys, &values,
+               &position, &bias, &key_mask, &turned, &out, &stats});
+  }
+  return out.tensor();
+}
+
+}  // namespace tk

@@ -1,0 +1,118 @@
+// The products of a step of generation. Their cost is reading the weights, so all else is done by
+// the threads that read them: each normalises the tokens for itself, and finishes its own outputs.
+#include "activation.h"
+#include "entries.h"
+#include "norm.h"
+#include "stream.h"
+#include "thin.h"
+
+namespace tk::cpu::TK_ISA {
+namespace {
+
+// Rounded to the input's dtype, as a norm's own result would be.
+Tile read_tokens(Scratch& scratch, const DecodeLinearArgs& args) {
+  const int64_t width = args.input.cols;
+  const Tile tokens = Tile::allocate(scratch, args.input.rows, width);
+  read(args.input, tokens);
+  if (args.norm == NormKind::None) return tokens;
+  const float* weight = read_weight(scratch, args.norm_weight, args.weight_offset, width).data;
+  const float* bias = RowBuffer(scratch, args.norm_bias, width).read(0).data;
+  with_float_element(args.input.dtype, [&](auto element) {
+    using E = decltype(element);
+    for (int64_t r = 0; r < tokens.rows; ++r) {
+      float* row = tokens.row(r);
+      const Moments m = moments(row, width, args.eps, args.norm == NormKind::Rms);
+      for (int64_t c = 0; c < width; c += kLanes) {
+        const Vec normal = (load(row + c) - m.mean) * m.inverse_deviation;
+        const Vec scaled =
+            fma(args.round_first ? rounded<E>(normal) : normal, load(weight + c), load(bias + c));
+        store(row + c, lane_numbers() < int32_t(width - c) ? rounded<E>(scaled) : Vec{});
+      }
+    }
+  });
+  return tokens;
+}
+
+// Makes the result's columns `span`. `project(index, units)` gives some outputs of one weight.
+template <class Project>
+void make_columns(const DecodeLinearArgs& args, Span span, const Project& project) {
+  const auto finish = [&](const Tile& tile, int64_t first) {
+    write_sum(tile, args.residual.slice_cols(first, tile.cols),
+              args.out.slice_cols(first, tile.cols));
+  };
+  if (args.activates) {
+    const Tile hidden = project(0, span);
+    activate_tile(args.activation, hidden, args.weight_count > 1 ? project(1, span).data : nullptr);
+    return finish(hidden, span.first);
+  }
+  for (int64_t i = 0, start = 0; i < args.weight_count; start += args.weights[i++].rows) {
+    const int64_t first = most(span.first, start);
+    const int64_t end = least(span.end(), start + args.weights[i].rows);
+    if (first < end) finish(project(i, Span{first - start, end - first}), first);
+  }
+}
+
+// A few tokens, and weights in nn.Linear's layout.
+void run_streaming(const DecodeLinearArgs& args) {
+  const Partition blocks = output_blocks(args.out.cols, args.input.rows, 1);
+  const bool threaded = is_worth_threads(args.out.cols * args.input.cols * size_of(args.out.dtype));
+  parallel_if(threaded, blocks.parts(), [&](int64_t task) {
+    Scratch scratch;
+    const Tile tokens = read_tokens(scratch, args);
+    if (task == 0) write(tokens, args.normed);
+    make_columns(args, blocks[task], [&](int64_t index, Span units) {
+      const Tile sums = Tile::allocate(scratch, tokens.rows, units.count);
+      const Matrix bias = args.biases[index].repeat_row(tokens.rows);
+      fill(sums, 0);  // the padding too
+      dot_rows(tokens, args.weights[index].slice_rows(units.first, units.count), sums);
+      if (bias) write_sum(sums, bias.slice_cols(units.first, units.count), sums.matrix());
+      return sums;
+    });
+  });
+}
+
+// Any other call, one product after another.
+void run_products(const DecodeLinearArgs& args) {
+  Scratch scratch;
+  ProductArgs call = {args.input};
+  if (args.norm != NormKind::None) {
+    const Tile tokens = read_tokens(scratch, args);
+    const int64_t size = size_of(args.input.dtype);
+    call.left.data = Tile::allocate(scratch, tokens.rows, tokens.cols).matrix().data;
+    call.left.row_stride = tokens.pitch * size, call.left.col_stride = size;
+    write(tokens, call.left);
+    write(tokens, args.normed);
+  }
+  const auto multiply_into = [&](int64_t index, const Matrix& out, const Matrix& residual) {
+    call.bias = args.biases[index];
+    static_cast<Matrix&>(call.right) = args.weights[index].transposed();
+    static_cast<Matrix&>(call.residual) = residual;
+    static_cast<Matrix&>(call.out) = out;
+    product(call);
+  };
+  if (!args.activates) {
+    for (int64_t i = 0, first = 0; i < args.weight_count; first += args.weights[i++].rows) {
+      const int64_t count = args.weights[i].rows;
+      multiply_into(i, args.out.slice_cols(first, count), args.residual.slice_cols(first, count));
+    }
+    return;
+  }
+  make_columns(args, {0, args.out.cols}, [&](int64_t index, Span units) {
+    const Tile sums = Tile::allocate(scratch, args.input.rows, units.count);
+    fill(sums, 0);
+    multiply_into(index, sums.matrix(), {});
+    return sums;
+  });
+}
+
+}  // namespace
+
+void decode_linear(const DecodeLinearArgs& args) {
+  bool streams = args.out.cols > 0;
+  for (int64_t i = 0; i < args.weight_count; ++i) {
+    streams &= args.weights[i].rows_are_dense() && is_thin(args.input, args.weights[i]);
+  }
+  streams ? run_streaming(args) : run_products(args);
+}
+
+}  // namespace tk::cpu::TK_ISA

@@ -1,0 +1,249 @@
+"""The two fused ops of a step of generation, and the tape that replays them on a CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from transformer_kernels.backends import ops
+from transformer_kernels.backends.arguments import DecodeAttention, DecodeLinear
+from transformer_kernels.backends.extension import tape_ops
+from transformer_kernels.functional import decode as routes
+from transformer_kernels.functional import self_check
+from transformer_kernels.reference import decode as reference
+from transformer_kernels.reference.feed_forward import ACTIVATIONS
+
+from ..support.accuracy import assert_accurate, place
+
+on_backends = pytest.mark.family("decoding")
+
+
+def widened(call):
+    return call._make(
+        x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in call
+    )
+
+
+def placed(call, device):
+    return call._make(place(x, device) for x in call)
+
+
+def linear_call(dtype, tokens, features, widths, conv1d=False, biased=True, **options):
+    def normal(*shape, scale=1.0):
+        return (torch.randn(shape) * scale).to(dtype)
+
+    layers = []
+    for units in widths:
+        weight = normal(units, features, scale=features**-0.5)
+        layers += weight.T.contiguous().T if conv1d else weight, normal(units) if biased else None
+    width = widths[0] if options.get("activation") else sum(widths)
+    residual = normal(tokens, 1, width) if options.pop("residual", False) else None
+    norm = options.get("norm")
+    affine = (normal(features) if norm else None, normal(features) if norm == "layer" else None)
+    tensors = (normal(tokens, 1, features) + 0.5, *affine, *layers, *[None] * (6 - len(layers)))
+    plain = DecodeLinear(*tensors, residual, "", 1e-5, 0.0, False, False, "", False)
+    return plain._replace(**options)
+
+
+LINEARS = {
+    "norm and qkv": {"widths": (72, 24, 40), "norm": "rms", "round_first": True, "biased": False},
+    "a post-norm": {"widths": (50,), "norm": "layer", "keep_normed": True},
+    "residual": {"widths": (70,), "residual": True},
+    "gated": {"widths": (67, 67), "norm": "rms", "weight_offset": 1.0, "activation": "silu"},
+    "plain hidden": {"widths": (96,), "norm": "layer", "activation": "gelu_tanh"},
+    "two and a residual": {"widths": (3, 33), "residual": True},
+}
+
+
+def check_linear(backend, call):
+    given = placed(call, backend.device)
+    ours = ops.decode_linear(*given)
+    results = zip(ours, *map(reference.decode_linear, (call, widened(call))), strict=True)
+    for found, baseline, exact in list(results)[: 1 + call.keep_normed]:
+        assert_accurate(found, baseline, exact)
+    for before, after in zip(call, given, strict=True):
+        assert not torch.is_tensor(before) or torch.equal(before, after.cpu())
+
+
+@on_backends
+@pytest.mark.parametrize("case", LINEARS)
+@pytest.mark.parametrize(
+    ("tokens", "conv1d"), [(1, False), (1, True), (5, False), (16, True), (19, False)]
+)
+def test_linear(backend, dtype, case, tokens, conv1d):
+    check_linear(backend, linear_call(dtype, tokens, 83, conv1d=conv1d, **LINEARS[case]))
+
+
+@on_backends
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_on_a_row_of_several_blocks(backend, activation):
+    check_linear(backend, linear_call(torch.float32, 1, 1100, (40, 40), activation=activation))
+
+
+@on_backends
+@pytest.mark.real_speed
+@pytest.mark.parametrize("case", ["norm and qkv", "gated"])
+@pytest.mark.parametrize(("tokens", "conv1d"), [(1, False), (3, True), (12, False), (80, True)])
+def test_linear_at_a_real_size(backend, dtype, case, tokens, conv1d):
+    options = LINEARS[case] | {"widths": [32 * x + 1 for x in LINEARS[case]["widths"]]}
+    check_linear(backend, linear_call(dtype, tokens, 1536, conv1d=conv1d, **options))
+
+
+def attention_call(dtype, slots, position, features=(), heads=(6, 2), dim=24, batch=2):
+    def normal(*shape, wanted=None):
+        return torch.randn(shape).to(dtype) if wanted in (None, *features) else None
+
+    width = dim // 3 if "partial" in features else dim
+    angles = torch.randn(batch, 1, width // 2).repeat(1, 1, 2)
+    tables = [f(angles).to(dtype) if "rotary" in features else None for f in (torch.cos, torch.sin)]
+    new = [None if position is None else normal(batch, 1, heads[1], dim) for _ in "kv"]
+    cache, key_mask = normal(2, batch, heads[1], slots, dim), None
+    if "padding" in features:
+        key_mask = torch.rand(batch, 1, 1, slots) < 0.7
+        key_mask[..., (position or 0) % slots] = True
+        cache.masked_fill_(~key_mask.mT, torch.nan)
+    if position is not None:  # what has not been written may hold anything
+        cache[:, :, :, position:] = cache[:, :, :, position % slots] = torch.nan
+    return DecodeAttention(
+        *(normal(batch, 1, heads[0], dim), *new, *tables),
+        *(normal(dim, wanted="norm") for _ in "qk"),
+        *(x.clone() for x in cache),
+        None if position is None else torch.tensor(position),
+        normal(1, heads[0], 1, slots, wanted="bias"),
+        key_mask,
+        *(dim**-0.5, 2.0 * ("softcap" in features), 1e-6, 0.5, "round" in features, False),
+    )
+
+
+def on_torch(call):
+    """With torch's own attention in the call's dtype, on the cache that the reference writes."""
+    turned = call.query.transpose(1, 2)
+    if call.cos is not None:
+        names = ("query_weight", "eps", "weight_offset", "round_first")
+        turned = reference.rotary(
+            turned, call.cos, call.sin, **{x: getattr(call, x) for x in names}
+        )
+    reference.decode_attention(call)
+    slots = call.cached_keys.shape[2]
+    seen = torch.arange(slots) <= (slots if call.position is None else call.position)
+    seen = (seen if call.key_mask is None else seen & call.key_mask).view(-1, 1, 1, slots)
+    keys, values = (
+        x.masked_fill(~seen.mT, 0).repeat_interleave(turned.shape[1] // x.shape[1], 1)
+        for x in (call.cached_keys, call.cached_values)
+    )
+    scores = turned @ keys.mT * call.scale
+    scores = torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
+    scores = scores if call.bias is None else scores + call.bias
+    weights = F.softmax(scores.masked_fill(~seen, -torch.inf), -1, dtype=torch.float32)
+    return (weights.to(values.dtype) @ values).transpose(1, 2).flatten(2)
+
+
+def check_attention(backend, call):
+    given, plain, wide = placed(call, backend.device), placed(call, "cpu"), widened(call)
+    out = ops.decode_attention(*given)
+    assert_accurate(out, on_torch(plain), reference.decode_attention(wide))
+    for name in ("cached_keys", "cached_values"):
+        ours, baseline, exact = (getattr(x, name).cpu() for x in (given, plain, wide))
+        assert torch.equal(ours.isnan(), exact.isnan())
+        assert_accurate(ours.nan_to_num(), baseline.nan_to_num(), exact.nan_to_num(), name)
+
+
+@on_backends
+@pytest.mark.parametrize(
+    "features",
+    [
+        (),
+        ("rotary", "padding"),
+        ("rotary", "norm", "round"),
+        ("rotary", "partial", "norm", "softcap"),
+        ("bias", "padding"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("slots", "position"),
+    [(8, 0), (150, 131), (70, 69), (7, 7), (70, 215), (75, None)],
+    ids=["first", "inside", "last", "ring", "third lap", "cross"],
+)
+def test_attention(backend, dtype, features, slots, position):
+    if position is None:
+        features = [x for x in features if x != "norm"]
+    check_attention(backend, attention_call(dtype, slots, position, features))
+
+
+@on_backends
+@pytest.mark.parametrize("position", [3, 1090, None])
+def test_a_cache_that_is_split(backend, position):
+    call = attention_call(torch.float32, 1100, position, ("rotary", "padding"), (2, 1), 16, batch=1)
+    check_attention(backend, call)
+
+
+@on_backends
+@pytest.mark.parametrize(("heads", "dim"), [((20, 1), 16), ((3, 3), 256), ((1, 1), 2)])
+def test_other_heads(backend, dtype, heads, dim):
+    check_attention(backend, attention_call(dtype, 40, 33, ("rotary",), heads, dim))
+
+
+@on_backends
+def test_a_row_with_no_visible_key_is_zero(backend):
+    call = attention_call(torch.float32, 9, 4, ("padding",))
+    call.key_mask[0] = False
+    out = ops.decode_attention(*placed(call, backend.device))
+    assert not out[0].any() and out[1].all()
+
+
+@on_backends
+def test_the_self_checks_pass(backend):
+    calls = [linear_call(torch.bfloat16, 1, 8, **LINEARS[x]) for x in ("gated", "a post-norm")]
+    calls.append(attention_call(torch.bfloat16, 9, 4, ("rotary", "norm", "padding"), (2, 1), 16))
+    for call in calls:
+        trial, *variant = routes.variant_of(call)
+        assert self_check._fault(trial, torch.device(backend.device), variant) is None
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_kernels_that_start_early_give_the_same_bits(tokens):
+    """Each reads what the one before writes, into memory that the one before that has read."""
+    options = LINEARS["residual"] | {"widths": (1024,), "norm": "rms"}
+    product = placed(linear_call(torch.bfloat16, tokens, 1024, **options), "cuda")
+    attend = placed(attention_call(torch.bfloat16, 64, 40, (), (16, 4), 64, tokens), "cuda")
+
+    def chain(early):
+        x = product.input
+        for _ in range(100):
+            x = ops.decode_linear(*product._replace(input=x, residual=x, starts_early=early))[0]
+            query = x.view(tokens, 1, 16, 64)
+            mixed = ops.decode_attention(*attend._replace(query=query, starts_early=early))
+            x = ops.decode_linear(*product._replace(input=mixed, residual=x, starts_early=early))[0]
+        return x
+
+    expected, graph = chain(False), torch.cuda.CUDAGraph()
+    assert torch.equal(chain(True), expected)
+    with torch.cuda.graph(graph):
+        out = chain(True)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
+def test_a_tape_follows_its_operands_and_runs_on_the_live_sequences():
+    product = linear_call(torch.float32, 3, 16, (48,), norm="rms")
+    attend = attention_call(torch.float32, 8, 0, heads=(2, 2), batch=3)
+
+    def step(cache):
+        query = ops.decode_linear(*product)[0].view(3, 1, 2, 24)
+        return ops.decode_attention(*attend._replace(query=query, key=query, value=query, **cache))
+
+    twin = {name: getattr(attend, name).clone() for name in ("cached_keys", "cached_values")}
+    tape_ops.begin()
+    out = step({})
+    tape = tape_ops.end()
+    before = step(twin)
+    product.input.normal_()
+    attend.position.add_(1)
+    tape_ops.replay(tape, 3, 2)
+    assert torch.equal(out[:2], step(twin)[:2]) and not torch.equal(out[:2], before[:2])
+    assert torch.equal(out[2], before[2]) and attend.cached_keys[2, :, 1].isnan().all()
+    tape_ops.drop(tape)
+    with pytest.raises(ValueError, match="does not exist"):
+        tape_ops.replay(tape, 3, 3)

@@ -1,0 +1,80 @@
+"""Whether a step of generation may take its two fused ops. Only the decoding loop calls them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import cuda, ops
+from ..backends.arguments import DecodeAttention, DecodeLinear
+from ..backends.checks import DECODE_QUERIES
+from ..reference import decode as reference
+from . import routing, self_check
+from .self_check import Outcome, Samples
+
+
+def may_start_early(x: Tensor) -> bool:
+    """Dependent launch can race where no interpreter sees it, so it needs a card's word."""
+    return x.is_cuda and cuda.architecture(x.get_device()) in self_check.CHECKED_ARCHITECTURES
+
+
+def fuses_products(x: Tensor) -> bool:
+    """For tokens like these. Where it is false, the products take their usual routes."""
+    rows = x.shape[:-1].numel()
+    if not x.is_cpu:
+        return rows <= DECODE_QUERIES
+    left_to_torch = routing.CPU_ROUTES["linear" if rows > DECODE_QUERIES else "feed_forward"]
+    is_routed = routing.current_mode() == "auto" and rows > routing.FEW_ROWS
+    return not (is_routed and x.dtype in left_to_torch)
+
+
+def variant_of(call: DecodeLinear | DecodeAttention) -> tuple[Any, ...]:
+    """The call with what decides the kernel's code, and no tensor."""
+    described = [x.dtype if isinstance(x, Tensor) else x for x in call]
+    if isinstance(call, DecodeLinear):
+        sizes = (call.input.shape[:-1].numel() == 1, call.w_first.stride(1) == 1)
+        return decode_linear_trial, DecodeLinear._make(described), *sizes
+    *_, heads, dim = call.query.shape
+    group, width = heads // call.cached_keys.shape[1], 0 if call.cos is None else call.cos.shape[2]
+    return decode_attention_trial, DecodeAttention._make(described), group, dim, width
+
+
+def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
+    route = routing.choose("decoding", [x for x in call if isinstance(x, Tensor)])
+    return self_check.route(lambda _: variant_of(call), call[0]) if route == "either" else route
+
+
+def decode_linear_trial(samples: Samples, kinds: Any, is_lone: bool, is_dense: bool) -> Outcome:
+    tokens, features, units = 1 if is_lone else 5, 1200, 48
+    count = 1 if kinds.activation else 3 - (kinds.w_second, kinds.w_third).count(None)
+    shapes = {"input": (tokens, features), "residual": (tokens, count * units)}
+    shapes |= dict.fromkeys(("norm_weight", "norm_bias"), (features,))
+    made = {name: samples.normal(getattr(kinds, name), *shape) for name, shape in shapes.items()}
+    for name in ("first", "second", "third"):
+        weight = samples.normal(getattr(kinds, f"w_{name}"), units, features, scale=0.03)
+        made[f"w_{name}"] = weight if weight is None or is_dense else weight.T.contiguous().T
+        made[f"b_{name}"] = samples.normal(getattr(kinds, f"b_{name}"), units)
+    call, results = kinds._replace(**made), 1 + kinds.keep_normed
+    return ops.decode_linear(*call)[:results], reference.decode_linear(call)[:results]
+
+
+def decode_attention_trial(
+    samples: Samples, kinds: Any, group: int, dim: int, width: int
+) -> Outcome:
+    """With a short cache, and with one that is split."""
+    ours, expected = [], []
+    for slots in (80, 1104):
+        shapes = {"query": (2, 1, 2 * group, dim), "bias": (1, 2 * group, 1, slots)}
+        shapes |= dict.fromkeys(("key", "value"), (2, 1, 2, dim))
+        shapes |= dict.fromkeys(("cos", "sin"), (2, 1, width))
+        shapes |= dict.fromkeys(("query_weight", "key_weight"), (dim,))
+        shapes |= dict.fromkeys(("cached_keys", "cached_values"), (2, 2, slots, dim))
+        call = kinds._replace(
+            **{k: samples.normal(getattr(kinds, k), *x, scale=0.5) for k, x in shapes.items()},
+            position=kinds.position and torch.tensor(slots - 9, device=samples.device),
+            key_mask=samples.mask(kinds.key_mask is not None, 2, 1, 1, slots),
+        )
+        twin = call._make(x.clone() if isinstance(x, Tensor) else x for x in call)
+        ours += ops.decode_attention(*call), call.cached_keys, call.cached_values
+        expected += reference.decode_attention(twin), twin.cached_keys, twin.cached_values
+    return ours, expected

@@ -1,0 +1,118 @@
+"""Greedy search and sampling, around transformers' own processors, criteria and streamer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from .. import private
+from .readiness import Readiness, cache_name
+from .steps import Steps
+
+
+def _has_users_code(parts: Iterable[Any]) -> bool:
+    return any(
+        not type(x).__module__.startswith("transformers.generation.")
+        or isinstance(x, PrefixConstrainedLogitsProcessor)
+        for x in parts
+    )
+
+
+class _OnItsWay:
+    """Copies to the host. Waiting for them does not wait for work that is queued later."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        device, self._copied = tensors[0].device, None
+        self._copies = [x.to("cpu", non_blocking=device.type == "cuda") for x in tensors]
+        if device.type == "cuda":
+            self._copied = torch.cuda.current_stream(device).record_event()
+
+    def arrived(self) -> list[Tensor]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._copies
+
+
+def _last_safe_length(criteria: Any) -> float:
+    """A step that turns out to be unwanted must not look up a position that the model lacks."""
+    limits = [x.max_position_embeddings for x in criteria if isinstance(x, MaxLengthCriteria)]
+    return min(filter(None, limits), default=float("inf"))
+
+
+def _chosen(scores: Tensor, samples: bool) -> Tensor:
+    """It draws the random numbers that transformers does, so a seed gives the same tokens."""
+    if samples:
+        return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1)
+    return scores.argmax(dim=-1)
+
+
+def generate(
+    model: Any,
+    readiness: Readiness,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    kwargs: dict[str, Any],
+) -> tuple[Any, str | None]:
+    """What `generate` returns, and why the steps were the model's own, if they were."""
+    returns_all, max_length = config.return_dict_in_generate, criteria.max_length
+    all_scores: Any = () if returns_all and config.output_scores else None
+    all_logits: Any = () if returns_all and config.output_logits else None
+    keeps_cache = returns_all or private.is_users(kwargs[cache_name(kwargs)])
+    pads = any(hasattr(x, "eos_token_id") for x in criteria)
+    pad = private.pad_token(config).to(input_ids.device) if pads else None
+    runs_users_code = _has_users_code(
+        [*processors, *criteria, *[streamer] * (streamer is not None)]
+    )
+    # Nothing may be able to see what the model makes of a finished sequence.
+    skips = pads and len(input_ids) > 1 and not (keeps_cache or _has_users_code(processors))
+    ends_by_length = streamer is None and all(type(x) is MaxLengthCriteria for x in criteria)
+    safe_length = 0 if runs_users_code else _last_safe_length(criteria)
+    going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+    kind = readiness.kind_of(kwargs)
+    outputs = private.prefill(model, input_ids, config, kwargs)
+    logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
+    steps = Steps(model, readiness, kwargs, max_length, keeps_cache, kind)
+    del outputs
+    try:
+        while True:
+            logits = logits[:, -1].to(input_ids.device, torch.float32, copy=True)
+            scores = processors(input_ids, logits)
+            all_scores = None if all_scores is None else (*all_scores, scores)
+            all_logits = None if all_logits is None else (*all_logits, logits)
+            tokens = _chosen(scores, config.do_sample)
+            tokens = tokens if pad is None else torch.where(going, tokens, pad)
+            input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
+            going = going & (criteria(input_ids, all_scores) == 0)
+            is_last = max_length is not None and input_ids.shape[1] >= max_length
+            if not ends_by_length:
+                copies = _OnItsWay(tokens, going)
+                if not is_last and input_ids.shape[1] <= safe_length:
+                    steps.run_ahead(input_ids)
+                tokens, going_on_host = copies.arrived()
+                if streamer is not None:
+                    streamer.put(tokens)
+                is_last = is_last or not going_on_host.any()
+                if skips and not is_last:
+                    steps.skip_finished(going_on_host)
+            if is_last:
+                break
+            if runs_users_code:
+                steps.check_model()
+            logits = steps.next_logits(input_ids)
+    finally:
+        steps.leave(is_final=True)
+    if streamer is not None:
+        streamer.end()
+    if not returns_all:
+        return input_ids, steps.refusal
+    fields = {"scores": all_scores, "logits": all_logits, cache_name(kwargs): steps.cache}
+    if model.config.is_encoder_decoder:
+        return GenerateEncoderDecoderOutput(sequences=input_ids, **fields), steps.refusal
+    return GenerateDecoderOnlyOutput(sequences=input_ids, **fields), steps.refusal
