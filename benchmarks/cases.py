@@ -6,6 +6,7 @@ from functools import partial
 from transformer_kernels.bench.families import FAMILIES
 from transformer_kernels.bench.models import Shape
 
+from . import generation_cases as generation
 from . import model_cases as models
 from . import op_cases as ops
 from .contest import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
@@ -139,6 +140,21 @@ def _model(
     return Case(STEPS[train], work, build, quick)
 
 
+def _generation() -> Iterator[Case]:
+    names = ("GPT-2", "Llama of 1B" if ON_GPU else "SmolLM2-135M")
+    rows = [(name, MAIN, 1, 32) for name in names] + [(name, MAIN, 8, 32) for name in names]
+    if not ON_GPU:
+        rows += [(name, MAIN, 1, 900) for name in names] + [(name, "bf16", 1, 32) for name in names]
+        rows.append(("T5-small", MAIN, 1, 32))
+    for name, dtype, batch, length in rows:
+        work = f"{name}, {f'{batch} x ' * (batch > 1)}{length} + 64 tokens, {dtype}"
+        build = partial(generation.greedy, name, DTYPES[dtype], f"{batch}x{length}", 64)
+        yield Case("generation", work, build)
+    if not ON_GPU:
+        work = "Whisper-tiny, 30 seconds + 64 tokens, fp32"
+        yield Case("generation", work, partial(generation.transcription, 64))
+
+
 def _models() -> Iterator[Case]:
     if ON_GPU:
         yield _model("BERT-base", False, "1x128", quick=True, cuda_graphs=True)
@@ -192,9 +208,7 @@ def _models() -> Iterator[Case]:
             work = f"{name}, {_sizes(batch, length)}, {MAIN}"
             yield Case(STEPS[train], work, partial(build, DTYPES[MAIN], train, batch, length))
 
-    for name in ("GPT-2", "SmolLM2-135M"):
-        work = f"{name}, 32 + 64 tokens, {MAIN}"
-        yield Case("generation", work, partial(models.greedy, name, DTYPES[MAIN], "1x32", 64))
+    yield from _generation()
     tokens = 32768 if ON_GPU else 2048
     for length in (32, 128, 512, 2048, 8192)[: None if ON_GPU else -1]:
         dtype = "fp16" if ON_GPU else MAIN  # cuDNN's fastest LSTM

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import transformer_kernels as tk
-from transformer_kernels.bench import families, generation, memory, models
+from transformer_kernels.bench import families, memory, models
 from transformer_kernels.bench.model_bench import gradients, infer
 from transformer_kernels.bench.models import Shape
 from transformer_kernels.swap.verify import twin
@@ -164,30 +164,6 @@ def training(
         for k in (() if autocast else (EAGER, OURS))
     }
     return Contest(rivals, dtype, random=True, saved=saved, **facts)
-
-
-def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contest:
-    stock, shape = load(name, dtype), Shape.parse(batch)
-    prompts = generation.make_prompts(stock, shape)
-
-    def entry(model: Any, **options: Any) -> Entry:
-        run = functools.partial(generation.generate, model, prompts, new_tokens, **options)
-        # In 16 bits, rounding decides between near-equal logits and the texts then part.
-        return Entry(run, lambda tokens: tokens[:, -new_tokens:])
-
-    static = {"cache_implementation": "static"}
-    rivals = {EAGER: lambda: entry(stock)}
-    if ON_GPU:
-        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock), cuda_graphs=True), **static)
-        rivals["ours without graphs"] = lambda: entry(tk.accelerate(twin(stock)))
-        rivals["compile with graphs"] = lambda: entry(twin(stock), **static)
-    else:
-        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock)))
-        rivals["CTranslate2"] = lambda: runtimes.generator(MODELS[name][0], prompts, new_tokens)
-    items = (shape.batch * new_tokens, "tokens")
-    return Contest(
-        rivals, dtype, items=items, tolerance=0, random=dtype != torch.float32, weighed=()
-    )
 
 
 def _eager_and_ours(stock: nn.Module, step: Callable[..., Any], inputs: Any) -> dict[str, Any]:

@@ -125,3 +125,35 @@ def generator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> E
         lambda: engine.generate_batch(words, **options),
         lambda results: [result.sequences_ids[0] for result in results],
     )
+
+
+def translator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> Entry:
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    engine = ctranslate2.Translator(
+        _converted(checkpoint), compute_type="float32", intra_threads=torch.get_num_threads()
+    )
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    words = [tokenizer.convert_ids_to_tokens(ids) for ids in prompts["input_ids"].tolist()]
+    options = {"end_token": [], "max_decoding_length": new_tokens, "beam_size": 1}
+    return Entry(
+        lambda: engine.translate_batch(words, **options),
+        lambda results: [tokenizer.convert_tokens_to_ids(x.hypotheses[0]) for x in results],
+    )
+
+
+def transcriber(checkpoint: str, features: Tensor, config: Any, new_tokens: int) -> Entry:
+    import ctranslate2
+
+    engine = ctranslate2.models.Whisper(
+        _converted(checkpoint), compute_type="float32", intra_threads=torch.get_num_threads()
+    )
+    sound = ctranslate2.StorageView.from_array(features.numpy())
+    prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    # It gives half of `max_length` to the prompt.
+    options = {"max_length": 2 * new_tokens, "beam_size": 1, "suppress_blank": False}
+    return Entry(
+        lambda: engine.generate(sound, [prompt], suppress_tokens=config.suppress_tokens, **options),
+        lambda results: [result.sequences_ids[0] for result in results],
+    )

@@ -67,9 +67,9 @@ CPU = [
     Target("attention", "4 x 12 x 512 x 64, fp32, forward$", "SDPA", over("eager"), 1.2),
     Target("attention", "4 x 12 x 512 x 64, bf16, forward$", "SDPA", over("eager"), 2.0),
     Target("few_rows", "", "the bandwidth", _share, 0.8, True),
-    Target("generation", "GPT-2", "eager", over("eager"), 1.7),
-    Target("generation", "GPT-2", "CTranslate2", over("CTranslate2"), 1.05),
-    Target("generation", "SmolLM2", "eager", over("eager"), 1.3),
+    Target("generation", r"[GS].*, 32 .*fp32", "CTranslate2", over("CTranslate2"), 1.2),
+    Target("generation", r"[GS].*, 32 ", "reading the weights", _share, 0.85, True),
+    Target("generation", r"T5|Whisper|.*, (8 x|900)", "CTranslate2", over("CTranslate2"), 1.1),
 ]
 _SDPA, _OWN, _BOTH = "SDPA|eager$", "our own kernel", ".*forward and backward"
 _DENSE = r"[\dx ]+(, causal)?, (bf|fp)\d+,"
@@ -97,7 +97,7 @@ GPU = [
         "BERT-base, 1 x 128, bf16, cuda_graphs",
         "compile with graphs",
         over("compile with"),
-        1.0,
+        1.5,
     ),
     Target("inference", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
     Target("training", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
@@ -108,4 +108,7 @@ GPU = [
     Target("training", "Llama of 1B", "Liger and compile", over("Liger|compile"), 1.15),
     Target("training", "Llama of 1B", "Liger's peak memory", _memory_beside_liger, 1.0),
     Target("inference", "all-MiniLM", "compile", over("compile"), 2.0),
+    Target("generation", "GPT-2, 32 ", "compile with graphs", over("compile with"), 3.0),
+    Target("generation", "Llama of 1B, 32 ", "compile with graphs", over("compile with"), 2.0),
+    Target("generation", "Llama of 1B, 32 ", "reading the weights", _share, 0.75, True),
 ]

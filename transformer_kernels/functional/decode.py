@@ -47,7 +47,7 @@ def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
 def decode_linear_trial(samples: Samples, kinds: Any, is_lone: bool, is_dense: bool) -> Outcome:
     tokens, features, units = 1 if is_lone else 5, 1200, 48
     count = 1 if kinds.activation else 3 - (kinds.w_second, kinds.w_third).count(None)
-    shapes = {"input": (tokens, features), "residual": (tokens, count * units)}
+    shapes: dict[str, Any] = {"input": (tokens, features), "residual": (tokens, count * units)}
     shapes |= dict.fromkeys(("norm_weight", "norm_bias"), (features,))
     made = {name: samples.normal(getattr(kinds, name), *shape) for name, shape in shapes.items()}
     for name in ("first", "second", "third"):
@@ -62,9 +62,10 @@ def decode_attention_trial(
     samples: Samples, kinds: Any, group: int, dim: int, width: int
 ) -> Outcome:
     """With a short cache, and with one that is split."""
-    ours, expected = [], []
+    ours: list[Tensor] = []
+    expected: list[Tensor] = []
     for slots in (80, 1104):
-        shapes = {"query": (2, 1, 2 * group, dim), "bias": (1, 2 * group, 1, slots)}
+        shapes: dict[str, Any] = {"query": (2, 1, 2 * group, dim), "bias": (1, 2 * group, 1, slots)}
         shapes |= dict.fromkeys(("key", "value"), (2, 1, 2, dim))
         shapes |= dict.fromkeys(("cos", "sin"), (2, 1, width))
         shapes |= dict.fromkeys(("query_weight", "key_weight"), (dim,))

@@ -101,7 +101,7 @@ def cache_attention_kernel(
             ROUND_FIRST, DIM, HALF,
         )  # fmt: skip
         v = load(value, batch, 0, one + key_head, dims, is_first & (dims < DIM))
-        writes = is_first & (block == 0) & (dims < DIM)
+        writes = is_first & (one + block == 0) & (dims < DIM)
         store(cached_keys, batch, key_head, one + slot, dims, writes, k)
         store(cached_values, batch, key_head, one + slot, dims, writes, v)
         is_seen = _seen(key_mask, batch, one + slot, is_first)

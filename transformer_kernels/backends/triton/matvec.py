@@ -91,9 +91,8 @@ def _project(
                 x += load_vector(norm_bias, depth, depth < features)
             x = tl.where(depth < features, x, 0.0)
             if normed is not None:
-                store(
-                    normed, 0, 0, row, depth, (row < tokens) & (depth < features) & (block == 0), x
-                )
+                copied = tl.where(block == 0, tokens, 0)
+                store(normed, 0, 0, row, depth, (row < copied) & (depth < features), x)
         if gate is not None:
             following_gate = _weights_at(gate, own[:, None], depth + DEPTH, units, features)
             gated, w_gate = _add_products(gated, x.to(NARROW), w_gate, PRECISION), following_gate

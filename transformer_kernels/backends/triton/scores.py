@@ -215,6 +215,6 @@ def view_of_stats(data, q_starts, heads, queries):
 
     Were its strides arguments, Triton would compile again as they became multiples of 16.
     """
-    length = queries.to(tl.int64)
+    length = tl.cast(queries, tl.int64)
     batch_stride = length * 2 * (heads if q_starts is None else 0)
     return View(data, batch_stride, length * 2, length, 1)

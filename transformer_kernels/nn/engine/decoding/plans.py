@@ -171,7 +171,8 @@ def _attention(flow: Flow, step: Step) -> Step | None:
     flow.builder.steps.append(
         Step(CacheOperands(writes), (cache, index, masks.inputs[0]), operands)
     )
-    fused, tables = AttendCached(op.scale, op.softcap or 0.0), (None,) * 4
+    fused = AttendCached(op.scale, op.softcap or 0.0)
+    tables: tuple[Value, ...] = (None,) * 4
     rotary = flow.made_by(query, steps.Rotary)
     if rotary is not None and rotary.outputs == (query, key) and rotary.op.dtype is None:
         query, key, tables = rotary.inputs[0], rotary.inputs[1], rotary.inputs[2:]

@@ -126,8 +126,8 @@ class Trace:
             raise Unsuited("its layers get more than one token of each sequence")
         dtypes = {y.dtype for y in members.values() if isinstance(y, Tensor) and y.dim() == 2}
         plan = for_decoding(plan, dtypes == {x.dtype} and decode.fuses_products(x))
-        values: dict[Any, Any] = {Argument(i): y for i, y in enumerate(leaves)}
-        values |= {**members, None: None}
+        values: dict[Any, Any] = {None: None}
+        values |= {Argument(i): y for i, y in enumerate(leaves)} | members
         for op, inputs, outputs in plan.steps:
             args = [y.value if type(y) is Constant else values[y] for y in inputs]
             result = self.run_step(op, args)

@@ -150,7 +150,7 @@ class Stepper:
 
     def _execute(self) -> Tensor:
         assert self._program is not None
-        values = [len(self._going), *self._program.blank]
+        values: list[Any] = [len(self._going), *self._program.blank]
         execute(self._program.code, values)
         return values[self._program.result]
 

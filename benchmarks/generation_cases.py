@@ -1,0 +1,82 @@
+"""Contests of greedy generation, in which every rival makes the same count of tokens."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import transformer_kernels as tk
+from transformer_kernels.bench import generation, models
+from transformer_kernels.bench.models import Shape
+from transformer_kernels.swap.verify import twin
+
+from . import runtimes
+from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
+from .model_cases import MODELS, load
+
+_WHISPER = "openai/whisper-tiny"
+
+
+def _weights_of_a_step(model: Any) -> int:
+    """The bytes that one token needs. Of a table of embeddings it reads one row."""
+    tables = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
+    tables.discard(id(model.get_output_embeddings().weight))
+    return sum(x.nbytes for x in model.parameters() if id(x) not in tables)
+
+
+def _contest(
+    stock: Any, entry: Callable[..., Entry], peer: Callable[[], Entry], tokens: int, **facts: Any
+) -> Contest:
+    rivals = {EAGER: lambda: entry(stock)}
+    if ON_GPU:
+        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock), cuda_graphs=True))
+        rivals["ours without graphs"] = lambda: entry(tk.accelerate(twin(stock)))
+        rivals["compile with graphs"] = lambda: entry(twin(stock), cache_implementation="static")
+    else:
+        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock)))
+        rivals |= {"CTranslate2": peer} if stock.dtype == torch.float32 else {}
+    # In 16 bits, rounding decides between near-equal logits and the texts then part.
+    random = stock.dtype != torch.float32
+    return Contest(
+        rivals,
+        stock.dtype,
+        items=(tokens, "tokens"),
+        tolerance=0,
+        random=random,
+        weighed=(),
+        **facts,
+    )
+
+
+def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contest:
+    checkpoint, shape = MODELS[name][0] or "google-t5/t5-small", Shape.parse(batch)
+    stock = load(name, dtype) if ON_GPU else models.load(checkpoint, None, False, dtype, DEVICE)
+    prompts = generation.make_prompts(stock, shape)
+
+    def entry(model: Any, **options: Any) -> Entry:
+        run = functools.partial(generation.generate, model, prompts, new_tokens, **options)
+        return Entry(run, lambda tokens: tokens[:, -new_tokens:])
+
+    peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
+    facts: dict[str, Any] = {}
+    if (shape.batch, shape.length) == (1, 32) and not stock.config.is_encoder_decoder:
+        facts = {"bytes": new_tokens * _weights_of_a_step(stock), "only_reads": True}
+    tokens = shape.batch * new_tokens
+    return _contest(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
+
+
+def transcription(new_tokens: int) -> Contest:
+    """Thirty seconds of noise, with the end of the text forbidden."""
+    import transformers
+
+    stock = transformers.WhisperForConditionalGeneration.from_pretrained(_WHISPER)
+    features, config = torch.randn(1, 80, 3000), stock.generation_config
+    config.suppress_tokens, config.begin_suppress_tokens = [config.eos_token_id], None
+
+    def entry(model: Any) -> Entry:
+        run = functools.partial(model.generate, features, language="en", max_new_tokens=new_tokens)
+        return Entry(torch.inference_mode()(run), lambda tokens: tokens[:, -new_tokens:])
+
+    peer = functools.partial(runtimes.transcriber, _WHISPER, features, config, new_tokens)
+    return _contest(stock, entry, peer, new_tokens)
