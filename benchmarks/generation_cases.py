@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import transformer_kernels as tk
 from transformer_kernels.bench import generation, models
@@ -54,9 +55,17 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
     stock = load(name, dtype) if ON_GPU else models.load(checkpoint, None, False, dtype, DEVICE)
     prompts = generation.make_prompts(stock, shape)
 
+    @torch.no_grad()
+    def read(tokens: Tensor) -> Tensor:
+        """In 16 bits: how likely eager finds each token, beside the one that it finds likeliest."""
+        if dtype == torch.float32:
+            return tokens[:, -new_tokens:]
+        logits = stock(tokens[:, :-1]).logits[:, -new_tokens:].float()
+        return (logits.gather(2, tokens[:, -new_tokens:, None])[..., 0] - logits.amax(2)).exp()
+
     def entry(model: Any, **options: Any) -> Entry:
         run = functools.partial(generation.generate, model, prompts, new_tokens, **options)
-        return Entry(run, lambda tokens: tokens[:, -new_tokens:])
+        return Entry(run, read)
 
     peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
     facts: dict[str, Any] = {}

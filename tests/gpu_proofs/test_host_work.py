@@ -6,12 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers as hf
 
 from transformer_kernels.bench.families import FAMILIES, inputs_for
 from transformer_kernels.functional import routing
+from transformer_kernels.nn.engine.binding import state_of
 
 from ..support import host_work
 from ..swap.test_families import family_pair
+from ..swap.test_generation import prompts_for
 
 CPU_FRAMES = {False: 40, True: 90}  # in inference, and in training's forward pass
 QUICK = ("BERT", "Llama")
@@ -174,3 +177,30 @@ def test_no_tensor_grows_with_the_square_of_the_length(name, precision):
     with host_work.Largest() as largest:
         call()
     assert 4 * 1000 * 32 <= largest.elements < 1000 * 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [
+        ("Llama", 5),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in (("GPT-2", 5), ("Qwen3", 5), ("Whisper", 8), ("T5", 8), ("Gemma 3", 9))
+        ),
+    ],
+)
+def test_a_step_of_generation_on_a_gpu(name, launches):
+    """Cross-attention adds three launches, and the norms after Gemma's branches four."""
+
+    def one_step(layers):
+        fast = family_pair(name, "cpu", layers=layers)[1].bfloat16()
+        inputs, options = prompts_for(fast), {"eos_token_id": None}
+        generate = functools.partial(hf.GenerationMixin.generate, fast, **inputs, **options)
+        few, many = (host_work.counts(lambda n=n: generate(max_new_tokens=n)) for n in (4, 6))
+        assert state_of(fast).generated == (None,)
+        return host_work.for_each_layer(few, many, 2)
+
+    with host_work.gpu_routes():
+        few, many = one_step(2), one_step(4)
+    assert host_work.for_each_layer(few, many, 2).launches == launches
+    assert many.syncs == 0

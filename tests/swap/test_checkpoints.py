@@ -68,6 +68,20 @@ def test_generates_the_same_text(auto, name):
     assert torch.equal(ours, stock.generate(**inputs, max_new_tokens=8, do_sample=False))
     assert (result := tk.verify(fast, **inputs, labels=inputs["input_ids"])).ok, result
 
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token
+    side = "right" if stock.config.is_encoder_decoder else "left"
+    texts = ["translate English to French: It rains.", "The", "Once upon a time, there was"]
+    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    for samples in (False, True) if "openai-gpt" not in name else ():  # GPT-1 has no cache
+        check_tokens(stock, fast, batch, max_new_tokens=40, do_sample=samples)
+
+
+def test_whisper_gives_the_same_transcripts():
+    stock, fast = stock_and_fast(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
+    inputs = {"input_features": torch.randn(2, 80, 3000)}
+    for options in ({}, {"temperature": 0.8}, {"return_timestamps": True}):
+        check_tokens(stock, fast, inputs, max_new_tokens=30, **options)
+
 
 @pytest.mark.parametrize(
     ("name", "inputs"),

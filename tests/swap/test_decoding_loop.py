@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,13 +14,16 @@ import transformers as hf
 
 import transformer_kernels as tk
 from transformer_kernels.bench import memory
+from transformer_kernels.functional import routing
 from transformer_kernels.nn.engine.binding import state_of
 from transformer_kernels.nn.engine.decoding import tapes
 from transformer_kernels.swap.huggingface.decoding import steps
 from transformer_kernels.swap.huggingface.decoding.cache import parts_of
 from transformer_kernels.swap.huggingface.decoding.stepper import Stepper
+from transformer_kernels.swap.record import memory as recalled
 
 from ..support import host_work, tape
+from ..support.backends import BACKENDS
 from ..support.models import Kernels, assert_same, plans_run
 from .test_families import family_pair
 from .test_generation import prompts_for
@@ -110,6 +114,33 @@ def test_a_layer_is_five_kernels(device, name):
         counts.append(kernels.calls)
     head = device == "cpu"
     assert counts[1] - counts[0] == {"decode_linear": 2 * 4 + head, "decode_attention": 2}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen3", *(pytest.param(x, marks=SLOW) for x in ("GPT-2", "GPT-NeoX", "Gemma 2", "T5"))],
+)
+def test_the_gpus_kernels_give_the_same_logits_in_the_interpreter(name):
+    stock, fast = family_pair(name, "cpu")
+    inputs, options = prompts_for(stock, 2, 4), {"max_new_tokens": 4, **EVERYTHING}
+    untaped = mock.patch.object(Stepper, "drops_rows", False)
+    with BACKENDS["triton_interpreter"].active(), untaped:
+        ours = generated(fast, inputs, **options)
+    assert refusal(fast) is None
+    assert_same(ours.logits, generated(stock, inputs, **options).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
+@pytest.mark.parametrize("batch", [6, 20])
+def test_where_products_are_left_to_torch(monkeypatch, name, batch):
+    """As a large batch's are on a GPU, and on processors other than AMD's."""
+    monkeypatch.setattr(routing, "CPU_ROUTES", dict.fromkeys(routing.CPU_ROUTES, (torch.float32,)))
+    monkeypatch.setattr(recalled, "_known", OrderedDict())  # its plans have the usual routes
+    stock, fast = family_pair(name, "cpu")
+    options = {"eos_token_id": [2, 5, 8], "max_new_tokens": 12, **SAMPLING}
+    with Kernels() as kernels:
+        check_tokens(stock, fast, prompts_for(stock, batch), **options)
+    assert kernels.calls["decode_attention"] and not kernels.calls["decode_linear"]
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "Llama", "T5"])

@@ -37,9 +37,9 @@ void norm_rows(const NormArgs& args, Span rows) {
       sum.commit(r);
       row = sum.target(r);
     }
-    const Moments m = moments(row.data, width, args.eps, args.rms);
+    const Moments m = moments(row.data, width, args.eps, args.rms, Upcoming(args.input, r + 2));
     float* target = out.target(r).data;
-    const Upcoming upcoming[] = {{args.input, r + 1}, {args.residual, r + 1}, {args.out, r + 1}};
+    const Upcoming upcoming[] = {{args.residual, r + 2}, {args.out, r + 2}};
     with_float_element(args.round_first ? args.sum.dtype : DType::Float32, [&](auto element) {
       for (int64_t c = 0; c < width; c += kLanes) {
         TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);

@@ -76,10 +76,13 @@ struct Moments {
 };
 
 // The variance is taken about the mean: E[x^2] - E[x]^2 cancels when the mean is large.
-TK_INLINE Moments moments(const float* row, int64_t width, float eps, bool rms) {
+// `ahead` is fetched meanwhile: memory stays busy only if every pass over a row asks for some.
+template <class... Ahead>
+TK_INLINE Moments moments(const float* row, int64_t width, float eps, bool rms, Ahead... ahead) {
   const float mean =
       rms ? 0 : sum_over_row(width, [&](int64_t c) { return load(row + c); }) / width;
   const float squares = sum_over_row(width, [&](int64_t c) {
+    (ahead.fetch(c), ...);
     const Vec centred = load(row + c) - mean;
     return centred * centred;
   });

@@ -14,17 +14,18 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
   const RowBuffer sum(scratch, args.sum, width), grad_out(scratch, args.grad_out, width);
   const RowBuffer grad_sum(scratch, args.grad_sum, width), input(scratch, args.input, width);
   const float* factors = read_input_scale(scratch, args.input_scale, args.input_factor, width);
-  const Tile grad = Tile::allocate(scratch, 1, width), totals = Tile::allocate(scratch, 3, width);
+  const RowBuffer grad_input(scratch, args.grad_input, width);
+  const Tile totals = Tile::allocate(scratch, 3, width);
   const bool third_row = partials && partials.rows == 3;
   const bool needs_rows = args.grad_input || args.grad_residual || third_row;
   fill(totals, 0);
 
   for (int64_t r = rows.first; r < rows.end(); ++r) {
     const float *x = sum.read(r).data, *g = grad_out.read(r).data;
-    const Moments m = moments(x, width, args.eps, args.rms);
+    const Moments m = moments(x, width, args.eps, args.rms, Upcoming(args.sum, r + 2));
     const auto normal = [&](int64_t c) { return (load(x + c) - m.mean) * m.inverse_deviation; };
     const auto weighted = [&](int64_t c) { return load(g + c) * load(weight + c); };
-    const Upcoming upcoming[] = {{args.sum, r + 1}, {args.grad_out, r + 1}};
+    const Upcoming upcoming[] = {{args.grad_out, r + 2}, {args.grad_sum, r + 2}};
     for (int64_t c = 0; c < width; c += kLanes) {
       TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
       if (!partials) continue;
@@ -37,8 +38,9 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
     const float shift = args.rms ? 0 : sum_over_row(width, weighted) / width;
     const float stretch =
         sum_over_row(width, [&](int64_t c) { return weighted(c) * normal(c); }) / width;
+    const Tile grad = grad_input.target(r);
     const float* extra = args.grad_sum ? grad_sum.read(r).data : nullptr;
-    const Upcoming targets[] = {{args.grad_input, r + 1}, {args.grad_residual, r + 1}};
+    const Upcoming targets[] = {{args.grad_input, r + 2}, {args.grad_residual, r + 2}};
     for (int64_t c = 0; c < width; c += kLanes) {
       TK_UNROLL for (const Upcoming& next : targets) next.fetch(c);
       const Vec own = (weighted(c) - shift - normal(c) * stretch) * m.inverse_deviation;
@@ -56,7 +58,7 @@ void run_rows(const NormBackwardArgs& args, Span rows, const Matrix& partials) {
     for (int64_t c = 0; third_row && !branch && c < width; c += kLanes) {
       store(totals.row(2) + c, load(grad.data + c) + load(totals.row(2) + c));
     }
-    write(grad, args.grad_input.slice_rows(r, 1));
+    grad_input.commit(r);
   }
   write(totals, partials);
 }
