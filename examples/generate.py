@@ -18,11 +18,11 @@ model = AutoModelForCausalLM.from_pretrained(NAME).to("cuda" if on_gpu else "cpu
 inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(model.device)
 
 
-def generate(label: str, **options: str) -> list[str]:
+def generate(label: str) -> list[str]:
     for _ in range(2):  # the first call warms up
         start = time.perf_counter()
         tokens = model.generate(
-            **inputs, max_new_tokens=NEW_TOKENS, pad_token_id=tokenizer.pad_token_id, **options
+            **inputs, max_new_tokens=NEW_TOKENS, pad_token_id=tokenizer.pad_token_id
         )
     texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     print(
@@ -32,8 +32,7 @@ def generate(label: str, **options: str) -> list[str]:
 
 
 stock = generate("stock")
-# On a GPU each step is replayed from a graph, which needs a cache of fixed size.
-tk.accelerate(model, cuda_graphs=on_gpu)
-ours = generate("accelerated", cache_implementation="static" if on_gpu else "dynamic")
+tk.accelerate(model, cuda_graphs=on_gpu)  # on a GPU, each step is then one replay
+ours = generate("accelerated")
 print(*ours, sep="\n---\n")
 print("The texts are the same." if ours == stock else "The texts DIFFER.")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import masking_utils
+from transformers import DynamicCache, masking_utils
 from triton.runtime import _allocation, driver
 
 from transformer_kernels.backends import torch_private
@@ -241,6 +241,24 @@ def test_the_conditions_of_a_mask():
         "packed_sequence_mask_function": documents,
     }
     assert dict(private.conditions_of(lambda *_: True)) == {"unknown": None}
+
+
+def test_the_parts_of_generate():
+    model, inputs = tiny("GPT2LMHeadModel"), batch(padding="left")
+    cache = DynamicCache()
+    with mock.patch.object(type(model), private.SAMPLE, autospec=True) as sample:
+        model.generate(**inputs, past_key_values=cache, max_new_tokens=2)
+    (_, ids), kwargs = sample.call_args
+    config = kwargs.pop("generation_config")
+    for name in ("logits_processor", "stopping_criteria"):
+        del kwargs[name]
+    kwargs.pop("synced_gpus", None)
+    assert private.is_users(cache) and not private.is_users(DynamicCache())
+    assert private.pad_token(config) == 1
+    outputs = private.prefill(model, ids, config, kwargs)
+    assert outputs.logits.shape[1] == 1 and cache.get_seq_length() == 21
+    kwargs = private.next_kwargs(model, {}, private.next_kwargs(model, outputs, kwargs))
+    assert kwargs["attention_mask"].shape == kwargs["position_ids"].shape == (4, 23)
 
 
 def test_an_assertion_on_the_device():

@@ -215,8 +215,8 @@ def test_cache_attention(architecture, narrow, dim):
     with compiling_for(architecture) as launches:
         calls.cache_attention(precision, dim, ("rotary", "norm", "padding"))
         calls.cache_attention(precision, dim, ("cross", "bias", "softcap"), 4096, heads=(6, 6))
-    names = [x.kernel.name.removesuffix("_kernel") for x in launches]
-    assert names == ["cache_attention", "cache_attention", "merge_forward"]
+    names = [x.kernel.name.removesuffix("_forward_kernel") for x in launches]
+    assert names == ["cache_attention", "cache_attention", "merge"]
     for launch in launches[:2] if narrow and dim <= 128 else ():
         listing = disassemble(launch.kernel)
         assert listing.count("HG?MMA") and listing.count(r"LDG(STS)?\..*128")
@@ -235,7 +235,9 @@ def test_an_early_start_reads_only_weights_before_it_waits(tokens):
         assert "st.global" not in before and "launch_dependents" not in before
         # The bytes that each thread asks for are those of its share of the first block of weights.
         loads = re.findall(r"ld\.global\.(\S+)", before)
-        assert set(loads) <= {"v4.b32"} and bool(loads) == (launch.kernel.name == "matvec_kernel")
+        assert set(loads) <= {"v4.b32"} and bool(loads) == (
+            launch.kernel.name == "matvec_forward_kernel"
+        )
     with compiling_for(80) as launches:
         calls.matvec(torch.bfloat16, tokens, early=True)
     assert not any("griddepcontrol" in x.kernel.asm["ptx"] for x in launches)

@@ -8,6 +8,8 @@ import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
 from transformer_kernels.functional import routing, self_check
 
+from ..support.accuracy import place
+from ..support.direct_calls import arguments
 from .test_attention import heads
 from .test_cross_entropy import head, on
 from .test_gradients import CALLS, DROPS, F32, call, each_op, seeded_gradients
@@ -43,6 +45,8 @@ def every_op(device):
             **on(device, heads(F32, 20)), attn_mask=torch.ones(20, 20, device=device) > 0
         )
         tk.functional.rotary_into_cache(**{k: x.to(device) for k, x in cache_write(F32).items()})
+        for name in ("decode_linear", "decode_attention"):
+            getattr(ops, name)(*(place(x, device) for x in arguments(name).values()))
         x = torch.randn(5, 5, device=device)
         ops.product_into(x.clone(), x, x, x)
         ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1, 0.5, 3.0)

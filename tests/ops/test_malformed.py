@@ -183,10 +183,11 @@ LENGTH, SIZE = 1 << 28, 1 << 30
 @pytest.mark.parametrize(
     ("ops_named", "sizes", "message"),
     [
-        ("attention", {"q": LENGTH}, f"query has {LENGTH} tokens"),
-        ("attention", {"k": LENGTH}, f"key has {LENGTH} tokens"),
+        ("attention_", {"q": LENGTH}, f"query has {LENGTH} tokens"),
+        ("attention_", {"k": LENGTH}, f"key has {LENGTH} tokens"),
+        ("decode_attention", {"k": LENGTH}, f"cached_keys has {LENGTH} slots"),
         ("attention", {"d": 257}, "query has head size 257"),
-        ("attention", {"e": 257}, "value has head size 257"),
+        ("attention_", {"e": 257}, "value has head size 257"),
         ("^attention", {"b": SIZE // 4, "q": 1}, "query has shape .* limit"),
         ("packed", {"s": SIZE // 4 + 1}, "cu_seqlens_q has .* limit"),
         ("norm|linear|feed|product|rows", {"t": SIZE}, "limit"),

@@ -8,6 +8,7 @@ import transformer_kernels as tk
 from transformer_kernels.bench.memory import saved_bytes
 
 from ..support.models import Kernels, plans_run, run
+from .test_decoding_loop import check_tokens
 
 pytestmark = pytest.mark.slow
 CHECKPOINTS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"]

@@ -234,6 +234,14 @@ def test_a_users_processor_criterion_and_streamer_see_what_they_would(device):
     assert_same(records[0][:2], records[1][:2], atol=1e-4)
 
 
+def test_a_users_callback_sees_the_users_cache_grow(device):
+    _, fast = family_pair("Llama", device)
+    cache, lengths = hf.DynamicCache(), []
+    streamer = Collector(lambda: lengths.append(cache.get_seq_length()))
+    generated(fast, prompts_for(fast), past_key_values=cache, streamer=streamer, **TWELVE)
+    assert lengths == [8 + 2] and "could have read the cache" in refusal(fast)
+
+
 CHANGES = {
     "a hook": lambda m: m.model.layers[1].register_forward_hook(lambda *args: -args[2]),
     "new data": lambda m: setattr(m.lm_head.weight, "data", m.lm_head.weight.flip(0)),
@@ -254,18 +262,20 @@ def test_a_change_to_the_model_in_the_middle_is_followed(device, change):
     assert torch.equal(ours, expected) and "was changed" in refusal(fast)
 
 
-@pytest.mark.parametrize("where", ["streamer", "step"])
-def test_an_interrupt_leaves_the_model_and_the_users_cache_usable(device, where):
+@pytest.mark.parametrize(
+    ("owner", "method"), [(hf.MaxLengthCriteria, "__call__"), (Stepper, "advance")]
+)
+def test_an_interrupt_leaves_the_model_and_the_users_cache_usable(device, owner, method):
+    """Between two steps, and when a step has written its keys but has not been counted."""
     stock, fast = family_pair("Gemma 3", device)
     inputs, cache = prompts_for(stock), hf.DynamicCache(config=stock.config)
-    streamer = Collector(mock.Mock(side_effect=KeyboardInterrupt if where == "streamer" else None))
-    advance = mock.Mock(side_effect=[None, None, KeyboardInterrupt])
-    real = Stepper.advance
+    real, count = getattr(owner, method), mock.Mock(side_effect=[None, None, KeyboardInterrupt])
     with (
-        mock.patch.object(Stepper, "advance", lambda self: (advance(), real(self))),
+        mock.patch.object(owner, method, lambda *args: count() or real(*args)),
         pytest.raises(KeyboardInterrupt),
     ):
-        generated(fast, inputs, past_key_values=cache, streamer=streamer, **TWELVE)
+        generated(fast, inputs, past_key_values=cache, **TWELVE)
+    assert refusal(fast) is None
     three = {"min_new_tokens": 3, "max_new_tokens": 3, "return_dict_in_generate": True}
     assert_same_cache(cache, cache_of(generated(stock, inputs, **three)))
     check_tokens(stock, fast, inputs, **TWELVE)

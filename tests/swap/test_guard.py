@@ -219,6 +219,7 @@ def test_layers_that_were_pruned_and_renumbered_use_their_new_place_in_the_cache
         layers[0].self_attn.layer_idx = layers[0].encoder_attn.layer_idx = 0
     stock, fast = (model.generate(ids, **options).logits for model in models)
     with plans_run() as plans:
-        models[1].generate(ids, **options)
+        beams = models[1].generate(ids, max_new_tokens=4, num_beams=2)
     assert_same(fast, stock)
+    assert torch.equal(beams, models[0].generate(ids, max_new_tokens=4, num_beams=2))
     assert any(x.plan.steps_of(ReadCache) for x in plans)

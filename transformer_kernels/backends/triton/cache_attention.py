@@ -69,7 +69,7 @@ def _decayed(state, scores):
 
 
 @triton.jit(do_not_specialize=["heads", "capacity", "blocks", "splits"])
-def cache_attention_kernel(
+def cache_attention_forward_kernel(
     query, key, value, cos, sin, query_weight, key_weight, cached_keys, cached_values, position,
     bias, key_mask, out, stats, parts, heads, capacity, blocks, splits, scale, softcap, eps, offset,
     ROUND_FIRST: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
@@ -146,7 +146,7 @@ def _launch(call: arguments.DecodeAttention) -> tuple[Tensor, ...]:
     stats = out.new_empty(batch, heads, 2, 1, dtype=torch.float32)
     parts = decode.room_for_parts(by_head, splits)
     launch(
-        cache_attention_kernel,
+        cache_attention_forward_kernel,
         programs * splits,
         *map(view_of, (call.query, call.key, call.value, call.cos, call.sin)),
         *map(view_of, (call.query_weight, call.key_weight, call.cached_keys, call.cached_values)),

@@ -110,7 +110,7 @@ def _project(
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "second_block", "third_block"])
-def matvec_kernel(
+def matvec_forward_kernel(
     input, norm_weight, norm_bias, w_first, b_first, w_gate, b_gate, w_second, b_second, w_third,
     b_third, residual, out, normed, blocks, second_block, third_block, first_units, second_units,
     third_units, tokens, features, eps, offset, NORM: tl.constexpr, ROUND_FIRST: tl.constexpr,
@@ -159,7 +159,7 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
     blocks = third_block + blocks_in(units[2], tile.cols)
     layers = (call.w_first, call.b_first, *gate, *second, call.w_third, call.b_third)
     launch(
-        matvec_kernel,
+        matvec_forward_kernel,
         blocks * blocks_in(tokens, tile.rows),
         *map(view_of, (input.view(tokens, features), call.norm_weight, call.norm_bias, *layers)),
         rows_of(call.residual),

@@ -78,7 +78,8 @@ def _sample(base: Any) -> Method:
         processors, criteria, config, streamer = (given.pop(name, None) for name in names)
         reason: str | None = "it has its own code for a step of generation"
         if len(args) == 1 and config is not None:
-            reason = why_not_call(self, config, given.pop("synced_gpus", False), given)
+            callbacks = [*processors, *criteria, streamer]
+            reason = why_not_call(self, config, given.pop("synced_gpus", False), callbacks, given)
         if reason or (reason := (readiness := readiness_of(self)).why_not(given)):
             state.generated = (reason,)
             return stock(self, *args, **kwargs)

@@ -10,7 +10,7 @@ from .. import steps
 from ..flow import Facts, Flow
 from ..plan import Constant, Plan, Step, Value
 
-_RESIDUAL = 9  # its place among a `Project`'s inputs
+WEIGHTS, _RESIDUAL = slice(3, 9), 9  # their places among a `Project`'s inputs
 
 
 class Unsuited(Exception):

@@ -18,7 +18,7 @@ from ..kernels import kernel_for
 from ..plan import Argument, Builder, Constant, Member, Plan, Value
 from ..program import Call
 from ..site import BARE, Setting, Site, bare
-from .plans import AttendCached, CacheOperands, Project, Unsuited, for_decoding
+from .plans import WEIGHTS, AttendCached, CacheOperands, Project, Unsuited, for_decoding
 
 # A kernel can go on a CPU's tape. A view's results share its only tensor's memory.
 Kind = Literal["kernel", "view", "in place", "other"]
@@ -103,7 +103,8 @@ class Trace:
         kind: Kind = "other"
         if type(op) in _KERNELS:
             (named, run), lead = _KERNELS[type(op)], args[0]
-            args = call = named(*args, **vars(op), starts_early=decode.may_start_early(lead))
+            early = decode.may_start_early(lead) and not self._makes_weights(op, args)
+            args = call = named(*args, **vars(op), starts_early=early)
             if not lead.is_cpu and _is_plain_product(call):
                 return self.run_step(steps.Linear(), (lead, call.w_first, call.b_first)), None
             if decode.route_of(call) != "native":
@@ -119,6 +120,10 @@ class Trace:
         if tensors_in([result]):
             self.add(run, args, result, kind)
         return result
+
+    def _makes_weights(self, op: Any, args: Sequence[Any]) -> bool:
+        """A kernel that starts early must not read a weight that this very step computes."""
+        return isinstance(op, Project) and any(id(x) in self._made for x in args[WEIGHTS])
 
     def run_layer(self, plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Any:
         x = leaves[0]

@@ -1,24 +1,15 @@
 """Greedy search and sampling, around transformers' own processors, criteria and streamer."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+from transformers import MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from .. import private
-from .readiness import Readiness, cache_name
+from .readiness import Readiness, cache_name, has_users_code
 from .steps import Steps
-
-
-def _has_users_code(parts: Iterable[Any]) -> bool:
-    return any(
-        not type(x).__module__.startswith("transformers.generation.")
-        or isinstance(x, PrefixConstrainedLogitsProcessor)
-        for x in parts
-    )
 
 
 class _OnItsWay:
@@ -36,10 +27,9 @@ class _OnItsWay:
         return self._copies
 
 
-def _last_safe_length(criteria: Any) -> float:
+def _last_safe_length(limits: list[Any]) -> float:
     """A step that turns out to be unwanted must not look up a position that the model lacks."""
-    limits = [x.max_position_embeddings for x in criteria if isinstance(x, MaxLengthCriteria)]
-    return min(filter(None, limits), default=float("inf"))
+    return min(filter(None, (x.max_position_embeddings for x in limits)), default=float("inf"))
 
 
 def _chosen(scores: Tensor, samples: bool) -> Tensor:
@@ -60,19 +50,19 @@ def generate(
     kwargs: dict[str, Any],
 ) -> tuple[Any, str | None]:
     """What `generate` returns, and why the steps were the model's own, if they were."""
-    returns_all, max_length = config.return_dict_in_generate, criteria.max_length
+    returns_all = config.return_dict_in_generate
+    limits = [x for x in criteria if type(x) is MaxLengthCriteria]
+    max_length = min((x.max_length for x in limits), default=None)
     all_scores: Any = () if returns_all and config.output_scores else None
     all_logits: Any = () if returns_all and config.output_logits else None
     keeps_cache = returns_all or private.is_users(kwargs[cache_name(kwargs)])
     pads = any(hasattr(x, "eos_token_id") for x in criteria)
     pad = private.pad_token(config).to(input_ids.device) if pads else None
-    runs_users_code = _has_users_code(
-        [*processors, *criteria, *[streamer] * (streamer is not None)]
-    )
+    runs_users_code = has_users_code([*processors, *criteria, streamer])
     # Nothing may be able to see what the model makes of a finished sequence.
-    skips = pads and len(input_ids) > 1 and not (keeps_cache or _has_users_code(processors))
-    ends_by_length = streamer is None and all(type(x) is MaxLengthCriteria for x in criteria)
-    safe_length = 0 if runs_users_code else _last_safe_length(criteria)
+    skips = pads and len(input_ids) > 1 and not (keeps_cache or has_users_code(processors))
+    ends_by_length = streamer is None and len(limits) == len(criteria)
+    safe_length = 0 if runs_users_code else _last_safe_length(limits)
     going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
     kind = readiness.kind_of(kwargs)

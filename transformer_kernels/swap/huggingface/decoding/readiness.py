@@ -2,10 +2,11 @@
 
 import inspect
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import Cache
+from transformers import Cache, PrefixConstrainedLogitsProcessor
 
 from ....backends import capture, torch_private
 from ....functional import routing
@@ -33,6 +34,16 @@ def _home_of(model: Any, method: str) -> str:
 
 def has_own_inputs(model: Any) -> bool:
     return _home_of(model, _PREPARE) != _GENERATION
+
+
+def has_users_code(callbacks: Iterable[Any]) -> bool:
+    """Among processors, criteria and a streamer, which may be None."""
+    return any(
+        not type(x).__module__.startswith("transformers.generation.")
+        or isinstance(x, PrefixConstrainedLogitsProcessor)
+        for x in callbacks
+        if x is not None
+    )
 
 
 def cache_name(kwargs: dict[str, Any]) -> Any:
@@ -93,7 +104,9 @@ def readiness_of(model: Any) -> Readiness:
     return state.decoding
 
 
-def why_not_call(model: Any, config: Any, synced_gpus: bool, kwargs: dict[str, Any]) -> str | None:
+def why_not_call(
+    model: Any, config: Any, synced_gpus: bool, callbacks: list[Any], kwargs: dict[str, Any]
+) -> str | None:
     if torch.compiler.is_compiling() or torch_private.is_traced() or is_observed():
         return "a tracer or a mode was watching"
     if config.is_assistant or synced_gpus:
@@ -103,6 +116,8 @@ def why_not_call(model: Any, config: Any, synced_gpus: bool, kwargs: dict[str, A
             return f"{name} was asked for"
     if not (kwargs.get("use_cache") and cache_name(kwargs)):
         return "it kept no cache"
+    if private.is_users(kwargs[cache_name(kwargs)]) and has_users_code(callbacks):
+        return "a callback could have read the cache that it was given"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast was on"
     if routing.current_mode() == "reference":
