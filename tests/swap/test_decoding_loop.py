@@ -27,6 +27,7 @@ from ..support.backends import BACKENDS
 from ..support.models import Kernels, assert_same, plans_run
 from .test_families import family_pair
 from .test_generation import prompts_for
+from .test_other_architectures import small
 
 SLOW = pytest.mark.slow
 FAMILIES = ["GPT-2", "Llama", "Qwen3", "Gemma 3", "T5", "BART", "Whisper"]
@@ -321,6 +322,31 @@ def test_hooks_and_a_users_modules_run_for_each_token(device):
     check_tokens(stock, fast, inputs, **TWELVE)
     fast.model.embed_tokens.__class__ = Own
     check_tokens(stock, fast, inputs, "model.embed_tokens is not from torch", **TWELVE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("bert", None),  # its head is a block with no plan
+        ("m2m_100", "reads a tensor's value, in bool"),  # and not in its `torch.no_grad`
+        ("mixtral", "its plan calls mlp"),
+        ("gptj", "has no plan"),
+        ("bloom", "reads the size of attention_mask"),
+        ("openai-gpt", "a step is more than a token and a cache"),
+        *(
+            pytest.param(x, None, marks=SLOW)
+            for x in ("granite", "olmo2", "phi", "starcoder2", "gpt_bigcode", "mbart", "umt5")
+        ),
+    ],
+)
+def test_other_architectures(kind, reason):
+    config = small(kind).config
+    auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    config.update({"decoder_start_token_id": 0, "is_decoder": not config.is_encoder_decoder})
+    stock = auto.from_config(config).eval()
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for _ in range(2):
+        check_tokens(stock, fast, prompts_for(stock), reason, **TWELVE, **SAMPLING)
 
 
 def test_rotary_that_depends_on_the_length_is_followed(device):

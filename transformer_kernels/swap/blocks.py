@@ -38,11 +38,11 @@ def _with_stock_masks(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
 
 
 def run_own_code(module: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and current.trace is not None:
+        raise Unsuited(f"a {type(module).__name__} has no plan for a step of generation")
     args, kwargs = _with_stock_masks(args, kwargs)
     if torch.compiler.is_compiling():
         return stock(module, *args, **kwargs)
-    if current.trace is not None:
-        raise Unsuited(f"a {type(module).__name__} has no plan for a step of generation")
     current.unchanged = None
     tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
     lead = next(tensors, None)
@@ -72,6 +72,8 @@ def _block_of(module: nn.Module, state: State) -> _Block:
 def run_block(module: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if id(module) in current.head_owners:  # it has to run under the mode that withholds them
         return stock(module, *args, **kwargs)
+    if current.trace is not None and id(module) not in current.trace.layers:
+        return stock(module, *args, **kwargs)  # a head is traced as the model's own code is
     modes = leave_own_modes()
     try:
         state = module.__dict__.get(STATE)

@@ -5,7 +5,7 @@ loop changes in place. All shapes stay as they are.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -51,7 +51,8 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, layers: Container[int]) -> None:
+        self.layers = layers  # the ids of the modules that have to run from a plan
         self._traced: list[Traced] = []
         self._new_values = Builder().new_values
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.

@@ -95,6 +95,8 @@ class Slots:
             if not _is_filled(layer):
                 continue
             window, held = _window_of(layer), layer.keys.shape[2]
+            if layer.keys.shape != layer.values.shape:
+                raise Unsuited("its cache's keys and values differ in size")
             if held != min(length, window - 1 if window else length):
                 raise Unsuited("the layers of its cache hold different counts of tokens")
             count = min(self.capacity, window or self.capacity)

@@ -50,19 +50,18 @@ def cache_name(kwargs: dict[str, Any]) -> Any:
     return next((name for name, x in kwargs.items() if isinstance(x, Cache)), None)
 
 
-def _why_not_model(model: Any) -> str | None:
+def _why_not_model(model: Any, planned: set[int]) -> str | None:
     if not _home_of(model, _PREPARE).startswith("transformers.") or any(
         _home_of(model, name) != _GENERATION for name in (private.SAMPLE, private.NEXT_KWARGS)
     ):
         return "it has its own code for a step of generation"
-    planned = {part for layer in layers_of(model).values() for part in layer.modules()}
     for path, module in model.named_modules():
         if module.training:
             return f"{path or 'it'} is in training mode"
         if reason := why_not_plain(module):
             return f"{path or 'it'} {reason}"
         # A trace sees no state that Python keeps, and only these libraries are known to keep none.
-        if module not in planned and not _home_of(module, "forward").startswith(_LIBRARIES):
+        if id(module) not in planned and not _home_of(module, "forward").startswith(_LIBRARIES):
             return f"{path or 'it'} is not from torch, transformers or PEFT"
     tensors = [*model.parameters(), *model.buffers()]
     if not all(map(has_address, tensors)) or len({x.device for x in tensors}) != 1:
@@ -74,7 +73,8 @@ class Readiness:
     """For as long as the model stays as it is."""
 
     def __init__(self, model: Any) -> None:
-        self.snapshot, self._obstacle = Snapshot(model), _why_not_model(model)
+        self.layers = {id(x) for layer in layers_of(model).values() for x in layer.modules()}
+        self.snapshot, self._obstacle = Snapshot(model), _why_not_model(model, self.layers)
         self.device = next(model.parameters()).device
         self.has_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
         self.steppers: OrderedDict[Any, Any] = OrderedDict()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +100,7 @@ class Stepper:
         for part in memory if self._rows is not None or self._recorder is not None else ():
             self._slots[1].store(part, part.get_seq_length(), self._rows, copies)
 
-    def trace(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def trace(self, model: Any, layers: Container[int], inputs: dict[str, Any]) -> Tensor:
         names, cache = self.names, inputs[self.names.cache]
         stand_ins = [
             x.stand_in(part) for x, part in zip(self._slots, parts_of(cache), strict=False)
@@ -117,7 +118,7 @@ class Stepper:
             given = {name: _stretched(x, (batch, length), slots) for name, x in given.items()}
             given[names.memory_mask] = self._slots[1].probe(batch, slots, self._device)
         self._slots[0].open_slot(self.length)
-        traced, result, logits = trace_step(model, given, [*self._inputs.values()])
+        traced, result, logits = trace_step(model, layers, given, [*self._inputs.values()])
         if logits.shape[:-1] != (batch, 1):
             raise Unsuited("it returns more than one row of logits for each sequence")
         self._traced = traced, result

@@ -43,6 +43,7 @@ class Steps:
         self._argument_names: Any = None
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
+        self._has_entered = False
         self.refusal: str | None = None
 
     @property
@@ -113,6 +114,8 @@ class Steps:
     def _enter(self, inputs: dict[str, Any], known_tokens: int) -> Tensor | None:
         cache = inputs.get(self._names.cache)
         if cache is not self.cache or any(x.shape[-1] != 1 for x in renewed_among(inputs).values()):
+            # A model may start its cache again once, and then go on as before.
+            self.refusal = None if self._has_entered else "a step is more than a token and a cache"
             return None
         try:
             return without_redirect(self._first_step, inputs, known_tokens)
@@ -138,12 +141,12 @@ class Steps:
         stepper = stepper or Stepper(self._names, sizes, readiness.device, readiness.has_graphs)
         self._stepping.callback(readiness.shelve, key, stepper)
         self._stepping.enter_context(stepper.turn())
-        stepper.load(inputs)
-        self._stepper, self._argument_names = stepper, inputs.keys()
-        if stepper.is_traced:
-            return stepper.run({})
         try:
-            return stepper.trace(self._model, inputs)
+            stepper.load(inputs)
+            self._stepper, self._argument_names, self._has_entered = stepper, inputs.keys(), True
+            if stepper.is_traced:
+                return stepper.run({})
+            return stepper.trace(self._model, readiness.layers, inputs)
         except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
             readiness.refusals[self._kind] = str(reason)
             raise

@@ -6,13 +6,14 @@ later step, and is refused.
 """
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ....backends import torch_private
-from ....functional import decode
+from ....functional import autocast, decode
 from ....nn.engine import steps
 from ....nn.engine.decoding.plans import Project, Unsuited
 from ....nn.engine.decoding.trace import Trace, Traced, tensors_in
@@ -55,7 +56,11 @@ class _OwnCode(OwnMode):
         if function is F.linear and not kwargs and _is_few_rows(*args):
             layers = (*args[1:], *[None] * (7 - len(args)))
             return trace.run_step(Project(), (args[0], None, None, *layers, None))[0]
-        result = function(*args, **kwargs)
+        result, tensors = function(*args, **kwargs), tensors_in([*operands])
+        if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`
+            return result
+        if tensors and autocast.is_on(tensors[0]):
+            raise Unsuited("its own code turns autocast on")
         writes = name in _AUGMENTED or name[-1] == "_" != name[-2]
         writes = writes or "out" in kwargs or bool(kwargs.get("inplace"))
         if not (writes or all(isinstance(x, Tensor) for x in leaves_of(result))):
@@ -84,13 +89,13 @@ def _has_varying_size(name: str, args: Any) -> bool:
 
 
 def trace_step(
-    model: Any, inputs: dict[str, Any], renewed: list[Tensor]
+    model: Any, layers: Container[int], inputs: dict[str, Any], renewed: list[Tensor]
 ) -> tuple[list[Traced], Value, Tensor]:
     """The calls, which value of theirs is the logits, and this step's logits.
 
     `renewed` are the inputs that the loop changes in place for each step.
     """
-    trace = Trace()
+    trace = Trace(layers)
     for name, given in inputs.items():
         for x in leaves_of(given):
             if isinstance(x, Tensor) and all(x is not y for y in renewed):
