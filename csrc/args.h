@@ -80,7 +80,8 @@ enum class NormKind : int32_t { None, Layer, Rms };
 // two of which the second is the gate. The residual is added last.
 struct DecodeLinearArgs {
   View input, norm_weight, norm_bias, weights[3], biases[3], residual, out;
-  View normed;  // a copy of what the weights multiply, for a later residual
+  View branch_weight, branch_residual;  // the input first becomes residual + rms_norm(input)
+  View stream;                          // for a later residual: that sum, or else norm(input)
   int64_t weight_count;
   float eps, weight_offset;
   NormKind norm;

@@ -108,13 +108,16 @@ void each_op(const Visit& visit) {
         "Tensor query_out");
 
   // A step of generation. `norm` is "layer" or "rms", and like `activation` is empty for none.
+  // With a branch, the input first becomes `branch_residual + rms_norm(input, branch_weight)`.
+  // `stream` is what a later residual needs: that sum, or with no branch the norm's result.
   // `starts_early` lets a GPU read the weights while the kernel before is still running.
   visit(Op<tk::decode_linear>{}, "decode_linear",
         "Tensor input, Tensor? norm_weight, Tensor? norm_bias, Tensor w_first, Tensor? b_first, "
         "Tensor? w_second, Tensor? b_second, Tensor? w_third, Tensor? b_third, Tensor? residual, "
-        "str norm, float eps, float weight_offset, bool round_first, bool keep_normed, "
+        "Tensor? branch_weight, Tensor? branch_residual, "
+        "str norm, float eps, float weight_offset, bool round_first, bool keep_stream, "
         "str activation, bool starts_early",
-        "Tensor out, Tensor normed");
+        "Tensor out, Tensor stream");
   // The cache is a ring: the token at `position` takes that slot modulo the count of slots, and
   // sees all that have been filled. With no key, nothing is written and every slot is seen.
   visit(Op<tk::decode_attention>{}, "decode_attention",

@@ -212,8 +212,8 @@ class Operands:
         first = (x, x[0], None, *layer(hidden, width), *layer(hidden, width), *absent, None)
         second = (self._normal(tokens, hidden), *absent, *layer(width, hidden), *absent, *absent, x)
         return [
-            ("decode_linear", (*first, "rms", 1e-5, 0.0, False, False, "silu", False)),
-            ("decode_linear", (*second, "", 0.0, 0.0, False, False, "", False)),
+            ("decode_linear", (*first, *absent, "rms", 1e-5, 0.0, False, False, "silu", False)),
+            ("decode_linear", (*second, *absent, "", 0.0, 0.0, False, False, "", False)),
         ]
 
     def launches(self, kernel: str, case: str) -> list[Launch]:

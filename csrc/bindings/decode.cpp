@@ -38,22 +38,29 @@ void attend_at(const View& position, RotaryArgs turn, AttentionArgs attend, int6
 TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight_tensor,
                          MaybeTensor norm_bias_tensor, Tensor w_first, MaybeTensor b_first,
                          MaybeTensor w_second, MaybeTensor b_second, MaybeTensor w_third,
-                         MaybeTensor b_third, MaybeTensor residual_tensor, StringHandle norm_name,
-                         double eps, double weight_offset, bool round_first, bool keep_normed,
-                         StringHandle activation_name, bool) {
+                         MaybeTensor b_third, MaybeTensor residual_tensor,
+                         MaybeTensor branch_weight_tensor, MaybeTensor branch_residual_tensor,
+                         StringHandle norm_name, double eps, double weight_offset, bool round_first,
+                         bool keep_stream, StringHandle activation_name, bool) {
   const std::string norm = take_string(norm_name), activation = take_string(activation_name);
   Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand norm_weight("norm_weight", norm_weight_tensor, &input);
   const Operand norm_bias("norm_bias", norm_bias_tensor, &input);
+  const Operand branch_weight("branch_weight", branch_weight_tensor, &input);
+  Operand branch_residual("branch_residual", branch_residual_tensor, &input);
   const int64_t features = features_of(input);
   const Layer layers[] = {{"w_first", w_first, "b_first", b_first, input, features},
                           {"w_second", w_second, "b_second", b_second, input, features},
                           {"w_third", w_third, "b_third", b_third, input, features}};
   require(layers[1].weight || !layers[2].weight, "w_third was given without w_second");
-  require(!norm.empty() || !(norm_weight || norm_bias || keep_normed),
-          "norm_weight, norm_bias and keep_normed need a norm");
+  require(!norm.empty() || !(norm_weight || norm_bias || keep_stream),
+          "norm_weight, norm_bias and keep_stream need a norm");
+  require(bool(branch_weight) == bool(branch_residual) && (!branch_weight || norm == "rms"),
+          "branch_weight and branch_residual must be given together, and need the norm rms");
+  branch_residual.has_dtype(input.dtype()).has_shape(input.shape());
 
   DecodeLinearArgs args = {};
+  args.branch_weight = branch_weight.is_float().has_shape({features}).view();
   args.norm_weight = norm_weight.is_float().has_shape({features}).view();
   args.norm_bias = norm_bias.is_float().has_shape({features}).view();
   args.norm = norm_named(norm);
@@ -78,21 +85,23 @@ TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight
   if (mode == Mode::Check) return {};
 
   Operand out = input.allocate(shape, input.dtype());
-  Operand normed =
-      keep_normed ? input.allocate(input.shape(), input.dtype()) : input.nothing(input.dtype());
+  Operand stream =
+      keep_stream ? input.allocate(input.shape(), input.dtype()) : input.nothing(input.dtype());
   args.input = input.rows_view(), args.residual = residual.rows_view();
-  args.out = out.rows_view(), args.normed = normed.rows_view();
+  args.branch_residual = branch_residual.rows_view();
+  args.out = out.rows_view(), args.stream = stream.rows_view();
   const auto work = [all = args, batch = input.size(0)](int64_t sequences) {
     DecodeLinearArgs args = all;
-    tape::keep_rows({&args.input, &args.residual, &args.out, &args.normed}, sequences, batch);
+    tape::keep_rows({&args.input, &args.residual, &args.out, &args.stream, &args.branch_residual},
+                    sequences, batch);
     cpu::kernels().decode_linear(args);
   };
-  if (!out.is_empty() || !normed.is_empty()) {
+  if (!out.is_empty() || !stream.is_empty()) {
     tape::run(work, {&input, &norm_weight, &norm_bias, &layers[0].weight, &layers[0].bias,
                      &layers[1].weight, &layers[1].bias, &layers[2].weight, &layers[2].bias,
-                     &residual, &out, &normed});
+                     &residual, &branch_weight, &branch_residual, &out, &stream});
   }
-  return {out.tensor(), normed.tensor()};
+  return {out.tensor(), stream.tensor()};
 }
 
 Tensor decode_attention(Mode mode, Tensor query_tensor, MaybeTensor key_tensor,

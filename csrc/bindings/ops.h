@@ -90,9 +90,10 @@ Tensor rotary_into_cache(Mode mode, Tensor query, Tensor key, Tensor value, Tens
 TensorPair decode_linear(Mode mode, Tensor input, MaybeTensor norm_weight, MaybeTensor norm_bias,
                          Tensor w_first, MaybeTensor b_first, MaybeTensor w_second,
                          MaybeTensor b_second, MaybeTensor w_third, MaybeTensor b_third,
-                         MaybeTensor residual, StringHandle norm, double eps, double weight_offset,
-                         bool round_first, bool keep_normed, StringHandle activation,
-                         bool starts_early);
+                         MaybeTensor residual, MaybeTensor branch_weight,
+                         MaybeTensor branch_residual, StringHandle norm, double eps,
+                         double weight_offset, bool round_first, bool keep_stream,
+                         StringHandle activation, bool starts_early);
 
 Tensor decode_attention(Mode mode, Tensor query, MaybeTensor key, MaybeTensor value,
                         MaybeTensor cos, MaybeTensor sin, MaybeTensor query_weight,

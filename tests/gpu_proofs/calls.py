@@ -141,7 +141,7 @@ def rotary(
 
 
 def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048):
-    """A Llama's four products, or with `conv1d` GPT-2's."""
+    """A Llama's products, one of them after Gemma's norm of a branch. With `conv1d`, GPT-2's."""
     x, weight = (
         torch.empty(tokens, 1, features, dtype=dtype),
         torch.empty(512, features, dtype=dtype),
@@ -151,13 +151,14 @@ def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048):
     norm = (vector, vector if conv1d else None)
     options = ("layer" if conv1d else "rms", 1e-5, 0.0, not conv1d, conv1d)
     others = absent if conv1d else layer
-    launch_triton("decode_linear", x, *norm, *layer, *others, *others, None, *options, "", early)
-    activation = "gelu_tanh" if conv1d else "silu"
-    launch_triton(
-        "decode_linear", x, *norm, *layer, *others, *absent, None, *options, activation, early
-    )
     residual, plain = torch.empty(tokens, 1, 512, dtype=dtype), ("", 0.0, 0.0, False, False, "")
-    launch_triton("decode_linear", x, *absent, *layer, *absent, *absent, residual, *plain, early)
+    gemmas, activation = (absent, "gelu_tanh") if conv1d else ((vector, x), "silu")
+    for arguments in (
+        (*norm, *layer, *others, *others, None, *absent, *options, ""),
+        (*norm, *layer, *others, *absent, None, *gemmas, *options, activation),
+        (*absent, *layer, *absent, *absent, residual, *absent, *plain),
+    ):
+        launch_triton("decode_linear", x, *arguments, early)
 
 
 def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=False):

@@ -185,12 +185,19 @@ def test_no_tensor_grows_with_the_square_of_the_length(name, precision):
         ("Llama", 5),
         *(
             pytest.param(*x, marks=pytest.mark.slow)
-            for x in (("GPT-2", 5), ("Qwen3", 5), ("Whisper", 8), ("T5", 8), ("Gemma 3", 9))
+            for x in (
+                ("GPT-2", 5),
+                ("Qwen3", 5),
+                ("Whisper", 8),
+                ("T5", 8),
+                ("Gemma 3", 5),
+                ("BART", 8),
+            )
         ),
     ],
 )
 def test_a_step_of_generation_on_a_gpu(name, launches):
-    """Cross-attention adds three launches, and the norms after Gemma's branches four."""
+    """Cross-attention adds three launches."""
 
     def one_step(layers):
         fast = family_pair(name, "cpu", layers=layers)[1].bfloat16()

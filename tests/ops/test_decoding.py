@@ -40,16 +40,21 @@ def linear_call(dtype, tokens, features, widths, conv1d=False, biased=True, **op
     norm = options.get("norm")
     affine = (normal(features) if norm else None, normal(features) if norm == "layer" else None)
     tensors = (normal(tokens, 1, features) + 0.5, *affine, *layers, *[None] * (6 - len(layers)))
-    plain = DecodeLinear(*tensors, residual, "", 1e-5, 0.0, False, False, "", False)
+    branch = (normal(features), normal(tokens, 1, features)) if options.pop("branch", 0) else ()
+    plain = DecodeLinear(
+        *tensors, residual, *(branch or (None, None)), "", 1e-5, 0.0, False, False, "", False
+    )
     return plain._replace(**options)
 
 
 LINEARS = {
     "norm and qkv": {"widths": (72, 24, 40), "norm": "rms", "round_first": True, "biased": False},
-    "a post-norm": {"widths": (50,), "norm": "layer", "keep_normed": True},
+    "a post-norm": {"widths": (50,), "norm": "layer", "keep_stream": True},
     "residual": {"widths": (70,), "residual": True},
     "gated": {"widths": (67, 67), "norm": "rms", "weight_offset": 1.0, "activation": "silu"},
     "plain hidden": {"widths": (96,), "norm": "layer", "activation": "gelu_tanh"},
+    "a branch": {"widths": (40, 8, 8), "norm": "rms", "branch": True, "keep_stream": True},
+    "a branch, unkept": {"widths": (9,), "norm": "rms", "branch": True, "round_first": True},
     "two and a residual": {"widths": (3, 33), "residual": True},
 }
 
@@ -58,7 +63,7 @@ def check_linear(backend, call):
     given = placed(call, backend.device)
     ours = ops.decode_linear(*given)
     results = zip(ours, *map(reference.decode_linear, (call, widened(call))), strict=True)
-    for found, baseline, exact in list(results)[: 1 + call.keep_normed]:
+    for found, baseline, exact in list(results)[: 1 + call.keep_stream]:
         assert_accurate(found, baseline, exact)
     for before, after in zip(call, given, strict=True):
         assert not torch.is_tensor(before) or torch.equal(before, after.cpu())
@@ -81,7 +86,7 @@ def test_each_activation_on_a_row_of_several_blocks(backend, activation):
 
 @on_backends
 @pytest.mark.real_speed
-@pytest.mark.parametrize("case", ["norm and qkv", "gated"])
+@pytest.mark.parametrize("case", ["norm and qkv", "gated", "a branch"])
 @pytest.mark.parametrize(("tokens", "conv1d"), [(1, False), (3, True), (12, False), (80, True)])
 def test_linear_at_a_real_size(backend, dtype, case, tokens, conv1d):
     options = LINEARS[case] | {"widths": [32 * x + 1 for x in LINEARS[case]["widths"]]}
@@ -193,7 +198,10 @@ def test_a_row_with_no_visible_key_is_zero(backend):
 
 @on_backends
 def test_the_self_checks_pass(backend):
-    calls = [linear_call(torch.bfloat16, 1, 8, **LINEARS[x]) for x in ("gated", "a post-norm")]
+    calls = [
+        linear_call(torch.bfloat16, 1, 8, **LINEARS[x])
+        for x in ("gated", "a post-norm", "a branch")
+    ]
     calls.append(attention_call(torch.bfloat16, 9, 4, ("rotary", "norm", "padding"), (2, 1), 16))
     for call in calls:
         trial, *variant = routes.variant_of(call)

@@ -104,8 +104,9 @@ SPECS = {
     | {"start": Spec("", torch.int64)},
     "decode_linear": _floats(input="bti", norm_weight="i", norm_bias="i", residual="btw")
     | _floats(w_first="oi", b_first="o", w_second="ui", b_second="u", w_third="ui", b_third="u")
-    | {"norm": "layer", "eps": 1e-5, "weight_offset": 1.0, "round_first": True}
-    | {"keep_normed": True, "activation": "", "starts_early": False},
+    | _floats(branch_weight="i", branch_residual="bti")
+    | {"norm": "rms", "eps": 1e-5, "weight_offset": 1.0, "round_first": True}
+    | {"keep_stream": True, "activation": "", "starts_early": False},
     "decode_attention": _TURN
     | _floats(query="b1hd", key="b1gd", value="b1gd", cos="11e", sin="11e", bias="1h1k")
     | _floats(cached_keys="bgkd", cached_values="bgkd")

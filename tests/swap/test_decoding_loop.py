@@ -144,7 +144,7 @@ def test_where_products_are_left_to_torch(monkeypatch, name, batch):
     assert kernels.calls["decode_attention"] and not kernels.calls["decode_linear"]
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", "T5"])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama", "Gemma 3", "BART", "T5"])
 def test_on_a_cpu_a_step_runs_no_python_for_a_layer(name):
     def frames_for_ten_steps(layers):
         _, fast = family_pair(name, "cpu", layers=layers)

@@ -236,11 +236,13 @@ class DecodeLinear(NamedTuple):
     w_third: Tensor | None
     b_third: Tensor | None
     residual: Tensor | None
+    branch_weight: Tensor | None
+    branch_residual: Tensor | None
     norm: str
     eps: float
     weight_offset: float
     round_first: bool
-    keep_normed: bool
+    keep_stream: bool
     activation: str
     starts_early: bool
 

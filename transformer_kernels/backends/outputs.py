@@ -189,7 +189,7 @@ def rotary_into_cache(call: arguments.RotaryIntoCache) -> Tensor:
 def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, Tensor]:
     input, others = call.input, () if call.activation else (call.w_second, call.w_third)
     width = sum(x.shape[0] for x in (call.w_first, *others) if x is not None)
-    return input.new_empty(*input.shape[:-1], width), _result(call.keep_normed, input, input.shape)
+    return input.new_empty(*input.shape[:-1], width), _result(call.keep_stream, input, input.shape)
 
 
 @_outputs

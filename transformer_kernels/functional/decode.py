@@ -47,14 +47,15 @@ def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
 def decode_linear_trial(samples: Samples, kinds: Any, is_lone: bool, is_dense: bool) -> Outcome:
     tokens, features, units = 1 if is_lone else 5, 1200, 48
     count = 1 if kinds.activation else 3 - (kinds.w_second, kinds.w_third).count(None)
-    shapes: dict[str, Any] = {"input": (tokens, features), "residual": (tokens, count * units)}
-    shapes |= dict.fromkeys(("norm_weight", "norm_bias"), (features,))
+    shapes: dict[str, Any] = {"residual": (tokens, count * units)}
+    shapes |= dict.fromkeys(("input", "branch_residual"), (tokens, features))
+    shapes |= dict.fromkeys(("norm_weight", "norm_bias", "branch_weight"), (features,))
     made = {name: samples.normal(getattr(kinds, name), *shape) for name, shape in shapes.items()}
     for name in ("first", "second", "third"):
         weight = samples.normal(getattr(kinds, f"w_{name}"), units, features, scale=0.03)
         made[f"w_{name}"] = weight if weight is None or is_dense else weight.T.contiguous().T
         made[f"b_{name}"] = samples.normal(getattr(kinds, f"b_{name}"), units)
-    call, results = kinds._replace(**made), 1 + kinds.keep_normed
+    call, results = kinds._replace(**made), 1 + kinds.keep_stream
     return ops.decode_linear(*call)[:results], reference.decode_linear(call)[:results]
 
 

@@ -13,10 +13,12 @@ from .rotary import rotary, write_to_cache
 
 
 def decode_linear(call: Any) -> tuple[Tensor, Tensor]:
-    """The result, and what the weights multiplied."""
-    x = call.input
+    """The result, and the residual stream."""
+    x, total = call.input, None
+    options = (call.eps, call.norm == "rms", call.weight_offset, call.round_first)
+    if call.branch_residual is not None:
+        x = total = call.branch_residual + normalise(x, 1, call.branch_weight, None, *options)
     if call.norm:
-        options = (call.eps, call.norm == "rms", call.weight_offset, call.round_first)
         x = normalise(x, 1, call.norm_weight, call.norm_bias, *options)
     first, second = (call.w_first, call.b_first), (call.w_second, call.b_second)
     if call.activation:
@@ -24,7 +26,7 @@ def decode_linear(call: Any) -> tuple[Tensor, Tensor]:
     else:
         layers = (first, second, (call.w_third, call.b_third))
         out = torch.cat([F.linear(x, *layer) for layer in layers if layer[0] is not None], dim=-1)
-    return out if call.residual is None else out + call.residual, x
+    return out if call.residual is None else out + call.residual, x if total is None else total
 
 
 def decode_attention(call: Any) -> Tensor:

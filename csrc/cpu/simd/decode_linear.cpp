@@ -9,14 +9,13 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
-// Rounded to the input's dtype, as a norm's own result would be.
-Tile read_tokens(Scratch& scratch, const DecodeLinearArgs& args) {
-  const int64_t width = args.input.cols;
-  const Tile tokens = Tile::allocate(scratch, args.input.rows, width);
-  read(args.input, tokens);
-  if (args.norm == NormKind::None) return tokens;
-  const float* weight = read_weight(scratch, args.norm_weight, args.weight_offset, width).data;
-  const float* bias = RowBuffer(scratch, args.norm_bias, width).read(0).data;
+// In place, and rounded to the input's dtype as a norm's own result would be.
+void normalise(const DecodeLinearArgs& args, const Tile tokens, const Matrix& weights,
+               const Matrix& biases) {
+  const int64_t width = tokens.cols;
+  Scratch scratch;
+  const float* weight = read_weight(scratch, weights, args.weight_offset, width).data;
+  const float* bias = RowBuffer(scratch, biases, width).read(0).data;
   with_float_element(args.input.dtype, [&](auto element) {
     using E = decltype(element);
     for (int64_t r = 0; r < tokens.rows; ++r) {
@@ -30,6 +29,27 @@ Tile read_tokens(Scratch& scratch, const DecodeLinearArgs& args) {
       }
     }
   });
+}
+
+// Room for the tokens in the input's dtype.
+Matrix narrow_room(Scratch& scratch, const Matrix& input) {
+  Matrix room = Tile::allocate(scratch, input.rows, input.cols).matrix();
+  room.dtype = input.dtype, room.col_stride = size_of(input.dtype);
+  return room;
+}
+
+// What the weights multiply. The residual stream goes to `stream`, which may be absent.
+Tile read_tokens(Scratch& scratch, const DecodeLinearArgs& args, const Matrix& stream) {
+  const Tile tokens = Tile::allocate(scratch, args.input.rows, args.input.cols);
+  read(args.input, tokens);
+  if (args.branch_residual) {
+    const Matrix sum = stream ? stream : narrow_room(scratch, args.input);
+    normalise(args, tokens, args.branch_weight, {});
+    write_sum(tokens, args.branch_residual, sum);
+    read(sum, tokens);
+  }
+  if (args.norm != NormKind::None) normalise(args, tokens, args.norm_weight, args.norm_bias);
+  if (!args.branch_residual) write(tokens, stream);
   return tokens;
 }
 
@@ -58,8 +78,7 @@ void run_streaming(const DecodeLinearArgs& args) {
   const bool threaded = is_worth_threads(args.out.cols * args.input.cols * size_of(args.out.dtype));
   parallel_if(threaded, blocks.parts(), [&](int64_t task) {
     Scratch scratch;
-    const Tile tokens = read_tokens(scratch, args);
-    if (task == 0) write(tokens, args.normed);
+    const Tile tokens = read_tokens(scratch, args, task == 0 ? args.stream : View{});
     make_columns(args, blocks[task], [&](int64_t index, Span units) {
       const Tile sums = Tile::allocate(scratch, tokens.rows, units.count);
       const Matrix bias = args.biases[index].repeat_row(tokens.rows);
@@ -76,12 +95,8 @@ void run_products(const DecodeLinearArgs& args) {
   Scratch scratch;
   ProductArgs call = {args.input};
   if (args.norm != NormKind::None) {
-    const Tile tokens = read_tokens(scratch, args);
-    const int64_t size = size_of(args.input.dtype);
-    call.left.data = Tile::allocate(scratch, tokens.rows, tokens.cols).matrix().data;
-    call.left.row_stride = tokens.pitch * size, call.left.col_stride = size;
-    write(tokens, call.left);
-    write(tokens, args.normed);
+    static_cast<Matrix&>(call.left) = narrow_room(scratch, args.input);
+    write(read_tokens(scratch, args, args.stream), call.left);
   }
   const auto multiply_into = [&](int64_t index, const Matrix& out, const Matrix& residual) {
     call.bias = args.biases[index];

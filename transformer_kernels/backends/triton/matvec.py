@@ -17,23 +17,51 @@ from .view import blocks_in, dot_precision, load, load_vector, mergeable, rows_o
 
 
 @triton.jit
-def _tokens_at(input, row, depth, tokens, features):
-    return load(input, 0, 0, row, depth, (row < tokens) & (depth < features)).to(tl.float32)
+def _weighted(x, weight, offset, depth, features, NARROW: tl.constexpr, ROUND_FIRST: tl.constexpr):
+    if ROUND_FIRST:
+        x = x.to(NARROW).to(tl.float32)
+    return x if weight is None else x * (load_vector(weight, depth, depth < features) + offset)
 
 
 @triton.jit
-def _moments(input, row, tokens, features, eps, NORM: tl.constexpr, DEPTH: tl.constexpr):
+def _tokens_at(
+    input, branch_weight, branch_residual, branch_inverse, offset, row, depth, tokens, features,
+    ROUND_FIRST: tl.constexpr,
+):  # fmt: skip
+    """What the norm takes: the input, or with a branch its own norm plus the residual."""
+    NARROW: tl.constexpr = input.data.dtype.element_ty
+    inside = (row < tokens) & (depth < features)
+    x = load(input, 0, 0, row, depth, inside).to(tl.float32)
+    if branch_residual is not None:
+        x = _weighted(
+            x * branch_inverse, branch_weight, offset, depth, features, NARROW, ROUND_FIRST
+        )
+        x = x.to(NARROW).to(tl.float32) + load(branch_residual, 0, 0, row, depth, inside)
+        x = x.to(NARROW).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _moments(
+    input, branch_weight, branch_residual, branch_inverse, offset, row, tokens, features, eps,
+    NORM: tl.constexpr, ROUND_FIRST: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
     """Each token's mean and inverse deviation. The variance is taken about the mean."""
     across, mean = tl.arange(0, DEPTH)[None, :], tl.zeros([row.shape[0], 1], tl.float32)
     if NORM == "layer":
         sums = tl.zeros([row.shape[0], DEPTH], tl.float32)
         for start in range(0, features, DEPTH):
-            sums += _tokens_at(input, row, start + across, tokens, features)
+            sums += _tokens_at(
+                input, None, None, 0, 0, row, start + across, tokens, features, False
+            )
         mean = tl.sum(sums, axis=1, keep_dims=True) / features
     squares = tl.zeros([row.shape[0], DEPTH], tl.float32)
     for start in range(0, features, DEPTH):
-        centred = _tokens_at(input, row, start + across, tokens, features) - mean
-        squares += tl.where(start + across < features, centred * centred, 0.0)
+        x = _tokens_at(
+            input, branch_weight, branch_residual, branch_inverse, offset, row, start + across,
+            tokens, features, ROUND_FIRST,
+        )  # fmt: skip
+        squares += tl.where(start + across < features, (x - mean) * (x - mean), 0.0)
     return mean, tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / features + eps)
 
 
@@ -61,10 +89,10 @@ def _finished(total, bias, col, units, ROWS: tl.constexpr):
 
 @triton.jit
 def _project(
-    input, norm_weight, norm_bias, weight, bias, gate, gate_bias, residual, out, normed, row, block,
-    units, first_output, tokens, features, eps, offset, NORM: tl.constexpr,
-    ROUND_FIRST: tl.constexpr, ACTIVATION: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    EARLY: tl.constexpr, PRECISION: tl.constexpr,
+    input, branch_weight, branch_residual, norm_weight, norm_bias, weight, bias, gate, gate_bias,
+    residual, out, stream, row, block, units, first_output, tokens, features, eps, offset,
+    NORM: tl.constexpr, ROUND_FIRST: tl.constexpr, ACTIVATION: tl.constexpr, COLS: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = row.shape[0]
     NARROW: tl.constexpr = input.data.dtype.element_ty
@@ -73,26 +101,35 @@ def _project(
     w_gate = w if gate is None else _weights_at(gate, own[:, None], across, units, features)
     wait_for_inputs(EARLY)
 
+    branch_inverse = 0.0
+    if branch_residual is not None:
+        branch_inverse = _moments(
+            input, None, None, 0, 0, row, tokens, features, eps, NORM, False, DEPTH
+        )[1]
     if NORM != "":
-        mean, inverse = _moments(input, row, tokens, features, eps, NORM, DEPTH)
+        mean, inverse = _moments(
+            input, branch_weight, branch_residual, branch_inverse, offset, row, tokens, features,
+            eps, NORM, ROUND_FIRST, DEPTH,
+        )  # fmt: skip
     total = tl.zeros([COLS if ROWS == 1 else ROWS, DEPTH if ROWS == 1 else COLS], tl.float32)
     gated = tl.zeros_like(total)
     for start in range(0, features, DEPTH):
         depth = start + across
         following = _weights_at(weight, own[:, None], depth + DEPTH, units, features)
-        x = _tokens_at(input, row, depth, tokens, features)
+        given = _tokens_at(
+            input, branch_weight, branch_residual, branch_inverse, offset, row, depth, tokens,
+            features, ROUND_FIRST,
+        )  # fmt: skip
+        x = given
         if NORM != "":
-            x = (x - mean) * inverse
-            if ROUND_FIRST:
-                x = x.to(NARROW).to(tl.float32)
-            if norm_weight is not None:
-                x *= load_vector(norm_weight, depth, depth < features) + offset
+            x = (given - mean) * inverse
+            x = _weighted(x, norm_weight, offset, depth, features, NARROW, ROUND_FIRST)
             if norm_bias is not None:
                 x += load_vector(norm_bias, depth, depth < features)
             x = tl.where(depth < features, x, 0.0)
-            if normed is not None:
-                copied = tl.where(block == 0, tokens, 0)
-                store(normed, 0, 0, row, depth, (row < copied) & (depth < features), x)
+        if stream is not None:
+            copies = (row < tl.where(block == 0, tokens, 0)) & (depth < features)
+            store(stream, 0, 0, row, depth, copies, x if branch_residual is None else given)
         if gate is not None:
             following_gate = _weights_at(gate, own[:, None], depth + DEPTH, units, features)
             gated, w_gate = _add_products(gated, x.to(NARROW), w_gate, PRECISION), following_gate
@@ -111,41 +148,43 @@ def _project(
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "second_block", "third_block"])
 def matvec_forward_kernel(
-    input, norm_weight, norm_bias, w_first, b_first, w_gate, b_gate, w_second, b_second, w_third,
-    b_third, residual, out, normed, blocks, second_block, third_block, first_units, second_units,
-    third_units, tokens, features, eps, offset, NORM: tl.constexpr, ROUND_FIRST: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    EARLY: tl.constexpr, PRECISION: tl.constexpr,
+    input, branch_residual, branch_weight, norm_weight, norm_bias, w_first, b_first, w_gate, b_gate,
+    w_second, b_second, w_third, b_third, residual, out, stream, blocks, second_block, third_block,
+    first_units, second_units, third_units, tokens, features, eps, offset, NORM: tl.constexpr,
+    ROUND_FIRST: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Each weight has a branch of its own, in which its strides are known to the compiler."""
+    """Each weight has code of its own, in which its strides are known to the compiler."""
     row = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     block = tl.program_id(0) % blocks
     if block < second_block:
         _project(
-            input, norm_weight, norm_bias, w_first, b_first, w_gate, b_gate, residual, out, normed,
-            row, block, first_units, 0, tokens, features, eps, offset, NORM, ROUND_FIRST,
-            ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
+            input, branch_weight, branch_residual, norm_weight, norm_bias, w_first, b_first, w_gate,
+            b_gate, residual, out, stream, row, block, first_units, 0, tokens, features, eps,
+            offset, NORM, ROUND_FIRST, ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
         )  # fmt: skip
     elif block < third_block:
         if w_second is not None:
             _project(
-                input, norm_weight, norm_bias, w_second, b_second, None, None, residual, out, None,
-                row, block - second_block, second_units, first_units, tokens, features, eps, offset,
-                NORM, ROUND_FIRST, ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
+                input, branch_weight, branch_residual, norm_weight, norm_bias, w_second, b_second,
+                None, None, residual, out, None, row, block - second_block, second_units,
+                first_units, tokens, features, eps, offset, NORM, ROUND_FIRST, ACTIVATION, COLS,
+                DEPTH, EARLY, PRECISION,
             )  # fmt: skip
     elif w_third is not None:
         _project(
-            input, norm_weight, norm_bias, w_third, b_third, None, None, residual, out, None, row,
-            block - third_block, third_units, first_units + second_units, tokens, features, eps,
-            offset, NORM, ROUND_FIRST, ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
+            input, branch_weight, branch_residual, norm_weight, norm_bias, w_third, b_third, None,
+            None, residual, out, None, row, block - third_block, third_units,
+            first_units + second_units, tokens, features, eps, offset, NORM, ROUND_FIRST,
+            ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
         )  # fmt: skip
 
 
 @replayed
 def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
-    out, normed = outputs.decode_linear(call)
-    if not (out.numel() or normed.numel()):
-        return out, normed
+    out, stream = outputs.decode_linear(call)
+    if not (out.numel() or stream.numel()):
+        return out, stream
     input, absent = call.input, (None, None)
     tokens, features = input.shape[:-1].numel(), input.shape[-1]
     pair = (call.w_second, call.b_second)
@@ -153,7 +192,7 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
     units = [0 if x is None else len(x) for x in (call.w_first, second[0], call.w_third)]
     layout = "linear" if call.w_first.stride(1) == 1 else "conv1d"
     tile = tiles.look_up("matvec", input, f"{'one' if tokens == 1 else 'few'} {layout}")
-    # The first weight has a program even with no outputs, since that one writes `normed`.
+    # The first weight has a program even with no outputs, since that one writes `stream`.
     second_block = max(blocks_in(units[0], tile.cols), 1)
     third_block = second_block + blocks_in(units[1], tile.cols)
     blocks = third_block + blocks_in(units[2], tile.cols)
@@ -161,10 +200,12 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
     launch(
         matvec_forward_kernel,
         blocks * blocks_in(tokens, tile.rows),
-        *map(view_of, (input.view(tokens, features), call.norm_weight, call.norm_bias, *layers)),
+        view_of(input.view(tokens, features)),
+        rows_of(call.branch_residual),
+        *map(view_of, (call.branch_weight, call.norm_weight, call.norm_bias, *layers)),
         rows_of(call.residual),
         view_of(out.view(tokens, out.shape[-1])),
-        rows_of(normed),
+        rows_of(stream),
         *(blocks, second_block, third_block, *units, tokens, features),
         eps=call.eps,
         offset=call.weight_offset,
@@ -176,12 +217,11 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
         **tile.options(),
         **early_options(call.starts_early, input),
     )
-    return out, normed
+    return out, stream
 
 
 def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
-    if not (
-        call.input.is_contiguous() and (call.residual is None or call.residual.is_contiguous())
-    ):
-        call = call._replace(input=mergeable(call.input), residual=mergeable(call.residual))
+    for name in ("input", "residual", "branch_residual"):
+        if (x := getattr(call, name)) is not None and not x.is_contiguous():
+            call = call._replace(**{name: mergeable(x)})
     return _launch(call)

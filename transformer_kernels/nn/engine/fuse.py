@@ -76,7 +76,7 @@ def _norm_casts(flow: Flow, step: Step) -> Step | None:
     return Step(op, (widen.inputs[0], *norm.inputs[1:]), outputs)
 
 
-def _residual_norm(flow: Flow, step: Step) -> Step | None:
+def residual_norm(flow: Flow, step: Step) -> Step | None:
     add = flow.producers.get(step.inputs[0]) if isinstance(step.op, Norm) else None
     if add is None or not isinstance(add.op, Add):
         return None
@@ -210,7 +210,7 @@ def fuse(
     for rule in (_norm_weight, _norm_casts, _norm_weight):
         flow.apply(rule)
     for rule in (
-        _residual_norm,
+        residual_norm,
         _query_scale,
         _feed_forward,
         _low_rank,

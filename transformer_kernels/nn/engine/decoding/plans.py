@@ -2,15 +2,25 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import steps
 from ..flow import Facts, Flow
-from ..plan import Constant, Plan, Step, Value
+from ..fuse import residual_norm
+from ..plan import INPUT, Argument, Constant, Plan, Step, Value
 
 WEIGHTS, _RESIDUAL = slice(3, 9), 9  # their places among a `Project`'s inputs
+
+
+Tail = tuple[Step, ...]  # its operands are the arguments -1, -2 and so on
+
+
+class Decoding(NamedTuple):
+    steps: tuple[Step, ...]
+    tail: Tail
+    tail_operands: tuple[Value, ...]
 
 
 class Unsuited(Exception):
@@ -25,7 +35,7 @@ class Project(steps.Op):
     eps: float = 0.0
     weight_offset: float = 0.0
     round_first: bool = False
-    keep_normed: bool = False
+    keep_stream: bool = False
     activation: str = ""
 
     @property
@@ -73,7 +83,7 @@ class Thirds(steps.Op):
 def _project(
     flow: Flow, x: Value, *layers: Value, residual: Value, out: int, **options: Any
 ) -> Step:
-    inputs = (x, None, None, *layers, *[None] * (6 - len(layers)), residual)
+    inputs = (x, None, None, *layers, *[None] * (6 - len(layers)), residual, None, None)
     return Step(Project(**options), inputs, (out, *flow.builder.new_values(1)))
 
 
@@ -101,7 +111,7 @@ def _with_residual(flow: Flow, terms: tuple[Value, ...], total: int) -> Step | N
     for branch, residual in (terms, terms[::-1]):
         product = flow.only(branch, Project)
         if product is not None and product.inputs[_RESIDUAL] is None:
-            inputs = (*product.inputs[:_RESIDUAL], residual)
+            inputs = (*product.inputs[:_RESIDUAL], residual, None, None)
             return Step(product.op, inputs, (total, *flow.builder.new_values(1)))
     return None
 
@@ -122,25 +132,45 @@ def _sums(flow: Flow, step: Step) -> Step | None:
     return Step(op, (step.outputs[1], None, *step.inputs[2:]), outputs)
 
 
+def _as_branch(flow: Flow, norm: Step) -> tuple[Value, Value, Value] | None:
+    """Of a norm of `residual + norm(x)`, if the two are alike: x, its weight and the residual."""
+    if not norm.op.rms or norm.op.input_factor != 1 or norm.inputs[4] is not None:
+        return None
+    for branch, residual in (norm.inputs[:2], norm.inputs[1::-1]):
+        inner = flow.only(branch, steps.Norm)
+        if inner is not None and inner.op == norm.op:
+            x, *others = inner.inputs
+            if [y is None for y in others] == [True, False, True, True]:
+                return x, inner.inputs[2], residual
+    return None
+
+
 def _norms(flow: Flow, step: Step) -> Step | None:
-    """A norm goes into the first product that reads it, which keeps a copy for any other reader."""
+    """A norm goes into the first product that reads it, which writes what else is read of it."""
     normed = step.inputs[0] if isinstance(step.op, Project) else None
     norm = flow.made_by(normed, steps.Norm)
-    if norm is None or normed != norm.outputs[0] or norm.inputs[1] is not None:
+    if norm is None or normed != norm.outputs[0] or step.inputs[_RESIDUAL] is not None:
         return None
-    readers = [x for x in flow.readers(normed) if isinstance(x.op, Project)]
-    if step is not readers[0] or step.inputs[_RESIDUAL] is not None:
+    if step is not next(x for x in flow.readers(normed) if isinstance(x.op, Project)):
         return None
+    x, (stream, total) = norm.inputs[0], norm.outputs
+    weight: Value = None
+    residual: Value = None
+    keeps = flow.uses[normed] > 1
+    if norm.inputs[1] is not None:
+        if keeps or (branch := _as_branch(flow, norm)) is None:
+            return None
+        (x, weight, residual), stream, keeps = branch, total, flow.uses[total] > 0
     op = dataclasses.replace(
         step.op,
         norm="rms" if norm.op.rms else "layer",
         eps=norm.op.eps,
         weight_offset=norm.op.weight_offset,
         round_first=norm.op.round_first,
-        keep_normed=flow.uses[normed] > 1,
+        keep_stream=keeps,
     )
-    inputs = (norm.inputs[0], *norm.inputs[2:4], *step.inputs[3:])
-    return Step(op, inputs, (step.outputs[0], norm.outputs[0]))
+    inputs = (x, *norm.inputs[2:4], *step.inputs[WEIGHTS], None, weight, residual)
+    return Step(op, inputs, (step.outputs[0], stream))
 
 
 def _heads(flow: Flow, x: Value, heads: int, dim: int) -> Value:
@@ -182,23 +212,59 @@ def _attention(flow: Flow, step: Step) -> Step | None:
     return Step(fused, inputs, step.outputs)
 
 
-def _rewritten(plan: Plan, fuses_products: bool) -> Plan:
+def _after(tail: Tail, plan: Plan) -> list[Step]:
+    """The plan's steps, on the result of the tail. Its input serves only for sizes."""
+    result, joined = tail[-1].outputs[0], list(tail)
+    for step in plan.steps:
+        reads_values = not isinstance(step.op, (steps.Size, steps.Get))
+        inputs = tuple(result if x == INPUT and reads_values else x for x in step.inputs)
+        joined.append(step._replace(inputs=inputs))
+    return joined
+
+
+def _tail_of(flow: Flow, hidden: Value) -> tuple[Tail, tuple[Value, ...]]:
+    """The norm or the sum that a layer ends on, and the values that it reads."""
+    last = flow.producers.get(hidden)
+    if (
+        last is None
+        or not isinstance(last.op, (steps.Norm, steps.Add))
+        or hidden != last.outputs[0]
+    ):
+        return (), ()
+    norms = [flow.only(x, steps.Norm) for x in last.inputs if isinstance(last.op, steps.Add)]
+    own = [*filter(None, norms), last]
+    # Negative numbers keep its values apart from those of the plan that it will join.
+    made = [x for step in own for x in step.outputs]
+    read = tuple(x for step in own for x in step.inputs if x is not None and x not in made)
+    names: dict[Value, Any] = {None: None}
+    names |= {x: -1 - at for at, x in enumerate(made)}
+    names |= {x: Argument(-1 - at) for at, x in enumerate(read)}
+    renamed = lambda values: tuple(names[x] for x in values)  # noqa: E731
+    return tuple(Step(op, renamed(inputs), renamed(outputs)) for op, inputs, outputs in own), read
+
+
+def _rewritten(plan: Plan, fuses_products: bool, tail: Tail) -> Decoding:
     if plan.slots:
         raise Unsuited("its plan calls {}, which {}".format(*plan.slots[0]))
     if plan.mixes_tokens:
         raise Unsuited(plan.mixes_tokens)
-    flow = Flow(plan.steps, [plan.result], Facts())
+    # The fused products take one dtype for all, which a layer with casts may not have.
+    fuses_products = fuses_products and not plan.steps_of(steps.Cast)
+    flow = Flow(
+        _after(tail, plan) if tail and fuses_products else plan.steps, [plan.result], Facts()
+    )
     rewritten = [_attention(flow, step) or step for step in flow.steps]
     replaced = {x for step in flow.builder.steps for x in step.outputs}
     flow.settle([step for step in rewritten if replaced.isdisjoint(step.outputs)])
-    # The fused products take one dtype for all, which a layer with casts may not have.
-    if fuses_products and not plan.steps_of(steps.Cast):
-        for rule in (_products, _sums, _norms):
-            flow.apply(rule)
-    return dataclasses.replace(plan, steps=flow.steps, programs={})
+    if not fuses_products:
+        return Decoding(flow.steps, (), ())
+    for rule in (residual_norm, _products, _sums, _norms):
+        flow.apply(rule)
+    return Decoding(flow.steps, *_tail_of(flow, plan.hidden))
 
 
-def for_decoding(plan: Plan, fuses_products: bool) -> Plan:
-    if (key := ("decoding", fuses_products)) not in plan.programs:
-        plan.programs[key] = _rewritten(plan, fuses_products)
+def for_decoding(plan: Plan, fuses_products: bool, tail: Tail) -> Decoding:
+    """`tail` is that of the layer before, which this one's first product may then take in."""
+    if (key := ("decoding", fuses_products, tail)) not in plan.programs:
+        plan.programs[key] = _rewritten(plan, fuses_products, tail)
     return plan.programs[key]

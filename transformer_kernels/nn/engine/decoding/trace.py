@@ -18,7 +18,7 @@ from ..kernels import kernel_for
 from ..plan import Argument, Builder, Constant, Member, Plan, Value
 from ..program import Call
 from ..site import BARE, Setting, Site, bare
-from .plans import WEIGHTS, AttendCached, CacheOperands, Project, Unsuited, for_decoding
+from .plans import WEIGHTS, AttendCached, CacheOperands, Project, Tail, Unsuited, for_decoding
 
 # A kernel can go on a CPU's tape. A view's results share its only tensor's memory.
 Kind = Literal["kernel", "view", "in place", "other"]
@@ -58,6 +58,7 @@ class Trace:
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.
         self._made: dict[int, tuple[Tensor, int]] = {}
         self._stale: dict[int, tuple[Tensor, str]] = {}
+        self._tails: dict[int, tuple[Tail, Sequence[Any]]] = {}  # of the layer that made it
 
     def mark_stale(self, x: Tensor, name: str) -> None:
         self._stale[id(x)] = x, name
@@ -94,7 +95,9 @@ class Trace:
         if is_tuple and len(results) == 1:
             call = call._replace(run=lambda *given: run(*given)[0])
         self._traced.append(Traced(call, kind, stale or None))
-        if kind != "in place":
+        if kind == "in place":
+            self._tails.clear()
+        else:
             self._made |= {id(x): (x, at) for x, at in zip(results, call.outputs, strict=True)}
 
     def run_step(self, op: Any, args: Sequence[Any]) -> Any:
@@ -131,13 +134,19 @@ class Trace:
         if x.dim() != 3 or x.shape[1] != 1:
             raise Unsuited("its layers get more than one token of each sequence")
         dtypes = {y.dtype for y in members.values() if isinstance(y, Tensor) and y.dim() == 2}
-        plan = for_decoding(plan, dtypes == {x.dtype} and decode.fuses_products(x))
+        # The last layer's tail has run already. It is dropped if only this layer read its result.
+        tail, operands = self._tails.get(id(x), ((), ()))
+        decoding = for_decoding(plan, dtypes == {x.dtype} and decode.fuses_products(x), tail)
         values: dict[Any, Any] = {None: None}
-        values |= {Argument(i): y for i, y in enumerate(leaves)} | members
-        for op, inputs, outputs in plan.steps:
+        values |= {Argument(at): y for at, y in enumerate(leaves)} | members
+        values |= {Argument(-1 - at): y for at, y in enumerate(operands)}
+        for op, inputs, outputs in decoding.steps:
             args = [y.value if type(y) is Constant else values[y] for y in inputs]
             result = self.run_step(op, args)
             values.update(zip(outputs, result if op.results > 1 else [result], strict=True))
+        if decoding.tail:
+            operands = [values[y] for y in decoding.tail_operands]
+            self._tails[id(values[plan.hidden])] = decoding.tail, operands
         return values[plan.result]
 
     def calls_for(self, result: Tensor) -> tuple[list[Traced], Value]:

@@ -55,7 +55,7 @@ class _OwnCode(OwnMode):
             return function(*args, **kwargs)
         if function is F.linear and not kwargs and _is_few_rows(*args):
             layers = (*args[1:], *[None] * (7 - len(args)))
-            return trace.run_step(Project(), (args[0], None, None, *layers, None))[0]
+            return trace.run_step(Project(), (args[0], None, None, *layers, None, None, None))[0]
         result, tensors = function(*args, **kwargs), tensors_in([*operands])
         if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`
             return result
