@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
@@ -22,6 +23,7 @@ from ..support import tape
 from ..support.models import assert_same, batch, pair, tiny
 from .test_families import family_pair, tensors_of
 from .test_generation import prompts_for
+from .test_other_architectures import small as architecture
 
 ON = {"cuda_graphs": True}
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -134,6 +136,25 @@ def test_an_encoder_that_could_tell_is_not_padded(device, kind):
     inputs = batch(device, lengths=(15,) if kind == "last position" else (15, 0))
     for _ in range(4):
         assert_same(fast(**inputs), stock(**inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "has_mask"), [("xlm", False), ("deberta-v2", True)])
+def test_an_encoder_with_masks_of_its_own_gives_the_same_results(device, kind, has_mask):
+    """XLM finds the padding among the tokens, and DeBERTa's padded queries see every key."""
+    stock = architecture(kind).to(device)
+    fast, inputs = tk.accelerate(copy.deepcopy(stock), **ON), batch(device, lengths=(11, 4))
+    inputs = inputs if has_mask else {"input_ids": inputs["input_ids"]}
+    for _ in range(4):
+        assert_same(fast(**inputs)[0], stock(**inputs)[0], atol=1e-4)
+
+
+def test_patching_a_function_that_a_layer_calls_drops_the_graphs(device, monkeypatch):
+    stock, fast = family_pair("Llama", device, options=ON)
+    inputs = batch(device) | {"use_cache": False}
+    before = captured(fast, **inputs)(**inputs).logits
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    assert_same(fast(**inputs).logits, stock(**inputs).logits, atol=1e-4)
+    assert not torch.allclose(fast(**inputs).logits, before, atol=1e-2)
 
 
 def test_a_cache_that_comes_back_is_the_users_own(device):

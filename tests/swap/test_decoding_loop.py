@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as hf
+from transformers.models.gemma3 import modeling_gemma3
 
 import transformer_kernels as tk
 from transformer_kernels.bench import memory
@@ -479,3 +480,74 @@ def test_graphs_follow_new_weights(device):
         for model in (stock, fast):
             model.model.norm.weight.data = model.model.norm.weight.flip(0)
         check_tokens(stock, fast, inputs, **TWELVE)
+
+
+@pytest.mark.parametrize("kind", ["a global", "a base class"])
+def test_graphs_and_refusals_follow_patched_code(device, kind):
+    stock, fast = family_pair("Gemma 3", device, options=GRAPHS)
+    inputs, embed = prompts_for(stock), torch.nn.Embedding.forward
+    patch = mock.patch.object(torch.nn.Embedding, "forward", lambda *x: embed(*x).flip(-1))
+    if kind == "a global":
+        patch = mock.patch.object(modeling_gemma3, "rotate_half", lambda x: x.flip(-1).sin())
+    with graphs_on(device):
+        before = check_tokens(stock, fast, inputs, **TWELVE, **SAMPLING)
+        with patch:
+            ours, expected = (generated(x, inputs, **TWELVE, **SAMPLING) for x in (fast, stock))
+        assert torch.equal(ours, expected) and not torch.equal(ours, before)
+        check_tokens(stock, fast, inputs, **TWELVE, **SAMPLING)
+
+
+@pytest.mark.parametrize("given", ["input_ids", "inputs_embeds", "position_ids"])
+def test_no_step_runs_ahead_past_the_last_position(device, given):
+    stock, fast = family_pair("GPT-2", device, options=GRAPHS, max_position_embeddings=12)
+    ids = torch.randint(3, 50, (1, 8), device=device)
+    inputs = {
+        "input_ids": {"input_ids": ids},
+        "inputs_embeds": {"inputs_embeds": stock.transformer.wte(ids)},
+        "position_ids": {"input_ids": ids[:, :5], "position_ids": torch.arange(3, 8).to(ids)[None]},
+    }[given]
+    with graphs_on(device):
+        check_tokens(
+            stock, fast, inputs, min_new_tokens=4, max_new_tokens=9, sequence_bias=[[[2], 1e4]]
+        )
+
+
+def test_a_pad_token_that_the_model_lacks_raises_as_in_stock():
+    stock, fast = family_pair("Llama", "cpu")
+    options = {"eos_token_id": [2, 5, 8], "pad_token_id": 50, "max_new_tokens": 20, **SAMPLING}
+    inputs = prompts_for(stock, 8)
+    for model in (stock, fast):
+        with pytest.raises(IndexError):
+            generated(model, inputs, **options)
+
+
+def test_a_callback_may_turn_autocast_on():
+    stock, fast = family_pair("Llama", "cpu")
+    with contextlib.ExitStack() as blocks:
+        streamer = Collector(lambda: blocks.enter_context(torch.autocast("cpu", torch.bfloat16)))
+        outputs = generated(fast, prompts_for(stock), streamer=streamer, **TWELVE, **EVERYTHING)
+    is_narrow = [torch.equal(x, x.bfloat16().float()) for x in outputs.logits]
+    assert is_narrow == [False] * 3 + [True] * 9
+
+
+def test_graphs_keep_one_cache_for_a_kind_of_call_and_no_weight(device, monkeypatch):
+    monkeypatch.setattr(steps, "_LEAST_ROOM", 2)
+    stock, fast = family_pair("Llama", device, options=GRAPHS)
+    inputs = prompts_for(stock, length=4)
+    with graphs_on(device):
+        check_tokens(stock, fast, inputs, max_new_tokens=2)
+        assert "no call has made enough tokens" in str(tk.explain(fast))
+        check_tokens(stock, fast, inputs, min_new_tokens=28, max_new_tokens=28)
+        with spying_on(Stepper, "trace") as trace:
+            check_tokens(stock, fast, inputs, min_new_tokens=28, max_new_tokens=28)
+        (stepper,) = state_of(fast).decoding.steppers.values()
+        assert not trace.called and stepper.sizes.capacity == 32
+        if device == "cpu":
+            stepper._graph = None  # a tape holds its tensors, and a graph does not
+        weight = weakref.ref(fast.lm_head.weight.untyped_storage())
+        fast.load_state_dict(copy.deepcopy(fast.state_dict()), assign=True)
+        gc.collect()
+        assert weight() is None
+        with torch.no_grad():
+            fast(**inputs)
+        assert state_of(fast).decoding is None

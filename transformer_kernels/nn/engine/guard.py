@@ -53,7 +53,7 @@ class Guard:
         sharding: bool = True,
     ) -> None:
         self.facts: list[Any] = [any(torch_private.GLOBAL_HOOK_TABLES)]
-        self._surroundings = Surroundings(footprint.names, self.facts)
+        self.surroundings = Surroundings(footprint.names, self.facts)
         self._own_names: list[str] = []  # the root's attributes
         self._modules: list[nn.Module] = []
         self._sized: list[Any] = []
@@ -67,8 +67,8 @@ class Guard:
         self._no_backward_hooks: list[Any] = []
         self._watch(root, footprint, closed, sharding, is_root=True)
         for scope, names in footprint.scopes:
-            self._surroundings.watch_entries(scope, names, _DEPTH)
-        self._surroundings = self._surroundings.close()
+            self.surroundings.watch_entries(scope, names, _DEPTH)
+        self.surroundings = self.surroundings.close()
         self._copies, self._state = [x.copy() for x in self._whole], self._read(root)
 
     def tensors(self) -> list[Tensor]:
@@ -95,7 +95,7 @@ class Guard:
         unchanged = set() if unchanged is None else unchanged
         if self in unchanged:
             return True
-        if self._surroundings not in unchanged and not self._surroundings.holds():
+        if self.surroundings not in unchanged and not self.surroundings.holds():
             return False
         if any(self._empty) or (torch.is_grad_enabled() and any(self._no_backward_hooks)):
             return False
@@ -104,7 +104,7 @@ class Guard:
                 return False
         except UNCOMPARABLE:
             return False
-        unchanged.update((self, self._surroundings))
+        unchanged.update((self, self.surroundings))
         return True
 
     def _watch(
@@ -118,7 +118,7 @@ class Guard:
         if not is_root:
             self._watch_outside(module, sharding)
         self.facts.append(stock_type(module))
-        self._surroundings.watch_class(type(module), stock_type(module))
+        self.surroundings.watch_class(type(module), stock_type(module))
         if module in closed:
             self.facts.append(STOCK.keys().isdisjoint(type(module).__mro__))
             return
@@ -156,7 +156,7 @@ class Guard:
                 self._keys.append(name)
             self.facts.append(name)
             if name not in footprint.opaque:
-                self._surroundings.watch_value(own[name], footprint.names, _DEPTH)
+                self.surroundings.watch_value(own[name], footprint.names, _DEPTH)
         children, *tensor_tables = torch_private.member_tables(module)
         for table in tensor_tables:
             for name in table:

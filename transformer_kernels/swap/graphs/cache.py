@@ -128,6 +128,7 @@ class Graphs:
             self.last_refusal = "its forward changes an argument, or more than a cache's values"
         else:
             self.last_refusal = None
+            self.snapshot.watch_plans(model)
             with self._lock:
                 _remember(self._seen, call.key, None)
         return outputs
@@ -180,6 +181,8 @@ def run(model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[
     graphs = state.graphs
     if graphs is None or not graphs.snapshot.holds(model):
         graphs = state.graphs = Graphs(model)
+        if state.decoding is not None and not state.decoding.snapshot.holds(model):
+            state.decoding = None
     if graphs.obstacle:
         return forward(*args, **kwargs)
     return graphs.padder.run(forward, functools.partial(graphs.run, model, forward), args, kwargs)

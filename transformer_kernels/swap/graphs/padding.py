@@ -15,7 +15,9 @@ from .trust import agree
 
 SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
-_TRIAL_LENGTH = 5  # so short that a result which counts the padding is far off
+# It is so short that a result which counts the padding is far off. Under a finite mask, a query
+# that sees no key takes the mean of all, which the rows with padding of their own would show.
+_TRIAL_MASK = ((1, 1, 1, 1, 1), (1, 1, 1, 0, 0), (0, 0, 1, 1, 1), (0, 0, 0, 0, 0))
 _POSITION_OFFSET = 2  # RoBERTa's positions start there
 
 Axes = list[list[int]]  # of each result, those that have the length
@@ -42,13 +44,17 @@ def _cropped(results: list[Tensor], axes: Axes, length: int) -> list[Tensor]:
     return cropped
 
 
+def _trial(given: dict[str, Any], token: int, vocabulary: int) -> dict[str, Any]:
+    """A short call of the same kind, with the model's pad token wherever `_TRIAL_MASK` is 0."""
+    real = torch.tensor(_TRIAL_MASK, device=given["input_ids"].device)
+    ids = (real.cumsum(1) + 4).remainder(vocabulary).masked_fill(real == 0, token)
+    made = dict(zip(_BY_TOKEN, (ids, real, torch.zeros_like(real)), strict=True))
+    return {k: made[k].to(x.dtype) if torch.is_tensor(x) else x for k, x in given.items()}
+
+
 def _length_axes(forward: Callable[..., Any], given: dict[str, Any], token: int) -> Axes | None:
-    """None unless a trial shows that padding changes no result, whatever tokens it has."""
-    short = {k: x[:1, :_TRIAL_LENGTH].repeat(2, 1) for k, x in given.items() if torch.is_tensor(x)}
-    short["attention_mask"] = torch.ones_like(short["input_ids"])
-    # Under a finite mask, a query that sees no key takes the mean of all, with the padding.
-    short["attention_mask"][1] = 0
-    given, length = given | short, short["input_ids"].shape[1]
+    """None unless padding changes no result of this call, whatever tokens it has."""
+    length = given["input_ids"].shape[1]
     calls = (given, *(_padded(given, SIZES[0], x) for x in (token, int(token == 0))))
     outputs = [forward(**call) for call in calls]
     if not all(x is None or isinstance(x, Tensor) for x in leaves_of(outputs)):
@@ -66,8 +72,14 @@ class Padder:
         is_encoder = config is not None and not (config.is_encoder_decoder or model.can_generate())
         limit = getattr(config, "max_position_embeddings", None) or float("inf")
         takes_text = is_encoder and model.main_input_name == "input_ids"
-        self._sizes = [x for x in SIZES if takes_text and x + _POSITION_OFFSET <= limit]
-        self._token = max(getattr(config, "pad_token_id", None) or 0, 0)
+        self._vocabulary = getattr(config, "vocab_size", None) or 0
+        token = getattr(config, "pad_token_id", None) or 0
+        self._token = token if 0 <= token < self._vocabulary else 0
+        self._sizes = [
+            x
+            for x in SIZES
+            if takes_text and self._vocabulary > 1 and x + _POSITION_OFFSET <= limit
+        ]
         self._axes: dict[Any, Axes | None] = {}  # by the kind of call
 
     def run(
@@ -86,7 +98,9 @@ class Padder:
         kind = tuple((k, x.dtype if torch.is_tensor(x) else x) for k, x in given.items())
         if (key := (kind, settings_of(ids.device))) not in self._axes:
             try:
-                self._axes[key] = _length_axes(forward, given, self._token)
+                self._axes[key] = _length_axes(
+                    forward, _trial(given, self._token, self._vocabulary), self._token
+                )
             except Exception:  # the call itself raises any error that is not the trial's doing
                 self._axes[key] = None
         if (axes := self._axes[key]) is None:

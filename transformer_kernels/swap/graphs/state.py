@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...functional.routing import current_mode
+from ...nn.drop_in import STATE
 from ...nn.engine.guard import Footprint, Guard
 from ...nn.engine.plain import is_dense
+from ...nn.engine.surroundings import Surroundings
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
@@ -98,17 +100,37 @@ def substituted(x: Any, old: list[Any], new: list[Any]) -> Any:
 
 
 class Snapshot:
-    """The guard of a whole model, and where its tensors lie."""
+    """The guard of a whole model, where its tensors lie, and the code that it runs."""
 
     def __init__(self, model: nn.Module) -> None:
         self._guard = Guard(model, Footprint(names=None))
         self._is_ordinary = list(map(has_address, self._guard.tensors()))
         self._addresses = self._read_addresses()
+        # A guard follows a class's own methods, and not those that `super()` reaches.
+        self._classes = list({x for module in model.modules() for x in type(module).__mro__})
+        self._forwards = self._read_forwards()
+        self._surroundings: set[Surroundings] = set()
+
+    def _ordinary_tensors(self) -> Iterator[Tensor]:
+        return itertools.compress(self._guard.tensors(), self._is_ordinary)
 
     def _read_addresses(self) -> list[int]:
-        return list(
-            map(Tensor.data_ptr, itertools.compress(self._guard.tensors(), self._is_ordinary))
-        )
+        return list(map(Tensor.data_ptr, self._ordinary_tensors()))
+
+    def _read_forwards(self) -> list[Any]:
+        return [vars(x).get("forward") for x in self._classes]
+
+    def storages(self) -> set[int]:
+        return {x.untyped_storage().data_ptr() for x in self._ordinary_tensors()}
+
+    def watch_plans(self, model: nn.Module) -> None:
+        """From now on, also the globals that its plans and rehearsals rely on, as they stand."""
+        states = filter(None, (vars(module).get(STATE) for module in model.modules()))
+        bindings = [x for state in states for x in [*state.bindings.values()] if x is not None]
+        found = {x.guard.surroundings for x in bindings}
+        self._surroundings = self._surroundings | set(filter(Surroundings.holds, found))
 
     def holds(self, model: nn.Module) -> bool:
-        return self._guard.holds(model) and self._read_addresses() == self._addresses
+        if not (self._guard.holds(model) and all(map(Surroundings.holds, self._surroundings))):
+            return False
+        return self._read_addresses() == self._addresses and self._read_forwards() == self._forwards

@@ -60,7 +60,7 @@ def _generation(model: Any) -> Iterator[Line]:
         return
     (reason,) = state.generated
     yield model, "decoding loop", reason and f"generate took transformers' steps, since {reason}"
-    if not reason and state.decoding is not None and state.decoding.has_graphs:
+    if not reason and state.decoding is not None and state.decoding.may_have_graphs:
         reason = state.decoding.why_no_graph
         yield model, "a graph for each step", reason and f"a step has no graph, since {reason}"
 

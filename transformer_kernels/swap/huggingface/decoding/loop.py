@@ -27,11 +27,6 @@ class _OnItsWay:
         return self._copies
 
 
-def _last_safe_length(limits: list[Any]) -> float:
-    """A step that turns out to be unwanted must not look up a position that the model lacks."""
-    return min(filter(None, (x.max_position_embeddings for x in limits)), default=float("inf"))
-
-
 def _chosen(scores: Tensor, samples: bool) -> Tensor:
     """It draws the random numbers that transformers does, so a seed gives the same tokens."""
     if samples:
@@ -59,10 +54,7 @@ def generate(
     pads = any(hasattr(x, "eos_token_id") for x in criteria)
     pad = private.pad_token(config).to(input_ids.device) if pads else None
     runs_users_code = has_users_code([*processors, *criteria, streamer])
-    # Nothing may be able to see what the model makes of a finished sequence.
-    skips = pads and len(input_ids) > 1 and not (keeps_cache or has_users_code(processors))
     ends_by_length = streamer is None and len(limits) == len(criteria)
-    safe_length = 0 if runs_users_code else _last_safe_length(limits)
     going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
     kind = readiness.kind_of(kwargs)
@@ -70,6 +62,12 @@ def generate(
     logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
     steps = Steps(model, readiness, kwargs, max_length, keeps_cache, kind)
     del outputs
+    # With a pad token that the model lacks, the step after a sequence's end raises in stock.
+    knows_pad = pad is None or 0 <= int(pad) < logits.shape[-1]
+    runs_ahead = knows_pad and not runs_users_code
+    # Nothing may be able to see what the model makes of a finished sequence.
+    is_seen = keeps_cache or has_users_code(processors)
+    skips = pads and knows_pad and len(input_ids) > 1 and not is_seen
     try:
         while True:
             logits = logits[:, -1].to(input_ids.device, torch.float32, copy=True)
@@ -83,7 +81,7 @@ def generate(
             is_last = max_length is not None and input_ids.shape[1] >= max_length
             if not ends_by_length:
                 copies = _OnItsWay(tokens, going)
-                if not is_last and input_ids.shape[1] <= safe_length:
+                if runs_ahead and not is_last:
                     steps.run_ahead(input_ids)
                 tokens, going_on_host = copies.arrived()
                 if streamer is not None:

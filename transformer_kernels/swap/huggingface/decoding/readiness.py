@@ -76,10 +76,11 @@ class Readiness:
         self.layers = {id(x) for layer in layers_of(model).values() for x in layer.modules()}
         self.snapshot, self._obstacle = Snapshot(model), _why_not_model(model, self.layers)
         self.device = next(model.parameters()).device
-        self.has_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
+        self.may_have_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
+        self.has_graphs = self.may_have_graphs  # until a capture fails
         self.steppers: OrderedDict[Any, Any] = OrderedDict()
         self.refusals: dict[Any, str] = {}  # by the kind of call, whose trace has failed
-        self.why_no_graph: str | None = None
+        self.why_no_graph: str | None = "no call has made enough tokens"
 
     @staticmethod
     def kind_of(kwargs: dict[str, Any]) -> Any:
@@ -91,8 +92,12 @@ class Readiness:
         return self._obstacle or self.refusals.get(self.kind_of(kwargs))
 
     def shelve(self, key: Any, stepper: Any) -> None:
-        if self.has_graphs and stepper.is_traced:
-            self.steppers[key], self.why_no_graph = stepper, stepper.why_no_graph
+        """Keeps a stepper that has a graph for later calls."""
+        if stepper.why_no_graph:
+            self.why_no_graph, self.has_graphs = stepper.why_no_graph, False
+        elif stepper.has_graph:
+            stepper.forget_weights(self.snapshot.storages())
+            self.steppers[key], self.why_no_graph = stepper, None
             if len(self.steppers) > MAX_STEPPERS:
                 self.steppers.popitem(last=False)
 

@@ -1,6 +1,5 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
-import contextlib
 import copy
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -55,9 +54,9 @@ def _stretched(x: Any, tokens: tuple[int, int], slots: int) -> Any:
 
 
 class Stepper:
-    """It holds the model's weights, and not the model. With graphs, it serves call after call."""
+    """It never holds the model. With a graph, it serves call after call."""
 
-    def __init__(self, names: Names, sizes: Sizes, device: torch.device, has_graph: bool) -> None:
+    def __init__(self, names: Names, sizes: Sizes, device: torch.device, captures: bool) -> None:
         self.names, self.sizes, self._device = names, sizes, device
         self.length = 0  # of the tokens in the cache
         self.why_no_graph: str | None = None
@@ -66,8 +65,10 @@ class Stepper:
             Slots(sizes.capacity, self._position, sizes.is_padded),
             Slots(sizes.memory, None, sizes.memory_is_masked),
         ]
-        self._recorder = capture.Recorder(device) if has_graph else None
+        self._recorder = capture.Recorder(device) if captures else None
         self._graph: Any = None
+        self._constants: list[Tensor] = []  # that the graph reads, and the model does not hold
+        self.position_offset = 0  # by which the highest of `position_ids` is ahead of the length
         self._inputs: dict[str, Tensor] = {}
         self._traced: Any = None
         self._program: Program | None = None
@@ -75,10 +76,6 @@ class Stepper:
         self._going: list[int] = []
         self._picks: Tensor | None = None
         self._rows: Tensor | None = None
-
-    def turn(self) -> Any:
-        """A context for one call of `generate`. The last may have been on another stream."""
-        return contextlib.nullcontext() if self._recorder is None else self._recorder.turn()
 
     def load(self, inputs: dict[str, Any]) -> None:
         """Takes over the cache, the masks and the positions from the arguments of a step."""
@@ -92,6 +89,8 @@ class Stepper:
         for name, x in renewed_among(inputs).items():
             self._inputs.setdefault(name, torch.empty_like(x, device=self._device)).copy_(x)
         self._going = list(range(len(self._inputs[names.tokens])))
+        positions = [int(x.max()) for k, x in self._inputs.items() if k.endswith("position_ids")]
+        self.position_offset = max([self.length, *positions]) - self.length
 
     def store(self, cache: Any, copies: bool) -> None:
         """A sequence that has finished gets the keys of another, since nothing will read them."""
@@ -125,8 +124,15 @@ class Stepper:
         return logits
 
     @property
-    def is_traced(self) -> bool:
-        return self._traced is not None
+    def has_graph(self) -> bool:
+        return self._graph is not None
+
+    def forget_weights(self, storages: set[int]) -> None:
+        """A graph needs only their addresses, and must not keep weights that have been replaced."""
+        if self._program is not None:
+            tensors = [x for x in self._program.blank if isinstance(x, Tensor)]
+            self._constants = [x for x in tensors if x.untyped_storage().data_ptr() not in storages]
+            self._traced = self._program = None
 
     def run(self, given: dict[str, Tensor]) -> Tensor:
         """The logits, which the next step overwrites. Until `advance`, the step leaves no mark."""

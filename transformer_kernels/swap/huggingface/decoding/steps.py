@@ -1,13 +1,13 @@
 """The steps of one call of `generate`: traced where they can be, and otherwise the model's own."""
 
-import contextlib
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....nn.engine.decoding.plans import Unsuited
-from ....nn.engine.redirect import without_redirect
+from ....nn.engine.redirect import is_observed, without_redirect
 from ...graphs.state import settings_of
 from ...signature import BY_VALUE
 from .. import private
@@ -38,8 +38,11 @@ class Steps:
         self._max_length, self._keeps_cache, self._kind = max_length, keeps_cache, kind
         self._names = Names.of(model, cache_name(kwargs))
         self._has_own_inputs = has_own_inputs(model)
+        config = model.config.get_text_config(decoder=True)
+        self._positions = getattr(config, "max_position_embeddings", None)
         self._stepper: Stepper | None = None
-        self._stepping = contextlib.ExitStack()
+        self._key: Any = None  # of the stepper, among those that the model keeps
+        self._settings = settings_of(readiness.device)
         self._argument_names: Any = None
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
@@ -69,8 +72,12 @@ class Steps:
 
     def run_ahead(self, input_ids: Tensor) -> None:
         """Queues the next step on the GPU, before it is known whether one is wanted."""
-        if self._stepper is not None and self._readiness.has_graphs:
-            self._ahead = self._traced_step(self._stepper, input_ids)
+        stepper = self._stepper
+        if stepper is None or not self._readiness.has_graphs:
+            return
+        # A step that turns out to be unwanted must not look up a position that the model lacks.
+        if self._positions is None or stepper.length + stepper.position_offset < self._positions:
+            self._ahead = self._traced_step(stepper, input_ids)
 
     def skip_finished(self, going: Tensor) -> None:
         if self._stepper is not None and self._stepper.drops_rows:
@@ -78,16 +85,23 @@ class Steps:
 
     def check_model(self) -> None:
         """For after a user's code has run, which may have changed anything."""
-        if not self.refusal and not self._readiness.snapshot.holds(self._model):
+        if self.refusal:
+            return
+        readiness = self._readiness
+        is_same = settings_of(readiness.device) == self._settings and not is_observed()
+        if not (is_same and readiness.snapshot.holds(self._model)):
             self.leave(is_final=False)
-            self.refusal = "the model was changed while it generated"
+            self.refusal = "the model or a setting was changed while it generated"
 
     def leave(self, is_final: bool) -> None:
         """Hands the keys and values back to transformers' cache."""
         stepper, self._stepper = self._stepper, None
-        with self._stepping:
-            if stepper is not None and (self._keeps_cache or not is_final):
-                stepper.store(self.cache, copies=is_final or self._readiness.has_graphs)
+        if stepper is None:
+            return
+        if self._keeps_cache or not is_final:
+            stepper.store(self.cache, copies=is_final)
+        if is_final:  # one that is left earlier has been outgrown
+            self._readiness.shelve(self._key, stepper)
 
     def _inputs(self, input_ids: Tensor, **replaced: Any) -> dict[str, Any]:
         for _ in range(self._behind):
@@ -129,24 +143,27 @@ class Steps:
         if reason := why_not_growable(self.cache):
             raise Unsuited(reason)
         readiness, sizes = self._readiness, self._sizes(inputs, known_tokens)
-        renewed = renewed_among(inputs)
-        key = (
-            sizes,
+        device = readiness.device
+        self._key = (
+            sizes._replace(capacity=0),
             tuple(map(shapes_of, parts_of(self.cache))),
             tuple((k, x if type(x) in (*BY_VALUE, int) else type(x)) for k, x in inputs.items()),
-            tuple((x.shape, x.dtype) for x in renewed.values()),
-            settings_of(readiness.device),
+            tuple((x.shape, x.dtype) for x in renewed_among(inputs).values()),
+            self._settings,
+            device.type == "cuda" and torch.cuda.current_stream(device),
         )
-        stepper = readiness.steppers.pop(key, None)  # so that no other thread takes it meanwhile
-        stepper = stepper or Stepper(self._names, sizes, readiness.device, readiness.has_graphs)
-        self._stepping.callback(readiness.shelve, key, stepper)
-        self._stepping.enter_context(stepper.turn())
+        stepper = readiness.steppers.pop(self._key, None)  # so that no other thread takes it
+        if stepper is None or stepper.sizes.capacity < sizes.capacity:
+            stepper = Stepper(self._names, sizes, device, captures=readiness.has_graphs)
         try:
             stepper.load(inputs)
             self._stepper, self._argument_names, self._has_entered = stepper, inputs.keys(), True
-            if stepper.is_traced:
+            if stepper.has_graph:
                 return stepper.run({})
-            return stepper.trace(self._model, readiness.layers, inputs)
+            try:
+                return stepper.trace(self._model, readiness.layers, inputs)
+            finally:
+                readiness.snapshot.watch_plans(self._model)
         except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
             readiness.refusals[self._kind] = str(reason)
             raise
