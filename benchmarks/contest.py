@@ -107,7 +107,10 @@ class Heat:
         calls = {name: entry.call for name, entry in field.entries.items()}
         self._probe = None
         if contest.bytes:
-            self._probe = timing.bandwidth_probe(DEVICE, contest.only_reads)
+            move, size = timing.bandwidth_probe(DEVICE, contest.only_reads)
+            # A shared machine's bandwidth moves within a second, so long work gets as long a probe.
+            count = max(round(contest.bytes / size), 1)
+            self._probe = (lambda: [move() for _ in range(count)], count * size)
         elif contest.flops:
             self._probe = timing.peak_probe(contest.dtype, DEVICE)
         self._others = [name for name in calls if name != OURS] + ["peak"] * bool(self._probe)

@@ -70,7 +70,7 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
     peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
     facts: dict[str, Any] = {}
     if (shape.batch, shape.length) == (1, 32) and not stock.config.is_encoder_decoder:
-        facts = {"bytes": new_tokens * _weights_of_a_step(stock), "only_reads": True}
+        facts = {"bytes": new_tokens * _weights_of_a_step(stock), "only_reads": True, "rounds": 7}
     tokens = shape.batch * new_tokens
     return _contest(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
 
