@@ -111,7 +111,7 @@ class Slots:
                 _write_ring(buffer, x, length)
             if length <= count and held == length:  # so that the memory is not held twice
                 layer.keys, layer.values = (x[:, :, :length] for x in self.buffers[index])
-        self._has_unused_slots = self.position is None and length < self.capacity
+        self._has_unused_slots = self.position is None and self._is_masked and not borrows
         counts = {keys.shape[2] for keys, _ in self.buffers.values()}
         for count in counts if self._is_masked and real is not None else ():
             assert real is not None

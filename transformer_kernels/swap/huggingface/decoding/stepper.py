@@ -174,7 +174,7 @@ class Stepper:
                 graph, logits = self._recorder.capture(self._execute)
                 graph.replay()  # it writes the same keys to the same slots again
             except Exception as error:  # the normal run has shown that the step itself is sound
-                self.why_no_graph = f"its capture failed: {str(error).splitlines()[0]}"
+                self.why_no_graph = f"its capture failed: {error!r}".splitlines()[0]
             else:
                 is_trusted = agree([logits], [expected])
                 self._graph = (graph, logits) if is_trusted else None
