@@ -12,7 +12,9 @@ import torch
 
 from .bench import generation, machine, model_bench, models
 from .bench.models import Shape
+from .check import command as check
 from .swap import accelerate, explain, verify
+from .tune import command as tune
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SKIP_PADDING = {"auto": "auto", "yes": True, "no": False}
@@ -137,6 +139,13 @@ def _parser() -> argparse.ArgumentParser:
             add("--new-tokens", type=int, default=64, help="for --generate")
             add("--seconds", type=float, default=8, help="of timing for each batch")
             add("--json", type=Path, help="also write the results to this file")
+    for name, module, summary in (
+        ("check", check, "run every kernel against the reference on this hardware"),
+        ("tune", tune, "find and store the fastest tiles and routes for this hardware"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=module.run)
+        module.add_options(command)
     return parser
 
 

@@ -1,0 +1,11 @@
+"""The options of `transformer-kernels check`, and its run."""
+
+import argparse
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> int:
+    raise NotImplementedError
