@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from transformer_kernels.bench.batches import Shape
 from transformer_kernels.bench.families import FAMILIES
-from transformer_kernels.bench.models import Shape
 
 from . import generation_cases as generation
 from . import model_cases as models

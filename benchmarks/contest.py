@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from transformer_kernels.bench import memory, timing
-from transformer_kernels.bench.model_bench import vendor_kernels
 
 OURS, OWN_KERNEL, EAGER = "ours", "our own kernel", "eager"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
+_VENDOR_OPS = {
+    "aten::scaled_dot_product_attention": "attention",
+    "aten::layer_norm": "norm",
+    "aten::linear": "products",
+}
 
 
 class Unsupported(Exception):
@@ -63,6 +67,13 @@ def _why_absent(error: Exception) -> str:
         return "unsupported"
     print(f"{type(error).__name__}: {error}"[:2000])
     return f"failed: {type(error).__name__}"
+
+
+def vendor_kernels(call: Callable[[], Any]) -> list[str]:
+    """Where our routes hand the work to torch. A function mode would make the model step aside."""
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return sorted({_VENDOR_OPS[x.name] for x in profile.function_events if x.name in _VENDOR_OPS})
 
 
 class Field:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
-from transformer_kernels.bench import generation, models
-from transformer_kernels.bench.models import Shape
-from transformer_kernels.swap.verify import twin
+from transformer_kernels.bench import batches, checkpoints
+from transformer_kernels.bench.batches import Shape
+from transformer_kernels.swap.twins import twin
 
 from . import runtimes
-from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
+from .contest import EAGER, ON_GPU, OURS, Contest, Entry
 from .model_cases import MODELS, load
 
 _WHISPER = "openai/whisper-tiny"
@@ -52,8 +52,8 @@ def _contest(
 
 def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contest:
     checkpoint, shape = MODELS[name][0] or "google-t5/t5-small", Shape.parse(batch)
-    stock = load(name, dtype) if ON_GPU else models.load(checkpoint, None, False, dtype, DEVICE)
-    prompts = generation.make_prompts(stock, shape)
+    stock = load(name, dtype) if ON_GPU else checkpoints.load(checkpoint, dtype)
+    prompts = batches.make_prompts(stock, shape)
 
     @torch.no_grad()
     def read(tokens: Tensor) -> Tensor:
@@ -64,8 +64,9 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
         return (logits.gather(2, tokens[:, -new_tokens:, None])[..., 0] - logits.amax(2)).exp()
 
     def entry(model: Any, **options: Any) -> Entry:
-        run = functools.partial(generation.generate, model, prompts, new_tokens, **options)
-        return Entry(run, read)
+        options |= batches.greedy_settings(stock, new_tokens)
+        run = functools.partial(model.generate, **prompts, **options)
+        return Entry(torch.inference_mode()(run), read)
 
     peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
     facts: dict[str, Any] = {}

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import transformer_kernels as tk
-from transformer_kernels.bench import families, memory, models
-from transformer_kernels.bench.model_bench import gradients, infer
-from transformer_kernels.bench.models import Shape
-from transformer_kernels.swap.verify import twin
+from transformer_kernels.bench import batches, checkpoints, families, memory
+from transformer_kernels.bench.batches import Shape
+from transformer_kernels.swap.twins import twin
 
 from . import runtimes
 from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
@@ -45,9 +44,19 @@ _DEPTH = 10  # a model's results may be this many times as far apart as one op's
 def load(name: str, dtype: torch.dtype) -> Any:
     checkpoint, family, settings = MODELS[name]
     if checkpoint and not ON_GPU:
-        return models.load(checkpoint, None, False, dtype, DEVICE)
+        return checkpoints.load(checkpoint, dtype, head="classifier" if family == "BERT" else None)
     with DEVICE:
         return families.build(family, **{"layers": 12, **settings}).to(dtype)
+
+
+def infer(model: Any, inputs: dict[str, Any]) -> Any:
+    with torch.inference_mode():
+        return model(**inputs)
+
+
+def gradients(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, ...]:
+    weights = [x for x in model.parameters() if x.requires_grad]
+    return torch.autograd.grad(families.loss_of(model(**inputs)), weights, materialize_grads=True)
 
 
 def _batch(model: Any, shape: Shape, labels: bool) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,12 +65,12 @@ def _batch(model: Any, shape: Shape, labels: bool) -> tuple[dict[str, Any], dict
         inputs = families.inputs_for(model, shape.batch, shape.length)
         pixels = {"pixel_values": inputs["pixel_values"]}
         return inputs if labels else pixels, {"items": (shape.batch, "images")}
-    inputs: dict[str, Any] = models.make_batch(model, shape, labels)
+    inputs: dict[str, Any] = batches.make_batch(model, shape, labels)
     if shape.shortest == shape.length and ON_GPU:
         del inputs["attention_mask"]  # compile could not leave out a mask that hides nothing
     if getattr(model.config, "use_cache", False) and model.can_generate():
         inputs["use_cache"] = False
-    flops = models.forward_flops(model, shape) * (3 if labels else 1)
+    flops = batches.forward_flops(model, shape) * (3 if labels else 1)
     return inputs, {"items": (sum(shape.lengths), "tokens"), "flops": flops}
 
 

@@ -10,7 +10,18 @@ if torch.__version__ < "2.11.0.dev0":
     )
 
 from . import functional, nn, reference
+from .bench.benchmark import benchmark
 from .functional.routing import backend
 from .swap import accelerate, explain, restore, verify
 
-__all__ = ["accelerate", "backend", "explain", "functional", "nn", "reference", "restore", "verify"]
+__all__ = [
+    "accelerate",
+    "backend",
+    "benchmark",
+    "explain",
+    "functional",
+    "nn",
+    "reference",
+    "restore",
+    "verify",
+]

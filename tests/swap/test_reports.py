@@ -1,17 +1,12 @@
-"""`explain` and `verify`."""
+"""`explain`."""
 
 import pytest
-import torch
-from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench.families import inputs_for
-from transformer_kernels.functional.feed_forward_gradients import with_reference
 from transformer_kernels.swap.structure import layers_of
 
-from ..support.backends import redirected
-from ..support.models import batch, pair, plans_run, run, tiny, whole_layers
+from ..support.models import batch, plans_run, run, tiny, whole_layers
 from .test_families import each_family, family_pair
 from .test_other_architectures import small
 from .test_recognition import block
@@ -86,53 +81,3 @@ def test_explain_says_when_the_fused_loss_goes_unused(loss, training, text):
     whole = entries(fast)[""]
     assert ("fused loss" in whole.swapped) == (text is None)
     assert text is None or text in whole.left[0]
-
-
-@pytest.mark.parametrize("accelerated", [False, True])
-def test_verify_passes_and_changes_nothing(device, dtype, accelerated):
-    model = pair("BertForMaskedLM", device)[accelerated].to(dtype).train()
-    before = [(type(m), m.training) for m in model.modules()], torch.get_rng_state()
-    result = tk.verify(model, **batch(device), output_hidden_states=True)
-    assert result.ok, result
-    assert "hidden_states[2]" in str(result)
-    assert [(type(m), m.training) for m in model.modules()] == before[0]
-    assert all(x.dtype == dtype for x in model.parameters())
-
-
-@pytest.mark.parametrize(
-    "fault", [lambda x: x * 1.001, lambda x: x * torch.nan], ids=["small", "NaN"]
-)
-def test_verify_fails_on_a_wrong_kernel(fault):
-    model = tk.accelerate(tiny("BertModel"))
-
-    def reference(name, *args):
-        return fault(with_reference(FeedForward(*args))), torch.empty(0)
-
-    with redirected(["feed_forward_forward"], reference):
-        result = tk.verify(model, **batch())
-    assert not result.ok and "DIFFERS" in str(result)
-
-
-def test_verify_leaves_out_padding_that_the_user_gave_up():
-    _, fast = pair("BertForTokenClassification", options={"skip_padding": True})
-    assert run(fast, batch())[1]["packed_attention_forward"]
-    assert tk.verify(fast, **batch()).ok
-
-
-def test_verify_takes_any_module():
-    model = nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Linear(9, 8), nn.LayerNorm(8))
-    assert tk.verify(model, torch.randn(5, 8)).ok
-
-
-def test_verify_finds_a_mask_given_by_position():
-    _, fast = pair("BertModel", options={"skip_padding": True})
-    assert tk.verify(fast, *batch().values()).ok
-
-
-def test_verify_says_when_the_model_has_no_wider_form():
-    class Fixed(nn.LayerNorm):
-        def forward(self, x):
-            return super().forward(x) @ torch.eye(8)
-
-    result = tk.verify(nn.Sequential(nn.LayerNorm(8), Fixed(8)), torch.randn(5, 8))
-    assert result.ok and "does not run in a wider dtype" in str(result)

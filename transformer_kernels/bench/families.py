@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import signals
+
 
 class Family(NamedTuple):
     model: str  # a class of transformers
@@ -69,30 +71,22 @@ def build(name: str, layers: int = 2, **settings: Any) -> Any:
 
 def inputs_for(model: Any, batch: int, length: int, left: bool = False) -> dict[str, Tensor]:
     """With labels. Text has lengths from half to all of `length`; the others use the config's."""
-    config, kind = model.config, model.config.model_type
+    config = model.config
     inputs: dict[str, Tensor] = {}
     if model.main_input_name == "pixel_values":
-        inputs["pixel_values"] = torch.randn(batch, 3, config.image_size, config.image_size)
+        inputs = signals.images(config, batch)
         if type(model).__name__.endswith("Classification"):
             inputs["labels"] = torch.arange(batch) % 2
-    elif kind == "patchtst":
-        for name, steps in (("past", config.context_length), ("future", config.prediction_length)):
-            inputs[f"{name}_values"] = torch.randn(batch, steps, config.num_input_channels)
-    elif kind == "time_series_transformer":
-        history = config.context_length + max(config.lags_sequence)
-        for name, steps in (("past", history), ("future", config.prediction_length)):
-            inputs[f"{name}_values"] = torch.randn(batch, steps)
-            inputs[f"{name}_time_features"] = torch.randn(batch, steps, config.num_time_features)
-        inputs["past_observed_mask"] = torch.ones(batch, history)
+    elif model.main_input_name == "past_values":
+        inputs = signals.series(config, batch, future=True)
     else:
         real = torch.arange(length) < torch.linspace(length, length / 2, batch)[:, None]
         real = real.flip(1) if left else real
         ids = torch.randint(3, config.vocab_size, real.shape).masked_fill(~real, 1)
         classifies = type(model).__name__.endswith("Classification")
         inputs["labels"] = torch.arange(batch) % 2 if classifies else ids.masked_fill(~real, -100)
-        if kind == "whisper":
-            frames = 2 * config.max_source_positions
-            inputs["input_features"] = torch.randn(batch, config.num_mel_bins, frames)
+        if model.main_input_name == "input_features":
+            inputs |= signals.spectrograms(config, batch, length)
         else:
             inputs |= {"input_ids": ids, "attention_mask": real.long()}
         if getattr(config, "is_encoder_decoder", False):

@@ -1,16 +1,35 @@
 """How much memory a piece of work takes."""
 
+import contextlib
 import ctypes
 import re
-from collections.abc import Callable, Iterable
+import resource
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 
+def _bytes_in(file: str, field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(file).read_text())[0]) * 1024
+
+
 def _process_bytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return _bytes_in("/proc/self/status", field)
+
+
+@contextlib.contextmanager
+def within_what_is_free() -> Iterator[None]:
+    """Makes an allocation fail where Linux would grant it, and later kill the process unheard."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    most = _process_bytes("VmData") + _bytes_in("/proc/meminfo", "MemAvailable")
+    lowest = min(x for x in (most, *before) if x != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_DATA, (lowest, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -58,9 +58,11 @@ class Race:
         return {name: statistics.median(times) for name, times in self._samples.items()}
 
 
-def race(rivals: Rivals, device: torch.device, seconds: float) -> dict[str, float]:
+def race(
+    rivals: Rivals, device: torch.device, seconds: float, warm: bool = False
+) -> dict[str, float]:
     """Each rival's median seconds for one call."""
-    contest = Race(rivals, device)
+    contest = Race(rivals, device, warm)
     for _ in range(contest.rounds_in(seconds)):
         for name in rivals:
             contest.lap(name)

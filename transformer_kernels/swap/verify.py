@@ -1,172 +1,179 @@
 """`verify`: the accelerated model against the original, on the user's own input."""
 
 import contextlib
-import copy
-import inspect
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..functional.routing import backend
-from .accelerate import accelerate, require_module, restore
-from .generated import is_accelerated
+from ..nn.engine.binding import state_of
+from .calls import Call, Target
+from .comparison import Comparison, Size, Verification, compare, distance, floor_of
+from .gradient_comparison import FlippedKinks, compare_gradients
 from .options import options_of
+from .twins import accelerated_twin, copied, stock_twin, tensors_in
 
-# Roundings of the largest value that a whole model may add to twice the original's error. An output
-# can be as few as two numbers, so the original's error alone may be small by luck.
-_FLOOR = {torch.float32: 64, torch.float64: 64, torch.bfloat16: 4, torch.float16: 8}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One output's largest absolute errors, against the original run in a wider dtype."""
-
-    name: str
-    accelerated: float
-    original: float
-    limit: float
-
-    @property
-    def ok(self) -> bool:
-        return self.accelerated <= self.limit
+Tensors = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Verification:
-    comparisons: tuple[Comparison, ...]
-    widened: bool  # or else the errors are measured against the original as it is
-
-    @property
-    def ok(self) -> bool:
-        return all(comparison.ok for comparison in self.comparisons)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        width = max(len(name) for name in ["largest error", *(c.name for c in self.comparisons)])
-        lines = [f"{'largest error':{width}}  accelerated   original      limit"]
-        lines += [
-            f"{c.name:{width}}  {c.accelerated:11.1e}  {c.original:9.1e}  {c.limit:9.1e}"
-            f"  {'ok' if c.ok else 'DIFFERS'}"
-            for c in self.comparisons
-        ]
-        if not self.widened:
-            lines.append(
-                "The model does not run in a wider dtype, so the original is the yardstick."
-            )
-        return "\n".join(lines)
-
-    __repr__ = __str__
+def _precision(call: Call) -> torch.dtype:
+    """The coarsest dtype that the call computes in. An output may be wider, as a loss is."""
+    dtypes = {torch.float64} | {x.dtype for x in call.model.parameters() if x.is_floating_point()}
+    device = call.device.type
+    if torch.float32 in dtypes and torch.amp.is_autocast_available(device):
+        if torch.is_autocast_enabled(device):
+            dtypes.add(torch.get_autocast_dtype(device))
+        elif device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)  # which has as many digits
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def twin(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy of the modules that shares the weights, or holds them in another dtype."""
-    memo: dict[int, Any] = {}
-    for x in itertools.chain(model.parameters(), model.buffers()):
-        memo[id(x)] = x
-        if dtype is not None and x.is_floating_point():
-            wide = x.detach().to(dtype)
-            memo[id(x)] = nn.Parameter(wide, False) if isinstance(x, nn.Parameter) else wide
-    for module in model.modules():
-        # Pruning and weight_norm keep computed tensors here, which deepcopy refuses.
-        for x in vars(module).values():
-            if isinstance(x, Tensor) and not x.is_leaf:
-                memo[id(x)] = x.detach()
-    return copy.deepcopy(model, memo)
-
-
-def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name or "output", value
-    elif isinstance(value, (Mapping, tuple, list)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{name}[{key}]" if name or isinstance(key, int) else key)
-
-
-def _as_input(value: Any, dtype: torch.dtype | None) -> Any:
-    """A fresh copy for each run, since a model may change its inputs, as it does a cache."""
-    if isinstance(value, Tensor):
-        return value.detach().to(
-            dtype if dtype and value.is_floating_point() else value.dtype, copy=True
-        )
-    if type(value) in (tuple, list):
-        return type(value)(_as_input(item, dtype) for item in value)
-    if type(value) is dict:
-        return {key: _as_input(item, dtype) for key, item in value.items()}
-    return copy.deepcopy(value)
-
-
-def _outputs(
-    model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = None
-) -> dict[str, Tensor]:
-    with torch.no_grad(), torch.random.fork_rng(range(torch.cuda.device_count())):
-        return dict(_tensors(model.eval()(*_as_input(args, dtype), **_as_input(kwargs, dtype))))
-
-
-def _distance(x: Tensor, exact: Tensor) -> float:
-    """Infinite if they differ in which values are not finite."""
-    x, exact = x.cpu().double(), exact.cpu().double()
-    same = (x == exact) | (x.isnan() & exact.isnan())
-    gaps = torch.where(same, 0, x - exact).abs().nan_to_num(torch.inf, torch.inf)
-    return gaps.max().item() if gaps.numel() else 0.0
-
-
-def _compare(name: str, ours: Tensor | None, stock: Tensor, exact: Tensor) -> Comparison:
-    if ours is None or (ours.shape, ours.dtype) != (stock.shape, stock.dtype):
-        return Comparison(name, torch.inf, 0, 0)
-    if _distance(stock, exact) == torch.inf or not stock.is_floating_point():
-        exact = stock  # the wider run says nothing about an overflow or an index
-    error, floor = _distance(stock, exact), 0.0
-    if stock.is_floating_point():
-        largest = _distance(exact.nan_to_num(0, 0, 0), torch.zeros_like(exact))
-        floor = _FLOOR.get(stock.dtype, 4) * torch.finfo(stock.dtype).eps * largest
-    return Comparison(name, _distance(ours, exact), error, 2 * error + floor)
-
-
-def _wider_dtype(model: nn.Module) -> torch.dtype | None:
+def _wider_dtype(call: Call) -> torch.dtype | None:
     """None for quantised weights, which have no wider form."""
-    weights = list(model.parameters())
+    weights = list(call.model.parameters())
     ordinary = all(type(x) is nn.Parameter and x.is_floating_point() for x in weights)
-    if not ordinary or any("quantized" in type(module).__module__ for module in model.modules()):
+    if not ordinary or any("quantized" in type(x).__module__ for x in call.model.modules()):
         return None
-    return torch.float32 if any(x.element_size() < 4 for x in weights) else torch.float64
+    is_narrow = any(x.element_size() < 4 for x in weights)
+    is_narrow |= torch.is_autocast_enabled(call.device.type)
+    return torch.float32 if is_narrow else torch.float64
 
 
-def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
+class _Runs:
+    """Makes the user's call on one twin after another, each from the same random state."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._masks = call, call.masks()
+        self._invoke: Callable[..., Any] = lambda method, /, *a, **k: method(*a, **k)
+        if call.generates:
+            from .huggingface.forced_tokens import ForcedTokens
+
+            self._invoke, self._masks = ForcedTokens().scores, {}
+
+    def _run(self, model: nn.Module, dtype: torch.dtype | None) -> tuple[Tensors, Tensors]:
+        """The outputs, and the copies of the inputs that they came from."""
+        call = self._call._replace(args=copied(self._call.args, dtype))
+        call = call._replace(kwargs=copied(call.kwargs, dtype))
+        inputs = dict(tensors_in(call.arguments))
+        with call.keeping_random_state():
+            outputs = self._invoke(getattr(model.eval(), call.method), *call.args, **call.kwargs)
+        return dict(tensors_in(outputs)), inputs
+
+    def _parts(self, outputs: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """Errors at padded positions can be far larger, and would hide those at real ones."""
+        has_decoder = "decoder" in self._masks or any("encoder_" in name for name in outputs)
+        for name, x in outputs.items():
+            real = self._masks.get(
+                "encoder" if "encoder_" in name or not has_decoder else "decoder"
+            )
+            if real is not None and x.shape[:2] != real.shape and x.shape[1::-1] == real.shape:
+                real = real.T  # torch's layers put the length first
+            if real is None or x.shape[:2] != real.shape or real.all() or not x.is_floating_point():
+                yield name, x
+            else:
+                yield name, x[real.to(x.device)]
+                yield f"{name}, padding", x[~real.to(x.device)]
+
+    @torch.no_grad()
+    def outputs(self, model: nn.Module, dtype: torch.dtype | None = None) -> Tensors:
+        return dict(self._parts(self._run(model, dtype)[0]))
+
+    @torch.enable_grad()
+    def gradients(self, model: nn.Module, dtype: torch.dtype | None = None) -> Tensors:
+        """Of the model's loss, or else of a random projection of its outputs at real tokens."""
+        torch.clear_autocast_cache()  # it may hold casts that were made with gradients off
+        outputs, inputs = self._run(model, dtype)
+        losses = [outputs["loss"].sum()] if "loss" in outputs else []
+        for name, x in () if losses else self._parts(outputs):
+            if x.requires_grad and not name.endswith(", padding"):
+                noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+                losses.append((x * noise.to(x.device)).sum() / max(x.numel(), 1) ** 0.5)
+        leaves = {k: x for k, x in (*model.named_parameters(), *inputs.items()) if x.requires_grad}
+        if not any(x.requires_grad for x in losses):
+            raise ValueError("no output of the model has a gradient: is every parameter frozen?")
+        found = torch.autograd.grad(losses, list(leaves.values()), materialize_grads=True)
+        return {name: x.to_dense() for name, x in zip(leaves, found, strict=True)}
+
+
+def _widened(call: Call, run: Callable[[nn.Module, torch.dtype], Any]) -> Any:
+    """None where there is no memory for it, or the model's code names a dtype of its own."""
+    if (dtype := _wider_dtype(call)) is None:
+        return None
+    with contextlib.suppress(RuntimeError), torch.autocast(call.device.type, enabled=False):
+        return run(stock_twin(call.model, dtype), dtype)
+    return None
+
+
+def _floor(call: Call, exact: Tensors | None) -> float:
+    """With no wider run it must also cover the original's own error, which 16 bits make large."""
+    precision = _precision(call)
+    return floor_of(precision) * (4 if exact is None and precision.itemsize < 4 else 1)
+
+
+def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]:
+    runs = _Runs(call)
+    with backend("auto"):
+        stock = runs.outputs(stock_twin(call.model))
+        exact = _widened(call, runs.outputs)
+    ours, options = runs.outputs(fast), list(map(options_of, fast.modules()))
+    names = list(stock)
+    if any(x.fused_loss for x in options) and "loss" in ours:
+        names = [name for name in names if name in ours or "logits" not in name]
+    if any(x.skip_padding is True for x in options):  # the user gave up these values
+        names = [name for name in names if not name.endswith(", padding")]
+    if not names:
+        raise ValueError("model returned no tensors to compare")
+    yardstick, floor = stock | (exact or {}), _floor(call, exact)
+    found = tuple(compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names)
+    return found, exact is not None
+
+
+def _gradients(call: Call, fast: nn.Module) -> tuple[Comparison, ...]:
+    runs, precision = _Runs(call), _precision(call)
+    slack: dict[str, Size] = {}
+
+    def exactly(model: nn.Module, dtype: torch.dtype) -> Tensors:
+        if precision != torch.float32:  # so many inputs cross zero that the original's error tells
+            return runs.gradients(model, dtype)
+        with FlippedKinks(floor_of(precision)) as kinks:
+            exact = runs.gradients(model, dtype)
+            kinks.flips = True
+            flipped = runs.gradients(model, dtype) if kinks.count else {}
+        slack.update({name: distance(x, exact[name]) for name, x in flipped.items()})
+        return exact
+
+    with backend("auto"):
+        stock = runs.gradients(stock_twin(call.model))
+        exact = _widened(call, exactly)
+    # Eager attention rounds float64's mask to minus infinity, and a NaN then reaches every gradient.
+    if exact and not all(torch.equal(x.isfinite(), stock[k].isfinite()) for k, x in exact.items()):
+        exact, slack = None, {}
+    for module in fast.modules():  # these runs are in eval mode, and stand for training
+        if (options := options_of(module)).fused_loss:
+            state_of(module).options = options._replace(fused_loss="always")
+    ours = runs.gradients(fast)
+    return compare_gradients(ours, stock, exact, floor=_floor(call, exact), slack=slack)
+
+
+def verify_call(call: Call, gradients: bool) -> Verification:
+    if gradients and call.generates:
+        raise ValueError("generate has no gradients: give the model itself")
+    with torch.inference_mode(False):
+        fast = accelerated_twin(call.model)
+        comparisons, widened = _outputs(call, fast)
+        return Verification(comparisons, widened, _gradients(call, fast) if gradients else ())
+
+
+def verify(model: Target, /, *args: Any, gradients: bool = False, **kwargs: Any) -> Verification:
     """Runs the accelerated and the original model on these arguments, in eval mode.
 
     Both are measured against the original in a wider dtype, which takes a passing copy of the
-    weights. `model` is not changed, and need not be accelerated yet. The result has `.ok`, and
-    prints as a table.
+    weights. With `gradients`, those of every parameter and input that requires one count too.
+    `model` may also be a method, such as `model.generate`. It is not changed, and need not be
+    accelerated yet. The result has `.ok`, and prints as a table.
     """
-    require_module(model)
-    fast = twin(model)
-    options = [options_of(module) for module in model.modules() if is_accelerated(module)]
-    ours = _outputs(fast if options else accelerate(fast), args, kwargs)
-    with backend("auto"):
-        stock = _outputs(restore(twin(model)), args, kwargs)
-        dtype = _wider_dtype(model)
-        exact = None
-        # Code that names a dtype of its own does not run in another.
-        with contextlib.suppress(RuntimeError):
-            exact = _outputs(restore(twin(model, dtype)), args, kwargs, dtype) if dtype else None
-    widened, exact = exact is not None, exact or stock
-    if any(x.fused_loss for x in options) and "loss" in ours:
-        stock = {name: x for name, x in stock.items() if name in ours or "logits" not in name}
-    if not stock:
-        raise ValueError("model returned no tensors to compare")
-
-    names = inspect.signature(model.forward).parameters
-    mask = (dict(zip(names, args, strict=False)) | kwargs).get("attention_mask")
-    if mask is not None and any(x.skip_padding is True for x in options):
-        # The user asked for other values at padded positions.
-        ours, stock, exact = (
-            {k: x[mask.bool()] if x.shape[:2] == mask.shape else x for k, x in outputs.items()}
-            for outputs in (ours, stock, exact)
-        )
-    return Verification(tuple(_compare(k, ours.get(k), stock[k], exact[k]) for k in stock), widened)
+    call = Call.of(model, args, kwargs)
+    call.check_options(verify, gradients=gradients)
+    return verify_call(call, gradients)

@@ -1,0 +1,209 @@
+"""`verify`."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import transformer_kernels as tk
+from transformer_kernels.backends import extension
+from transformer_kernels.backends.arguments import FeedForward
+from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.functional.feed_forward_gradients import with_reference
+from transformer_kernels.swap.generated import is_accelerated
+
+from ..support.backends import redirected
+from ..support.models import batch, pair, run, tiny
+from .test_families import each_family, family_pair
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_verify_passes_and_changes_nothing(device, dtype, accelerated):
+    model = pair("BertForMaskedLM", device)[accelerated].to(dtype).train()
+    before = [(type(m), m.training) for m in model.modules()], torch.get_rng_state()
+    result = tk.verify(model, **batch(device), output_hidden_states=True)
+    assert result.ok, result
+    assert "hidden_states[2]" in str(result)
+    assert [(type(m), m.training) for m in model.modules()] == before[0]
+    assert all(x.dtype == dtype for x in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda x: x * 1.001, lambda x: x * torch.nan], ids=["small", "NaN"]
+)
+def test_verify_fails_on_a_wrong_kernel(fault):
+    model = tk.accelerate(tiny("BertModel"))
+
+    def reference(name, *args):
+        return fault(with_reference(FeedForward(*args))), torch.empty(0)
+
+    with redirected(["feed_forward_forward"], reference):
+        result = tk.verify(model, **batch())
+    assert not result.ok and "DIFFERS" in str(result)
+
+
+def test_verify_leaves_out_padding_that_the_user_gave_up():
+    _, fast = pair("BertForTokenClassification", options={"skip_padding": True})
+    assert run(fast, batch())[1]["packed_attention_forward"]
+    assert tk.verify(fast, **batch()).ok
+
+
+def test_verify_takes_any_module():
+    model = nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Linear(9, 8), nn.LayerNorm(8))
+    assert tk.verify(model, torch.randn(5, 8)).ok
+
+
+def test_verify_finds_a_mask_given_by_position():
+    _, fast = pair("BertModel", options={"skip_padding": True})
+    assert tk.verify(fast, *batch().values()).ok
+
+
+def test_verify_says_when_the_model_has_no_wider_form():
+    class Fixed(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) @ torch.eye(8)
+
+    result = tk.verify(nn.Sequential(nn.LayerNorm(8), Fixed(8)), torch.randn(5, 8))
+    assert result.ok and "does not run in a wider dtype" in str(result)
+
+
+class Planted(nn.Module):
+    """Has `fault` only once it is accelerated, and `noise` wherever it runs in 32 bits."""
+
+    def __init__(self, fault, noise=0.0):
+        super().__init__()
+        self.layer, self.fault, self.noise = nn.Linear(16, 16), fault, noise
+
+    def forward(self, features):
+        out = self.layer(features["x"])
+        out = (
+            out
+            + self.noise
+            * (out.dtype == torch.float32)
+            * (1 - features["attention_mask"])[..., None]
+        )
+        return self.fault(out) if is_accelerated(self) else out
+
+
+def features(length=10):
+    mask = (torch.arange(length) >= torch.tensor([[0], [4]])).long()
+    return {"x": torch.randn(2, length, 16), "attention_mask": mask}
+
+
+def test_errors_at_padded_positions_do_not_hide_those_at_real_ones():
+    assert tk.verify(Planted(lambda x: x, noise=1.0), features()).ok
+    result = tk.verify(Planted(lambda x: x + 0.01, noise=1.0), features())
+    assert {x.name: x.ok for x in result.comparisons} == {"output": False, "output, padding": True}
+
+
+def test_a_small_error_everywhere_is_found_by_its_rms():
+    model, given = Planted(lambda x: x + 5e-6), features(100)
+    real, _ = tk.verify(model, given).comparisons
+    assert real.accelerated < real.limit and not real.ok
+
+
+def test_a_mask_is_found_inside_a_dict():
+    class Embedder(nn.Sequential):
+        def forward(self, given):
+            return given | {"tokens": self[0](**given).last_hidden_state}
+
+    model = tk.accelerate(Embedder(tiny("BertModel")), skip_padding=True)
+    assert not model(batch())["tokens"][batch()["attention_mask"] == 0].any()
+    assert tk.verify(model, batch(), gradients=True).ok
+
+
+def test_each_side_of_a_translator_has_its_own_mask():
+    stock = family_pair("T5", "cpu")[0]
+    inputs = inputs_for(stock, 3, 14)
+    inputs["decoder_attention_mask"] = torch.ones_like(inputs["attention_mask"])
+    names = {x.name for x in tk.verify(stock, **inputs).comparisons if "padding" in x.name}
+    assert names == {"encoder_last_hidden_state, padding"}
+
+
+def test_torchs_own_padding_mask_counts():
+    padded = features()["attention_mask"] == 0
+    layer = nn.TransformerEncoderLayer(16, 2, 32)
+    result = tk.verify(layer, torch.randn(10, 2, 16), src_key_padding_mask=padded)
+    assert result.ok and [x.name for x in result.comparisons] == ["output", "output, padding"]
+
+
+def test_outputs_in_a_dataclass_or_an_array_are_compared():
+    Result = dataclasses.make_dataclass("Result", ["scores"])
+
+    class Scorer(Planted):
+        def scores(self, given):
+            return Result(self(given).numpy())
+
+    result = tk.verify(Scorer(lambda x: -x).scores, features())
+    assert not result.ok and result.comparisons[0].name == "scores"
+
+
+@each_family
+@pytest.mark.parametrize(
+    "weights", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
+def test_right_gradients_pass(name, weights):
+    stock = family_pair(name, "cpu")[0]
+    casts = name != "TimeSeriesTransformer"  # which runs in bfloat16 only under autocast
+    inputs = inputs_for(stock.to(weights) if casts else stock, 3, 14)
+    with torch.autocast("cpu", enabled=not casts and weights != torch.float32):
+        result = tk.verify(stock, **inputs, gradients=True)
+    assert result.ok and len(result.gradients) > 10, result
+
+
+@pytest.mark.parametrize(("weights", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.25)])
+def test_a_wrong_gradient_is_found_behind_right_outputs(weights, factor):
+    def fault(x):
+        if x.requires_grad:
+            x.register_hook(lambda grad: grad * factor)
+        return x
+
+    model, given = Planted(fault).to(weights), features()
+    given["x"] = given["x"].to(weights).requires_grad_()
+    assert tk.verify(model, given).ok
+    result = tk.verify(model, given, gradients=True)
+    wrong = {x.name for x in result.gradients if not x.ok}
+    assert wrong >= {"gradient of layer.weight", "gradient of features[x]"} and not result.ok
+    assert given["x"].grad is None and model.layer.weight.grad is None
+
+
+def test_the_fused_loss_has_its_gradients_checked():
+    model, inputs = tk.accelerate(tiny("GPT2LMHeadModel"), fused_loss=True), batch()
+    calls = []
+
+    def wrong(name, logits, *args):
+        calls.append(logits.zero_())
+        return logits.new_zeros(len(logits))
+
+    with redirected(["cross_entropy_rows"], wrong):
+        result = tk.verify(model, **inputs, labels=inputs["input_ids"], gradients=True)
+    assert calls and all(x.ok for x in result.comparisons) and not result.ok
+
+
+@pytest.mark.parametrize(("offset", "ok"), [(1e-7, True), (1e-3, False)])
+def test_an_input_of_relu_may_cross_zero_by_rounding_only(offset, ok):
+    class Kinked(nn.Linear):
+        def forward(self, x):
+            side = -1 if is_accelerated(self) else 1
+            return (super().forward(x) + side * offset * (torch.arange(16) == 0)).relu()
+
+    model = Kinked(16, 16)
+    with torch.no_grad():
+        model.weight[0], model.bias[0] = 0, 0
+    assert all(x.ok for x in tk.verify(model, torch.randn(4, 16), gradients=True).gradients) == ok
+
+
+@pytest.mark.parametrize("name", ["Llama", "T5"])
+def test_generation_is_judged_by_its_scores(device, dtype, name):
+    model = family_pair(name, device)[0].to(dtype)
+    prompt = torch.randint(3, 30, (2, 20), device=device)
+    result = tk.verify(model.generate, prompt, max_new_tokens=30, do_sample=True)
+    assert result.ok and [x.name for x in result.comparisons] == ["scores"], result
+
+
+def test_a_fault_in_the_decoding_steps_is_found(monkeypatch):
+    model, prompt = family_pair("Llama", "cpu")[0], torch.randint(3, 30, (1, 20))
+    monkeypatch.setattr(extension.tape_ops, "replay", lambda *args: None)
+    assert tk.verify(model, prompt).ok
+    assert not tk.verify(model.generate, prompt, max_new_tokens=6, eos_token_id=None).ok
