@@ -13,6 +13,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import pybind11
 from pybind11.setup_helpers import Pybind11Extension
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -126,6 +127,8 @@ def ninja_file(headers: Path) -> str:
     common = f"-std=c++20 -I{shlex.quote(str(headers))} -DTORCH_TARGET_VERSION={TORCH_TARGET}"
     compile_cpp = f"{CXX} {common} -O2 -fPIC -fvisibility=hidden -fno-math-errno"
     with_cuda = " -DTK_WITH_CUDA" if ARCHITECTURES else ""
+    python_headers = (sysconfig.get_path("include"), pybind11.get_include())
+    with_python = "".join(f" -I{shlex.quote(folder)}" for folder in python_headers)
     link = f"{CXX} -Wl,--no-as-needed"
 
     commands = {}
@@ -142,7 +145,8 @@ def ninja_file(headers: Path) -> str:
         *sorted(CSRC.glob("bindings/*.cpp")),
         *sorted(CSRC.glob("cpu/*.cpp")),
     ]:
-        commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp + with_cuda)
+        flags = with_cuda + (with_python if source.stem == "out_of_memory" else "")
+        commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp + flags)
     for isa, flags in ISA_FLAGS[platform.machine()].items():
         for source in sorted(CSRC.glob("cpu/simd/*.cpp")):
             commands[f"{isa}/{source.stem}.o"] = (source, f"{compile_cpp} {flags} -DTK_ISA={isa}")
@@ -171,7 +175,7 @@ def ninja_file(headers: Path) -> str:
 
 class BuildWithNinja(build_ext):
     def get_ext_filename(self, name: str) -> str:
-        # _ops uses no Python symbol, so its name carries no Python version.
+        # _ops uses only Python's stable ABI, so its name carries no Python version.
         if name.endswith("_ops"):
             return name.replace(".", "/") + ".so"
         return super().get_ext_filename(name)

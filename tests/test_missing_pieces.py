@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from unittest import mock
 
 import pytest
@@ -191,3 +192,29 @@ def test_triton_without_a_c_compiler_falls_back_and_says_why(card, monkeypatch, 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     assert_falls_back(attention, "Triton needs a C compiler: install gcc")
+
+
+def test_a_cc_that_names_no_compiler_falls_back_and_says_why(card, monkeypatch):
+    monkeypatch.setenv("CC", "absent-cc")
+    assert_falls_back(attention, "Triton needs a C compiler")
+
+
+def test_triton_without_pythons_headers_falls_back_and_says_why(card, monkeypatch, tmp_path):
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert_falls_back(attention, r"Triton needs Python\.h: install .* python3\.\d+-dev")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has the driver's library")
+def test_triton_without_the_drivers_library_falls_back_and_says_why(card, monkeypatch):
+    from triton.backends.nvidia.driver import CudaDriver
+
+    # torch can see a GPU through a library that Triton's linker does not find.
+    monkeypatch.setattr(CudaDriver, "is_active", staticmethod(lambda: True))
+    assert_falls_back(attention, r"libcuda\.so cannot.*libcuda\.so\.1 in TRITON_LIBCUDA_PATH")
+
+
+def test_a_whole_toolchain_is_no_obstacle():
+    from .support.offline import compiling_for
+
+    with compiling_for(80):
+        assert cuda.triton_obstacle() is None

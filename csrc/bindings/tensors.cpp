@@ -5,6 +5,8 @@
 #include <cmath>
 #include <memory>
 
+#include "../out_of_memory.h"
+
 namespace tk {
 namespace {
 
@@ -51,6 +53,22 @@ void ask_for_huge_pages(const char* data, int64_t bytes) {
   constexpr int64_t kPage = 2 << 20;
   const int64_t skipped = -reinterpret_cast<uintptr_t>(data) % kPage;
   madvise(const_cast<char*>(data) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+}
+
+[[noreturn]] void fail_to_allocate(int32_t device_type, const char* what, const Shape& shape) {
+  throw_out_of_memory(to_text(device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU") +
+                      " out of memory. Tried to allocate " + what + " of shape " + to_text(shape));
+}
+
+// For a call of torch's on a checked tensor, which then fails only if it cannot allocate. The
+// stable ABI reports every failure as the same error.
+template <class Work>
+auto allocating(const char* what, const Operand& from, const Work& work) {
+  try {
+    return work();
+  } catch (const std::runtime_error&) {
+    fail_to_allocate(query(aoti_torch_get_device_type, from.tensor()), what, from.shape());
+  }
 }
 
 }  // namespace
@@ -148,7 +166,8 @@ const Operand& Operand::is_writable() const {
     if (apart) reach += most(shape_[d] - 1, 0) * strides_[d];
   }
   require(apart || tensor_->is_contiguous(), name_, " is written to, and must have dense rows");
-  tensor_->mutable_data_ptr();  // a copy-on-write tensor now gets memory of its own
+  // A copy-on-write tensor now gets memory of its own.
+  allocating("a copy of a tensor", *this, [&] { return tensor_->mutable_data_ptr(); });
   return *this;
 }
 
@@ -206,7 +225,8 @@ View Operand::rows_view() {
   for (int64_t d = shape_.size() - 2; d >= 0; --d) {
     if (rows == 1) row_stride = strides_[d];
     if (shape_[d] > 1 && strides_[d] != rows * row_stride && !is_empty()) {
-      *this = Operand(name_, torch::stable::contiguous(*tensor_));
+      const auto copy = [&] { return torch::stable::contiguous(*tensor_); };
+      *this = Operand(name_, allocating("a copy of a tensor", *this, copy));
       return rows_view();
     }
     rows *= shape_[d];
@@ -233,10 +253,7 @@ Operand Operand::allocate(const Shape& shape, DType dtype, const Shape& order) c
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.begin(), out.strides_.begin(),
                                kDTypes[int(dtype)].code(), type, index, &handle)) {
-    // Tools that search for a batch size know this failure by torch's first words.
-    throw std::runtime_error(to_text(type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU") +
-                             " out of memory. Tried to allocate an output of shape " +
-                             to_text(shape));
+    fail_to_allocate(type, "an output", shape);
   }
   out.tensor_.emplace(handle);
   if (!out.is_empty() && out.span() >= kMappedBytes && type == aoti_torch_device_type_cpu()) {
@@ -261,7 +278,8 @@ View PartialSums::view() const {
 Tensor PartialSums::total() const {
   const int64_t first[] = {0};
   using Dims = torch::headeronly::IntHeaderOnlyArrayRef;
-  return needed_ ? torch::stable::sum(sums_.tensor(), Dims(first)) : sums_.tensor();
+  const auto sum = [&] { return torch::stable::sum(sums_.tensor(), Dims(first)); };
+  return needed_ ? allocating("the sum of a tensor", sums_, sum) : sums_.tensor();
 }
 
 DType float_named(const char* argument, const std::string& name) {

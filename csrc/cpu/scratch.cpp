@@ -2,10 +2,10 @@
 
 #include <memory>
 #include <new>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "../out_of_memory.h"
 #include "../view.h"
 
 namespace tk::cpu {
@@ -28,8 +28,8 @@ using Block = std::unique_ptr<char, Free>;
 Block allocate(size_t bytes) {
   Block block(static_cast<char*>(operator new(bytes, kAlignment, std::nothrow)));
   if (block) return block;
-  throw std::runtime_error("CPU out of memory. Tried to allocate " + std::to_string(bytes) +
-                           " bytes of scratch space");
+  throw_out_of_memory("CPU out of memory. Tried to allocate " + std::to_string(bytes) +
+                      " bytes of scratch space");
 }
 
 struct Stack {

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "../out_of_memory.h"
 #include "launch.h"
 #include "norm.cuh"
 #include "norm_backward.cuh"
@@ -26,6 +27,10 @@ cudaStream_t current_stream(int device) {
 
 void check(cudaError_t error) {
   if (error == cudaSuccess) return;
+  // A kernel's code is loaded on its first launch, into memory that torch's cache may have taken.
+  if (error == cudaErrorMemoryAllocation) {
+    throw_out_of_memory("CUDA out of memory. Tried to launch a norm kernel");
+  }
   throw std::runtime_error(std::string("transformer_kernels: ") + cudaGetErrorString(error));
 }
 

@@ -218,7 +218,7 @@ def test_the_size_just_below_a_limit_is_taken(op, sizes):
     getattr(check_ops, op)(**given)
 
     def work(step):
-        with pytest.raises(RuntimeError, match=r"CPU out of memory\. .* an output"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"CPU out of memory\. .* an output"):
             getattr(ops, op)(**given)
 
     in_child(work)
@@ -263,7 +263,7 @@ def test_scratch_that_does_not_fit_is_an_error_and_the_next_call_works(threads):
 
     def on_a_new_thread():  # which gets a pool of its own, even after a fork
         torch.set_num_threads(threads)
-        with pytest.raises(RuntimeError, match=r"CPU out of memory\. .* scratch"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"CPU out of memory\. .* scratch"):
             ops.cross_entropy_rows(logits, target, None, 0.0, 1.0, 0.0)
         return ops.cross_entropy_rows(torch.zeros(2, 8), target, None, 0.0, 1.0, 0.0)
 

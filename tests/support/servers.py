@@ -6,9 +6,11 @@ import functools
 import hashlib
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 
+import pybind11
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +42,7 @@ def client_ops():
     bindings = [path for path in sorted(CSRC.glob("bindings/*.cpp")) if path.stem != "threads"]
     torch_root = Path(torch.__file__).parent
     command = ["g++", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{torch_root}/include"]
+    command += [f"-I{sysconfig.get_path('include')}", f"-I{pybind11.get_include()}"]
     command += ["-DTORCH_TARGET_VERSION=0x020b000000000000", "-DTK_LIBRARY=tk_remote"]
     command += [CSRC / "ops.cpp", REMOTE / "client.cpp", *bindings]
     command += [f"-L{torch_root}/lib", "-ltorch_cpu"]

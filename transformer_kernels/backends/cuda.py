@@ -11,6 +11,7 @@ import torch
 from . import checks
 from .arguments import ARGUMENTS
 from .extension import CUDA_ARCHITECTURES, NAMESPACE
+from .out_of_memory import is_out_of_memory
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -40,14 +41,14 @@ NVCC_OPS = ("add_norm_forward", "add_norm_backward") if CUDA_ARCHITECTURES else 
 
 @functools.cache
 def architecture(device_index: int) -> int:
-    """86 for sm_86."""
-    major, minor = torch.cuda.get_device_capability(device_index)
+    """86 for sm_86. A CPU tensor's -1 means the first GPU, for which the tuner compiles so."""
+    major, minor = torch.cuda.get_device_capability(max(device_index, 0))
     return 10 * major + minor
 
 
 @functools.cache
 def multiprocessors(device_index: int) -> int:
-    return torch.cuda.get_device_properties(device_index).multi_processor_count
+    return torch.cuda.get_device_properties(max(device_index, 0)).multi_processor_count
 
 
 def triton_obstacle() -> str | None:
@@ -76,6 +77,12 @@ def launch_triton(op: str, *args: Any) -> Any:
         # A replay runs no checks, so a launcher looks at its arguments before they are checked.
         checks.for_kernel(call)
         raise
+    except RuntimeError as error:
+        # The driver needs memory of its own to load and launch a kernel, and Triton reports a lack
+        # of it as a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError) or not is_out_of_memory(error):
+            raise
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to launch {op}") from error
 
 
 _library = torch.library.Library(NAMESPACE, "IMPL")

@@ -1,5 +1,10 @@
 // Serves the CPU kernels of one instruction set.
+#include <stdexcept>
+
+#include "out_of_memory.h"
 #include "server.h"
+
+void tk::throw_out_of_memory(const std::string& message) { throw std::runtime_error(message); }
 
 namespace tk::cpu {
 

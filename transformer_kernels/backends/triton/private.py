@@ -9,6 +9,11 @@ import triton
 from torch import Tensor
 
 
+def start_driver() -> Any:
+    """Builds and loads Triton's link to the CUDA driver, as its first launch would."""
+    return triton.runtime.driver.active.utils
+
+
 def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
     device = triton.runtime.driver.active.get_active_torch_device()
     return torch.empty(size, dtype=torch.int8, device=device)

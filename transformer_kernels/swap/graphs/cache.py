@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ...backends import capture
+from ...backends.out_of_memory import is_out_of_memory
 from ...backends.torch_private import is_traced, version_of
 from ...nn.engine.binding import state_of
 from ...nn.engine.plain import why_not_plain
@@ -21,6 +22,10 @@ from .state import Call, Snapshot, Uncapturable, has_address, substituted
 from .trust import agree
 
 MAX_GRAPHS = 16
+# Memory that was short may be free later. But a capture that fails costs as much as a call, so
+# this many calls that could be captured run normally first.
+CALLS_BEFORE_RETRY = 32
+_NO_MEMORY = "a capture ran out of memory, and will be tried again"
 
 Forward = Callable[..., Any]
 
@@ -87,6 +92,7 @@ class Graphs:
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         # Apart from the graphs, so that shapes which come once push none of them out.
         self._seen: OrderedDict[Hashable, str | None] = OrderedDict()
+        self._calls_until_retry = 0
         self._lock = threading.Lock()
         if self.obstacle is None:
             self._recorder = capture.Recorder(
@@ -137,6 +143,9 @@ class Graphs:
         """The graph, and the results of its first replay, which leaves any cache as it was."""
         self._seen.move_to_end(call.key)
         if self._seen[call.key] is None:
+            if self._calls_until_retry:
+                self._calls_until_retry -= 1
+                raise Uncapturable(_NO_MEMORY)
             try:
                 graph = _Graph(forward, call, self._recorder)
                 before = [x.clone() for x in call.cached]
@@ -146,6 +155,9 @@ class Graphs:
                     x.copy_(values)
                 return graph, results
             except Exception as error:  # the normal run raises any that is not the capture's doing
+                if is_out_of_memory(error):
+                    self._calls_until_retry = CALLS_BEFORE_RETRY
+                    raise Uncapturable(_NO_MEMORY) from None
                 cause = next(iter(str(error).splitlines()), type(error).__name__)
                 known = isinstance(error, Uncapturable)
                 self._seen[call.key] = cause if known else f"its capture failed: {cause}"

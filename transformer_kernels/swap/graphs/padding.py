@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...backends.out_of_memory import is_out_of_memory
 from ..record.recorder import leaves_of
 from ..signature import BY_VALUE
 from ..structure import is_pretrained
@@ -101,9 +102,10 @@ class Padder:
                 self._axes[key] = _length_axes(
                     forward, _trial(given, self._token, self._vocabulary), self._token
                 )
-            except Exception:  # the call itself raises any error that is not the trial's doing
-                self._axes[key] = None
-        if (axes := self._axes[key]) is None:
+            except Exception as error:  # the call raises any error that is not the trial's doing
+                if not is_out_of_memory(error):  # which may pass, so a later call tries again
+                    self._axes[key] = None
+        if (axes := self._axes.get(key)) is None:
             return replaying(args, kwargs)
         outputs = replaying((), _padded(given, size, self._token))
         results = list(tensors_in(outputs, set()))

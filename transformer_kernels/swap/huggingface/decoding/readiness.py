@@ -77,7 +77,7 @@ class Readiness:
         self.snapshot, self._obstacle = Snapshot(model), _why_not_model(model, self.layers)
         self.device = next(model.parameters()).device
         self.may_have_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
-        self.has_graphs = self.may_have_graphs  # until a capture fails
+        self.has_graphs = self.may_have_graphs  # until a capture fails with memory to spare
         self.steppers: OrderedDict[Any, Any] = OrderedDict()
         self.refusals: dict[Any, str] = {}  # by the kind of call, whose trace has failed
         self.why_no_graph: str | None = "no call has made enough tokens"
@@ -94,7 +94,8 @@ class Readiness:
     def shelve(self, key: Any, stepper: Any) -> None:
         """Keeps a stepper that has a graph for later calls."""
         if stepper.why_no_graph:
-            self.why_no_graph, self.has_graphs = stepper.why_no_graph, False
+            self.why_no_graph = stepper.why_no_graph
+            self.has_graphs = self.has_graphs and stepper.lacked_memory
         elif stepper.has_graph:
             stepper.forget_weights(self.snapshot.storages())
             self.steppers[key], self.why_no_graph = stepper, None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....backends import capture, torch_private
+from ....backends.out_of_memory import is_out_of_memory
 from ....nn.engine.decoding import tapes
 from ....nn.engine.decoding.plans import Unsuited
 from ....nn.engine.program import Program, assemble, execute
@@ -60,6 +61,7 @@ class Stepper:
         self.names, self.sizes, self._device = names, sizes, device
         self.length = 0  # of the tokens in the cache
         self.why_no_graph: str | None = None
+        self.lacked_memory = False  # for its graph, which a later call may have
         self._position = torch.zeros((), dtype=torch.long, device=device)
         self._slots = [
             Slots(sizes.capacity, self._position, sizes.is_padded),
@@ -175,6 +177,7 @@ class Stepper:
                 graph.replay()  # it writes the same keys to the same slots again
             except Exception as error:  # the normal run has shown that the step itself is sound
                 self.why_no_graph = f"its capture failed: {error!r}".splitlines()[0]
+                self.lacked_memory = is_out_of_memory(error)
             else:
                 is_trusted = agree([logits], [expected])
                 self._graph = (graph, logits) if is_trusted else None
