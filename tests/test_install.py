@@ -168,6 +168,18 @@ def check_contents(sdist, wheel, files):
     assert held == expected | {"licenses/LICENSE"}
 
 
+def check_and_tune(user, command):
+    """With no checkout, and with none of the packages that only the tests and models need."""
+    for name in ("transformers", "pytest", "_pytest", "matplotlib"):
+        (user.packages / name).unlink()
+    report = user.run(command, "check", "--device", "cpu", "--only", "^(rotary|dropout).*bf16")
+    assert "6 of 6 cases passed on cpu" in report
+    only = ["--only", "route linear fp32 inference"]
+    user.run(command, "tune", "--device", "cpu", "--seconds", "60", *only)
+    stored = re.search(r"^tuning +(/.*\.json)$", user.run(command, "info"), re.MULTILINE)
+    assert stored and "fp32 inference" in Path(stored[1]).read_text()
+
+
 @pytest.mark.parametrize("nvcc", [True, False], ids=["nvcc", "no_nvcc"])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("source", [User.wheel, User.git, User.editable])
@@ -186,3 +198,5 @@ def test_an_install_keeps_torch_and_verifies_a_model(
     assert "feed-forward" in report and report.endswith("The answers are the same.\n")
     built = re.escape("8.0 9.0+PTX") if nvcc else "not built"
     assert re.search(rf"CUDA C\+\+ kernels +{built}", user.run(command, "info"))
+    if source is User.wheel:
+        check_and_tune(user, command)

@@ -3,8 +3,8 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.backends import capture, cross_entropy
+from transformer_kernels.check import baselines
 
-from ..support import baselines
 from ..support.accuracy import check_op
 from ..support.layouts import each_layout
 

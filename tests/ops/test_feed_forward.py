@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.check.baselines import ACTIVATIONS
 
 from ..support.accuracy import check_op
-from ..support.baselines import ACTIVATIONS
 from ..support.layouts import each_layout, transposed
 
 pytestmark = pytest.mark.family("feed_forward")

@@ -9,12 +9,12 @@ from torch.utils.checkpoint import checkpoint
 import transformer_kernels as tk
 from transformer_kernels.backends import ops
 from transformer_kernels.bench.memory import saved_bytes
-from transformer_kernels.functional import routing
+from transformer_kernels.check import baselines
 
-from ..support import baselines
 from ..support.accuracy import check_op, place
 from ..support.layouts import reversed_dimensions
 from ..support.models import Kernels
+from ..support.routes import leave_to_torch
 from .test_attention import heads
 from .test_cross_entropy import head
 from .test_feed_forward import block
@@ -161,7 +161,7 @@ def test_dropout_replays_under_checkpointing(device, op, reentrant):
 
 
 def test_auto_keeps_dropout_and_deterministic_runs_on_our_kernels(device, monkeypatch):
-    monkeypatch.setitem(routing.CPU_ROUTES, "attention", (F32,))
+    leave_to_torch(monkeypatch, F32, ["attention"])
     tensors = {k: x.to(device).requires_grad_() for k, x in heads(F32, 2, 9).items()}
     with Kernels() as kernels:
         tk.functional.attention(**tensors)

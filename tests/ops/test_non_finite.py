@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.check import baselines
 
-from ..support import baselines
 from ..support.accuracy import DTYPES, differentiate, place
 from ..support.backends import Backend
 from .test_attention import heads

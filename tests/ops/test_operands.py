@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.check import baselines
 
-from ..support import baselines
 from ..support.accuracy import assert_accurate, differentiate, place
 from ..support.backends import BACKENDS
 from ..support.layouts import at_odd_address, far_apart, from_element_one

@@ -1,22 +1,19 @@
 """Which route a call takes, and that all routes give one answer."""
 
 import functools
-import json
 import threading
-import warnings
 
 import pytest
 import torch
 
 import transformer_kernels as tk
 from transformer_kernels.backends import extension, ops
-from transformer_kernels.functional import routing, sdpa, self_check, trials
+from transformer_kernels.check import baselines
+from transformer_kernels.functional import routing, sdpa
 
-from ..support import baselines
 from ..support.accuracy import place
 from ..support.backends import BACKENDS
 from ..support.models import Kernels
-from ..support.servers import ROOT
 from .test_attention import heads, lengths_mask
 from .test_packed_attention import packed
 
@@ -173,60 +170,3 @@ def test_each_instruction_set_is_its_own_code():
 def test_which_cards_a_build_serves(monkeypatch, built, card, runs):
     monkeypatch.setattr(extension, "CUDA_ARCHITECTURES", (built,))
     assert extension.has_cuda_code_for(card) == runs
-
-
-def test_only_cards_with_a_passing_report_skip_the_self_check():
-    reports = {path.stem: path for path in ROOT.glob("benchmarks/results/gpu-check/sm_*[0-9].json")}
-    passing = {
-        int(name[3:]) for name, path in reports.items() if json.loads(path.read_text())["correct"]
-    }
-    assert passing >= self_check.CHECKED_ARCHITECTURES
-
-
-BF16 = torch.bfloat16
-TRIALS = {
-    "attention": (BF16, 32, 16, torch.float32, True, True, True, True, True, True, False),
-    "attention decode": (BF16, 32, 16, torch.float32, True, False, False, False, True, True, True),
-    "packed_attention": (BF16, 16, 16, BF16, True, True, True, True),
-    "norm": (BF16, torch.float32, torch.float32, torch.float32, 767, False, True, True, True),
-    "linear": (BF16, "residual", True),
-    "linear qkv": (BF16, "qkv", False),
-    "feed_forward": (BF16, "relu", True, True, True, False),
-    "feed_forward tma": (BF16, "gelu", True, False, True, True),
-    "cross_entropy": (BF16, True, True),
-    "rotary": (BF16, torch.float32, BF16, 64, 32, False, True, False),
-    "rotary cache": (BF16, BF16, None, 64, 64, False, False, True),
-}
-
-
-def trial_of(op):
-    return getattr(trials, f"{op.split()[0]}_trial")
-
-
-@pytest.mark.parametrize("op", TRIALS)
-def test_self_check_passes_a_sound_kernel(device, op):
-    state = torch.get_rng_state()
-    with warnings.catch_warnings(), torch.inference_mode():
-        warnings.simplefilter("error", RuntimeWarning)
-        assert self_check.verdict(trial_of(op), torch.device(device), TRIALS[op])
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-@pytest.mark.parametrize("fault", [lambda x: x * 1.1, lambda x: x * torch.nan, lambda x: x[99]])
-def test_self_check_warns_once_about_a_broken_kernel(fault):
-    def trial(samples):
-        x = samples.normal(torch.float32, 4)
-        return [fault(x)], [x]
-
-    with pytest.warns(RuntimeWarning, match="failed its check") as caught:
-        assert not any(self_check.verdict(trial, torch.device("cpu"), ()) for _ in range(2))
-    assert len(caught) == 1
-
-
-def test_self_check_keeps_off_autograds_threads():
-    """One of them may be waiting for it, as under reentrant checkpointing."""
-
-    def trial(samples):
-        return [torch.ones(1) + torch.autograd.is_multithreading_enabled()], [torch.ones(1)]
-
-    assert self_check.verdict(trial, torch.device("cpu"), ())

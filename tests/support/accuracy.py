@@ -1,30 +1,18 @@
-"""The one accuracy rule, and the comparison that the op tests share."""
+"""The comparison that the op tests share, by the package's accuracy rule."""
 
 import torch
 
 import transformer_kernels as tk
-
-from . import baselines
+from transformer_kernels.check import baselines
+from transformer_kernels.check.accuracy import grade, grade_draws
+from transformer_kernels.functional.problems import upstream_gradients
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def assert_accurate(ours, baseline, exact, name="output"):
-    """Against float64, our worst and RMS errors are at most twice torch's, plus a few roundings."""
-    assert (ours.shape, ours.dtype) == (baseline.shape, baseline.dtype), name
-    if ours.numel() == 0:
-        return
-    info = torch.finfo(ours.dtype)
-    ours, baseline, exact = (x.detach().cpu().double() for x in (ours, baseline, exact))
-    assert baseline.isfinite().all(), f"torch's {name} is not finite, so it sets no bound"
-    measures = {
-        "worst": (lambda x: x.abs().max(), 4),
-        "RMS": (lambda x: x.square().mean().sqrt(), 2),
-    }
-    for label, (size, roundings) in measures.items():
-        floor = roundings * info.eps / 2 * (size(exact) + info.tiny)
-        error, limit = size(ours - exact), 2 * size(baseline - exact) + floor
-        assert error <= limit, f"{name}: {label} error {error:.3g} is above {limit:.3g}"
+    fault = grade(ours, baseline, exact, name).fault
+    assert fault is None, fault
 
 
 def place(x, device):
@@ -53,10 +41,7 @@ def differentiate(function, arguments, frozen=(), upstream=lambda grad: grad):
     if leaves:
         # A result that no leaf reaches takes no gradient.
         results = [x for x in results if x.requires_grad]
-        # Values that every dtype holds exactly, so that all rivals are given the same.
-        generator = torch.Generator().manual_seed(2)
-        given = [torch.randint(-128, 129, x.shape, generator=generator) / 64 for x in results]
-        given = [upstream(grad.to(x)) for grad, x in zip(given, results, strict=True)]
+        given = [upstream(grad) for grad in upstream_gradients(results)]
         before = [grad.clone() for grad in given]
         grads = torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True)
         for now, then in zip(given, before, strict=True):
@@ -89,28 +74,20 @@ def check_op(backend, name, frozen=(), upstream=lambda grad: grad, **arguments):
         rivals = ((tk.functional, given), (baselines, fresh), (tk.reference, wide))
         return [differentiate(getattr(source, name), x, frozen, upstream) for source, x in rivals]
 
-    def judge(draws):
-        assert draws[0][0].keys() == draws[0][1].keys() == draws[0][2].keys()
-        for key in draws[0][0]:
-            assert_accurate(*(torch.stack([draw[i][key] for draw in draws]) for i in range(3)), key)
+    def nudged_draw(number):
+        torch.manual_seed(number - 1)
+        return run_all({key: _nudged(x) for key, x in placed.items()})
 
     placed = {key: place(x, backend.device) for key, x in arguments.items()}
-    draws = [run_all(placed)]
+    first = run_all(placed)
     if backend.device == "cuda":
         # A second call replays the first one's launches, on other addresses. A race would show too.
         moved = {key: place(x, backend.device) for key, x in arguments.items()}
         for key, x in differentiate(getattr(tk.functional, name), moved, frozen, upstream).items():
-            assert torch.equal(x, draws[0][0][key]), f"{key} does not repeat"
+            assert torch.equal(x, first[0][key]), f"{key} does not repeat"
     for key, x in arguments.items():
         if torch.is_tensor(x):
             assert torch.equal(_bits(placed[key]).cpu(), _bits(x)), f"{key} was written to"
-    try:
-        judge(draws)
-    except AssertionError:
-        # Of two equally accurate kernels, one's worst error is twice the other's in about one small
-        # draw of 200. The same rule then decides on eight draws, the failed one among them.
-        for seed in range(7):
-            torch.manual_seed(seed)
-            draws.append(run_all({key: _nudged(x) for key, x in placed.items()}))
-        judge(draws)
-    return draws[0][0]["result 0"]
+    fault = grade_draws(first, nudged_draw).fault
+    assert fault is None, fault
+    return first[0]["result 0"]

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+from transformer_kernels.check.baselines import ACTIVATIONS
+
 from . import layouts
 from .accuracy import DTYPES
-from .baselines import ACTIVATIONS
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,15 @@ def with_kernel(call: Attention | PackedAttention) -> Tensor:
     return attention_forward(*call)[0]
 
 
-def with_reference(call: Attention | PackedAttention) -> Tensor:
+def with_reference(call: Attention | PackedAttention, source: Any = reference) -> Tensor:
+    """`source` is a module with `tk.reference`'s functions."""
     heads = (call.query, call.key, call.value)
     keywords = {"bias": call.bias, "alibi_slopes": call.alibi_slopes, "seed": call.seed}
     keywords.update(options_in(call).as_keywords())
     if isinstance(call, PackedAttention):
         offsets = (call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k)
-        return reference.packed_attention(*heads, *offsets, **keywords)  # type: ignore[arg-type]
-    return reference.attention(*heads, call.attn_mask, key_mask=call.key_mask, **keywords)  # type: ignore[arg-type]
+        return source.packed_attention(*heads, *offsets, **keywords)
+    return source.attention(*heads, call.attn_mask, key_mask=call.key_mask, **keywords)
 
 
 def _save(ctx: Any, call: Attention | PackedAttention, output: tuple[Tensor, Tensor]) -> None:

@@ -18,9 +18,10 @@ def with_reference(
     target: Tensor,
     options: LossOptions,
     reduce: bool,
+    source: Any = reference,
 ) -> Tensor:
-    """What the op computes. It takes -1 for an ignored row."""
-    return reference.linear_cross_entropy(
+    """What the op computes, with `source`'s function. It takes -1 for an ignored row."""
+    return source.linear_cross_entropy(
         input, weight, target, bias=bias, ignore_index=-1, label_smoothing=options.label_smoothing,
         logit_scale=options.logit_scale, softcap=options.softcap or None,
         reduction="sum" if reduce else "none",

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..backends import cuda, ops
 from ..backends.arguments import DecodeAttention, DecodeLinear
-from ..backends.checks import DECODE_QUERIES
+from ..backends.checks import DECODE_QUERIES, KERNEL_DTYPES
 from ..reference import decode as reference
 from . import routing, self_check
-from .self_check import Outcome, Samples
+from .problems import Problem, Samples
 
 
 def may_start_early(x: Tensor) -> bool:
@@ -23,9 +23,9 @@ def fuses_products(x: Tensor) -> bool:
     rows = x.shape[:-1].numel()
     if not x.is_cpu:
         return rows <= DECODE_QUERIES
-    left_to_torch = routing.CPU_ROUTES["linear" if rows > DECODE_QUERIES else "feed_forward"]
-    is_routed = routing.current_mode() == "auto" and rows > routing.FEW_ROWS
-    return not (is_routed and x.dtype in left_to_torch)
+    if routing.current_mode() != "auto" or x.dtype not in KERNEL_DTYPES:
+        return True
+    return routing.pays_on_cpu("decode_linear", x, "inference", rows)
 
 
 def variant_of(call: DecodeLinear | DecodeAttention) -> tuple[Any, ...]:
@@ -44,8 +44,16 @@ def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
     return self_check.route(lambda _: variant_of(call), call[0]) if route == "either" else route
 
 
-def decode_linear_trial(samples: Samples, kinds: Any, is_lone: bool, is_dense: bool) -> Outcome:
-    tokens, features, units = 1 if is_lone else 5, 1200, 48
+def decode_linear_trial(
+    samples: Samples,
+    kinds: Any,
+    is_lone: bool,
+    is_dense: bool,
+    features: int = 1200,
+    units: int = 48,
+) -> list[Problem]:
+    """`kinds` is a call with a dtype in place of each tensor."""
+    tokens = 1 if is_lone else 5
     count = 1 if kinds.activation else 3 - (kinds.w_second, kinds.w_third).count(None)
     shapes: dict[str, Any] = {"residual": (tokens, count * units)}
     shapes |= dict.fromkeys(("input", "branch_residual"), (tokens, features))
@@ -55,16 +63,28 @@ def decode_linear_trial(samples: Samples, kinds: Any, is_lone: bool, is_dense: b
         weight = samples.normal(getattr(kinds, f"w_{name}"), units, features, scale=0.03)
         made[f"w_{name}"] = weight if weight is None or is_dense else weight.T.contiguous().T
         made[f"b_{name}"] = samples.normal(getattr(kinds, f"b_{name}"), units)
-    call, results = kinds._replace(**made), 1 + kinds.keep_stream
-    return ops.decode_linear(*call)[:results], reference.decode_linear(call)[:results]
+    results = 1 + kinds.keep_stream
+    problem = Problem(
+        kinds._replace(**made),
+        lambda call: ops.decode_linear(*call)[:results],
+        lambda call, _: reference.decode_linear(call)[:results],
+    )
+    return [problem]
+
+
+def _attended_by_kernel(call: DecodeAttention) -> list[Tensor]:
+    return [ops.decode_attention(*call), call.cached_keys, call.cached_values]
+
+
+def _attended_by_torch(call: DecodeAttention, _: Any) -> list[Tensor]:
+    return [reference.decode_attention(call), call.cached_keys, call.cached_values]
 
 
 def decode_attention_trial(
     samples: Samples, kinds: Any, group: int, dim: int, width: int
-) -> Outcome:
+) -> list[Problem]:
     """With a short cache, and with one that is split."""
-    ours: list[Tensor] = []
-    expected: list[Tensor] = []
+    problems = []
     for slots in (80, 1104):
         shapes: dict[str, Any] = {"query": (2, 1, 2 * group, dim), "bias": (1, 2 * group, 1, slots)}
         shapes |= dict.fromkeys(("key", "value"), (2, 1, 2, dim))
@@ -76,7 +96,5 @@ def decode_attention_trial(
             position=kinds.position and torch.tensor(slots - 9, device=samples.device),
             key_mask=samples.mask(kinds.key_mask is not None, 2, 1, 1, slots),
         )
-        twin = call._make(x.clone() if isinstance(x, Tensor) else x for x in call)
-        ours += ops.decode_attention(*call), call.cached_keys, call.cached_values
-        expected += reference.decode_attention(twin), twin.cached_keys, twin.cached_values
-    return ours, expected
+        problems.append(Problem(call, _attended_by_kernel, _attended_by_torch))
+    return problems

@@ -36,8 +36,9 @@ def with_kernel(call: FeedForward) -> Tensor:
     return feed_forward_forward(*call)[0]
 
 
-def with_reference(call: FeedForward) -> Tensor:
-    return reference.feed_forward(
+def with_reference(call: FeedForward, source: Any = reference) -> Tensor:
+    """`source` is a module with `tk.reference`'s functions."""
+    return source.feed_forward(
         call.input, call.w_in, call.b_in, call.w_out, call.b_out, activation=call.activation,
         w_gate=call.w_gate, b_gate=call.b_gate, dropout_p=call.dropout_p, residual=call.residual,
         seed=call.seed,

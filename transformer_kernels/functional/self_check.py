@@ -1,65 +1,25 @@
 """On a GPU that `make gpu-check` has not passed on, "auto" tries each kernel first."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import reference
 from ..backends import cuda
+from ..backends.out_of_memory import is_out_of_memory
 from ..backends.torch_private import constant_when_compiling
 from . import routing
+from .problems import Samples, Trial, Variant, copy_of
+from .threads import in_own_thread
 
 # Those with a passing report in benchmarks/results/gpu-check.
 CHECKED_ARCHITECTURES: frozenset[int] = frozenset()
 
 # Far above rounding, TF32's included, and far below what a broken kernel gives.
 _TOLERANCE = 0.03
-
-
-Outcome = tuple[Sequence[Tensor], Sequence[Tensor]]  # our results, and the reference's
-
-
-class Samples:
-    """Random inputs that leave torch's generator alone."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._generator = torch.Generator().manual_seed(0)
-        self.seed = torch.tensor([0x1234_5678_9ABC], device=device)
-
-    def normal(self, dtype: torch.dtype | None, *shape: int, scale: float = 1.0) -> Any:
-        """None for an operand that the variant does not have."""
-        if dtype is None:
-            return None
-        values = torch.randn(shape, generator=self._generator, device="cpu") * scale
-        return values.to(self.device, dtype)
-
-    def mask(self, present: bool, *shape: int) -> Tensor | None:
-        return self.normal(torch.float32, *shape) < 1 if present else None
-
-    def compare(
-        self,
-        ours: Callable,
-        reference: Callable,
-        training: bool,
-        operands: Sequence[Any],
-        *rest: Any,
-    ) -> Outcome:
-        """Calls both with `(*operands, *rest)`. In training the operands' gradients count too."""
-        leaves = [x.requires_grad_() for x in operands if x is not None and training]
-        outs = [function(*operands, *rest) for function in (ours, reference)]
-        grad = self.normal(outs[0].dtype, *outs[0].shape)
-        first, second = (
-            [out, *(torch.autograd.grad(out, leaves, grad) if leaves else ())] for out in outs
-        )
-        return first, second
-
-
-Trial = Callable[..., Outcome]  # runs one variant of a kernel on samples
-Variant = tuple[Any, ...]  # a trial, then the plain values that decide which kernel a call launches
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
@@ -68,12 +28,15 @@ def _fault(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str 
     try:
         # The caller may be autograd's own thread for this device, rerunning a checkpoint.
         with torch.autograd.set_multithreading_enabled(False):
-            outcome = trial(Samples(device), *variant)
-        for ours, expected in zip(*outcome, strict=True):
-            error = (ours.float() - expected.float()).abs().max() / expected.float().abs().max()
-            if not error <= _TOLERANCE:
-                return f"its relative error was {error:.2g}"
+            for problem in trial(Samples(device), *variant):
+                ours = problem.solve(copy_of(problem.call))
+                for name, expected in problem.solve(copy_of(problem.call), reference).items():
+                    difference = (ours[name].float() - expected.float()).abs().max()
+                    if not (ratio := difference / expected.float().abs().max()) <= _TOLERANCE:
+                        return f"the relative error of its {name} was {ratio:.2g}"
     except Exception as error:  # a compiler or driver fault of any kind
+        if is_out_of_memory(error):  # no fault of the kernel's, so it must leave no verdict
+            raise
         return f"it raised {error!r}"
     return None
 
@@ -81,9 +44,7 @@ def _fault(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str 
 def verdict(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> bool:
     key = (trial, device, variant)
     if key not in _verdicts:
-        # A new thread is free of the caller's autocast, inference mode and saved-tensor hooks.
-        with ThreadPoolExecutor(1) as pool:
-            fault = pool.submit(_fault, trial, device, variant).result()
+        fault = in_own_thread(lambda: _fault(trial, device, variant))
         _verdicts[key] = fault is None
         if fault:
             warnings.warn(

@@ -1,13 +1,14 @@
-"""What the self-check runs. For each op: a call's variant, and a small trial of that variant."""
+"""For each op: a call's variant, and a small trial of that variant.
+
+The self-check tries the variants that a user's calls need, and the `check` command a list of them.
+"""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..backends import arguments, checks, ops
 from ..backends.cross_entropy import LossOptions
 from ..reference.rotary import write_to_cache
@@ -21,8 +22,10 @@ from . import (
 )
 from .attention_options import Options
 from .gradients import are_needed
+from .problems import Problem, Samples, Variant
 from .routing import flag
-from .self_check import Outcome, Samples, Variant
+
+_DROPOUT_P, _SOFTCAP = 0.25, 2.0
 
 
 def _dtype_of(x: Tensor | None) -> torch.dtype | None:
@@ -37,16 +40,9 @@ def _size_class(size: int, largest: int) -> int:
     return block
 
 
-def _compare_calls(
-    samples: Samples, formulas: Any, training: bool, call: Any, names: tuple[str, ...]
-) -> Outcome:
-    """`formulas` is a module with `with_kernel` and `with_reference`. `names` get gradients."""
-
-    def of_operands(function: Callable[[Any], Tensor]) -> Callable[..., Tensor]:
-        return lambda *x: function(call._replace(**dict(zip(names, x, strict=True))))
-
-    both = (of_operands(formulas.with_kernel), of_operands(formulas.with_reference))
-    return samples.compare(*both, training, [getattr(call, name) for name in names])
+def _token_class(tokens: int) -> int:
+    """A count that takes the same tile as this one."""
+    return 300 if tokens > checks.SHORT_BATCH else 150
 
 
 def _scoring(call: arguments.Attention | arguments.PackedAttention) -> tuple[Any, ...]:
@@ -55,28 +51,39 @@ def _scoring(call: arguments.Attention | arguments.PackedAttention) -> tuple[Any
     return call.query.dtype, *sizes, _dtype_of(call.bias), *flags
 
 
+def _attention_problem(call: Any, training: bool) -> Problem:
+    learned = ("query", "key", "value", "bias") if training else ()
+    return Problem(
+        call, attention_gradients.with_kernel, attention_gradients.with_reference, learned
+    )
+
+
 def attention(query: Tensor, call: arguments.Attention, training: bool, decoding: bool) -> Variant:
     masks = (call.attn_mask is not None, call.key_mask is not None)
-    return attention_trial, *_scoring(call), training, *masks, decoding
+    lengths = (3, 544) if decoding else (160, 288)
+    return attention_trial, *_scoring(call), training, *masks, *lengths
 
 
 def attention_trial(
     samples: Samples,
     dtype: torch.dtype,
-    dim: int,
-    value_dim: int,
-    bias_dtype: torch.dtype | None,
-    alibi: bool,
-    capped: bool,
-    dropout: bool,
-    training: bool,
-    has_mask: bool,
-    has_key_mask: bool,
-    decoding: bool,
-) -> Outcome:
-    queries, keys = (3, 544) if decoding else (160, 288)
-    query, key = samples.normal(dtype, 2, 2, queries, dim), samples.normal(dtype, 2, 1, keys, dim)
-    value = samples.normal(dtype, 2, 1, keys, value_dim)
+    dim: int = 64,
+    value_dim: int | None = None,
+    bias_dtype: torch.dtype | None = None,
+    alibi: bool = False,
+    capped: bool = False,
+    dropout: bool = False,
+    training: bool = False,
+    has_mask: bool = False,
+    has_key_mask: bool = False,
+    queries: int = 160,
+    keys: int = 288,
+    causal: bool = True,
+    window: int = -1,
+    key_heads: int = 1,
+) -> list[Problem]:
+    query = samples.normal(dtype, 2, 2, queries, dim)
+    key, value = (samples.normal(dtype, 2, key_heads, keys, x) for x in (dim, value_dim or dim))
     key_mask, attn_mask = (
         samples.mask(has_key_mask, 2, 1, 1, keys),
         samples.mask(has_mask, 1, 1, queries, keys),
@@ -88,13 +95,12 @@ def attention_trial(
         attn_mask[..., :128], attn_mask[..., :128, 128:192] = True, False
     bias = samples.normal(bias_dtype, 1, 2, queries, keys)
     slopes = samples.normal(torch.float32 if alibi else None, 1, 2, scale=0.02)
-    options = Options(dim**-0.5, -1, 0, True, 0.25 * dropout, 2.0 * capped)
+    band = (window, 0 if causal else window, True)
+    options = Options(dim**-0.5, *band, _DROPOUT_P * dropout, _SOFTCAP * capped)
     call = arguments.Attention(
         query, key, value, bias, slopes, attn_mask, None, key_mask, samples.seed, *options
     )
-    return _compare_calls(
-        samples, attention_gradients, training, call, ("query", "key", "value", "bias")
-    )
+    return [_attention_problem(call, training)]
 
 
 def packed_attention(query: Tensor, call: arguments.PackedAttention, training: bool) -> Variant:
@@ -104,26 +110,24 @@ def packed_attention(query: Tensor, call: arguments.PackedAttention, training: b
 def packed_attention_trial(
     samples: Samples,
     dtype: torch.dtype,
-    dim: int,
-    value_dim: int,
-    bias_dtype: torch.dtype | None,
-    alibi: bool,
-    capped: bool,
-    dropout: bool,
-    training: bool,
-) -> Outcome:
+    dim: int = 64,
+    value_dim: int | None = None,
+    bias_dtype: torch.dtype | None = None,
+    alibi: bool = False,
+    capped: bool = False,
+    dropout: bool = False,
+    training: bool = False,
+) -> list[Problem]:
     starts = torch.tensor([0, 7, 7, 300], dtype=torch.int32, device=samples.device)
-    query, key, value = (samples.normal(dtype, 300, 2, size) for size in (dim, dim, value_dim))
+    query, key, value = (samples.normal(dtype, 300, 2, x) for x in (dim, dim, value_dim or dim))
     bias = samples.normal(bias_dtype, 1, 2, 293, 293)
     slopes = samples.normal(torch.float32 if alibi else None, 1, 2, scale=0.02)
-    options = Options(dim**-0.5, -1, -1, False, 0.25 * dropout, 2.0 * capped)
+    options = Options(dim**-0.5, -1, -1, False, _DROPOUT_P * dropout, _SOFTCAP * capped)
     # An assertion that went off by mistake could not be recovered from.
     call = arguments.PackedAttention(
         query, key, value, bias, slopes, starts, starts, samples.seed, 293, 293, True, *options
     )
-    return _compare_calls(
-        samples, attention_gradients, training, call, ("query", "key", "value", "bias")
-    )
+    return [_attention_problem(call, training)]
 
 
 def norm(input: Tensor, call: arguments.AddNorm) -> Variant:
@@ -131,100 +135,129 @@ def norm(input: Tensor, call: arguments.AddNorm) -> Variant:
     # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
     width = 768 if 512 < input.shape[-1] <= 768 else _size_class(input.shape[-1], 1 << 15)
     width -= 0 if input.shape[-1] % 8 == 0 else 1
-    dtypes = map(_dtype_of, (input, call.residual, call.weight, call.input_scale))
-    training = are_needed(input, call.residual, call.weight, call.bias, call.input_scale)
-    return (
-        norm_trial,
-        *dtypes,
-        width,
-        call.rms,
-        flag(call.dropout_p > 0),
-        call.round_first,
-        training,
-    )
+    operands = (input, call.residual, call.weight, call.bias, call.input_scale)
+    flags = (call.rms, flag(call.dropout_p > 0), call.round_first, are_needed(*operands))
+    return norm_trial, *map(_dtype_of, operands), width, *flags
 
 
 def norm_trial(
     samples: Samples,
     dtype: torch.dtype,
-    residual_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    scale_dtype: torch.dtype | None,
-    width: int,
-    rms: bool,
-    dropout: bool,
-    round_first: bool,
-    training: bool,
-) -> Outcome:
-    operands = [samples.normal(dtype, 9, width), samples.normal(residual_dtype, 9, width)]
-    operands += [samples.normal(x, width) for x in (weight_dtype, weight_dtype, scale_dtype)]
-    options = norm_gradients.Options(1e-5, rms, 0.25 * dropout, 0.5, 1.0, round_first)
+    residual_dtype: torch.dtype | None = None,
+    weight_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
+    scale_dtype: torch.dtype | None = None,
+    width: int = 768,
+    rms: bool = False,
+    dropout: bool = False,
+    round_first: bool = False,
+    training: bool = False,
+    rows: int = 9,
+) -> list[Problem]:
+    operands = [samples.normal(x, rows, width) for x in (dtype, residual_dtype)]
+    operands += [samples.normal(x, width) for x in (weight_dtype, bias_dtype, scale_dtype)]
+    has_sum = bool(residual_dtype or scale_dtype or dropout)
+    options = norm_gradients.Options(
+        eps=1e-5,
+        rms=rms,
+        dropout_p=_DROPOUT_P * dropout,
+        input_factor=0.5 if has_sum else 1.0,
+        weight_offset=1.0 if rms and weight_dtype else 0.0,
+        round_first=round_first,
+    )
 
-    def ours(*tensors: Any) -> Tensor:
-        return norm_gradients.add_norm_forward(*tensors, samples.seed, *options, True, "")[0]
+    def with_kernel(call: arguments.AddNorm) -> Any:
+        return norm_gradients.add_norm_forward(*call)[: 1 + has_sum]
 
-    def plain(x: Tensor, residual: Tensor | None, weight: Any, bias: Any, scale: Any) -> Any:
+    def with_torch(call: arguments.AddNorm, source: Any) -> Any:
         keywords = options._asdict()
         factor = keywords.pop("input_factor")
-        return reference.add_norm(
-            x, torch.zeros_like(x) if residual is None else residual, weight, bias, **keywords,
-            input_scale=factor if scale is None else factor * scale, seed=samples.seed,
-        )  # fmt: skip
+        residual = torch.zeros_like(call.input) if call.residual is None else call.residual
+        return source.add_norm(
+            call.input, residual, call.weight, call.bias, **keywords, return_sum=True,
+            input_scale=factor if call.input_scale is None else factor * call.input_scale,
+            seed=call.seed,
+        )[: 1 + has_sum]  # fmt: skip
 
-    return samples.compare(ours, plain, training, operands)
+    call = arguments.AddNorm._make([*operands, samples.seed, *options, has_sum, ""])
+    learned = call._fields[: len(operands)] if training else ()
+    return [Problem(call, with_kernel, with_torch, learned)]
 
 
-def _layer(samples: Samples, dtype: torch.dtype | None, rows: int, cols: int) -> list[Any]:
-    return [samples.normal(dtype, rows, cols, scale=0.1), samples.normal(dtype, rows)]
+def _layer(
+    samples: Samples, dtype: torch.dtype | None, rows: int, cols: int, conv1d: bool
+) -> list[Any]:
+    """A weight and its bias. GPT-2's `Conv1D` holds its weight transposed."""
+    weight = samples.normal(dtype, rows, cols, scale=cols**-0.5)
+    return [weight.T.contiguous().T if dtype and conv1d else weight, samples.normal(dtype, rows)]
 
 
 def linear(input: Tensor, kind: str, tokens: int) -> Variant:
-    return linear_trial, input.dtype, kind, flag(tokens > checks.SHORT_BATCH)
+    """On a GPU the backward pass is cuBLAS's, so training is no variant."""
+    return linear_trial, input.dtype, kind, _token_class(tokens)
 
 
-def linear_trial(samples: Samples, dtype: torch.dtype, kind: str, many_tokens: bool) -> Outcome:
-    """The backward pass is cuBLAS's."""
-    x = samples.normal(dtype, 300 if many_tokens else 150, 80)
+def linear_trial(
+    samples: Samples,
+    dtype: torch.dtype,
+    kind: str,
+    tokens: int = 300,
+    features: int = 80,
+    conv1d: bool = False,
+    training: bool = False,
+) -> list[Problem]:
+    x = samples.normal(dtype, tokens, features)
     if kind == "qkv":
-        layers = [y for rows in (144, 48, 48) for y in _layer(samples, dtype, rows, 80)]
-        return linear_gradients.qkv_forward(x, *layers), reference.project_qkv(x, *layers)
-    weight, bias = _layer(samples, dtype, 80, 80)
-    expected = reference.linear(x, weight, bias, residual=x)
-    return [linear_gradients.linear_forward(x, weight, bias, x)], [expected]
+        layers = [
+            y for rows in (144, 48, 48) for y in _layer(samples, dtype, rows, features, conv1d)
+        ]
+        problem = Problem(
+            arguments.Qkv(x, *layers),
+            lambda call: linear_gradients.qkv_forward(*call),
+            lambda call, source: source.project_qkv(*call),
+        )
+    else:
+        weight, bias = _layer(samples, dtype, features, features, conv1d)
+        residual = samples.normal(dtype if kind == "residual" else None, tokens, features)
+        problem = Problem(
+            arguments.Linear(x, weight, bias, residual),
+            lambda call: linear_gradients.linear_forward(*call),
+            lambda call, source: source.linear(
+                call.input, call.weight, call.bias, residual=call.residual
+            ),
+        )
+    return [problem._replace(learned=problem.call._fields if training else ())]
 
 
 def feed_forward(input: Tensor, call: arguments.FeedForward, tokens: int) -> Variant:
     flags = (call.w_gate is not None, flag(call.dropout_p > 0), call.keep_products)
-    return (
-        feed_forward_trial,
-        input.dtype,
-        call.activation,
-        *flags,
-        flag(tokens > checks.SHORT_BATCH),
-    )
+    return feed_forward_trial, input.dtype, call.activation, *flags, _token_class(tokens)
 
 
 def feed_forward_trial(
     samples: Samples,
     dtype: torch.dtype,
     activation: str,
-    gated: bool,
-    dropout: bool,
-    training: bool,
-    many_tokens: bool,
-) -> Outcome:
+    gated: bool = False,
+    dropout: bool = False,
+    training: bool = False,
+    tokens: int = 300,
+    features: int = 80,
+    units: int = 144,
+    conv1d: bool = False,
+) -> list[Problem]:
     operands = [
-        samples.normal(dtype, 300 if many_tokens else 150, 80),
-        *_layer(samples, dtype, 144, 80),
-        *_layer(samples, dtype if gated else None, 144, 80),
-        *_layer(samples, dtype, 80, 144),
+        samples.normal(dtype, tokens, features),
+        *_layer(samples, dtype, units, features, conv1d),
+        *_layer(samples, dtype if gated else None, units, features, conv1d),
+        *_layer(samples, dtype, features, units, conv1d),
     ]
     call = arguments.FeedForward._make(
-        [*operands, None, samples.seed, activation, 0.25 * dropout, training]
+        [*operands, None, samples.seed, activation, _DROPOUT_P * dropout, training]
     )
-    return _compare_calls(
-        samples, feed_forward_gradients, training, call, call._fields[: len(operands)]
-    )
+    learned = call._fields[: len(operands)] if training else ()
+    formulas = feed_forward_gradients
+    return [Problem(call, formulas.with_kernel, formulas.with_reference, learned)]
 
 
 def rotary(query: Tensor, call: arguments.Rotary, into_cache: bool) -> Variant:
@@ -235,40 +268,55 @@ def rotary(query: Tensor, call: arguments.Rotary, into_cache: bool) -> Variant:
     return rotary_trial, *dtypes, *sizes, call.interleaved, training, into_cache
 
 
+def _turned(call: arguments.Rotary | arguments.RotaryIntoCache, source: Any) -> list[Tensor]:
+    """The ops have tokens before heads, and the functions have heads first."""
+    assert call.key is not None
+    names = ("interleaved", "query_weight", "key_weight", "eps", "weight_offset", "round_first")
+    query, key = call.query.transpose(1, 2), call.key.transpose(1, 2)
+    both = source.rotary(query, call.cos, call.sin, key=key, **{x: getattr(call, x) for x in names})
+    return [x.transpose(1, 2) for x in both]
+
+
+def _cached_by_kernel(call: arguments.RotaryIntoCache) -> list[Tensor]:
+    return [ops.rotary_into_cache(*call), call.cached_keys, call.cached_values]
+
+
+def _cached_by_torch(call: arguments.RotaryIntoCache, source: Any) -> list[Tensor]:
+    (query, key), cache = _turned(call, source), (call.cached_keys, call.cached_values)
+    write_to_cache(key.transpose(1, 2), call.value.transpose(1, 2), *cache, call.start)
+    return [query, *cache]
+
+
 def rotary_trial(
     samples: Samples,
     dtype: torch.dtype,
     table_dtype: torch.dtype,
-    weight_dtype: torch.dtype | None,
-    dim: int,
-    width: int,
-    interleaved: bool,
-    training: bool,
-    into_cache: bool,
-) -> Outcome:
+    weight_dtype: torch.dtype | None = None,
+    dim: int = 64,
+    width: int | None = None,
+    interleaved: bool = False,
+    training: bool = False,
+    into_cache: bool = False,
+) -> list[Problem]:
     query, key, value = (samples.normal(dtype, 2, 5, heads, dim) for heads in (36, 3, 3))
-    weights = [samples.normal(weight_dtype, dim) for _ in range(2)]
-    cos, sin = samples.normal(table_dtype, 2, 1, 5, width)
-    options = (1e-6, 1.0, False, interleaved)
-
-    def named(query: Tensor, key: Tensor, query_weight: Any, key_weight: Any) -> arguments.Rotary:
-        return arguments.Rotary(query, key, cos, sin, query_weight, key_weight, *options, "")
-
+    shared: dict[str, Any] = {
+        "query": query,
+        "key": key,
+        **{x: samples.normal(table_dtype, 1, 5, width or dim) for x in ("cos", "sin")},
+        **{x: samples.normal(weight_dtype, dim) for x in ("query_weight", "key_weight")},
+        "eps": 1e-6,
+        "weight_offset": 1.0,
+        "round_first": False,
+        "interleaved": interleaved,
+    }
     if into_cache:
+        cache = {x: key.new_zeros(2, 3, 8, dim) for x in ("cached_keys", "cached_values")}
         start = torch.tensor(2, device=samples.device)
-        ours, expected = key.new_zeros(2, 2, 2, 3, 8, dim)
-        out = ops.rotary_into_cache(query, key, value, cos, sin, *weights, *ours, start, *options)
-        plain: Any = rotary_gradients.with_reference(named(query, key, *weights))
-        write_to_cache(
-            plain[1].transpose(1, 2), value.transpose(1, 2), expected[0], expected[1], start
-        )
-        return [out, ours], [plain[0], expected]
-    return samples.compare(
-        lambda *x: torch.cat(rotary_gradients.rotary_forward(*named(*x)), dim=2),
-        lambda *x: torch.cat(rotary_gradients.with_reference(named(*x)), dim=2),  # type: ignore[arg-type]
-        training,
-        [query, key, *weights],
-    )
+        writing = arguments.RotaryIntoCache(**shared, **cache, value=value, start=start)
+        return [Problem(writing, _cached_by_kernel, _cached_by_torch)]
+    learned = ("query", "key", "query_weight", "key_weight") if training else ()
+    call = arguments.Rotary(**shared, out_dtype="")
+    return [Problem(call, lambda call: rotary_gradients.rotary_forward(*call), _turned, learned)]
 
 
 def cross_entropy(input: Tensor, weight: Tensor, bias: Tensor | None, capped: bool) -> Variant:
@@ -276,13 +324,26 @@ def cross_entropy(input: Tensor, weight: Tensor, bias: Tensor | None, capped: bo
 
 
 def cross_entropy_trial(
-    samples: Samples, dtype: torch.dtype, capped: bool, training: bool
-) -> Outcome:
-    operands = [
-        samples.normal(dtype, *shape, scale=0.5) for shape in ((40, 32), (9001, 32), (9001,))
-    ]
-    target = torch.arange(-1, 9000, 230, device=samples.device)
-    both = (cross_entropy_gradients.with_kernel, cross_entropy_gradients.with_reference)
-    return samples.compare(
-        *both, training, operands, target, LossOptions(0.1, 0.7, 2.0 * capped), True
+    samples: Samples,
+    dtype: torch.dtype,
+    capped: bool = False,
+    training: bool = False,
+    reduce: bool = True,
+    vocabulary: int = 9001,
+) -> list[Problem]:
+    shapes = ((40, 32), (vocabulary, 32), (vocabulary,))
+    input, weight, bias = (samples.normal(dtype, *shape, scale=0.5) for shape in shapes)
+    # The first row is ignored, and the last has the last label.
+    target = torch.arange(40, device=samples.device) * vocabulary // 39 - 1
+    options = LossOptions(0.1, 0.7, _SOFTCAP * capped)
+
+    def operands(call: arguments.Loss) -> tuple[Tensor, Tensor, Any, Tensor, LossOptions, bool]:
+        return call.input, call.weight, call.bias, call.target, options, reduce
+
+    problem = Problem(
+        arguments.Loss(input, weight, bias, target, *options, reduce, needs=0),
+        lambda call: cross_entropy_gradients.with_kernel(*operands(call)),
+        lambda call, source: cross_entropy_gradients.with_reference(*operands(call), source=source),
+        ("input", "weight", "bias") if training else (),
     )
+    return [problem]

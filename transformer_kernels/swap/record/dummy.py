@@ -6,7 +6,6 @@ The user's module is never called, so nothing that it or its hooks would do is d
 import copy
 import gc
 from collections.abc import Callable
-from threading import Thread
 from types import MethodType
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...backends import torch_private
+from ...functional.threads import in_own_thread
 from ...nn.drop_in import STATE, STOCK
 
 
@@ -36,27 +36,15 @@ class Unfit(Exception):
         self.path = path
 
 
-def in_own_thread(work: Callable[[], Any]) -> Any:
-    """A new thread is free of the caller's modes, autocast, profiler and saved-tensor hooks."""
-    outcome: list[Any] = []
-
-    def run() -> None:
-        try:
-            outcome.append(work())
-        except Exception as error:
-            outcome.append(error)
-
-    thread, collecting = Thread(target=run), gc.isenabled()
+def undisturbed(work: Callable[[], Any]) -> Any:
+    """Runs it in a thread of its own, and with no garbage collection."""
+    collecting = gc.isenabled()
     gc.disable()  # or a finaliser's code might be taken for the layer's
     try:
-        thread.start()
-        thread.join()
+        return in_own_thread(work)
     finally:
         if collecting:
             gc.enable()
-    if isinstance(outcome[0], Exception):
-        raise outcome.pop()
-    return outcome[0]
 
 
 def own_class(module: nn.Module | type) -> Any:

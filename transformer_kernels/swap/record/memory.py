@@ -10,7 +10,7 @@ from torch import nn
 from ...backends import torch_private
 from ...nn.engine.guard import Footprint, Guard
 from ...nn.engine.redirect import patched_function
-from .dummy import in_own_thread, own_class
+from .dummy import own_class, undisturbed
 
 Result = TypeVar("Result")
 
@@ -40,7 +40,7 @@ def recall(
             guards[id(footprint)] = Guard(module, footprint, closed, sharding)
         if guards[id(footprint)].facts == facts:
             return result, guards[id(footprint)]
-    result, footprint = in_own_thread(read)
+    result, footprint = undisturbed(read)
     guard = Guard(module, footprint, closed, sharding)
     with _lock:
         earlier = _known.get(key, [])

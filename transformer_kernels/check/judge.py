@@ -1,0 +1,101 @@
+"""Runs one case, and says whether our kernel ran and was right."""
+
+import traceback
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..backends.extension import NAMESPACE
+from ..functional import routing
+from ..functional.problems import Problem, Samples, copy_of
+from . import accuracy, baselines
+from .accuracy import Grade
+from .cases import DTYPES, Case
+
+_WRITTEN = ("cached_keys", "cached_values")
+_TRACEBACK_CHARACTERS = 1500
+
+
+class _Fault(Exception):
+    """Its message says all, so the report shows no traceback."""
+
+
+def _require_kernel(case: Case, device: torch.device) -> None:
+    """A trial goes past the routes, which know what the machine lacks and how to mend it."""
+    op = "norm" if case.kernel == "norm" else "attention"  # all the others need what this does
+    try:
+        routing.choose(op, [torch.empty(0, dtype=DTYPES[case.dtype], device=device)])
+    except RuntimeError as error:
+        raise _Fault(str(error).replace(f"the {op} kernel", "the kernel")) from None
+
+
+def _ours(problem: Problem, case: Case) -> dict[str, Tensor]:
+    call = copy_of(problem.call)
+    # The profiler also sees the ops that other ops call, which a dispatch mode would not.
+    with torch.autograd.profiler.profile() as trace:
+        found = problem.solve(call)
+    ran = {event.name for event in trace.function_events}
+    if absent := [op for op in case.ops if f"{NAMESPACE}::{op}" not in ran]:
+        raise _Fault(f"{' and '.join(absent)} did not run")
+    for name, before, after in zip(call._fields, problem.call, call, strict=True):
+        if isinstance(before, Tensor) and name not in _WRITTEN and not torch.equal(before, after):
+            raise _Fault(f"{name} was written to")
+    # On a GPU a second call replays the first one's launches on other addresses. A race shows too.
+    for name, again in problem.solve(copy_of(problem.call)).items():
+        if not again.allclose(found[name], rtol=0, atol=0, equal_nan=True):
+            raise _Fault(f"{name} differs from one call to the next")
+    return found
+
+
+def _draw(case: Case, device: torch.device, number: int) -> accuracy.Draw:
+    rivals: list[dict[str, Any]] = [{}, {}, {}]
+    for index, problem in enumerate(case.trial(Samples(device, number))):
+        solved = (
+            _ours(problem, case),
+            problem.solve(copy_of(problem.call), baselines),
+            problem.solve(copy_of(problem.call, in_float64=True), reference),
+        )
+        suffix = f" of call {index + 1}" if index else ""
+        for rival, found in zip(rivals, solved, strict=True):
+            rival |= {name + suffix: x for name, x in found.items()}
+    return rivals
+
+
+def grade_of(case: Case, device: torch.device) -> Grade:
+    try:
+        with routing.backend("native"), warnings.catch_warnings():
+            # Each of our warnings says that something else ran in a kernel's place.
+            warnings.filterwarnings("error", NAMESPACE, RuntimeWarning)
+            _require_kernel(case, device)
+            first = _draw(case, device, 0)
+            return accuracy.grade_draws(first, lambda number: _draw(case, device, number))
+    except _Fault as fault:
+        return Grade(torch.inf, str(fault))
+    except Exception as error:  # a compiler or driver fault of any kind
+        # A compiler's message is long, and ends with the cause.
+        text = "".join(traceback.format_exception(error)).strip()[-_TRACEBACK_CHARACTERS:]
+        return Grade(torch.inf, f"it raised {type(error).__name__}:\n{text}")
+
+
+def has_dead_context(device: torch.device) -> bool:
+    """After an illegal address or a failed assertion, every CUDA call in the process fails."""
+    if device.type != "cuda":
+        return False
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+def in_worker(device: torch.device, case: Case) -> tuple[Grade, bool]:
+    """With whether the process can take another case."""
+    # With TF32, which some containers turn on, the limits would depend on which rival uses it.
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # the other cores have workers of their own
+    found = grade_of(case, device)
+    return found, not (found.fault and has_dead_context(device))
