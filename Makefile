@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
-MODEL ?= google-bert/bert-base-uncased
-RESULTS ?= benchmarks/results/gpu-check
+MODEL ?= google-bert/bert-base-uncased --head classifier
+RESULTS ?= benchmarks/results/$@
 STAGES ?=
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 OLDEST := $(abspath $(VENV))-oldest
+COPY := build/rehearsal/copy
 RUN := PATH="$(BIN):$$PATH"
 RUN_OLDEST := PATH="$(OLDEST)/bin:$$PATH" PYTHONPATH="$(CURDIR)"
 # Each worker has a core to itself, so torch's idle threads must sleep and not spin.
@@ -14,7 +15,7 @@ PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8 --di
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build test test-full test-sanitized test-oldest lint format clean
-.PHONY: bench suite report tune gpu-check gpu-rehearse
+.PHONY: bench suite report tune gpu-first gpu-first-rehearse gpu-check gpu-rehearse
 
 $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -54,7 +55,7 @@ report: build
 	$(RUN) python -m benchmarks.report
 
 tune: build
-	$(RUN) python -m benchmarks.tuning $(ARGS)
+	$(RUN) python -m transformer_kernels tune $(ARGS)
 
 lint: $(VENV)/installed
 	$(RUN) ruff check .
@@ -68,12 +69,21 @@ format: $(VENV)/installed
 	$(RUN) ruff format -q .
 	$(RUN) clang-format -i $(CPP_FILES)
 
-# Uses the packages that $(PYTHON) already has, and no network.
+# These two use the packages that $(PYTHON) already has, and no network.
+gpu-first:
+	$(PYTHON) -m benchmarks.gpu_first --results $(RESULTS) $(STAGES)
+
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py --results $(RESULTS) $(STAGES)
+	$(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(STAGES)
+
+# Under the oldest torch, and in a copy, so that its build leaves the checkout's alone.
+gpu-first-rehearse: $(OLDEST)/installed
+	mkdir -p $(COPY) && find $(COPY) -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
+	git ls-files -co --exclude-standard | tar -cT - --ignore-failed-read | tar -xC $(COPY)
+	cd $(COPY) && "$(OLDEST)/bin/python" -m benchmarks.gpu_first --rehearse --results ../gpu-first $(STAGES)
 
 gpu-rehearse: $(VENV)/installed
-	$(RUN) python benchmarks/gpu_check.py --rehearse --results build/rehearsal/gpu-check $(STAGES)
+	$(RUN) python -m benchmarks.gpu_check --rehearse --results build/rehearsal/gpu-check $(STAGES)
 
 clean:
 	rm -rf build transformer_kernels/*.so

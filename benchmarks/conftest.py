@@ -1,6 +1,6 @@
 import contextlib
-import fcntl
 import gc
+import time
 from pathlib import Path
 
 import pytest
@@ -8,12 +8,17 @@ import torch
 from tqdm import tqdm
 
 from .contest import Field
+from .turns import Turns
+
+# A round lasts as long as its slowest shard, so short ones waste time. But a run that is cut off
+# loses the round that it is in.
+ROUND_SECONDS = 45
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="a few rows of each kind")
     parser.addoption("--rows", type=Path, help="a file to add each row to, as a line of JSON")
-    parser.addoption("--shard", nargs=3, type=int, help="index, count and a shared lock's fd")
+    parser.addoption("--shard", nargs=2, type=int, help="index and count")
 
 
 @pytest.hookimpl(trylast=True)
@@ -33,18 +38,34 @@ def _prepare(case):
         torch.cuda.empty_cache()
 
 
+class Rounds:
+    """Shards compile and warm up side by side for a while. Each then times its rows alone."""
+
+    def __init__(self, cases, turns):
+        self._cases, self._turns, self._ready = cases, turns, {}
+
+    def take(self, case):
+        """None if its preparation failed."""
+        if case not in self._ready:
+            self._turns.begin_preparing()
+            end = time.monotonic() + ROUND_SECONDS
+            for upcoming in self._cases[self._cases.index(case) :]:
+                self._ready[upcoming] = None
+                with contextlib.suppress(Exception):  # its own test will try again, and fail
+                    self._ready[upcoming] = _prepare(upcoming)
+                if time.monotonic() >= end:
+                    break
+            self._turns.begin_timing()
+        return self._ready.pop(case)
+
+
 @pytest.fixture(scope="session")
-def prepared(request):
-    """Shards compile and warm up side by side. Each then times alone, holding the lock."""
-    fields = {}
-    if shard := request.config.getoption("shard"):
-        for item in request.session.items:
-            case = item.callspec.params["case"]
-            with contextlib.suppress(Exception):  # its own test will try again, and fail
-                fields[case] = _prepare(case)
-        fcntl.flock(shard[2], fcntl.LOCK_UN)
-        fcntl.flock(shard[2], fcntl.LOCK_EX)
-    return fields
+def rounds(request):
+    if not request.config.getoption("shard"):
+        yield None
+        return
+    with contextlib.closing(Turns(request.config.getoption("rows").parent)) as turns:
+        yield Rounds([item.callspec.params["case"] for item in request.session.items], turns)
 
 
 @pytest.fixture(scope="session")
@@ -54,9 +75,9 @@ def progress(request):
 
 
 @pytest.fixture
-def field(case, prepared, progress):
+def field(case, rounds, progress):
     progress.set_description(case.group)
-    ready = prepared.pop(case, None)
+    ready = rounds and rounds.take(case)
     # Other shards may have held the memory.
     crowded = ready is None or any(
         x.startswith(("out of", "failed")) for x in ready.absent.values()

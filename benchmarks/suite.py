@@ -4,13 +4,13 @@ Nothing else should run on the machine meanwhile. Other arguments, such as -k, g
 """
 
 import argparse
-import fcntl
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from transformer_kernels.bench import machine
@@ -22,7 +22,7 @@ from .contest import DEVICE, ON_GPU
 _PEERS = ("onnxruntime", "openvino", "ctranslate2", "liger-kernel", "flash-attn")
 
 
-def _measure(options: list[str], shards: int, folder: Path) -> bool:
+def _measure(options: list[str], shards: int, folder: Path, results: Path) -> bool:
     command = [sys.executable, "-m", "pytest", "benchmarks", "-qs", "--tb=short", *options]
     command += [
         "-p",
@@ -34,18 +34,19 @@ def _measure(options: list[str], shards: int, folder: Path) -> bool:
     ]
     # Each shard has a core, so it has no use for a pool of compilers.
     environment = os.environ | ({"TORCHINDUCTOR_COMPILE_THREADS": "1"} if shards > 1 else {})
-    processes = []
-    for index in range(shards):
-        with (folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            own = ["--shard", *map(str, (index, shards, lock.fileno()))] * (shards > 1)
-            processes.append(
-                subprocess.Popen(
-                    command + own, cwd=report.ROOT, env=environment, pass_fds=[lock.fileno()]
-                )
-            )
-    codes = [process.wait() for process in processes]
-    return all(code in (0, 5) for code in codes)  # 5: a shard had no rows
+    shard_options = [["--shard", str(index), str(shards)] for index in range(shards)]
+    processes = [
+        subprocess.Popen(command + own * (shards > 1), cwd=report.ROOT, env=environment)
+        for own in shard_options
+    ]
+    stored_bytes = 0
+    while any(process.poll() is None for process in processes):
+        time.sleep(1)
+        # Rows are stored as they come, so that even a run which is killed keeps them.
+        if (size := (folder / "rows").stat().st_size) > stored_bytes:
+            stored_bytes = size
+            _store(folder, results)
+    return all(process.returncode in (0, 5) for process in processes)  # 5: a shard had no rows
 
 
 def _store(folder: Path, results: Path) -> dict:
@@ -55,7 +56,7 @@ def _store(folder: Path, results: Path) -> dict:
     stored = {"hardware": hardware, "versions": machine.versions(*_PEERS)}
     earlier = json.loads(path.read_text()) if path.exists() else {}
     rows = earlier["rows"] if stored.items() <= earlier.items() else []
-    rows += map(json.loads, (folder / "rows").read_text().splitlines())
+    rows += map(json.loads, (folder / "rows").read_text().split("\n")[:-1])  # whole lines only
     latest = {(row["group"], row["work"]): row for row in rows}
     stored["rows"] = [latest[case[:2]] for case in CASES if case[:2] in latest]
     results.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows").touch()
         try:
-            passed = _measure(options, arguments.shards, Path(folder))
+            passed = _measure(options, arguments.shards, Path(folder), arguments.results)
         finally:  # an interrupted run keeps the rows that it finished
             stored = _store(Path(folder), arguments.results)
     print(report.page(stored))
