@@ -127,8 +127,9 @@ def ninja_file(headers: Path) -> str:
     common = f"-std=c++20 -I{shlex.quote(str(headers))} -DTORCH_TARGET_VERSION={TORCH_TARGET}"
     compile_cpp = f"{CXX} {common} -O2 -fPIC -fvisibility=hidden -fno-math-errno"
     with_cuda = " -DTK_WITH_CUDA" if ARCHITECTURES else ""
-    python_headers = (sysconfig.get_path("include"), pybind11.get_include())
-    with_python = "".join(f" -I{shlex.quote(folder)}" for folder in python_headers)
+    # Without torch's headers, whose own copy of pybind11 refuses to serve the stable ABI.
+    includes = [f"-I{x}" for x in (sysconfig.get_path("include"), pybind11.get_include())]
+    compile_for_python = f"{CXX} -std=c++20 {shlex.join(includes)} -O2 -fPIC -fvisibility=hidden"
     link = f"{CXX} -Wl,--no-as-needed"
 
     commands = {}
@@ -145,8 +146,8 @@ def ninja_file(headers: Path) -> str:
         *sorted(CSRC.glob("bindings/*.cpp")),
         *sorted(CSRC.glob("cpu/*.cpp")),
     ]:
-        flags = with_cuda + (with_python if source.stem == "out_of_memory" else "")
-        commands[f"{source.parent.name}/{source.stem}.o"] = (source, compile_cpp + flags)
+        command = compile_for_python if source.stem == "out_of_memory" else compile_cpp + with_cuda
+        commands[f"{source.parent.name}/{source.stem}.o"] = (source, command)
     for isa, flags in ISA_FLAGS[platform.machine()].items():
         for source in sorted(CSRC.glob("cpu/simd/*.cpp")):
             commands[f"{isa}/{source.stem}.o"] = (source, f"{compile_cpp} {flags} -DTK_ISA={isa}")

@@ -23,6 +23,15 @@ from transformer_kernels.bench.result import Benchmark
 from transformer_kernels.check import judge, workers
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_LLAMA_1B: dict[str, Any] = {  # the shape of Llama 3.2's
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 _NEW_TOKENS = 32
 _KERNELS_KEPT = 25
 _COMPILING_SHARE = 0.4  # of the time
@@ -63,19 +72,18 @@ def _model(name: str, shallow: bool, small: bool) -> Any:
     import transformers as hf
 
     hf.logging.set_verbosity_error()
-    sizes = {"num_hidden_layers": 2} if shallow or small else {}
+    kind, config = {
+        "BERT": (hf.BertForSequenceClassification, hf.BertConfig()),
+        "GPT-2": (hf.GPT2LMHeadModel, hf.GPT2Config()),
+        "Llama": (hf.LlamaForCausalLM, hf.LlamaConfig(**_LLAMA_1B)),
+    }[name]
+    if shallow or small:
+        config.num_hidden_layers = 2
+        # Whole logits of all the rows would not fit at once. Triton compiles by the remainder.
+        config.vocab_size = 2048 + config.vocab_size % 16
     if small:
-        sizes |= {"hidden_size": 128, "num_attention_heads": 8, "vocab_size": 1000}
-    if name == "BERT":
-        return hf.BertForSequenceClassification(hf.BertConfig(**sizes))
-    if name == "GPT-2":
-        return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
-    # Llama 3.2 1B's shape.
-    shape = {"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 16}
-    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8} | sizes
-    width = 4 * shape["hidden_size"]
-    config = hf.LlamaConfig(**shape, intermediate_size=width, tie_word_embeddings=True)
-    return hf.LlamaForCausalLM(config)
+        config.hidden_size = 4 * config.num_attention_heads
+    return kind(config)
 
 
 def _benchmark(row: Row, shallow: bool, small: bool) -> Benchmark:
@@ -95,7 +103,7 @@ def _benchmark(row: Row, shallow: bool, small: bool) -> Benchmark:
         tk.accelerate(model, **{row.option: True})
     measure = functools.partial(tk.benchmark, seconds=0 if shallow or small else 1.0, **inputs)
     if row.work == "generation":
-        tokens = dict.fromkeys(("min_new_tokens", "max_new_tokens"), _NEW_TOKENS)
+        tokens = dict.fromkeys(("min_new_tokens", "max_new_tokens"), 4 if small else _NEW_TOKENS)
         return measure(model.generate, **tokens, do_sample=False, pad_token_id=0)
     uncached = {} if row.model == "BERT" else {"use_cache": False}
     if row.work == "inference":

@@ -162,6 +162,8 @@ class Run(NamedTuple):
         arguments = parser.parse_args()
         if not arguments.rehearse and not torch.cuda.is_available():
             parser.error("torch sees no GPU; docs/building.md says how to rehearse on the CPU")
+        # A shell's background job ignores SIGINT. The commands would too, and so never report.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         environment = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "OMP_WAIT_POLICY": "passive"}
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         # What is checked and timed is the package as shipped, and not this user's tuning.

@@ -130,7 +130,7 @@ def test_an_old_transformers_is_refused_before_its_missing_parts_are_imported(mo
 
 
 def test_the_oldest_tested_versions_are_the_oldest_allowed():
-    floors = dict(re.findall(r'"([a-z]+)>=([\d.]+)"\]', (ROOT / "pyproject.toml").read_text()))
+    floors = dict(re.findall(r'"([a-z]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
     pins = dict(re.findall(r"(\w+)==(\d+\.\d+)", (ROOT / "requirements-oldest.txt").read_text()))
     assert (pins["torch"], pins["transformers"]) == (floors["torch"], floors["transformers"])
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
@@ -15,7 +16,7 @@ from .gpu_proofs import calls
 from .support import tape
 from .support.backends import redirected
 from .support.child import in_child
-from .support.models import assert_same, batch, tiny
+from .support.models import assert_same, batch, pair, tiny
 from .support.offline import compiling_for
 from .swap.test_cuda_graphs import graphs_of, small
 from .swap.test_decoding_loop import GRAPHS, TWELVE, check_tokens, family_pair, prompts_for
@@ -99,6 +100,22 @@ def test_a_capture_that_ran_out_of_memory_is_tried_again_after_a_while():
         assert capture.call_count == 1 and "ran out of memory" in str(tk.explain(model))
         model(x)
         assert graphs_of(model) == 1
+
+
+@torch.no_grad()
+def test_a_first_replay_that_runs_out_of_memory_leaves_the_cache_as_it_was():
+    _, fast = pair("GPT2LMHeadModel", "cpu", options={"cuda_graphs": True})
+    cache, replay = transformers.StaticCache(fast.config, 9), tape.Tape.replay
+
+    def then_fail(graph):
+        replay(graph)
+        raise NO_MEMORY
+
+    with tape.standing_in(), mock.patch.object(tape.Tape, "replay", then_fail):
+        for _ in range(4):
+            fast(torch.tensor([[5]]), cache)
+        assert "ran out of memory" in str(tk.explain(fast))
+    assert cache.get_seq_length() == 4
 
 
 @torch.no_grad()

@@ -41,8 +41,10 @@ def client_ops():
     """The real bindings, registered as `tk_remote`, with a server for their kernels."""
     bindings = [path for path in sorted(CSRC.glob("bindings/*.cpp")) if path.stem != "threads"]
     torch_root = Path(torch.__file__).parent
-    command = ["g++", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{torch_root}/include"]
-    command += [f"-I{sysconfig.get_path('include')}", f"-I{pybind11.get_include()}"]
+    command = ["g++", "-shared", "-fPIC", "-fvisibility=hidden"]
+    # torch's own copy of pybind11 refuses to serve the stable ABI, so it must come last.
+    headers = (sysconfig.get_path("include"), pybind11.get_include(), torch_root / "include")
+    command += [f"-I{folder}" for folder in headers]
     command += ["-DTORCH_TARGET_VERSION=0x020b000000000000", "-DTK_LIBRARY=tk_remote"]
     command += [CSRC / "ops.cpp", REMOTE / "client.cpp", *bindings]
     command += [f"-L{torch_root}/lib", "-ltorch_cpu"]

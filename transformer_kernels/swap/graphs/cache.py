@@ -149,11 +149,12 @@ class Graphs:
             try:
                 graph = _Graph(forward, call, self._recorder)
                 before = [x.clone() for x in call.cached]
-                with self._recorder.turn():
-                    results = call.results_in(graph.replay(call))
-                for x, values in zip(call.cached, before, strict=True):
-                    x.copy_(values)
-                return graph, results
+                try:
+                    with self._recorder.turn():
+                        return graph, call.results_in(graph.replay(call))
+                finally:  # the copies of its results may not fit, after it has written to a cache
+                    for x, values in zip(call.cached, before, strict=True):
+                        x.copy_(values)
             except Exception as error:  # the normal run raises any that is not the capture's doing
                 if is_out_of_memory(error):
                     self._calls_until_retry = CALLS_BEFORE_RETRY
