@@ -1,3 +1,9 @@
+import os
+
+# Before the package is imported, which reads the tuning file. No folder can lie under this path,
+# so neither the tests nor their child processes see the developer's own.
+os.environ["TK_CACHE_DIR"] = os.devnull
+
 import pytest
 import torch
 

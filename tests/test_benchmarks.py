@@ -1,4 +1,4 @@
-"""The suite is fair, and the tuner prunes and reads back what it writes."""
+"""The suite is fair, and stores what it measures."""
 
 import json
 import re
@@ -10,11 +10,6 @@ import torch
 
 from benchmarks import cases, report, targets
 from benchmarks.contest import OURS, Contest, Entry, Field, Heat, Unsupported
-from benchmarks.tuning import routes
-from benchmarks.tuning import tiles as tuner
-from transformer_kernels.backends import cuda
-from transformer_kernels.backends.triton import tiles
-from transformer_kernels.functional import routing
 
 from .support.servers import ROOT
 
@@ -79,39 +74,3 @@ def test_the_suite_stores_its_rows_and_keeps_earlier_ones(tmp_path):
         subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     (path,) = tmp_path.iterdir()
     assert [row["group"] for row in json.loads(path.read_text())["rows"]] == ["scaling", "families"]
-
-
-@pytest.mark.slow
-def test_the_tuner_prunes_with_no_gpu(capsys):
-    entry, kept = (
-        ("attention_forward", "16bit d64 dropout"),
-        dict(tiles.TABLES["attention_forward"][86]),
-    )
-    tried = [(64, 64, 4, 2), (256, 128, 4, 1), (64, 64, 4, 12), (16, 32, 8, 2)]
-    tuner.choose(86, [tuner.compile_one(86, (*entry, tiles.Tile(*x))) for x in tried], 0, False)
-    verdicts = [line.split(".")[1][3:] for line in capsys.readouterr().out.splitlines()[1:-1]]
-    assert verdicts == ["", "spills", "OutOfResources", "too many instructions"]
-    assert tiles.TABLES["attention_forward"][86] == kept
-
-
-def test_the_tile_tables_are_saved_as_they_are_read(monkeypatch, tmp_path):
-    stored = tiles.PATH.read_text()
-    monkeypatch.setattr(tiles, "PATH", tmp_path / "tiles.json")
-    tiles.save()
-    assert tiles.PATH.read_text() == stored
-
-
-def test_a_measured_route_overrides_the_default(monkeypatch):
-    x = torch.empty(0, dtype=torch.bfloat16)
-    pays = lambda kind, size: routing.pays_on_gpu("attention", x, kind, size)  # noqa: E731
-    monkeypatch.setattr(cuda, "architecture", lambda index: 123)
-    assert pays("d64 padded", 1) and not pays("d64 dense", 1 << 40)
-    table = {"16bit d64 padded": None, "16bit d64 dense": 100}
-    monkeypatch.setitem(routing.ROUTES, "123", {"attention": table})
-    assert not pays("d64 padded", 1 << 40) and pays("d128 padded", 1)
-    assert pays("d64 dense", 100) and not pays("d64 dense", 99)
-
-
-def test_the_tuner_knows_every_stored_route():
-    stored = {(op, case) for ops in routing.ROUTES.values() for op in ops for case in ops[op]}
-    assert stored and stored <= set(routes.CASES)

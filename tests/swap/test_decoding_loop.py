@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import weakref
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,17 +14,16 @@ from transformers.models.gemma3 import modeling_gemma3
 
 import transformer_kernels as tk
 from transformer_kernels.bench import memory
-from transformer_kernels.functional import routing
 from transformer_kernels.nn.engine.binding import state_of
 from transformer_kernels.nn.engine.decoding import tapes
 from transformer_kernels.swap.huggingface.decoding import steps
 from transformer_kernels.swap.huggingface.decoding.cache import parts_of
 from transformer_kernels.swap.huggingface.decoding.stepper import Stepper
-from transformer_kernels.swap.record import memory as recalled
 
 from ..support import host_work, tape
 from ..support.backends import BACKENDS
 from ..support.models import Kernels, assert_same, plans_run
+from ..support.routes import leave_to_torch
 from .test_families import family_pair
 from .test_generation import prompts_for
 from .test_other_architectures import small
@@ -136,8 +134,7 @@ def test_the_gpus_kernels_give_the_same_logits_in_the_interpreter(name):
 @pytest.mark.parametrize("batch", [6, 20])
 def test_where_products_are_left_to_torch(monkeypatch, name, batch):
     """As a large batch's are on a GPU, and on processors other than AMD's."""
-    monkeypatch.setattr(routing, "CPU_ROUTES", dict.fromkeys(routing.CPU_ROUTES, (torch.float32,)))
-    monkeypatch.setattr(recalled, "_known", OrderedDict())  # its plans have the usual routes
+    leave_to_torch(monkeypatch, torch.float32)
     stock, fast = family_pair(name, "cpu")
     options = {"eos_token_id": [2, 5, 8], "max_new_tokens": 12, **SAMPLING}
     with Kernels() as kernels:

@@ -4,7 +4,6 @@ import copy
 import functools
 import re
 import warnings
-from collections import OrderedDict
 
 import pytest
 import torch
@@ -13,10 +12,8 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
-from transformer_kernels.functional import routing
 from transformer_kernels.nn.engine.plan import Member
 from transformer_kernels.nn.engine.steps import Cast, Multiply, Norm, Torch
-from transformer_kernels.swap.record import memory
 from transformer_kernels.swap.structure import layers_of
 
 from ..support.accuracy import assert_accurate
@@ -29,6 +26,7 @@ from ..support.models import (
     run,
     whole_layers,
 )
+from ..support.routes import leave_to_torch
 from ..support.servers import ROOT
 from .test_training import native_step, step
 
@@ -102,8 +100,7 @@ def test_outputs_loss_and_gradients(device, name, attention, left):
 @each_family
 def test_the_gpus_routes_to_torch(name, monkeypatch):
     """On a GPU float32 goes to SDPA and cuBLAS, through code that a CPU's routes never take."""
-    monkeypatch.setattr(routing, "CPU_ROUTES", dict.fromkeys(routing.CPU_ROUTES, (torch.float32,)))
-    monkeypatch.setattr(memory, "_known", OrderedDict())  # its plans have the usual routes
+    leave_to_torch(monkeypatch, torch.float32)
     stock, fast = family_pair(name, "cpu")
     inputs = inputs_for(stock, 3, 20)
     with Kernels() as kernels:

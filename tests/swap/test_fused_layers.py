@@ -1,7 +1,6 @@
 """A planned layer is a short list of kernels, and what is folded into them changes no result."""
 
 import copy
-from collections import OrderedDict
 from unittest import mock
 
 import pytest
@@ -10,12 +9,12 @@ import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
-from transformer_kernels.functional import products, routing
+from transformer_kernels.functional import products
 from transformer_kernels.nn.engine import steps
-from transformer_kernels.swap.record import memory
 
 from ..support.backends import widening_products
 from ..support.models import Kernels, assert_same, plans_run, run
+from ..support.routes import leave_to_torch
 from .test_families import GROUPED, family_pair
 from .test_training import native_step, step
 
@@ -83,8 +82,7 @@ def test_the_three_weights_gradients_share_one_buffer(device, name, cache):
 @pytest.mark.parametrize("routes", ["ours", "torch's products"])
 def test_gradients_under_autocast_are_as_exact_as_stocks(name, routes, monkeypatch):
     if routes != "ours":  # as on a GPU
-        monkeypatch.setitem(routing.CPU_ROUTES, "linear", (torch.bfloat16,))
-        monkeypatch.setattr(memory, "_known", OrderedDict())
+        leave_to_torch(monkeypatch, torch.bfloat16, ["linear"])
     stock, fast = family_pair(name, "cpu")
     inputs = inputs_for(stock, 8, 14) | (NO_CACHE if stock.can_generate() else {})
 

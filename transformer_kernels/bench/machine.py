@@ -2,12 +2,11 @@
 
 import importlib.metadata
 import platform
-import re
-from pathlib import Path
 
 import torch
 
-from ..backends import cuda, extension
+from ..backends import extension, tuning
+from ..backends.hardware import gpu_name, processor_fields
 
 
 def _version(package: str) -> str:
@@ -18,7 +17,7 @@ def _version(package: str) -> str:
 
 
 def processor() -> str:
-    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    fields = processor_fields()
     name = fields.get("model name", platform.machine())
     # Virtual machines hide the product's name, and the family tells the generations apart.
     return f"{name} (family {fields['cpu family']})" if "cpu family" in fields else name
@@ -26,7 +25,7 @@ def processor() -> str:
 
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} (sm_{cuda.architecture(device.index or 0)})"
+        return gpu_name(torch.cuda.current_device() if device.index is None else device.index)
     return f"{processor()}, {torch.get_num_threads()} threads, {extension.CPU_ISA}"
 
 
@@ -34,6 +33,13 @@ def versions(*others: str) -> dict[str, str]:
     names = ("transformer-kernels", "triton", "transformers", *others)
     packages = {name: _version(name) for name in names}
     return {"python": platform.python_version(), "torch": torch.__version__, **packages}
+
+
+def _tuning_files() -> str:
+    every = [tuning.for_cpu(), *map(tuning.for_gpu, range(torch.cuda.device_count()))]
+    files = {x.path: x.fault for x in every if x.path}
+    shown = (f"{path} (ignored: {fault})" if fault else str(path) for path, fault in files.items())
+    return ", ".join(shown) or f"none for this hardware in {tuning.folder()}"
 
 
 def facts() -> dict[str, str]:
@@ -46,4 +52,5 @@ def facts() -> dict[str, str]:
         "could also run": ", ".join(i for i in extension.CPU_ISAS if i != extension.CPU_ISA) or "-",
         "CUDA C++ kernels": " ".join(extension.CUDA_ARCHITECTURES) or "not built; Triton stands in",
         "GPU": ", ".join(gpus) or "none",
+        "tuning": _tuning_files(),
     }

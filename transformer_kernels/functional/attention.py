@@ -44,7 +44,7 @@ def _is_small_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
     if (key.is_cpu and key.dtype != torch.float32) or gradients.are_needed(query, key, value):
         return False
-    return 0 < query.numel() * key.shape[2] < routing.SMALL["attention"].on(key)
+    return 0 < query.numel() * key.shape[2] < routing.small_limit("attention", key)
 
 
 def attention(

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends import checks
 from ..backends.arguments import Attention, PackedAttention
 from ..reference.attention import Alignment, Window
-from .routing import flag, pays_on_gpu
+from .routing import flag, pays_on_cpu, pays_on_gpu
 
 Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # bias, attn_mask, key_mask
 
@@ -85,7 +85,10 @@ def sdpa_is_better(
     if call.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):
         return False
     if query.is_cpu:
-        return training or not decoding
+        use = "training" if training else "decode" if decoding else "inference"
+        if isinstance(call, PackedAttention):
+            return not pays_on_cpu("attention", query, f"packed {use}", call.max_seqlen_q)
+        return not pays_on_cpu("attention", query, f"{kind} {use}", query.shape[2])
     dim, is_grouped = query.shape[-1], query.shape[1] != call.key.shape[1]
     if query.dtype == torch.float32 and is_grouped and dim <= checks.MAX_SPLIT_HEAD_SIZE:
         return False  # its float32 kernel takes no groups, so the keys would be copied

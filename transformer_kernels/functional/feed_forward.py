@@ -33,7 +33,8 @@ def route_of(call: FeedForward) -> routing.Route:
     *leading, features = input.shape or (0,)
     tokens = math.prod(leading)
     if input.is_cpu:
-        pays = routing.flag(tokens <= routing.FEW_ROWS)
+        use = "training" if call.keep_products else "inference"
+        pays = routing.pays_on_cpu("feed_forward", input, use, tokens)
     else:
         width = "narrow" if features <= 1024 else "medium" if features <= 2048 else "wide"
         kind = f"{width} {'plain' if call.w_gate is None else 'gated'}"

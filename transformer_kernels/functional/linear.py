@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends import checks
 from ..backends.arguments import Linear, Qkv
-from . import autocast, routing, self_check, trials
+from . import autocast, gradients, routing, self_check, trials
 from .linear_gradients import linear_forward, qkv_forward
 
 
@@ -22,7 +22,10 @@ def route_of(kind: str, tensors: Sequence[Any]) -> routing.Route:
     if route != "either":
         return route
     tokens = math.prod(input.shape[:-1])
-    if input.is_cpu or not routing.pays_on_gpu("linear", input, kind, tokens):
+    if input.is_cpu:
+        use = "training" if gradients.are_needed(*tensors) else "inference"
+        return "native" if routing.pays_on_cpu("linear", input, use, tokens) else "torch"
+    if not routing.pays_on_gpu("linear", input, kind, tokens):
         return "torch"
     return self_check.route(trials.linear, input, kind, tokens)
 

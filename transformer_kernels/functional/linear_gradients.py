@@ -14,17 +14,19 @@ from .products import projection_gradients
 USUAL_DTYPES = (None,) * 7  # autograd casts each gradient that has another
 
 
-def is_left_to_torch(weight: Tensor) -> bool:
-    """Whether a plain product has nothing to gain with this weight."""
-    on_other_processor = (
-        weight.dtype in routing.CPU_ROUTES["linear"] and routing.current_mode() == "auto"
-    )
-    return weight.is_cuda or on_other_processor
+def _is_left_to_torch(input: Tensor) -> bool:
+    """Whether a plain product of a backward pass has nothing to gain with these rows."""
+    if input.is_cuda:
+        return True
+    route = routing.CPU_ROUTES.by_dtype["linear"].get(input.dtype)
+    if route is None or routing.current_mode() != "auto":
+        return False
+    return route == "torch" or not routing.pays_on_cpu("linear", input, "training", input.shape[0])
 
 
 def product(input: Tensor, weight: Tensor, start: Tensor | None, _: torch.dtype | None) -> Tensor:
     """A `Product` that can be differentiated, once the forward pass has found that kernels run."""
-    if not is_left_to_torch(weight):
+    if not _is_left_to_torch(input):
         return linear_forward(input, weight, None, start)
     return F.linear(input, weight) if start is None else torch.addmm(start, input, weight.T)
 

@@ -7,14 +7,15 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..backends import capture, cuda, extension
+from ..backends import capture, cuda, extension, tuning
 from ..backends.checks import KERNEL_DTYPES
 from ..backends.torch_private import constant_when_compiling, under_transform
+from .cpu_routes import PRECISIONS, SMALL, CpuRoutes, guesses, left_to_torch_on
 
 Mode = Literal["auto", "native", "reference"]
 Route = Literal["native", "torch", "reference", "either"]  # the op settles "either" by its sizes
@@ -78,47 +79,54 @@ def current_mode() -> Mode:
     return _setting.mode
 
 
-def _dtypes_left_to_torch(op: str) -> tuple[torch.dtype, ...]:
-    """On the CPU. Measured on AMD, where MKL is slow. The others follow published figures."""
-    if op == "linear" and extension.CPU_VENDOR != "amd":
-        return KERNEL_DTYPES
-    # AMX, and Arm's 16-bit instructions, which our kernels do not use.
-    if extension.CPU_VENDOR == "arm":
-        return (torch.bfloat16, torch.float16)
-    return (torch.bfloat16,) if extension.CPU_HAS_AMX else ()
+GUESSED_CPU_ROUTES = guesses(left_to_torch_on(extension.CPU_VENDOR, extension.CPU_HAS_AMX))
+CPU_ROUTES = CpuRoutes(GUESSED_CPU_ROUTES, tuning.for_cpu().tuning.routes)
 
 
-# Calls in these dtypes may be faster on torch's kernels, unless their rows are few.
-CPU_ROUTES = {op: _dtypes_left_to_torch(op) for op in ("attention", "linear", "feed_forward")}
-FEW_ROWS = 4  # for which the time goes to reading weights
+@functools.cache
+def _untuned_routes_of(vendor: str) -> CpuRoutes:
+    return CpuRoutes(guesses(left_to_torch_on(vendor, has_amx=False)))
 
 
-class Small(NamedTuple):
-    cpu: int
-    gpu: int
+@contextlib.contextmanager
+def routed_as(vendor: str) -> Iterator[None]:
+    """For benchmarks: the routes of an untuned "intel", "amd" or "arm" processor with no AMX.
 
-    def on(self, x: Tensor) -> int:
-        return self.cpu if x.is_cpu else self.gpu
+    It holds for the whole process. A model keeps the steps of generation that it has traced.
+    """
+    global CPU_ROUTES
+    own, CPU_ROUTES = CPU_ROUTES, _untuned_routes_of(vendor)
+    try:
+        yield
+    finally:
+        CPU_ROUTES = own
 
 
-# Under so many elements torch's own op wins: it costs a few microseconds less to reach. The GPU's
-# counts are estimates.
-SMALL = {
-    "attention": Small(cpu=1 << 18, gpu=1 << 18),
-    "layer_norm": Small(cpu=1 << 15, gpu=1 << 22),
-    "projection weight": Small(cpu=1 << 14, gpu=0),
-    "projection input": Small(cpu=1 << 9, gpu=0),
+# The GPU's counterpart of `cpu_routes.SMALL`. These counts are estimates.
+_SMALL_ON_A_GPU = {
+    "attention": 1 << 18,
+    "layer_norm": 1 << 22,
+    "projection_weight": 0,
+    "projection_input": 0,
 }
 
 # By architecture, op and case: the size from which our GPU kernel is faster, if it ever
-# is. The tuning script writes an architecture's table, and "default" follows published figures.
+# is. `tune --ship` writes an architecture's table, and "default" follows published figures.
 ROUTES_PATH = Path(__file__).with_name("routes.json")
 ROUTES = json.loads(ROUTES_PATH.read_text())
+
+
+@functools.cache
+def _tuned_sizes(device_index: int) -> dict[tuple[str, str], int | None]:
+    routes = tuning.for_gpu(device_index).tuning.routes
+    return {(op, case): tuning.ours_from(x) for op in routes for case, x in routes[op].items()}
 
 
 @constant_when_compiling
 def _size_that_pays(op: str, device_index: int, wide: bool, kind: str) -> int | None:
     case = f"{'fp32' if wide else '16bit'} {kind}"
+    if (op, case) in (tuned := _tuned_sizes(device_index)):
+        return tuned[op, case]
     measured = ROUTES.get(str(cuda.architecture(device_index)), {}).get(op, {})
     return measured[case] if case in measured else ROUTES["default"][op].get(case)
 
@@ -144,6 +152,10 @@ def _why_not_on(op: str, device_index: int) -> str | None:
             return None
         return f"the build has no code for sm_{architecture}: add it to TORCH_CUDA_ARCH_LIST"
     return cuda.triton_obstacle()
+
+
+def why_no_triton_on(device_index: int) -> str | None:
+    return _why_not_on("attention", device_index)
 
 
 @constant_when_compiling
@@ -183,16 +195,30 @@ def choose(op: str, tensors: Sequence[Any], limit: str | None = None) -> Route:
             raise RuntimeError(f"the {op} kernel cannot run: {obstacle}")
         return "torch"
     input = tensors[0]
-    if mode == "auto" and (input.is_cuda or input.dtype in CPU_ROUTES.get(op, ())):
-        return "either"
-    return "native"
+    if mode != "auto":
+        return "native"
+    return "either" if input.is_cuda else CPU_ROUTES.by_dtype.get(op, {}).get(input.dtype, "native")
+
+
+def small_limit(row: str, x: Tensor) -> int:
+    """`row` is one of `cpu_routes.SMALL`."""
+    return CPU_ROUTES.small.get((row, x.dtype), SMALL[row]) if x.is_cpu else _SMALL_ON_A_GPU[row]
 
 
 def is_small(row: str, x: Tensor) -> bool:
-    """Whether "auto" leaves a call to torch by this row of `SMALL`."""
+    """Whether "auto" leaves a call to torch by this row of `cpu_routes.SMALL`."""
     if _setting.mode != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return type(x) in _DENSE and x.numel() < SMALL[row].on(x)
+    return type(x) in _DENSE and x.numel() < small_limit(row, x)
+
+
+def pays_on_cpu(op: str, input: Tensor, use: str, size: int) -> bool:
+    """`use` is one of the op's in `cpu_routes.USES`, which also says what `size` counts."""
+    pays = True
+    for start, winner in CPU_ROUTES.table[op][f"{PRECISIONS[input.dtype]} {use}"].items():
+        if start == 0 or size >= start:
+            pays = winner == "ours"
+    return pays
 
 
 def pays_on_gpu(op: str, input: Tensor, kind: str, size: int) -> bool:

@@ -177,7 +177,7 @@ class _Explainer:
 
     def _leaf(self, module: nn.Module) -> None:
         has_kernel = isinstance(module, _REDIRECTED) or is_projection(module)
-        weight = next(module.parameters())
+        weight, products = next(module.parameters()), routing.CPU_ROUTES.by_dtype["linear"]
         if not has_kernel:
             self.left[module].append("there is no kernel for it")
         elif module not in self._redirected:
@@ -186,7 +186,7 @@ class _Explainer:
             self.left[module].append(reason)
         elif not weight.is_cpu:
             self.left[module].append("outside a plan, torch's own call costs a GPU's host less")
-        elif is_projection(module) and weight.dtype in routing.CPU_ROUTES["linear"]:
+        elif is_projection(module) and products.get(weight.dtype) == "torch":
             self.left[module].append("torch's product is expected to be faster on this processor")
         else:
             self._either(module, "its call is redirected", patched_function())

@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its launcher. Tile sizes come from tiles.json."""
+"""Triton kernels, each beside its launcher. Tile sizes come from tile_choice.py."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import arguments, checks
-from . import tiles
+from . import tile_choice, tiles
 from .dropout import dropout_of
 from .scores import Masks
 from .view import View, block_size, dot_precision, view_of
@@ -87,7 +87,7 @@ class AttentionCall:
             scored = self.softcap or any(x is not None for x in operands)
             kind = "scored" if scored else "dropout" if self.dropout_p else "plain"
         head_block = block_size(max(self.query.shape[-1], self.value.shape[-1]), 64)
-        return tiles.look_up(kernel, self.query, f"d{head_block} {kind}")
+        return tile_choice.look_up(kernel, self.query, f"d{head_block} {kind}")
 
     def _masks(self) -> Masks:
         width = None if self.bias is None and self.attn_mask is None else self.longest_key

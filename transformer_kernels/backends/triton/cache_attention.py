@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import arguments, outputs
-from . import decode, tiles
+from . import decode, tile_choice
 from .early_start import early_options, wait_for_inputs
 from .replay import launch, replayed
 from .scores import LOG2E, tanh, view_of_stats
@@ -138,7 +138,7 @@ def _launch(call: arguments.DecodeAttention) -> tuple[Tensor, ...]:
     if not batch:
         return (out,)
     _, key_heads, capacity, _ = call.cached_keys.shape
-    tile = tiles.look_up("decode", out, f"d{block_size(dim, least=64)} few")
+    tile = tile_choice.look_up("decode", out, f"d{block_size(dim, least=64)} few")
     blocks = blocks_in(heads // key_heads, tile.rows)
     programs = batch * key_heads * blocks
     splits = decode.split_count(tile, out, programs, capacity // _MIN_SPLIT_SLOTS)

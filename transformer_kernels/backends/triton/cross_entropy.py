@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import arguments, outputs
-from . import tiles
+from . import tile_choice
 from .replay import launch, replayed
 from .scores import LOG2E, tanh
 from .view import load, pointers, store, view_of
@@ -96,7 +96,7 @@ def cross_entropy_forward_kernel(
 def _rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, ...]:
     losses = outputs.cross_entropy_rows(call)
     if call.logits.numel():
-        tile = tiles.look_up("cross_entropy", call.logits, "rows")
+        tile = tile_choice.look_up("cross_entropy", call.logits, "rows")
         # With a softcap each logit has a slope too, and a whole tile of both would spill.
         tile = tile._replace(cols=tile.cols // 2) if call.softcap else tile
         launch(

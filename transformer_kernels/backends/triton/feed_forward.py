@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import arguments, outputs
 from ..checks import SHORT_BATCH
 from . import feed_forward_tma as tma
-from . import tiles
+from . import tile_choice
 from .activations import activate
 from .dropout import drop, dropout_of
 from .gemm import block_of_program, gemm_options, multiply
@@ -63,7 +63,7 @@ def _hidden_layer(call: arguments.FeedForward) -> tuple[Tensor, ...]:
         )  # fmt: skip
     elif hidden.numel():
         case = f"{kind} short" if tokens <= SHORT_BATCH else kind
-        tile = tiles.look_up("hidden_forward", input, case)
+        tile = tile_choice.look_up("hidden_forward", input, case)
         launch(
             hidden_forward_kernel,
             blocks_in(tokens, tile.rows) * blocks_in(units, tile.cols),

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import arguments, outputs
 from ..checks import SHORT_BATCH
 from . import feed_forward_tma as tma
-from . import tiles
+from . import tile_choice
 from .activations import activate_with_slope, times_slope
 from .dropout import drop, dropout_of
 from .gemm import block_of_program, gemm_options, multiply
@@ -63,7 +63,7 @@ def _launch(call: arguments.FeedForwardBackward) -> tuple[Tensor, ...]:
     usual = not call.dropout_p and tokens > SHORT_BATCH and grad_products.numel()
     usual = usual and products.is_contiguous() and products.data_ptr() % 16 == 0
     tma_tile = tma.tile_for("tma_backward", kind, grad_out, weight) if usual else None
-    tile = tma_tile or tiles.look_up("hidden_backward", grad_out, kind)
+    tile = tma_tile or tile_choice.look_up("hidden_backward", grad_out, kind)
     blocks = blocks_in(tokens, tile.rows)
     if partials.dim() == 2:
         partials = partials.new_empty(blocks, count, units)

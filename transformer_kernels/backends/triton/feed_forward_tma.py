@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import cuda
-from . import tiles
+from . import tile_choice, tiles
 from .activations import activate, activate_with_slope, times_slope
 from .replay import launch
 from .view import blocks_in, load_vector
@@ -163,14 +163,14 @@ def tile_for(
     kernel: str, kind: str, input: Tensor, weight: Tensor, w_gate: Tensor | None = None
 ) -> tiles.Tile | None:
     """None unless the GPU has a table for the kernel, and the TMA can move these operands."""
-    table = tiles.TABLES[kernel].get(cuda.architecture(input.get_device()))
-    if table is None or input.dtype == torch.float32 or input.numel() == 0:
+    table = tiles.table_for(kernel, cuda.architecture(input.get_device()))
+    if not table or input.dtype == torch.float32 or input.numel() == 0:
         return None
     gate = weight if w_gate is None else w_gate
     dense = input.is_contiguous() and (weight.is_contiguous() or weight.T.is_contiguous())
     steps = (input.data_ptr(), weight.data_ptr(), gate.data_ptr(), *(2 * x for x in weight.shape))
     suits = dense and gate.stride() == weight.stride() and not any(x % _ALIGN for x in steps)
-    return table[f"16bit {kind}"] if suits else None
+    return tile_choice.look_up(kernel, input, kind) if suits else None
 
 
 def run(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import arguments, checks, outputs
-from . import tiles
+from . import tile_choice
 from .gemm import block_of_program, gemm_options, multiply
 from .replay import launch, replayed
 from .view import View, blocks_in, load, load_vector, mergeable, rows_of, store, view_of
@@ -82,7 +82,7 @@ def _launch(
 ) -> None:
     """`widths` are those of the results, and `operands` what the kernel takes after the input."""
     tokens, features = input.shape[:-1].numel(), input.shape[-1]
-    tile = tiles.look_up("linear", input, "short" if tokens <= checks.SHORT_BATCH else "long")
+    tile = tile_choice.look_up("linear", input, "short" if tokens <= checks.SHORT_BATCH else "long")
     if programs := blocks_in(tokens, tile.rows) * sum(blocks_in(x, tile.cols) for x in widths):
         rows = view_of(input.view(tokens, features))
         launch(kernel, programs, rows, *operands, tokens, features, **gemm_options(tile, input))

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import arguments, outputs
-from . import tiles
+from . import tile_choice
 from .activations import activate
 from .early_start import early_options, wait_for_inputs
 from .replay import launch, replayed
@@ -191,7 +191,7 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
     gate, second = (pair, absent) if call.activation else (absent, pair)
     units = [0 if x is None else len(x) for x in (call.w_first, second[0], call.w_third)]
     layout = "linear" if call.w_first.stride(1) == 1 else "conv1d"
-    tile = tiles.look_up("matvec", input, f"{'one' if tokens == 1 else 'few'} {layout}")
+    tile = tile_choice.look_up("matvec", input, f"{'one' if tokens == 1 else 'few'} {layout}")
     # The first weight has a program even with no outputs, since that one writes `stream`.
     second_block = max(blocks_in(units[0], tile.cols), 1)
     third_block = second_block + blocks_in(units[1], tile.cols)

@@ -3,9 +3,10 @@
 Checking arguments and finding Triton's compiled kernel takes several times as long as launching it.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .private import in_order, starter, with_scratch
+from .tile_choice import with_fallback
 
 Launcher = Callable[[Any], tuple[Tensor, ...]]  # of an op's named arguments
 Picker = Callable[[list[Any]], tuple[Any, ...]]
@@ -36,6 +38,8 @@ class _Plan(NamedTuple):
 
 class _Recording(threading.local):
     launches: list[tuple[Any, int, tuple[Any, ...]]]
+    only_compiles = False
+    watched: list[Any] | None = None
 
 
 _recording = _Recording()
@@ -47,11 +51,33 @@ def forget() -> None:
     _plans.clear()
 
 
+@contextlib.contextmanager
+def watching(only_compiles: bool = False) -> Iterator[list[Any]]:
+    """For the tuner. Yields the compiled kernels of the launchers that run inside the block.
+
+    With `only_compiles` the kernels just go to Triton's cache. Nothing runs, so the operands may
+    be on the CPU, and the results hold garbage.
+    """
+    forget()
+    kernels: list[Any] = []
+    _recording.watched, _recording.only_compiles = kernels, only_compiles
+    try:
+        yield kernels
+    finally:
+        _recording.watched, _recording.only_compiles = None, False
+
+
 def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
     """With no programs the kernel is only compiled."""
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the call needs {programs} programs, and a GPU's limit is {MAX_PROGRAMS}")
-    compiled = with_scratch(kernel[(programs,)], *args, **keywords)
+    if _recording.only_compiles:
+        kernel.warmup(*args, grid=(programs,), **keywords)
+        compiled = None
+    else:
+        compiled = with_scratch(kernel[(programs,)], *args, **keywords)
+    if _recording.watched is not None:
+        _recording.watched.append(compiled)
     if programs:
         _recording.launches.append((compiled, programs, in_order(kernel, args, keywords)))
 
@@ -87,7 +113,7 @@ def _record(
         results = launcher(call)
     finally:
         del _recording.launches
-    if any(compiled is None for compiled, _, _ in launches):  # Triton's interpreter ran them
+    if any(compiled is None for compiled, _, _ in launches):  # interpreted, or only compiled
         return results, None
     addresses = addresses + [x.data_ptr() for x in results]
     constants: list[Any] = []
@@ -122,7 +148,7 @@ def replayed(launcher: Launcher) -> Launcher:
         key = tuple(facts)
         plan = _plans.get(key)
         if plan is None:
-            results, plan = _record(launcher, call, addresses)
+            results, plan = with_fallback(functools.partial(_record, launcher, call, addresses))
             if len(_plans) >= _MAX_PLANS:
                 forget()
             if plan is not None:

@@ -1,16 +1,22 @@
-"""The tile tables. tiles.json maps kernel, architecture and case to a tile."""
+"""The shipped tile tables. tiles.json maps kernel, architecture and case to a tile."""
 
 import json
 import re
 from pathlib import Path
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-from .. import cuda
+from typing import Any, NamedTuple
 
 PATH = Path(__file__).with_name("tiles.json")
+
+_POWERS_OF_TWO = [1 << exponent for exponent in range(17)]
+_POSSIBLE = {
+    "rows": _POWERS_OF_TWO,
+    "cols": _POWERS_OF_TWO,
+    "warps": (1, 2, 4, 8, 16, 32),
+    "stages": range(1, 17),
+    "depth": (0, *_POWERS_OF_TWO),
+    "registers": (0, *range(24, 256)),
+    "programs_per_sm": range(1, 33),
+}
 
 
 class Tile(NamedTuple):
@@ -36,6 +42,18 @@ class Tile(NamedTuple):
             "enable_fp_fusion": True,  # not the default in every Triton
         }
 
+    def named_fields(self) -> dict[str, int]:
+        """As a file holds them: those that are not at their defaults."""
+        return {k: x for k, x in self._asdict().items() if x != self._field_defaults.get(k)}
+
+    def impossible_field(self) -> str | None:
+        """The first whose value no kernel takes on any GPU."""
+        for name, value in self._asdict().items():
+            kind = int if name in _POSSIBLE else bool
+            if type(value) is not kind or value not in _POSSIBLE.get(name, (False, True)):
+                return name
+        return None
+
 
 TABLES = {
     kernel: {
@@ -48,24 +66,13 @@ TABLES = {
 SMALLEST = 86
 
 
-def _without_defaults(tile: Tile) -> dict[str, int]:
-    return {k: x for k, x in tile._asdict().items() if x != Tile._field_defaults.get(k)}
-
-
-def save() -> None:
-    """Writes the tables as they now are, a tile to a line."""
-    named = {
-        kernel: {
-            architecture: {case: _without_defaults(tile) for case, tile in cases.items()}
-            for architecture, cases in architectures.items()
-        }
-        for kernel, architectures in TABLES.items()
-    }
-    text = json.dumps(named, indent=2)
-    PATH.write_text(re.sub(r"{([^{}]*)}", lambda m: f"{{{' '.join(m[1].split())}}}", text) + "\n")
-
-
-def look_up(kernel: str, input: Tensor, case: str) -> Tile:
+def table_for(kernel: str, architecture: int) -> dict[str, Tile]:
+    """Empty if the kernel is not for that architecture, as the TMA's are only for Hopper."""
     tables = TABLES[kernel]
-    table = tables.get(cuda.architecture(input.get_device()), tables[SMALLEST])
-    return table[f"{'fp32' if input.dtype == torch.float32 else '16bit'} {case}"]
+    return tables.get(architecture) or tables.get(SMALLEST, {})
+
+
+def as_text(document: dict[str, Any]) -> str:
+    """JSON with each innermost object, such as a tile, on one line."""
+    text = json.dumps(document, indent=2)
+    return re.sub(r"{\n([^{}]*)}", lambda m: f"{{{' '.join(m[1].split())}}}", text) + "\n"

@@ -119,8 +119,9 @@ class Binding:
         trains_all = training and all(map(_needs_grad, compress(members, self._is_learned)))
         if trains_all and self._tables_given:  # a node gives rotary's tables no gradient
             trains_all = not any(map(_needs_grad, map(arguments.__getitem__, self._tables_given)))
-        key: Any = (training, trains_all, variant)
-        if not x.is_cpu or routing.CPU_ROUTES["feed_forward"]:
+        routes = routing.CPU_ROUTES
+        key: Any = (training, trains_all, variant, routes)
+        if not x.is_cpu or routes.depend_on_size:
             key += self._sizes(arguments, variant)
         values = arguments + members
         program = self._programs.get(key) or self._prepare(key, values, len(arguments), variant)
@@ -158,12 +159,12 @@ class Binding:
         return deterministic, -(-tokens_class // queries_class), queries_class, kind
 
     def _prepare(self, key: Any, values: list[Any], count: int, variant: Variant) -> Program:
-        x, (training, trains_all) = values[0], key[:2]
-        sizes = key[3:] or (False, 1, 1, "packed" if variant.packed else "dense")
+        x, (training, trains_all, _, routes, *sizes) = values[0], key
+        sizes = sizes or [False, 1, 1, "packed" if variant.packed else "dense"]
         autocast = autocast_dtype(x)
         setting = Setting(x.device, autocast, routing.current_mode(), training, *sizes)
         operands = tuple(y.dtype if isinstance(y, Tensor) else None for y in values)
-        shared = (setting, variant, trains_all, operands)
+        shared = (setting, variant, trains_all, operands, routes)
         program = self.plan.programs.get(shared)
         if program is None:
             absent = {None, *(Argument(i) for i in range(count) if values[i] is None)}

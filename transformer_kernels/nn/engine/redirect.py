@@ -21,8 +21,8 @@ _LARGE_ON_A_GPU = 1 << 22
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    small = routing.is_small("projection weight", weight)
-    if small and routing.is_small("projection input", input):
+    small = routing.is_small("projection_weight", weight)
+    if small and routing.is_small("projection_input", input):
         return NotImplemented
     return functional.linear(input, weight, bias)
 

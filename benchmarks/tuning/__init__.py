@@ -1,1 +1,0 @@
-"""Sweeps tiles and routes, and writes the tables that the library reads."""
