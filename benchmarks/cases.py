@@ -1,12 +1,15 @@
 """Every row of the suite, at sizes for a GPU or for a few CPU cores."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
 from transformer_kernels.bench.batches import Shape
 from transformer_kernels.bench.families import FAMILIES
 
+from . import fine_tuning_cases as fine_tuning
 from . import generation_cases as generation
+from . import interface_cases as interfaces
 from . import model_cases as models
 from . import op_cases as ops
 from .contest import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
@@ -155,11 +158,50 @@ def _generation() -> Iterator[Case]:
         yield Case("generation", work, partial(generation.transcription, 64))
 
 
+def _fine_tuning() -> Iterator[Case]:
+    usual, small = ("32x16-128", "8x8-64") if ON_GPU else ("8x16-128", "4x8-32")
+    decoder, tokens = ("Llama of 1B", "2x1024") if ON_GPU else ("SmolLM2-135M", "4x32-128")
+    rows: list[tuple[str, str, dict]] = [
+        ("BERT-base", usual, {}),
+        ("BERT-base", usual, {"autocast": True}),
+        ("BERT-base", usual, {"autocast": True, "changing": True}),
+        ("BERT-base", small, {}),
+        ("BERT-base", small, {"autocast": True}),
+        ("BERT-base", usual, {"autocast": True, "LoRA": True}),
+        ("ModernBERT-base", usual, {"autocast": True}),
+        (decoder, tokens, {"autocast": True, "LoRA": True, "fused_loss": True}),
+    ]
+    for name, batch, options in rows:
+        words = [x.replace("changing", "changing lengths") for x in options]
+        work = ", ".join(
+            [name, str(Shape.parse(batch)), *["fp32"] * ("autocast" not in words), *words]
+        )
+        yield Case("fine_tuning", work, partial(fine_tuning.steps, name, batch, **options))
+    work = f"BERT-base, changing lengths, {Shape.parse(usual)}, {MAIN}"
+    build = partial(fine_tuning.changing_inference, "BERT-base", DTYPES[MAIN], usual)
+    yield Case("inference", work, build)
+
+
+def _interfaces() -> Iterator[Case]:
+    shapes = [(3, 7, 200), (37, 333, 1000) if ON_GPU else (5, 333, 600)]
+    every = (interfaces.FEATURES, shapes, STEPS, interfaces.INTERFACES)
+    for name, shape, train, interface in itertools.product(*every):
+        # A lone norm is no model, and compiling is worth its time only for a whole layer.
+        if "Norm" in name and interface.startswith("accelerate"):
+            continue
+        if not interface.endswith("compile") or name == "encoder layer":
+            work = f"{name} {_sizes(*shape)}, {MAIN}, {STEPS[train]}, {interface}"
+            build = partial(interfaces.through, name, interface, DTYPES[MAIN], train, shape)
+            yield Case("interfaces", work, build)
+
+
 def _models() -> Iterator[Case]:
     if ON_GPU:
         yield _model("BERT-base", False, "1x128", quick=True, cuda_graphs=True)
         yield _model("BERT-base", False, "1x128")
         yield _model("BERT-base", False, "32x512")
+        yield _model("BERT-base", False, "32x16-128", "fp32")
+        yield _model("GPT-2", True, "8x1024", fused_loss=True)
         yield from (_model("BERT-base", train, "32x102-512") for train in STEPS)
         yield _model("GPT-2", True, "16x1024", fused_loss=True)
         yield _model("BERT-base", True, "32x16-128", autocast=True)
@@ -169,6 +211,9 @@ def _models() -> Iterator[Case]:
         for dtype in (MAIN, *OTHERS):
             for batch in ("1x32", "1x128", "8x128", "8x16-256"):
                 yield _model("BERT-base", False, batch, dtype, (batch, dtype) == ("1x128", MAIN))
+        for batch in ("8x128", "8x16-256"):
+            work = f"BERT-base without the AMD-only products, {Shape.parse(batch)}, fp32"
+            yield Case("inference", work, partial(models.as_on_intel, "BERT-base", batch))
         yield _model("BERT-base", True, "8x16-256")
         yield _model("GPT-2", True, "1x512", fused_loss=True)
         yield _model("SmolLM2-135M", True, "2x512", fused_loss=True)
@@ -226,3 +271,4 @@ def _models() -> Iterator[Case]:
 
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
+CASES += [*_fine_tuning(), *_interfaces()]

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 import transformer_kernels as tk
 from transformer_kernels.bench import batches, checkpoints, families, memory
 from transformer_kernels.bench.batches import Shape
+from transformer_kernels.functional import routing
 from transformer_kernels.swap.twins import twin
 
 from . import runtimes
 from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
+from .op_cases import only
 from .op_peers import compiled
 
 # Each model's checkpoint, and what its family needs to be of that size.
@@ -74,13 +76,13 @@ def _batch(model: Any, shape: Shape, labels: bool) -> tuple[dict[str, Any], dict
     return inputs, {"items": (sum(shape.lengths), "tokens"), "flops": flops}
 
 
-def _with_liger(stock: nn.Module) -> nn.Module:
+def with_liger(stock: nn.Module) -> nn.Module:
     """Liger rebinds transformers' own rotary function, which would reach the other rivals."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
     model, before = twin(stock), dict(vars(modeling_llama))
-    apply_liger_kernel_to_llama(model=model)
+    apply_liger_kernel_to_llama(model=getattr(model, "get_base_model", lambda: model)())
     patched = {k: x for k, x in vars(modeling_llama).items() if x is not before.get(k)}
     vars(modeling_llama).update(before)
     model.forward = mock.patch.dict(vars(modeling_llama), patched)(model.forward)
@@ -129,7 +131,15 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Cont
     return Contest(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
 
 
-def _with_lora(model: Any) -> Any:
+def as_on_intel(name: str, batch: str) -> Contest:
+    """With the plain products left to torch, as they are on any processor but AMD's."""
+    contest = only((EAGER, OURS), inference, name, torch.float32, batch)
+    usual = contest.rivals[OURS]
+    contest.rivals[OURS] = lambda: Entry(routing.routed_as("intel")(usual().call))
+    return contest
+
+
+def with_lora(model: Any) -> Any:
     import peft
 
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
@@ -154,13 +164,13 @@ def training(
     stock = load(name, torch.float32 if autocast else dtype).train()
     inputs, facts = _batch(stock, Shape.parse(batch), labels=True)
     if LoRA:
-        stock = _with_lora(stock)
+        stock = with_lora(stock)
         facts["flops"] = facts["flops"] * 2 / 3  # frozen weights need no product for a gradient
     makers = _torch_rivals(stock, True, **options)
     if name == "SmolLM2-135M":
         makers["compile"] = lambda: compiled(twin(stock))
     if name == "Llama of 1B":
-        makers["Liger"] = lambda: _with_liger(stock)
+        makers["Liger"] = lambda: with_liger(stock)
         facts["weighed"] = (EAGER, OURS, "Liger")
     makers = {k: functools.cache(make) for k, make in makers.items()}
     step = _under_autocast if autocast else gradients
@@ -199,7 +209,7 @@ def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Contest
 
 
 def lora(dtype: torch.dtype, batch: int, length: int) -> Contest:
-    stock = _with_lora(_decoder("Llama", dtype))
+    stock = with_lora(_decoder("Llama", dtype))
     ids = torch.randint(stock.config.vocab_size, (batch, length), device=DEVICE)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     rivals = _eager_and_ours(stock, gradients, inputs)

@@ -1,10 +1,13 @@
 """The plots of docs/results."""
 
+import re
+
 from matplotlib.figure import Figure
 
 from . import targets
 
-_LEFT_OUT = ("scaling", "lstm", "families", "few_rows", "host")
+_LEFT_OUT = ("scaling", "lstm", "families", "few_rows", "host", "interfaces")
+_HEADLINE = r"^(BERT-base|GPT-2|SmolLM2-135M|T5-small|Whisper-tiny), (?!8 x 32|900).*fp32(?!.*LoRA)"
 
 
 def ratios(hardware: str, groups: dict[str, list[dict]]) -> Figure:
@@ -27,6 +30,27 @@ def ratios(hardware: str, groups: dict[str, list[dict]]) -> Figure:
     axes.set(ylim=(len(rows), -1), xlabel="the peer's time over ours: we win right of the line")
     axes.grid(alpha=0.25)
     figure.legend(loc="outside upper right", ncols=2, title=hardware, frameon=False)
+    return figure
+
+
+def headline(hardware: str, groups: dict[str, list[dict]]) -> Figure:
+    """The README's rows: whole models beside the fastest runtime that is not eager."""
+    rows = [row for group in ("inference", "training", "generation") for row in groups[group]]
+    rows = [x for x in rows if targets.times(x, "(?!eager)") and re.search(_HEADLINE, x["work"])]
+    figure = Figure(figsize=(9, 1.1 + 0.3 * len(rows)), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    peers = [min(targets.times(row).items(), key=lambda peer: peer[1]) for row in rows]
+    ratios = [ms / row["ms"]["ours"] for row, (_, ms) in zip(rows, peers, strict=True)]
+    labels = [f"{row['group']}: {row['work'].replace(', fp32', '')}" for row in rows]
+    bars = axes.barh(labels, ratios, color=["tab:blue" if x >= 1 else "tab:red" for x in ratios])
+    texts = [f"{x:.2f}x {name}" for x, (name, _) in zip(ratios, peers, strict=True)]
+    axes.bar_label(bars, texts, padding=4, size=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.margins(x=0.35, y=0.02)
+    axes.invert_yaxis()
+    axes.set(xlabel="the fastest peer's time over ours, in fp32")
+    figure.suptitle(hardware, size=10)
     return figure
 
 

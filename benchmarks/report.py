@@ -10,10 +10,12 @@ from . import targets
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "docs/results"
+HEADLINE = "amd-epyc-family-26-2-threads-avx512-bf16"  # the hardware that the README shows
 
 TITLES = {
     "inference": "Models: inference",
     "training": "Models: forward and backward",
+    "fine_tuning": "Fine-tuning: forward, backward and AdamW's step",
     "generation": "Greedy generation",
     "attention": "Attention (batch x heads x length x head size)",
     "decode": "Decode attention (batch x heads x queries x head size)",
@@ -24,6 +26,7 @@ TITLES = {
     "loss": "Output projection and loss (tokens x width x vocabulary)",
     "scaling": "Ten times the work, forward and backward",
     "lstm": "A Transformer beside an LSTM of equal size, training (batch x length)",
+    "interfaces": "Each feature through each interface (batch x length x width)",
     "host": "Host time: 24 layers of width 16, on 8 tokens",
     "families": "Every family, two layers",
 }
@@ -157,6 +160,8 @@ def main() -> None:
         (PAGES / f"{path.stem}.md").write_text(page(stored, path.stem))
         by_group = groups(stored)
         plots.ratios(stored["hardware"], by_group).savefig(PAGES / f"{path.stem}.png")
+        if path.stem == HEADLINE:
+            plots.headline(stored["hardware"], by_group).savefig(PAGES / "headline.png")
         if "lstm" in by_group:
             plots.lengths(by_group["lstm"]).savefig(PAGES / f"{path.stem}-lstm.png")
 

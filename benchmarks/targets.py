@@ -61,6 +61,8 @@ CPU = [
     Target("training", "SmolLM2", "compile", over("compile"), 1.5),
     Target("training", "SmolLM2", "the peak", _share, 0.8, True),
     Target("families", None, "eager, in the worst row", over("eager$"), 1.0),
+    Target("fine_tuning", None, "eager, in the worst row", over("eager$"), 1.0),
+    Target("interfaces", None, "eager, in the worst row", over("eager$"), 1.0),
     Target("host", ".*inference", "eager", over("eager$"), 2.5),
     Target("host", ".*training", "eager", over("eager$"), 2.0),
     Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),

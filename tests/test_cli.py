@@ -82,6 +82,8 @@ def test_bench_takes_images_speech_and_series(tmp_path, capsys, name, batch, opt
     [
         ("BertModel", {}),
         ("BertForMaskedLM", {}),
+        ("BertForMultipleChoice", {}),
+        ("GPT2ForSequenceClassification", {"pad_token_id": None}),
         ("BertForQuestionAnswering", {}),
         ("BertForTokenClassification", {}),
         ("BertForSequenceClassification", {"num_labels": 1}),

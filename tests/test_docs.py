@@ -44,10 +44,14 @@ def test_the_documented_signatures_are_the_real_ones():
         assert f"({written})" == str(inspect.Signature(bare))
 
 
-def test_the_documented_options_are_the_commands(capsys):
+@pytest.mark.parametrize(
+    ("command", "page"), [("bench", "own_model"), ("check", "checking"), ("tune", "tuning")]
+)
+def test_the_documented_options_are_the_commands(capsys, command, page):
     with pytest.raises(SystemExit):
-        cli.main(["bench", "--help"])
-    real, documented = (set(re.findall(r"--\w[\w-]+", x)) for x in (capsys.readouterr().out, API))
+        cli.main([command, "--help"])
+    texts = (capsys.readouterr().out, (ROOT / f"docs/{page}.md").read_text())
+    real, documented = (set(re.findall(r"--\w[\w-]+", x)) for x in texts)
     assert documented == real - {"--help"}
 
 

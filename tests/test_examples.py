@@ -36,6 +36,12 @@ def test_fine_tune(tmp_path):
     assert int(re.search(r"adjectives: (\d+)%", output)[1]) >= 80
 
 
+def test_lora(tmp_path):
+    output = output_of("lora", tmp_path, "--steps", "20")
+    assert '-> {"name": "Maria", "city": "Vienna"}' in output
+    assert "fused loss" in output and "skips padding" in output
+
+
 def test_generate(tmp_path):
     assert output_of("generate", tmp_path).endswith("The texts are the same.\n")
 

@@ -77,6 +77,20 @@ def test_generates_the_same_text(auto, name):
         check_tokens(stock, fast, batch, max_new_tokens=40, do_sample=samples)
 
 
+@pytest.mark.parametrize("labels", [False, True])
+def test_verify_is_sharp_on_a_left_padded_batch_in_16_bits(labels):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = ["One two three four five six", "It was the best of times, it was the worst of times"]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    spread = model(**batch).logits[batch.attention_mask == 1].std()
+    if labels:
+        batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask.cumsum(1) < 2, -100)
+    assert (result := tk.verify(model, **batch, gradients=True)).ok, result
+    assert {x.name: x.rms_limit for x in result.comparisons}["logits"] < spread / 5
+
+
 def test_whisper_gives_the_same_transcripts():
     stock, fast = stock_and_fast(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
     inputs = {"input_features": torch.randn(2, 80, 3000)}

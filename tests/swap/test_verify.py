@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.backends import extension
 from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.functional.feed_forward_gradients import with_reference
+from transformer_kernels.nn.engine.decoding import tapes
 from transformer_kernels.swap.generated import is_accelerated
 
 from ..support.backends import redirected
@@ -204,6 +204,6 @@ def test_generation_is_judged_by_its_scores(device, dtype, name):
 
 def test_a_fault_in_the_decoding_steps_is_found(monkeypatch):
     model, prompt = family_pair("Llama", "cpu")[0], torch.randint(3, 30, (1, 20))
-    monkeypatch.setattr(extension.tape_ops, "replay", lambda *args: None)
+    monkeypatch.setattr(tapes, "_replay", lambda *args: None)
     assert tk.verify(model, prompt).ok
     assert not tk.verify(model.generate, prompt, max_new_tokens=6, eos_token_id=None).ok

@@ -11,6 +11,7 @@ from .errors import LoadError
 
 USUAL_LENGTH = 128
 _MASKED_SHARE = 0.15
+_FRAMES_OF_SPEECH = 250  # for a model whose length is that of its text
 
 
 class Shape(NamedTuple):
@@ -43,7 +44,7 @@ def _parameters(model: Any) -> set[str]:
 
 
 def has_tokens(model: Any) -> bool:
-    return model.main_input_name == "input_ids" or "decoder_input_ids" in _parameters(model)
+    return not _parameters(model).isdisjoint(("input_ids", "decoder_input_ids"))
 
 
 def has_length(model: Any) -> bool:
@@ -57,7 +58,8 @@ def has_length(model: Any) -> bool:
 def longest_input(model: Any) -> int:
     config = model.config.get_text_config(decoder=True)
     names = ("max_target_positions", "max_position_embeddings")
-    positions = next(filter(None, (getattr(config, name, None) for name in names)), 1 << 20)
+    limits = (getattr(config, name, None) or 0 for name in names)
+    positions = next((x for x in limits if x > 0), 1 << 20)  # XLNet says -1 for no limit
     # RoBERTa counts its positions from after the padding index.
     reserved = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     return positions if reserved is None else positions - reserved - 1
@@ -87,7 +89,7 @@ def _classifies(model: Any) -> bool:
 
 
 def _classes(config: Any, shape: tuple[int, ...]) -> Tensor:
-    if (count := config.num_labels) < 1:
+    if (count := getattr(config, "num_targets", config.num_labels)) < 1:
         raise LoadError(f"no labels suit a classifier with num_labels={count}: mend config.json")
     return torch.randint(count, shape)
 
@@ -133,6 +135,7 @@ def _labels(model: Any, shape: Shape, tokens: tuple[Tensor, Tensor] | None) -> d
 def _inputs(model: Any, shape: Shape, labels: bool) -> dict[str, Any]:
     config, main, accepted = model.config, model.main_input_name, _parameters(model)
     tokens = _tokens(model, shape) if has_tokens(model) else None
+    frames = _FRAMES_OF_SPEECH if tokens else shape.length
     inputs: dict[str, Any]
     if main == "input_ids" and tokens:
         inputs = {"input_ids": tokens[0], "attention_mask": tokens[1].long()}
@@ -142,9 +145,9 @@ def _inputs(model: Any, shape: Shape, labels: bool) -> dict[str, Any]:
     elif main == "pixel_values":
         inputs = signals.images(config, shape.batch)
     elif main == "input_features":
-        inputs = signals.spectrograms(config, shape.batch, shape.length)
+        inputs = signals.spectrograms(config, shape.batch, frames)
     elif main == "input_values":
-        inputs = signals.sound(config, shape.batch, shape.length)
+        inputs = signals.sound(config, shape.batch, frames)
     elif main == "past_values":
         future = labels and "future_values" in accepted and hasattr(config, "prediction_length")
         inputs = signals.series(config, shape.batch, future)
@@ -155,6 +158,10 @@ def _inputs(model: Any, shape: Shape, labels: bool) -> dict[str, Any]:
         )
     if tokens and "decoder_input_ids" in accepted and not _classifies(model):
         inputs["decoder_input_ids"] = tokens[0]
+    elif tokens and main != "input_ids":  # a caption
+        inputs["input_ids"] = tokens[0]
+    if type(model).__name__.endswith("MultipleChoice"):  # the batch is one question's answers
+        return {name: x[None] for name, x in inputs.items()}
     return inputs | (_labels(model, shape, tokens) if labels else {})
 
 
@@ -179,7 +186,7 @@ def make_prompts(model: Any, shape: Shape) -> dict[str, Tensor]:
     """A decoder continues from the last token, so its padding goes on the left."""
     inputs = make_batch(model, shape)
     if inputs.pop("decoder_input_ids", None) is None:
-        inputs = {name: x.flip(1) for name, x in inputs.items()}
+        inputs |= {k: inputs[k].flip(1) for k in ("input_ids", "attention_mask") if k in inputs}
     return inputs
 
 

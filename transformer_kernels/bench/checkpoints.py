@@ -128,6 +128,11 @@ def load(
     cls = _class_with(transformers, config, head) if head else _own_class(transformers, config)
     if cls is None:
         raise LoadError(f"transformers has no {config.model_type} model with the head {head}")
+    if (
+        cls.__name__.endswith("SequenceClassification")
+        and getattr(config, "pad_token_id", 0) is None
+    ):
+        config.pad_token_id = 0  # a decoder finds each text's last token by it, and GPT-2 has none
     torch.manual_seed(0)  # for the weights that are random
     try:
         if random_weights:

@@ -147,7 +147,7 @@ def _gradients(call: Call, fast: nn.Module) -> tuple[Comparison, ...]:
     with backend("auto"):
         stock = runs.gradients(stock_twin(call.model))
         exact = _widened(call, exactly)
-    # Eager attention rounds float64's mask to minus infinity, and a NaN then reaches every gradient.
+    # Eager attention rounds float64's mask to minus infinity, which makes every gradient NaN.
     if exact and not all(torch.equal(x.isfinite(), stock[k].isfinite()) for k, x in exact.items()):
         exact, slack = None, {}
     for module in fast.modules():  # these runs are in eval mode, and stand for training

@@ -1,0 +1,100 @@
+"""Contests of whole steps of fine-tuning, as a training loop makes them."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import transformer_kernels as tk
+from transformer_kernels.bench import batches
+from transformer_kernels.bench.batches import Shape
+
+from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
+from .model_cases import load, with_liger, with_lora
+
+_STRIDE = 7  # between one pair's lengths and the next's, so that neighbours are far apart
+
+
+def _rounds(model: Any, shape: Shape, changing: bool, labels: bool) -> list[list[dict]]:
+    """Changing lengths come in pairs with one sum, so that every round is the same work."""
+    spread = shape.length - shape.shortest
+    moves = [_STRIDE * i % (spread // 2) for i in range(spread // 2)] if changing else [0]
+    shapes = [
+        [shape._replace(length=n) for n in (shape.length - move, shape.length - spread + move)]
+        for move in moves
+    ]
+    extra = {"use_cache": False} if model.can_generate() else {}
+    return [
+        [batches.make_batch(model, x, labels) | extra for x in pair[: 1 + changing]]
+        for pair in shapes
+    ]
+
+
+def _tokens(batches: list[dict]) -> int:
+    return sum(int(batch["attention_mask"].sum()) for batch in batches)
+
+
+def _makers(stock: Any, changing: bool, **options: Any) -> dict[str, Callable[[], Any]]:
+    """Each rival has weights of its own, which its optimiser changes."""
+    makers = {
+        EAGER: lambda: copy.deepcopy(stock),
+        OURS: lambda: tk.accelerate(copy.deepcopy(stock), **options),
+    }
+    if ON_GPU:
+        makers["compile"] = lambda: torch.compile(copy.deepcopy(stock), dynamic=changing)
+    return makers
+
+
+def _entry(step: Callable[[dict], Tensor], rounds: list[list[dict]]) -> Entry:
+    turns: Iterator[list[dict]] = itertools.cycle(rounds)
+    return Entry(lambda: [step(batch) for batch in next(turns)])
+
+
+def steps(
+    name: str,
+    batch: str,
+    autocast: bool = False,
+    changing: bool = False,
+    LoRA: bool = False,
+    **options: Any,
+) -> Contest:
+    """Forward, backward and AdamW's step, on float32 weights."""
+    stock = load(name, torch.float32).train()
+    rounds = _rounds(stock, Shape.parse(batch), changing, labels=True)
+    adapted = with_lora(stock) if LoRA else stock
+    makers = _makers(adapted, changing, **options)
+    if name == "Llama of 1B":
+        makers["Liger"] = lambda: with_liger(copy.deepcopy(adapted))
+
+    def entry(make: Callable[[], Any]) -> Entry:
+        model = make()
+        weights = [x for x in model.parameters() if x.requires_grad]
+        optimiser = torch.optim.AdamW(weights, lr=1e-6, fused=True)  # as Trainer's is
+
+        def step(inputs: dict) -> Tensor:
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+                loss = model(**inputs).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            return loss.detach()
+
+        return _entry(step, rounds)
+
+    rivals = {rival: lambda make=make: entry(make) for rival, make in makers.items()}
+    return Contest(rivals, torch.float32, random=True, items=(_tokens(rounds[0]), "tokens"))
+
+
+def changing_inference(name: str, dtype: torch.dtype, batch: str) -> Contest:
+    stock = load(name, dtype)
+    rounds = _rounds(stock, Shape.parse(batch), changing=True, labels=False)
+
+    def entry(make: Callable[[], Any]) -> Entry:
+        model = make()
+        return _entry(torch.no_grad()(lambda inputs: model(**inputs).logits), rounds)
+
+    rivals = {rival: lambda make=make: entry(make) for rival, make in _makers(stock, True).items()}
+    return Contest(rivals, dtype, tolerance=10, items=(_tokens(rounds[0]), "tokens"), weighed=())
