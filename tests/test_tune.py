@@ -38,7 +38,7 @@ from transformer_kernels.tune.outcome import Outcome
 from transformer_kernels.tune.route_cases import Case
 from transformer_kernels.tune.route_jobs import Lap
 
-from .support import rehearsal
+from .support import host_work, rehearsal
 from .support.interpreter import interpreting
 from .support.offline import CALLS, compiling_for
 from .support.servers import ROOT
@@ -399,6 +399,21 @@ def test_every_call_that_times_an_entry_takes_its_tile(monkeypatch, entry):
             taken.clear()
             launch.run()
             assert entry.name in taken
+
+
+@SLOW
+@pytest.mark.parametrize("case", route_cases.cases_of(90), ids=lambda case: case.name)
+def test_each_of_a_cards_races_is_between_our_kernel_and_torchs(monkeypatch, case):
+    launched = []
+    monkeypatch.setattr(replay, "with_scratch", lambda *args, **keywords: launched.append(args))
+    monkeypatch.setattr(route_work, "_GPU_WIDTHS", {"narrow": 64, "medium": 1040, "wide": 2064})
+    monkeypatch.setitem(routing.ROUTES, "90", {})
+    work = route_work.work_for(case, route_cases.sizes_of(case)[0], CPU)
+    with host_work.gpu_routes():
+        route_jobs._rival(case, "torch", tuning.Tuning(""), work)()
+        assert not launched
+        route_jobs._rival(case, "ours", tuning.Tuning(""), work)()
+        assert launched
 
 
 @SLOW
