@@ -197,6 +197,11 @@ def test_matvec(architecture, case):
     assert_streams(launches if architecture in (80, 90) else ())
     for launch in launches if (precision, count) == ("16bit", "few") else ():
         assert disassemble(launch.kernel).count("HG?MMA")
+    for launch in launches if (precision, count) == ("fp32", "few") else ():
+        # The interpreter cannot show that the compiler leaves each block's sum apart.
+        text = launch.kernel.asm["ttgir"]
+        starts = re.findall(r"tt\.dot %\S+, %\S+, (%\w+)", text)
+        assert starts and all(f"{x} = arith.constant dense<0.0" in text for x in starts)
 
 
 @pytest.mark.parametrize(

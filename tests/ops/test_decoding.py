@@ -85,6 +85,11 @@ def test_each_activation_on_a_row_of_several_blocks(backend, activation):
 
 
 @on_backends
+def test_a_long_float32_sum_for_a_few_tokens_stays_accurate(backend):
+    check_linear(backend, linear_call(torch.float32, 5, 4096, (32,)))
+
+
+@on_backends
 @pytest.mark.real_speed
 @pytest.mark.parametrize("case", ["norm and qkv", "gated", "a branch"])
 @pytest.mark.parametrize(("tokens", "conv1d"), [(1, False), (3, True), (12, False), (80, True)])
