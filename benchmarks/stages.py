@@ -27,6 +27,7 @@ PYTEST += ["-p", "benchmarks.ledger"]
 PASSED, FAILED, CUT_OFF = "passed", "failed", "ran out of time"
 SECONDS = "{seconds}"  # in a command, for the time that it may plan with
 GRACE = 5  # seconds that an interrupted command has to save its results
+_NAMES_SHOWN = 10
 _START_UP = 12  # seconds of a limit that a command cannot plan with
 
 
@@ -115,7 +116,7 @@ def _run_together(
                 each.output.seek(0)
                 lines = each.output.read().decode(errors="replace").splitlines()
                 print(f"$ {' '.join(each.command)}", *lines, sep="\n", file=file)
-            print(*lines[-25:], sep="\n", flush=True)
+            print(*(line[:200] for line in lines[-25:]), sep="\n", flush=True)
     return absent + [each.outcome for each in running]
 
 
@@ -134,9 +135,12 @@ def run_stage(
     groups = [stage.commands] if stage.side_by_side else [[x] for x in stage.commands]
     deadline = start + stage.seconds
     outcomes = [x for group in groups for x in _run_together(group, environment, deadline, log)]
-    tests = collections.Counter(row["outcome"] for row in _rows_of(ledger)[earlier:])
-    if tests[FAILED]:  # pytest's status does not say so once it has been interrupted
+    rows = _rows_of(ledger)[earlier:]
+    tests = collections.Counter(row["outcome"] for row in rows)
+    if tests[FAILED]:  # once it has been interrupted, pytest may not say so itself
         outcomes.insert(0, FAILED)
+        names = [row["test"] for row in rows if row["outcome"] == FAILED]
+        print(f"{ledger} has the failures, first of all:", *names[:_NAMES_SHOWN], sep="\n")
     fine = {PASSED, CUT_OFF} if stage.is_sample and tests[PASSED] else {PASSED}
     outcome = next((x for x in outcomes if x not in fine), PASSED)
     result = {"outcome": outcome, "seconds": round(time.monotonic() - start)}

@@ -63,7 +63,7 @@ def test_a_command_that_ignores_its_interruption_is_killed_with_its_workers(outc
     ("found", "outcome"), [([PASSED], PASSED), ([PASSED, FAILED], FAILED), ([], CUT_OFF)]
 )
 def test_a_sample_that_is_cut_off_is_judged_by_what_it_reached(outcome_of, found, outcome):
-    rows = "".join(json.dumps({"outcome": x}) + "\n" for x in found)
+    rows = "".join(json.dumps({"test": "a test", "outcome": x}) + "\n" for x in found)
     command = ["sh", "-c", 'printf %s "$0" >> "$TK_LEDGER"; exec sleep 600', rows]
     assert outcome_of(command, seconds=0.5, is_sample=True) == outcome
 

@@ -174,6 +174,7 @@ def check_and_tune(user, command):
         (user.packages / name).unlink()
     report = user.run(command, "check", "--device", "cpu", "--only", "^(rotary|dropout).*bf16")
     assert "6 of 6 cases passed on cpu" in report
+    user.variables["OMP_NUM_THREADS"] = "1"  # the tuner refuses cores that other tests keep busy
     only = ["--only", "route linear fp32 inference"]
     user.run(command, "tune", "--device", "cpu", "--seconds", "60", *only)
     stored = re.search(r"^tuning +(/.*\.json)$", user.run(command, "info"), re.MULTILINE)
