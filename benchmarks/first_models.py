@@ -7,6 +7,7 @@ alone, and is saved at once as a line of JSON.
 import argparse
 import functools
 import gc
+import importlib
 import json
 import os
 import sys
@@ -20,7 +21,7 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.bench.result import Benchmark
-from transformer_kernels.check import judge, workers
+from transformer_kernels.check import workers
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _LLAMA_1B: dict[str, Any] = {  # the shape of Llama 3.2's
@@ -130,8 +131,7 @@ def _figures(result: Benchmark) -> dict[str, Any]:
     return {"hardware": result.hardware, "speed_up": result.speed_up, "timings": timings, **fault}
 
 
-def in_worker(shallow: bool, small: bool, row: Row) -> tuple[dict[str, Any], bool]:
-    """With whether the process can take another row."""
+def in_worker(shallow: bool, small: bool, row: Row) -> dict[str, Any]:
     # A kernel that fails its self-check only warns, and the row would then time torch's ops.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
@@ -141,11 +141,10 @@ def in_worker(shallow: bool, small: bool, row: Row) -> tuple[dict[str, Any], boo
             found = {"fault": traceback.format_exc()[-3000:]}
     if ours := sorted({str(x.message) for x in caught if "transformer_kernels" in str(x.message)}):
         found = {"fault": ours[0]} | found | {"warnings": ours}
-    if judge.has_dead_context(DEVICE):
-        return found, False
-    gc.collect()
-    torch.cuda.empty_cache()
-    return found, True
+    if not workers.has_dead_context():
+        gc.collect()
+        torch.cuda.empty_cache()
+    return found
 
 
 def _line(row: Row, found: dict[str, Any]) -> str:
@@ -170,14 +169,14 @@ def main() -> int:
     count = min(len(os.sched_getaffinity(0)), len(ROWS))
     compiling = functools.partial(in_worker, True, arguments.small)
     compiled = workers.run(compiling, ROWS[:count], count, seconds, patience=seconds)
-    cut_off = {row for row, found in compiled if isinstance(found, workers.Lost)}
+    cut_off = {row for row, found in compiled if isinstance(found, workers.Failed)}
 
     timing, done = functools.partial(in_worker, False, arguments.small), []
     rows = sorted(ROWS, key=cut_off.__contains__)  # those may compile for long, or hang
     with arguments.output.open("w") as file:
         left = deadline - time.monotonic()
         for row, result in workers.run(timing, rows, 1, left, patience=_SECONDS_FOR_A_ROW):
-            found = {"fault": result.reason} if isinstance(result, workers.Lost) else result
+            found = {"fault": result.in_full} if isinstance(result, workers.Failed) else result
             print(json.dumps({"row": str(row), **found}), file=file, flush=True)
             print(_line(row, found), flush=True)
             done.append("fault" not in found)
@@ -187,4 +186,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # By its real name, under which the workers find the functions that they are sent.
+    sys.exit(importlib.import_module(__spec__.name).main())

@@ -10,7 +10,6 @@ import os
 import zlib
 
 import pytest
-import torch
 
 _REASON_CHARACTERS = 3000
 
@@ -85,10 +84,10 @@ class Watch:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self):
-        from transformer_kernels.check.judge import has_dead_context
+        from transformer_kernels.check.workers import has_dead_context
 
         has_failed, self._has_failed = self._has_failed, False
-        if has_failed and torch.cuda.is_initialized() and has_dead_context(torch.device("cuda")):
+        if has_failed and has_dead_context():
             if self._is_worker:
                 os._exit(1)  # the test's reports have been sent
             pytest.exit("the CUDA context has died", returncode=1)

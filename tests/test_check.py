@@ -1,12 +1,9 @@
 """`transformer-kernels check` passes sound kernels, reaches them all, and fails on any fault."""
 
 import contextlib
-import ctypes
 import importlib
 import json
-import os
 import shlex
-import time
 import warnings
 from unittest import mock
 
@@ -215,37 +212,6 @@ def test_one_unlucky_draw_is_outvoted_and_a_steady_error_is_not():
     assert accuracy.grade_draws(draw(1e-3, 1e-4), lambda _: draw(1e-3, 1e-4)).fault
 
 
-@pytest.mark.parametrize("is_dead", [False, True])
-def test_a_worker_is_given_up_only_if_its_cuda_context_has_died(monkeypatch, is_dead):
-    error = RuntimeError("CUDA error: an illegal memory access was encountered")
-    monkeypatch.setattr(judge, "grade_of", lambda *_: Grade(torch.inf, str(error)))
-    stand_in = mock.Mock()
-    stand_in.cuda.synchronize.side_effect = error if is_dead else None
-    monkeypatch.setattr(judge, "torch", stand_in)
-    assert judge.in_worker(torch.device("cuda"), ON_GPU[0])[1] is not is_dead
-
-
-def misbehave(job):
-    if job == "crash":
-        ctypes.string_at(0)
-    if job == "hang":
-        time.sleep(600)
-    return os.getpid(), job != "dead context"
-
-
-def test_a_crash_or_a_dead_context_costs_one_job_and_a_new_process_takes_the_rest():
-    jobs = ["first", "dead context", "crash", "last"]
-    results = dict(workers.run(misbehave, jobs, count=1, seconds=100, patience=100))
-    assert results["first"] == results["dead context"] != results["last"]
-    assert "Segmentation fault" in results["crash"].reason
-    assert "in misbehave" in results["crash"].reason
-
-
-def test_a_hang_is_ended_and_no_job_begins_late():
-    results = dict(workers.run(misbehave, ["hang", "late"], count=1, seconds=0.2, patience=0.5))
-    assert list(results) == ["hang"] and "did not end in 0.5 s" in results["hang"].reason
-
-
 def test_the_command_passes_and_writes_its_report(capsys, tmp_path):
     path = tmp_path / "new/check.json"
     assert main(["check", "--device", "cpu", "--only", "^rotary.*64", "--json", str(path)]) == 0
@@ -268,7 +234,7 @@ def answering(monkeypatch, *results):
 
 
 def test_a_failure_gives_status_1_and_a_command_that_repeats_it(monkeypatch, capsys, tmp_path):
-    answering(monkeypatch, Grade(0.5), Grade(3, "result 0: far off"), workers.Lost("it died"))
+    answering(monkeypatch, Grade(0.5), Grade(3, "result 0: far off"), workers.Failed("it died"))
     path = tmp_path / "check.json"
     assert main(["check", "--device", "cpu", "--json", str(path)]) == 1
     text, saved = capsys.readouterr().out, json.loads(path.read_text())

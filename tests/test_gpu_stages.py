@@ -186,7 +186,7 @@ def test_shards_time_alone_and_before_all_their_rows_are_prepared(tmp_path, monk
 @pytest.mark.slow
 @pytest.mark.parametrize("row", first_models.ROWS, ids=str)
 def test_each_of_the_first_models_gives_its_figures(row):
-    found, is_sound = first_models.in_worker(True, True, row)
-    assert is_sound and "fault" not in found, found["fault"]
+    found = first_models.in_worker(True, True, row)
+    assert "fault" not in found, found["fault"]
     stock, ours = found["timings"].values()
     assert 0 < ours["launches"] < stock["launches"] and ours["busy_ms"] > 0 and ours["kernels"]

@@ -17,6 +17,7 @@ from transformer_kernels import cli
 from transformer_kernels.backends import cuda, hardware, tuning
 from transformer_kernels.backends.triton import replay, tile_choice, tiles
 from transformer_kernels.backends.triton.tiles import Tile
+from transformer_kernels.check import workers
 from transformer_kernels.functional import routing
 from transformer_kernels.functional.cpu_routes import guesses, left_to_torch_on
 from transformer_kernels.tune import (
@@ -31,7 +32,6 @@ from transformer_kernels.tune import (
     target,
     tile_jobs,
     tile_sweep,
-    workers,
 )
 from transformer_kernels.tune.candidates import tiles_for
 from transformer_kernels.tune.outcome import Outcome
@@ -188,32 +188,6 @@ def is_running(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     return False
-
-
-@SLOW
-def test_a_worker_outlives_an_error_and_is_replaced_after_a_crash_or_a_hang(monkeypatch):
-    with contextlib.closing(workers.Worker(int, time.monotonic() + 300, threads=1)) as worker:
-        first = worker.call(os.getpid)
-        with pytest.raises(workers.Failed, match="ValueError: invalid literal"):
-            worker.call(int, "x")
-        assert worker.call(os.getpid) == first
-        with pytest.raises(workers.Failed, match=r"died \(status 3"):
-            worker.call(os._exit, 3)
-        second = worker.call(os.getpid)
-        with monkeypatch.context() as patch, pytest.raises(workers.Failed, match="hung"):
-            patch.setattr(workers, "PATIENCE", 0.2)
-            worker.call(time.sleep, 1000)
-        third = worker.call(os.getpid)
-    assert len({first, second, third}) == 3 and not any(map(is_running, (first, second, third)))
-
-
-def test_a_job_under_way_ends_at_the_deadline():
-    start = time.monotonic()
-    with contextlib.closing(workers.Pool(1, int, start + 0.5)) as pool:
-        for job in [pool.submit(time.sleep, 1000) for _ in range(3)]:
-            with pytest.raises(workers.OutOfTime):
-                job.result()
-    assert 0.5 <= time.monotonic() - start < 2
 
 
 # The command

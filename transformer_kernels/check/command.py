@@ -80,8 +80,11 @@ def run(arguments: argparse.Namespace) -> int:
         with progress.bar(len(chosen)) as advance, contextlib.closing(results):
             advance("starting")
             for case, result in results:
-                is_lost = isinstance(result, workers.Lost)
-                report.grades[case.name] = Grade(math.inf, result.reason) if is_lost else result
+                report.grades[case.name] = (
+                    Grade(math.inf, result.in_full)
+                    if isinstance(result, workers.Failed)
+                    else result
+                )
                 report.seconds = time.monotonic() - start
                 advance(f"{len(report.grades)} of {len(chosen)}, {len(report.failed)} failed")
                 if arguments.json:

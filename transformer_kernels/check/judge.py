@@ -80,22 +80,9 @@ def grade_of(case: Case, device: torch.device) -> Grade:
         return Grade(torch.inf, f"it raised {type(error).__name__}:\n{text}")
 
 
-def has_dead_context(device: torch.device) -> bool:
-    """After an illegal address or a failed assertion, every CUDA call in the process fails."""
-    if device.type != "cuda":
-        return False
-    try:
-        torch.cuda.synchronize(device)
-    except RuntimeError:
-        return True
-    return False
-
-
-def in_worker(device: torch.device, case: Case) -> tuple[Grade, bool]:
-    """With whether the process can take another case."""
+def in_worker(device: torch.device, case: Case) -> Grade:
     # With TF32, which some containers turn on, the limits would depend on which rival uses it.
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     if device.type == "cuda":
         torch.set_num_threads(1)  # the other cores have workers of their own
-    found = grade_of(case, device)
-    return found, not (found.fault and has_dead_context(device))
+    return grade_of(case, device)

@@ -28,7 +28,7 @@ USES = {
 # Under so many elements torch's own op wins: it costs a few microseconds less to reach.
 SMALL = {
     "attention": 1 << 18,
-    "layer_norm": 1 << 15,
+    "layer_norm": 1 << 16,
     "projection_weight": 1 << 14,
     "projection_input": 1 << 9,
 }

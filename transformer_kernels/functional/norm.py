@@ -101,8 +101,10 @@ def layer_norm(
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
     checks.are_tensors(input=input)
+    # A backward pass through Python costs several times what the way into the forward pass does.
+    times = 8 if input.requires_grad and input.is_cpu else 1
     # torch's 16-bit gradients are less exact than ours, and refuse some mixes of dtypes.
-    if routing.is_small("layer_norm", input) and not (
+    if routing.is_small("layer_norm", input, times) and not (
         input.dtype != torch.float32 and gradients.are_needed(input, weight, bias)
     ):
         # Anything that torch refuses gets our own checks, and perhaps our kernel.

@@ -205,11 +205,11 @@ def small_limit(row: str, x: Tensor) -> int:
     return CPU_ROUTES.small.get((row, x.dtype), SMALL[row]) if x.is_cpu else _SMALL_ON_A_GPU[row]
 
 
-def is_small(row: str, x: Tensor) -> bool:
+def is_small(row: str, x: Tensor, times: int = 1) -> bool:
     """Whether "auto" leaves a call to torch by this row of `cpu_routes.SMALL`."""
     if _setting.mode != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return type(x) in _DENSE and x.numel() < small_limit(row, x)
+    return type(x) in _DENSE and x.numel() < times * small_limit(row, x)
 
 
 def pays_on_cpu(op: str, input: Tensor, use: str, size: int) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from ..check.workers import OutOfTime
 from . import route_cases, route_sweep, target, tile_sweep
 from .results import Results, ship
 from .route_cases import Case
 from .tile_jobs import Entry
-from .workers import OutOfTime
 
 Item = TypeVar("Item", Entry, Case)
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 
 from ..backends.tuning import Tuning, Winners, ours_from, winner_at, winners_from
+from ..check.workers import Failed, Pool, Worker
 from .outcome import Outcome, Sweep
 from .route_cases import Case
 from .route_jobs import Lap, measure, warm_up
 from .target import Target
-from .workers import Failed, Pool, Worker
 
 
 def _boundary(smaller: int, larger: int) -> int:
@@ -59,11 +59,11 @@ def _outcome(case: Case, laps: Sequence[Lap]) -> Outcome:
 def sweep(cases: list[Case], found: Tuning, target: Target, deadline: float) -> Sweep:
     """`found` has the results so far, and gains each outcome before the next is asked for."""
     with contextlib.ExitStack() as stack:
-        timer = Worker(target.prepare, deadline, torch.get_num_threads())
+        timer = Worker(target.setup(deadline, torch.get_num_threads()))
         stack.callback(timer.close)
         count = min(target.compilers, len(cases))
         if count:
-            pool = Pool(count, target.prepare, deadline)
+            pool = Pool(count, target.setup(deadline))
             stack.callback(pool.close)
         for index, case in enumerate(cases):
             # Warming up runs on the card, and a route's time includes the host's. So a batch of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends import cuda, extension, hardware
+from ..backends import cuda, extension, hardware, tuning
+from ..check.workers import Setup
 from ..functional import routing
 
 # What one compiling process may take: of the host, and of the card for its context and operands.
@@ -19,15 +20,16 @@ class Target(NamedTuple):
     device: torch.device  # where the operands lie
     architecture: int | None  # None for a CPU
     compilers: int  # the processes that compile while one more times
-    prepare: Callable[[], object]  # runs first in each of them
+    prepare: Callable[[], object] | None = None  # runs first in each of them
 
     @property
     def device_type(self) -> str:
         return "cpu" if self.architecture is None else "cuda"
 
-
-def _prepare_nothing() -> None:
-    pass
+    def setup(self, deadline: float, threads: int = 1) -> Setup:
+        """The workers run on the library's shipped tables, whatever has been tuned before."""
+        environment = {tuning.FOLDER_VARIABLE: os.devnull, "OMP_NUM_THREADS": str(threads)}
+        return Setup(deadline, prepare=self.prepare, environment=environment)
 
 
 def _gpu() -> Target:
@@ -42,7 +44,6 @@ def _gpu() -> Target:
         device=torch.device("cuda", 0),
         architecture=cuda.architecture(0),
         compilers=max(compilers, 1),
-        prepare=_prepare_nothing,
     )
 
 
@@ -54,4 +55,4 @@ def find(device_type: str | None) -> Target:
         raise ValueError("--device cuda was given, and torch sees no GPU")
     if extension.CPU_ISA is None:
         raise ValueError("this processor cannot be tuned: the kernels need AVX2 or NEON")
-    return Target(hardware.cpu_name(), torch.device("cpu"), None, 0, _prepare_nothing)
+    return Target(hardware.cpu_name(), torch.device("cpu"), None, 0)

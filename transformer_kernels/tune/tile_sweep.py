@@ -6,11 +6,11 @@ from concurrent.futures import Future
 
 from ..backends.triton import tiles
 from ..backends.triton.tiles import Tile
+from ..check.workers import Failed, Pool, Worker
 from .candidates import tiles_for
 from .outcome import Outcome, Sweep
 from .target import Target
 from .tile_jobs import Entry, Timed, compile_tile, time_tile
-from .workers import Failed, Pool, Worker
 
 _MARGIN = 1.02  # by which a tile must beat the shipped one
 _FINALISTS = 2
@@ -81,8 +81,8 @@ def _choose(
 
 def sweep(entries: list[Entry], target: Target, deadline: float) -> Sweep:
     with (
-        contextlib.closing(Pool(target.compilers, target.prepare, deadline)) as pool,
-        contextlib.closing(Worker(target.prepare, deadline, threads=1)) as timer,
+        contextlib.closing(Pool(target.compilers, target.setup(deadline))) as pool,
+        contextlib.closing(Worker(target.setup(deadline))) as timer,
     ):
         compiled = {}
         for entry in entries:

@@ -5,6 +5,11 @@
 
 namespace tk::cpu::TK_ISA {
 
+// A mask of 0 to 64 bytes.
+TK_INLINE uint64_t first_bytes(int64_t count) {
+  return count > 0 ? ~uint64_t(0) >> (64 - count) : 0;
+}
+
 template <DType D>
 struct Element {
   static constexpr int64_t kSize = size_of(D);
@@ -24,6 +29,12 @@ struct Element {
 
   // For tails and odd strides: touches `count` elements only. The other lanes load as zero.
   __attribute__((noinline)) static Vec gather(const char* from, int64_t stride, int64_t count) {
+#ifdef __AVX512F__
+    if (stride == kSize) {
+      const __m512i dense = _mm512_maskz_loadu_epi8(first_bytes(count * kSize), from);
+      return load(reinterpret_cast<const char*>(&dense));
+    }
+#endif
     char bytes[kLanes * kSize] = {};
     for (int64_t i = 0; i < count; ++i) {
       __builtin_memcpy(bytes + i * kSize, from + i * stride, kSize);
@@ -32,8 +43,13 @@ struct Element {
   }
 
   __attribute__((noinline)) static void scatter(char* to, int64_t stride, int64_t count, Vec v) {
-    char bytes[kLanes * kSize];
+    char bytes[sizeof(Vec)] = {};
     store(bytes, v);
+#ifdef __AVX512F__
+    if (D == DType::Float32 && stride == kSize) {
+      return _mm512_mask_storeu_epi8(to, first_bytes(count * kSize), load_as<__m512i>(bytes));
+    }
+#endif
     for (int64_t i = 0; i < count; ++i) {
       __builtin_memcpy(to + i * stride, bytes + i * kSize, kSize);
     }

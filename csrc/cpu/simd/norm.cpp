@@ -38,17 +38,14 @@ void norm_rows(const NormArgs& args, Span rows) {
       row = sum.target(r);
     }
     const Moments m = moments(row.data, width, args.eps, args.rms, Upcoming(args.input, r + 2));
-    float* target = out.target(r).data;
     const Upcoming upcoming[] = {{args.residual, r + 2}, {args.out, r + 2}};
     with_float_element(args.round_first ? args.sum.dtype : DType::Float32, [&](auto element) {
-      for (int64_t c = 0; c < width; c += kLanes) {
+      out.assign(r, [&](int64_t c) TK_INLINE_LAMBDA {
         TK_UNROLL for (const Upcoming& next : upcoming) next.fetch(c);
         const Vec normal = (load(row.data + c) - m.mean) * m.inverse_deviation;
-        store(target + c,
-              fma(rounded<decltype(element)>(normal), load(weight + c), load(bias + c)));
-      }
+        return fma(rounded<decltype(element)>(normal), load(weight + c), load(bias + c));
+      });
     });
-    out.commit(r);
   }
 }
 

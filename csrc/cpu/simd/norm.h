@@ -12,17 +12,33 @@ class RowBuffer {
  public:
   TK_INLINE RowBuffer(Scratch& scratch, const Matrix& m, int64_t width, bool may_alias = true)
       : m_(m),
-        in_place_(may_alias && m && m.dtype == DType::Float32 && m.rows_are_dense() &&
-                  width % kLanes == 0 && reinterpret_cast<uintptr_t>(m.data) % 4 == 0),
+        is_float_(may_alias && m && m.dtype == DType::Float32 && m.rows_are_dense() &&
+                  reinterpret_cast<uintptr_t>(m.data) % 4 == 0),
+        in_place_(is_float_ && width % kLanes == 0),
+        rows_read_in_place_(in_place_ ? m.rows
+                            : is_float_ && m.row_stride > 0
+                                ? m.rows - ceil_div(sizeof(Vec), m.row_stride)
+                                : 0),
         buffer_(Tile::allocate(scratch, 1, width)) {}
 
-  TK_INLINE Tile target(int64_t row) const {
-    return {in_place_ ? reinterpret_cast<float*>(m_.at(row, 0)) : buffer_.data, 1, buffer_.cols,
-            buffer_.pitch};
-  }
+  TK_INLINE Tile target(int64_t row) const { return in_place_ ? in_memory(row) : buffer_; }
+  // The lanes past the row's end may hold anything, since a later row can follow it in memory.
   TK_INLINE Tile read(int64_t row) const {
-    if (!in_place_) TK_ISA::read(m_.slice_rows(row, 1), buffer_);
-    return target(row);
+    if (row < rows_read_in_place_) return in_memory(row);
+    TK_ISA::read(m_.slice_rows(row, 1), buffer_);
+    return buffer_;
+  }
+  // Makes a row from its vectors, in place of `target` and `commit` if no later pass changes it.
+  template <class Term>
+  TK_INLINE void assign(int64_t row, const Term& term) const {
+    float* to = is_float_ ? in_memory(row).data : buffer_.data;
+    const int64_t width = buffer_.cols, whole = is_float_ ? width / kLanes * kLanes : width;
+    for (int64_t c = 0; c < whole; c += kLanes) store(to + c, term(c));
+    if (whole < width) {
+      Element<DType::Float32>::scatter(m_.at(row, whole), sizeof(float), width - whole,
+                                       term(whole));
+    }
+    if (!is_float_) write(buffer_, m_.slice_rows(row, 1));
   }
   // Call it once the row's target is filled.
   TK_INLINE void commit(int64_t row) const {
@@ -30,8 +46,13 @@ class RowBuffer {
   }
 
  private:
+  TK_INLINE Tile in_memory(int64_t row) const {
+    return {reinterpret_cast<float*>(m_.at(row, 0)), 1, buffer_.cols, buffer_.pitch};
+  }
+
   Matrix m_;
-  bool in_place_;
+  bool is_float_, in_place_;
+  int64_t rows_read_in_place_;
   Tile buffer_;
 };
 
@@ -46,21 +67,40 @@ struct Upcoming {
   TK_INLINE void fetch(int64_t col) const { __builtin_prefetch(first + col * stride); }
 };
 
+// Two sums that share one pass over a row.
+struct TwoTerms {
+  Vec first, second;
+
+  TK_INLINE TwoTerms operator+(TwoTerms other) const {
+    return {first + other.first, second + other.second};
+  }
+};
+struct TwoSums {
+  float first, second;
+};
+
+TK_INLINE TwoSums sum(TwoTerms v) { return {sum(v.first), sum(v.second)}; }
+TK_INLINE Vec first_lanes(Vec v, int32_t count) { return lane_numbers() < count ? v : Vec{}; }
+TK_INLINE TwoTerms first_lanes(TwoTerms v, int32_t count) {
+  return {first_lanes(v.first, count), first_lanes(v.second, count)};
+}
+
 // Adds up term(c) over a row's vectors. Sums are nested, which hides their latency and keeps their
 // error small at any width.
 template <class Term>
-TK_INLINE float sum_over_row(int64_t width, const Term& term) {
+TK_INLINE auto sum_over_row(int64_t width, const Term& term) {
   constexpr int64_t kGroup = 4 * kLanes, kBlock = 16 * kGroup;
-  Vec total = {};
+  decltype(term(0)) total = {};
   int64_t c = 0;
   while (c + kGroup <= width) {
-    Vec block = {};
+    decltype(total) block = {};
     for (const int64_t end = least(c + kBlock, width); c + kGroup <= end; c += kGroup) {
-      block += (term(c) + term(c + kLanes)) + (term(c + 2 * kLanes) + term(c + 3 * kLanes));
+      block =
+          block + ((term(c) + term(c + kLanes)) + (term(c + 2 * kLanes) + term(c + 3 * kLanes)));
     }
-    total += block;
+    total = total + block;
   }
-  for (; c < width; c += kLanes) total += lane_numbers() < int32_t(width - c) ? term(c) : Vec{};
+  for (; c < width; c += kLanes) total = total + first_lanes(term(c), width - c);
   return sum(total);
 }
 

@@ -34,8 +34,6 @@ class Op:
 @dataclass(frozen=True)
 class Linear(Op):
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling():  # the compiler chooses its own products
-            return F.linear(x, weight, bias)
         return functional.linear(x, weight, bias)
 
 
@@ -48,7 +46,7 @@ class Qkv(Op):
         return 3
 
     def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-        if torch.compiler.is_compiling():
+        if x.is_cuda and torch.compiler.is_compiling():  # the compiler may tune its own products
             return tuple(F.linear(x, layers[at], layers[at + 1]) for at in (0, 2, 4))
         return functional.project_qkv(x, *layers)
 
