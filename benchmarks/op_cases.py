@@ -201,6 +201,7 @@ def norm(
     peers = _usual_peers(eager, lambda: op_peers.liger_norm(rms, dropout_p))
     upstream = torch.randn_like(rows[0]) if train else None
     facts = {"bytes": passes * rows[0].nbytes, "random": bool(dropout_p)}
+    facts["rounds"] = 21  # a virtual machine's first few huge pages are very slow to come
     contest = _contest(ours, eager, peers, operands, upstream, **facts)
     if train and dtype != torch.float32 and not ON_GPU:
         # torch sums the weight's gradient in 16 bits there, so only the input's is a yardstick.

@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from transformer_kernels.backends import tuning
 from transformer_kernels.bench import machine
 
 from . import report
@@ -34,6 +35,7 @@ def _measure(options: list[str], shards: int, folder: Path, results: Path) -> bo
     ]
     # Each shard has a core, so it has no use for a pool of compilers.
     environment = os.environ | ({"TORCHINDUCTOR_COMPILE_THREADS": "1"} if shards > 1 else {})
+    environment[tuning.FOLDER_VARIABLE] = os.devnull  # the figures are those of the shipped tables
     shard_options = [["--shard", str(index), str(shards)] for index in range(shards)]
     processes = [
         subprocess.Popen(command + own * (shards > 1), cwd=report.ROOT, env=environment)

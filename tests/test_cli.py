@@ -45,7 +45,7 @@ def test_bench_trains_and_reports_memory(tmp_path, capsys):
     assert 0 < timings["accelerated"]["saved_mb"] < timings["stock"]["saved_mb"]
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "T5"])
+@pytest.mark.parametrize("name", ["GPT-2", pytest.param("T5", marks=pytest.mark.slow)])
 def test_bench_generates(tmp_path, capsys, name):
     family_pair(name, "cpu")[0].save_pretrained(tmp_path)
     options = ["--generate", "--new-tokens", "5", "--seconds", "0", "--dtype", "fp32"]
@@ -69,7 +69,11 @@ def timed(capsys, model, *options):
     ("name", "batch"),
     [("ViT", "2"), ("Whisper", "2x5"), ("PatchTST", "2"), ("TimeSeriesTransformer", "2")],
 )
-@pytest.mark.parametrize("options", [[], ["--train", "--autocast"]], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--train", "--autocast"], marks=pytest.mark.slow)],
+    ids=["inference", "training"],
+)
 def test_bench_takes_images_speech_and_series(tmp_path, capsys, name, batch, options):
     model = family_pair(name, "cpu")[0]
     model.save_pretrained(tmp_path)
@@ -77,6 +81,7 @@ def test_bench_takes_images_speech_and_series(tmp_path, capsys, name, batch, opt
     assert type(model).__name__ in title and ("bfloat16 autocast" in title) == bool(options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -216,6 +221,7 @@ def test_info(folder, capsys):
 
 
 def one_line(capsys, *argv):
+    capsys.readouterr()
     assert main(argv) == 2
     (line,) = capsys.readouterr().err.splitlines()
     return line

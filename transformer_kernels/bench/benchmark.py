@@ -82,11 +82,10 @@ def _time(
     call = steps[STOCK].call
     advance("timing")
     peak, peak_calls = _peak(call, settings, amount)
-    for step in steps.values():
-        step()
+    steps[ACCELERATED]()  # which reads its layers. The check has warmed up the stock model's ops
     # A GPU needs more calls than that, in which its graphs are captured.
     is_warm = call.device.type == "cpu"
-    seconds = timing.race({**steps, **peak}, call.device, settings.seconds, warm=is_warm)
+    seconds = timing.race({**steps, **peak}, call.device, settings.seconds, is_warm, fewest=3)
     more: dict[str, dict[str, Any]] = {name: {} for name in steps}
     for name in steps if peak else ():
         more[name]["share_of_peak"] = peak_calls * seconds["peak"] / seconds[name]
@@ -145,7 +144,7 @@ def benchmark(
     train: bool = False,
     compile: bool = False,
     autocast: torch.dtype | None = None,
-    seconds: float = 4.0,
+    seconds: float = 3.0,
     **kwargs: Any,
 ) -> Benchmark:
     """Checks the answers as `verify` does, then times the stock model against the accelerated one.

@@ -45,8 +45,10 @@ class Race:
             if not (warm and once > _LAP_SECONDS):
                 self._samples[name].clear()
 
-    def rounds_in(self, seconds: float) -> int:
-        least = (3 if self._round_seconds > 2 else 5) - min(map(len, self._samples.values()))
+    def rounds_in(self, seconds: float, fewest: int = 5) -> int:
+        """Besides those that are done. Three in all are enough where a round is long."""
+        done = min(map(len, self._samples.values()))
+        least = (3 if self._round_seconds > 2 else fewest) - done
         return max(int(seconds / self._round_seconds), least)
 
     def lap(self, name: str) -> float:
@@ -59,11 +61,11 @@ class Race:
 
 
 def race(
-    rivals: Rivals, device: torch.device, seconds: float, warm: bool = False
+    rivals: Rivals, device: torch.device, seconds: float, warm: bool = False, fewest: int = 5
 ) -> dict[str, float]:
     """Each rival's median seconds for one call."""
     contest = Race(rivals, device, warm)
-    for _ in range(contest.rounds_in(seconds)):
+    for _ in range(contest.rounds_in(seconds, fewest)):
         for name in rivals:
             contest.lap(name)
     return contest.medians()
