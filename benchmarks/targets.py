@@ -84,7 +84,7 @@ GPU = [
         0.95,
     ),
     Target("attention", _DENSE, "the best SDPA", over(_SDPA), 0.98),
-    Target("attention", ".*half padding, dropout", "masked SDPA", over(_SDPA), 1.5),
+    Target("attention", ".*half padding, dropout", "the best SDPA", over(_SDPA), 2.0),
     Target("attention", f".*learned bias{_BOTH}", "SDPA", over(_SDPA), 1.3),
     Target("decode", r"\d+ x \d+ x 1 x", "the best SDPA", over(_SDPA), 0.95),
     Target("norm", "dropout", "eager", over("eager"), 1.8),
@@ -101,10 +101,12 @@ GPU = [
         over("compile with"),
         1.5,
     ),
-    Target("inference", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
-    Target("training", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.4),
+    Target("inference", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.8),
+    Target("training", "BERT-base, 32 x 102-512", "compile", over("compile"), 1.8),
     Target("training", "GPT-2, 16 x 1024", "eager", over("eager"), 1.35),
     Target("training", "GPT-2, 16 x 1024", "compile", over("compile"), 1.0),
+    Target("training", "GPT-2, 8 x 1024", "compile", over("compile"), 1.15),
+    Target("inference", "BERT-base, 1 x 128, bf16$", "eager", over("eager"), 2.5),
     Target("training", "GPT-2, 16 x 1024", "eager's saved activations", _saved, 2.0),
     Target("training", "BERT-base, 32 x 16-128", "compile", over("compile"), 2.0),
     Target("training", "Llama of 1B", "Liger and compile", over("Liger|compile"), 1.15),
@@ -113,4 +115,15 @@ GPU = [
     Target("generation", "GPT-2, 32 ", "compile with graphs", over("compile with"), 3.0),
     Target("generation", "Llama of 1B, 32 ", "compile with graphs", over("compile with"), 2.0),
     Target("generation", "Llama of 1B, 32 ", "reading the weights", _share, 0.75, True),
+    *(
+        Target(group, None, "eager, in the worst row", over("eager$"), 1.0)
+        for group in (
+            "inference",
+            "training",
+            "fine_tuning",
+            "generation",
+            "families",
+            "interfaces",
+        )
+    ),
 ]

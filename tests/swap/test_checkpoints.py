@@ -129,6 +129,7 @@ def test_sentence_transformers(skip_padding):
     with Kernels() as kernels, tk.backend("native"):
         ours = tk.accelerate(model, skip_padding=skip_padding).encode(sentences)
     assert kernels.calls["packed_attention_forward"] == 6
+    assert (result := tk.verify(model, model.preprocess(sentences))).ok, result
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
 
 
