@@ -12,7 +12,9 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench import profile, progress
+from transformer_kernels.bench.steps import new_tokens
 from transformer_kernels.functional.feed_forward_gradients import with_reference
+from transformer_kernels.swap.calls import Call
 
 from .support.backends import redirected
 from .support.models import batch, tiny
@@ -108,6 +110,18 @@ def test_generation_counts_new_tokens(device):
     assert result.ok and result.unit == "new tokens"
     for timing in result.timings.values():
         assert timing.throughput == pytest.approx(10e3 / timing.ms) and timing.first_token_ms > 0
+
+
+def test_tokens_that_were_given_or_come_after_the_end_are_not_counted():
+    model, ones = family_pair("T5", "cpu")[0], torch.ones(2, 3, dtype=torch.long)
+    call = Call(model, "generate", (ones,), {"decoder_input_ids": ones, "eos_token_id": [7, 8]})
+    assert new_tokens(call, torch.tensor([[7, 1, 1, 5, 8, 8, 8], [1, 1, 1, 5, 5, 5, 5]])) == 6
+
+
+def test_reentrant_checkpointing():
+    model, ids = tiny("GPT2LMHeadModel"), batch()["input_ids"]
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert tk.benchmark(model, ids, labels=ids, train=True, seconds=0).ok
 
 
 @pytest.mark.slow

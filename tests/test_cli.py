@@ -134,6 +134,9 @@ def unsuited():
 def alone():
     return both()[0]
 
+def needy(size):
+    return size
+
 def neither():
     return "model"
 """
@@ -160,6 +163,7 @@ def test_a_function_gives_its_own_model_and_inputs(own, capsys, name):
         ("my_net.py:absent", "it has no 'absent'"),
         ("no_net:both", "No module named 'no_net'"),
         ("my_net:neither", "must return (model, inputs), and gave a str"),
+        ("my_net:needy", "my_net:needy raised TypeError"),
         ("my_net:alone", "have the function return (model, inputs)"),
         ("my_net:unsuited", "the stock model cannot run the batch 20 x 2 x 65: was expecting"),
         ("my_net:both --batch 4x4", "--batch does not apply"),

@@ -91,6 +91,14 @@ def test_verify_is_sharp_on_a_left_padded_batch_in_16_bits(labels):
     assert {x.name: x.rms_limit for x in result.comparisons}["logits"] < spread / 5
 
 
+def test_verify_passes_a_word_or_two_in_16_bits():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for text in ("No", "Yes", "Good morning", "Bonjour", "I am", "Thank you"):
+        assert (result := tk.verify(model, **tokenizer(text, return_tensors="pt"))).ok, result
+
+
 def test_whisper_gives_the_same_transcripts():
     stock, fast = stock_and_fast(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
     inputs = {"input_features": torch.randn(2, 80, 3000)}

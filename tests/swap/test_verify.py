@@ -1,6 +1,8 @@
 """`verify`."""
 
 import dataclasses
+import random
+import threading
 
 import pytest
 import torch
@@ -207,3 +209,74 @@ def test_a_fault_in_the_decoding_steps_is_found(monkeypatch):
     monkeypatch.setattr(tapes, "_replay", lambda *args: None)
     assert tk.verify(model, prompt).ok
     assert not tk.verify(model.generate, prompt, max_new_tokens=6, eos_token_id=None).ok
+
+
+def test_a_compiled_forward_is_not_shared_with_the_copies():
+    model = Planted(lambda x: -x)
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert not tk.verify(model, features()).ok
+    model.forward = lambda given: Planted.forward(model, given)
+    with pytest.raises(ValueError, match="holds on to the model"):
+        tk.verify(model, features())
+
+
+@pytest.mark.parametrize(("fault", "ok"), [(lambda x: x, True), (lambda x: x.flip(2), False)])
+def test_complex_outputs_and_indices(dtype, fault, ok):
+    class Spectrum(Planted):
+        def forward(self, given):
+            out = super().forward(given)
+            return torch.fft.rfft(out.to(torch.promote_types(out.dtype, torch.float32))), out.topk(
+                3
+            ).indices
+
+    given = features(100)
+    result = tk.verify(
+        Spectrum(fault).to(dtype), given | {"x": given["x"].to(dtype)}, gradients=True
+    )
+    assert [x.ok for x in result.comparisons] == [ok] * 3
+
+
+def test_the_fused_loss_in_a_tuple():
+    model, ids = tk.accelerate(tiny("GPT2LMHeadModel"), fused_loss="always"), batch()["input_ids"]
+    assert tk.verify(model, ids, labels=ids, return_dict=False, gradients=True).ok
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda x: torch.compile(x, backend="eager")])
+def test_a_mask_is_found_by_position_through_a_wrapper(wrap):
+    model = tk.accelerate(tiny("BertModel"), skip_padding=True)
+    assert tk.verify(wrap(model), *batch().values()).ok
+
+
+def test_a_cache_with_a_history_is_copied_and_widened():
+    model, ids = family_pair("Llama", "cpu")[0], torch.randint(3, 30, (1, 9))
+    cache = model(ids).past_key_values
+    result = tk.verify(model, ids, past_key_values=cache)
+    assert result.ok and result.widened and cache.get_seq_length() == 9
+
+
+def test_nothing_of_the_users_is_written_to_or_called():
+    class Drawing(nn.Sequential):
+        def forward(self, ids):
+            return super().forward(ids) * random.random()
+
+    model = Drawing(nn.Embedding(9, 16, max_norm=1.0), nn.Linear(16, 16))
+    model[1].weight.register_hook(lambda grad: 1 / 0)
+    weight, state = model[0].weight.clone(), random.getstate()
+    assert tk.verify(model, torch.arange(9), gradients=True).ok
+    assert torch.equal(model[0].weight, weight) and random.getstate() == state
+
+
+def test_a_model_that_cannot_be_copied_is_refused():
+    with pytest.raises(ValueError, match="weight is lazy"):
+        tk.verify(nn.LazyLinear(4), torch.randn(2, 4))
+    model = nn.Linear(4, 4)
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match="deepcopy can copy"):
+        tk.verify(model, torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_scripted_module_is_left_alone(inside):
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4)))
+    model = nn.Sequential(model, nn.LayerNorm(4)) if inside else model
+    assert tk.verify(model, torch.randn(2, 4)).ok and tk.explain(tk.accelerate(model)).entries

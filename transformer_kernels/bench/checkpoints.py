@@ -23,7 +23,7 @@ HEADS = {
 }
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     return f"the setting {error} is unknown" if isinstance(error, KeyError) else first_line(error)
 
 
@@ -53,13 +53,13 @@ def config_of(name: str, random_weights: bool) -> Any:
         if not folder.exists():
             raise LoadError(
                 f"{name} is neither a folder nor a model that could be read from the Hugging Face "
-                f"hub ({_cause(error)})"
+                f"hub ({cause_of(error)})"
             ) from error
         file = folder / "config.json" if folder.is_dir() else folder
         for cause in (error.__context__, error):
             if isinstance(cause, (json.JSONDecodeError, UnicodeDecodeError)):
                 raise LoadError(f"{file} is not JSON in plain UTF-8: {cause}") from error
-        raise LoadError(f"cannot read {file}: {_cause(error)}") from error
+        raise LoadError(f"cannot read {file}: {cause_of(error)}") from error
 
 
 def _why_unloadable(transformers: Any, folder: Path) -> str | None:
@@ -71,7 +71,7 @@ def _why_unloadable(transformers: Any, folder: Path) -> str | None:
         try:
             transformers.GenerationConfig.from_pretrained(folder)
         except (TypeError, ValueError) as error:
-            return f"generation_config.json has a bad value: {_cause(error)}"
+            return f"generation_config.json has a bad value: {cause_of(error)}"
         except OSError:  # the loader does without a file that it cannot parse
             pass
     return None
@@ -143,5 +143,5 @@ def load(
             raise
         found = None if random_weights else _why_unloadable(transformers, Path(name))
         raise LoadError(
-            f"cannot load {name} as {cls.__name__}: {found or _cause(error)}"
+            f"cannot load {name} as {cls.__name__}: {found or cause_of(error)}"
         ) from error

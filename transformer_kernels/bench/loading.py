@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..backends.out_of_memory import is_out_of_memory
 from . import checkpoints
 from .errors import LoadError, first_line
 
@@ -49,7 +50,12 @@ def from_function(name: str) -> Loaded:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise LoadError(f"cannot import {name}: {cause}") from error
     torch.manual_seed(0)
-    made = make()
+    try:
+        made = make()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise LoadError(f"{name} raised {type(error).__name__}: {first_line(error)}") from error
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise LoadError(f"{name} must return (model, inputs), and gave a {type(model).__name__}")
@@ -119,5 +125,5 @@ def from_checkpoint(
     except LoadError:
         raise
     except Exception as error:  # these libraries raise many kinds
-        raise LoadError(f"cannot load {name}: {first_line(error)}") from error
+        raise LoadError(f"cannot load {name}: {checkpoints.cause_of(error)}") from error
     return Loaded(checkpoints.load(name, dtype, head=head, random_weights=random_weights))

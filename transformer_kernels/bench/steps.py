@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..swap.calls import Call
+from ..swap.calls import Call, gradients_of, own_loss
 from ..swap.twins import fresh, tensors_in
 
 
@@ -15,13 +15,15 @@ def loss_of(outputs: Any) -> Tensor:
     found = {name: x for name, x in tensors_in(outputs) if x.requires_grad}
     if not found:
         raise ValueError("no output of the model has a gradient: is every parameter frozen?")
-    if "loss" in found:
-        return found["loss"].sum()
-    return torch.stack([x.float().square().mean() for x in found.values()]).sum()
+    if (loss := own_loss(found)) is not None:
+        return loss
+    return torch.stack(
+        [(x.abs() if x.is_complex() else x.float()).square().mean() for x in found.values()]
+    ).sum()
 
 
 class Step:
-    """Gradients are returned, not accumulated, since the parameters are the user's own."""
+    """Gradients are returned and not accumulated, as after `zero_grad`."""
 
     def __init__(
         self, call: Call, train: bool = False, autocast: torch.dtype | None = None
@@ -42,7 +44,7 @@ class Step:
     def __call__(self) -> Any:
         if not self._train:
             return self.forward()
-        return torch.autograd.grad(loss_of(self.forward()), self._leaves, allow_unused=True)
+        return gradients_of(loss_of(self.forward()), self._leaves)
 
 
 class Amount(NamedTuple):
@@ -80,11 +82,21 @@ def amount_of(call: Call) -> Amount:
     return next(_batches(call), Amount("", 1, "calls"))
 
 
-def new_tokens(call: Call, outputs: Any) -> int:
-    """Of a call of `generate`. A decoder returns its prompt too, and the others a start token."""
-    tokens = next(x for _, x in tensors_in(outputs))
-    given = [x for _, x in tensors_in(call.arguments) if x.dim() == 2 and len(x) and x.numel()]
+def _prompt_length(call: Call) -> int:
+    """How many of the tokens that `generate` returns were given to it."""
+    arguments = call.arguments
     if getattr(getattr(call.model, "config", None), "is_encoder_decoder", False):
-        return tokens.numel() - len(tokens) * (call.model.main_input_name == "input_ids")
-    is_echoed = given and "inputs_embeds" not in call.arguments
-    return tokens.numel() - len(tokens) * (given[0].size(1) if is_echoed else 0)
+        given = arguments.get("decoder_input_ids")
+        # Whisper leaves its start tokens out.
+        return int(call.model.main_input_name == "input_ids") if given is None else given.size(1)
+    ids = (x for k, x in tensors_in(arguments) if x.dim() == 2 and "mask" not in k)
+    return next((x.size(1) for x in ids), 0)
+
+
+def new_tokens(call: Call, outputs: Any) -> int:
+    """Of a call of `generate`, less the padding after each text's end."""
+    tokens = next(x for _, x in tensors_in(outputs))[:, _prompt_length(call) :]
+    config: Any = call.kwargs.get("generation_config") or call.model.generation_config
+    ends = call.kwargs.get("eos_token_id", config.eos_token_id)
+    is_end = torch.isin(tokens.cpu(), torch.as_tensor(-1 if ends is None else ends).cpu()).long()
+    return int((is_end.cumsum(1) == is_end).sum())

@@ -1,8 +1,10 @@
 """`accelerate` and `restore`."""
 
+import inspect
 import warnings
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..nn.drop_in import STATE, stock_type
@@ -30,12 +32,14 @@ def require_module(model: object) -> None:
 
 def is_ours(module: nn.Module) -> bool:
     """Whether the module is one of `tk.nn`, and so fused as it is."""
-    return written_in(type(module).forward).startswith("transformer_kernels.nn.")
+    return not isinstance(module, torch.jit.ScriptModule) and written_in(
+        type(module).forward
+    ).startswith("transformer_kernels.nn.")
 
 
 def _outermost(module: nn.Module) -> list[nn.Module]:
     """A list has no `forward` of its own, and a compiled wrapper must keep its class."""
-    if type(module).forward is nn.Module.forward:
+    if inspect.getattr_static(type(module), "forward") is nn.Module.forward:
         return [found for child in module.children() for found in _outermost(child)]
     return [module]
 

@@ -86,13 +86,16 @@ def compare(
     """`floor` is a share of `size`, by default the tensor's own. `slack` is added to the limits."""
     if ours is None or (ours.shape, ours.dtype) != (stock.shape, stock.dtype):
         return Comparison(name, math.inf, 0, 0, math.inf, 0, 0)
-    # The wider run says nothing about an index or an overflow.
-    is_comparable = stock.is_floating_point() and exact.shape == stock.shape
-    original = distance(stock, exact) if is_comparable else Size(math.inf)
-    if original.largest == math.inf:
+    if exact.shape != stock.shape:
+        exact = stock
+    if not stock.is_floating_point():  # rounding may pick another index, so count how many differ
+        wrong, usual = ((x != exact).sum().item() / max(x.numel(), 1) for x in (ours, stock))
+        return Comparison(name, wrong, usual, 2 * usual, wrong, usual, 2 * usual)
+    original = distance(stock, exact)
+    if original.largest == math.inf:  # the wider run says nothing about an overflow
         exact, original = stock, Size()
     size = size or size_of(exact)
-    floor = max(floor, floor_of(stock.dtype)) if stock.is_floating_point() else 0.0
+    floor = max(floor, floor_of(stock.dtype))
     rms_floor = floor / 4 if stock.numel() >= _MANY and exact is not stock else floor
     error = distance(ours, exact)
     return Comparison(

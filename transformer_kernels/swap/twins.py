@@ -2,35 +2,85 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .accelerate import accelerate, restore
 from .generated import is_accelerated
 
 
+class _CopyingBy(TorchFunctionMode):
+    """Gives `deepcopy` another way to copy a tensor. Its own refuses one with a history."""
+
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and type(args[0]) is Tensor and not args[0].is_quantized:
+            return self._convert(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return x.detach().to(dtype=dtype if x.is_floating_point() else None, copy=True)
+
+
+def _parameters(model: nn.Module, dtype: torch.dtype | None) -> dict[int, Tensor]:
+    """New objects on the same memory, so that no gradient or hook of the user's is reached."""
+    written = {id(x.weight) for x in model.modules() if getattr(x, "max_norm", None) is not None}
+    found: dict[int, Tensor] = {}
+    for name, x in model.named_parameters():
+        if nn.parameter.is_lazy(x):
+            raise ValueError(f"{name} is lazy and has no values yet: call the model once first")
+        if type(x) is nn.Parameter:
+            own = _copy(x, dtype) if dtype or id(x) in written else x.detach()
+            found[id(x)] = nn.Parameter(own, x.requires_grad)
+        else:
+            found[id(x)] = x
+    return found
+
+
+def _unbind_forwards(model: nn.Module, own: nn.Module) -> None:
+    """Functions are not copied, so one that stands in for a `forward` would run the original."""
+    originals = set(model.modules())
+    for (path, module), other in zip(model.named_modules(), own.modules(), strict=True):
+        forward: Any = vars(module).get("forward")
+        if not (inspect.isfunction(forward) and forward is vars(other).get("forward")):
+            continue
+        held = inspect.getclosurevars(forward)
+        owners = [
+            getattr(x, "__self__", x) for x in (*held.nonlocals.values(), *held.globals.values())
+        ]
+        if getattr(inspect.unwrap(forward), "__self__", None) is module:  # as torch.compile's does
+            del other.forward
+        elif any(isinstance(x, nn.Module) and x in originals for x in owners):
+            raise ValueError(
+                f"the forward of {path or 'the model'} is a function that holds on to the model, "
+                "so no copy can be run: bind it with types.MethodType, and use its self"
+            )
+
+
 def twin(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy that shares the parameters, or holds them in another dtype.
+    """A copy that shares the parameters' memory, or holds them in another dtype.
 
     It has buffers of its own, since a call may write to them, as batch norm's does in training.
     """
-    memo: dict[int, Any] = {}
-    for x in itertools.chain(model.parameters(), model.buffers()):
-        own = dtype if x.is_floating_point() else None
-        if not isinstance(x, nn.Parameter):
-            memo[id(x)] = x.detach().to(dtype=own, copy=True)
-        else:
-            memo[id(x)] = nn.Parameter(x.detach().to(own), x.requires_grad) if own else x
-    for module in model.modules():
-        # Pruning and weight_norm keep computed tensors here, which deepcopy refuses.
-        for x in vars(module).values():
-            if isinstance(x, Tensor) and not x.is_leaf:
-                memo[id(x)] = x.detach()
-    return copy.deepcopy(model, memo)
+    memo: dict[int, Any] = _parameters(model, dtype)
+    try:
+        with _CopyingBy(lambda x: _copy(x, dtype)):
+            own = copy.deepcopy(model, memo)
+    except TypeError as error:
+        raise ValueError(f"model must be one that copy.deepcopy can copy: {error}") from error
+    _unbind_forwards(model, own)
+    return own
 
 
 def stock_twin(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -43,30 +93,31 @@ def accelerated_twin(model: nn.Module) -> nn.Module:
     return fast if any(map(is_accelerated, fast.modules())) else accelerate(fast)
 
 
-def fresh(value: Any, convert: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
-    """Inputs for one more call, since a model may change them, as it does a cache or a dict."""
+def fresh(value: Any, convert: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Inputs for one more call, since a model may change them, as it does a cache or a dict.
+
+    With no `convert`, only the tensors inside other objects than containers are copied.
+    """
     if isinstance(value, Tensor):
-        return convert(value)
+        return convert(value) if convert else value
+    if value is None or isinstance(value, (str, int, float)):
+        return value
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(fresh(item, convert) for item in value)
     if type(value) in (tuple, list):
         return type(value)([fresh(item, convert) for item in value])
-    if isinstance(value, MutableMapping):
-        own = copy.copy(value)
+    if isinstance(value, Mapping):
+        own = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
             own[key] = fresh(item, convert)
         return own
-    return copy.deepcopy(value)
+    with _CopyingBy(convert or _copy):
+        return copy.deepcopy(value)
 
 
 def copied(value: Any, dtype: torch.dtype | None = None) -> Any:
-    """`fresh`, with copies of the tensors too."""
-
-    def convert(x: Tensor) -> Tensor:
-        own = x.detach().to(dtype=dtype if x.is_floating_point() else None, copy=True)
-        return own.requires_grad_(x.requires_grad)
-
-    return fresh(value, convert)
+    """`fresh`, with copies of all the tensors."""
+    return fresh(value, lambda x: _copy(x, dtype).requires_grad_(x.requires_grad))
 
 
 def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -1,11 +1,12 @@
 """`verify`: the accelerated model against the original, on the user's own input."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..functional.routing import backend
 from ..nn.engine.binding import state_of
@@ -13,9 +14,11 @@ from .calls import Call, Target
 from .comparison import Comparison, Size, Verification, compare, distance, floor_of
 from .gradient_comparison import FlippedKinks, compare_gradients
 from .options import options_of
-from .twins import accelerated_twin, copied, stock_twin, tensors_in
+from .runs import PADDING, Runs, Tensors, rounding_otherwise
+from .structure import is_pretrained
+from .twins import accelerated_twin, stock_twin
 
-Tensors = dict[str, Tensor]
+_DRAWS = 8
 
 
 def _precision(call: Call) -> torch.dtype:
@@ -41,62 +44,6 @@ def _wider_dtype(call: Call) -> torch.dtype | None:
     return torch.float32 if is_narrow else torch.float64
 
 
-class _Runs:
-    """Makes the user's call on one twin after another, each from the same random state."""
-
-    def __init__(self, call: Call) -> None:
-        self._call, self._masks = call, call.masks()
-        self._invoke: Callable[..., Any] = lambda method, /, *a, **k: method(*a, **k)
-        if call.generates:
-            from .huggingface.forced_tokens import ForcedTokens
-
-            self._invoke, self._masks = ForcedTokens().scores, {}
-
-    def _run(self, model: nn.Module, dtype: torch.dtype | None) -> tuple[Tensors, Tensors]:
-        """The outputs, and the copies of the inputs that they came from."""
-        call = self._call._replace(args=copied(self._call.args, dtype))
-        call = call._replace(kwargs=copied(call.kwargs, dtype))
-        inputs = dict(tensors_in(call.arguments))
-        with call.keeping_random_state():
-            outputs = self._invoke(getattr(model.eval(), call.method), *call.args, **call.kwargs)
-        return dict(tensors_in(outputs)), inputs
-
-    def _parts(self, outputs: Tensors) -> Iterator[tuple[str, Tensor]]:
-        """Errors at padded positions can be far larger, and would hide those at real ones."""
-        has_decoder = "decoder" in self._masks or any("encoder_" in name for name in outputs)
-        for name, x in outputs.items():
-            real = self._masks.get(
-                "encoder" if "encoder_" in name or not has_decoder else "decoder"
-            )
-            if real is not None and x.shape[:2] != real.shape and x.shape[1::-1] == real.shape:
-                real = real.T  # torch's layers put the length first
-            if real is None or x.shape[:2] != real.shape or real.all() or not x.is_floating_point():
-                yield name, x
-            else:
-                yield name, x[real.to(x.device)]
-                yield f"{name}, padding", x[~real.to(x.device)]
-
-    @torch.no_grad()
-    def outputs(self, model: nn.Module, dtype: torch.dtype | None = None) -> Tensors:
-        return dict(self._parts(self._run(model, dtype)[0]))
-
-    @torch.enable_grad()
-    def gradients(self, model: nn.Module, dtype: torch.dtype | None = None) -> Tensors:
-        """Of the model's loss, or else of a random projection of its outputs at real tokens."""
-        torch.clear_autocast_cache()  # it may hold casts that were made with gradients off
-        outputs, inputs = self._run(model, dtype)
-        losses = [outputs["loss"].sum()] if "loss" in outputs else []
-        for name, x in () if losses else self._parts(outputs):
-            if x.requires_grad and not name.endswith(", padding"):
-                noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
-                losses.append((x * noise.to(x.device)).sum() / max(x.numel(), 1) ** 0.5)
-        leaves = {k: x for k, x in (*model.named_parameters(), *inputs.items()) if x.requires_grad}
-        if not any(x.requires_grad for x in losses):
-            raise ValueError("no output of the model has a gradient: is every parameter frozen?")
-        found = torch.autograd.grad(losses, list(leaves.values()), materialize_grads=True)
-        return {name: x.to_dense() for name, x in zip(leaves, found, strict=True)}
-
-
 def _widened(call: Call, run: Callable[[nn.Module, torch.dtype], Any]) -> Any:
     """None where there is no memory for it, or the model's code names a dtype of its own."""
     if (dtype := _wider_dtype(call)) is None:
@@ -112,8 +59,30 @@ def _floor(call: Call, exact: Tensors | None) -> float:
     return floor_of(precision) * (4 if exact is None and precision.itemsize < 4 else 1)
 
 
+def _judged(
+    call: Call,
+    stock: Tensors,
+    run: Callable[[nn.Module], Tensors] | None,
+    judge: Callable[[Tensors], tuple[Comparison, ...]],
+) -> tuple[Comparison, ...]:
+    """In 16 bits a few tokens can decide an error, and the original's may be small by luck.
+
+    So after a miss the original is `run` again with other roundings, and its worst error counts.
+    """
+    found, precision = judge(stock), _precision(call)
+    for seed in range(_DRAWS):
+        if run is None or precision.itemsize > 2 or all(x.ok for x in found):
+            break
+        with backend("auto"):
+            again = run(rounding_otherwise(stock_twin(call.model), precision, seed))
+        if [x.shape for x in again.values()] == [x.shape for x in stock.values()]:
+            pairs = zip(found, judge(again), strict=True)
+            found = tuple(min(pair, key=lambda x: x.share_of_limit) for pair in pairs)
+    return found
+
+
 def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]:
-    runs = _Runs(call)
+    runs = Runs(call)
     with backend("auto"):
         stock = runs.outputs(stock_twin(call.model))
         exact = _widened(call, runs.outputs)
@@ -122,16 +91,19 @@ def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]
     if any(x.fused_loss for x in options) and "loss" in ours:
         names = [name for name in names if name in ours or "logits" not in name]
     if any(x.skip_padding is True for x in options):  # the user gave up these values
-        names = [name for name in names if not name.endswith(", padding")]
+        names = [name for name in names if not name.endswith(PADDING)]
     if not names:
         raise ValueError("model returned no tensors to compare")
     yardstick, floor = stock | (exact or {}), _floor(call, exact)
-    found = tuple(compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names)
-    return found, exact is not None
+
+    def judge(stock: Tensors) -> tuple[Comparison, ...]:
+        return tuple(compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names)
+
+    return _judged(call, stock, runs.outputs if exact else None, judge), exact is not None
 
 
 def _gradients(call: Call, fast: nn.Module) -> tuple[Comparison, ...]:
-    runs, precision = _Runs(call), _precision(call)
+    runs, precision = Runs(call), _precision(call)
     slack: dict[str, Size] = {}
 
     def exactly(model: nn.Module, dtype: torch.dtype) -> Tensors:
@@ -154,12 +126,18 @@ def _gradients(call: Call, fast: nn.Module) -> tuple[Comparison, ...]:
         if (options := options_of(module)).fused_loss:
             state_of(module).options = options._replace(fused_loss="always")
     ours = runs.gradients(fast)
-    return compare_gradients(ours, stock, exact, floor=_floor(call, exact), slack=slack)
+    judge = functools.partial(
+        compare_gradients, ours, exact=exact, floor=_floor(call, exact), slack=slack
+    )
+    return _judged(call, stock, runs.gradients if exact else None, judge)
 
 
 def verify_call(call: Call, gradients: bool) -> Verification:
     if gradients and call.generates:
         raise ValueError("generate has no gradients: give the model itself")
+    fuses_loss = any(is_pretrained(x) and options_of(x).fused_loss for x in call.model.modules())
+    if fuses_loss and call.kwargs.get("return_dict") is False:  # a tuple closes up over its logits
+        call = call._replace(kwargs=call.kwargs | {"return_dict": True})
     with torch.inference_mode(False):
         fast = accelerated_twin(call.model)
         comparisons, widened = _outputs(call, fast)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 _STEPS = 8
-_LEFT_OUT = ("max_length", "min_length", "min_new_tokens", "streamer")
+_LEFT_OUT = ("max_length", "min_length", "min_new_tokens")
 
 
 class ForcedTokens:
