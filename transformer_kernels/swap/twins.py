@@ -52,8 +52,8 @@ def _unbind_forwards(model: nn.Module, own: nn.Module) -> None:
     """Functions are not copied, so one that stands in for a `forward` would run the original."""
     originals = set(model.modules())
     for (path, module), other in zip(model.named_modules(), own.modules(), strict=True):
-        forward: Any = vars(module).get("forward")
-        if not (inspect.isfunction(forward) and forward is vars(other).get("forward")):
+        forward = vars(module).get("forward")
+        if forward is not vars(other).get("forward") or not inspect.isfunction(forward):
             continue
         held = inspect.getclosurevars(forward)
         owners = [
