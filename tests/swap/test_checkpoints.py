@@ -91,6 +91,16 @@ def test_verify_is_sharp_on_a_left_padded_batch_in_16_bits(labels):
     assert {x.name: x.rms_limit for x in result.comparisons}["logits"] < spread / 5
 
 
+def test_verify_is_sharp_on_logits_that_lie_far_from_zero():
+    name = "openai-community/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer("It was the best of times, it was the worst of times", return_tensors="pt")
+    spread = model(**batch).logits.float().std(dim=-1).mean()
+    assert (result := tk.verify(model, **batch)).ok, result
+    assert {x.name: x.rms_limit for x in result.comparisons}["logits, centred"] < spread / 5
+
+
 def test_verify_passes_a_word_or_two_in_16_bits():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)

@@ -105,6 +105,20 @@ def test_a_small_error_everywhere_is_found_by_its_rms():
     assert real.accelerated < real.limit and not real.ok
 
 
+@pytest.mark.parametrize("banned", [0, 300])
+@pytest.mark.parametrize("fault", [0.0, 0.75])
+def test_an_offset_of_the_logits_does_not_hide_a_fault(fault, banned):
+    class Head(nn.Linear):
+        def forward(self, x):
+            wrong = fault * is_accelerated(self) * (torch.arange(2048) % 2 * 2 - 1)
+            logits = super().forward(x) + wrong.to(x.dtype) - 100
+            return logits.masked_fill(torch.arange(2048) < banned, -torch.inf)
+
+    result = tk.verify(Head(16, 2048).bfloat16(), torch.randn(2, 5, 16).bfloat16())
+    verdicts = {x.name: x.ok for x in result.comparisons}
+    assert verdicts == {"output": True, "output, centred": not fault}, result
+
+
 def test_a_mask_is_found_inside_a_dict():
     class Embedder(nn.Sequential):
         def forward(self, given):

@@ -51,6 +51,22 @@ def distance(x: Tensor, exact: Tensor) -> Size:
     return _size(map(gaps, _chunks(x), _chunks(exact)), x.numel())
 
 
+def _offsets(x: Tensor) -> Tensor:
+    """Each row's mean, without the infinities that mark the tokens which may not be chosen."""
+    return x.nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(-1, True, dtype=torch.float32)
+
+
+def has_offsets(x: Tensor) -> bool:
+    """Whether its rows are long, and further from zero than they are spread, as logits can be."""
+    if not (x.is_floating_point() and x.dim() and x.size(-1) >= _MANY):
+        return False
+    return 2 * size_of(_offsets(x)).rms ** 2 > size_of(x).rms ** 2
+
+
+def centred(x: Tensor) -> Tensor:
+    return x - _offsets(x).nan_to_num()
+
+
 @dataclass(frozen=True)
 class Comparison:
     """One tensor's largest and RMS errors, against the original run in a wider dtype."""

@@ -11,7 +11,16 @@ from torch import nn
 from ..functional.routing import backend
 from ..nn.engine.binding import state_of
 from .calls import Call, Target
-from .comparison import Comparison, Size, Verification, compare, distance, floor_of
+from .comparison import (
+    Comparison,
+    Size,
+    Verification,
+    centred,
+    compare,
+    distance,
+    floor_of,
+    has_offsets,
+)
 from .gradient_comparison import FlippedKinks, compare_gradients
 from .options import options_of
 from .runs import PADDING, Runs, Tensors, rounding_otherwise
@@ -95,9 +104,23 @@ def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]
     if not names:
         raise ValueError("model returned no tensors to compare")
     yardstick, floor = stock | (exact or {}), _floor(call, exact)
+    # GPT-2's logits lie near -100. In 16 bits the error of that offset, which changes no
+    # probability, is large enough to hide a wrong kernel, so they are also judged without it.
+    with_offsets = [
+        name
+        for name in (names if exact and _precision(call).itemsize == 2 else ())
+        if not name.endswith(PADDING)
+        and name in ours
+        and ours[name].shape == stock[name].shape == yardstick[name].shape
+        and has_offsets(yardstick[name])
+    ]
 
     def judge(stock: Tensors) -> tuple[Comparison, ...]:
-        return tuple(compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names)
+        found = [compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names]
+        for name in with_offsets:
+            sides = (centred(side[name]) for side in (ours, stock, yardstick))
+            found.append(compare(f"{name}, centred", *sides, floor=floor))
+        return tuple(found)
 
     return _judged(call, stock, runs.outputs if exact else None, judge), exact is not None
 
