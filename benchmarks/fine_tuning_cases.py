@@ -14,6 +14,7 @@ from transformer_kernels.bench.batches import Shape
 
 from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
 from .model_cases import load, with_liger, with_lora
+from .op_peers import compiled
 
 _STRIDE = 7  # between one pair's lengths and the next's, so that neighbours are far apart
 
@@ -37,14 +38,16 @@ def _tokens(batches: list[dict]) -> int:
     return sum(int(batch["attention_mask"].sum()) for batch in batches)
 
 
-def _makers(stock: Any, changing: bool, **options: Any) -> dict[str, Callable[[], Any]]:
+def _makers(
+    stock: Any, changing: bool, compiles: bool, **options: Any
+) -> dict[str, Callable[[], Any]]:
     """Each rival has weights of its own, which its optimiser changes."""
     makers = {
         EAGER: lambda: copy.deepcopy(stock),
         OURS: lambda: tk.accelerate(copy.deepcopy(stock), **options),
     }
-    if ON_GPU:
-        makers["compile"] = lambda: torch.compile(copy.deepcopy(stock), dynamic=changing)
+    if compiles:
+        makers["compile"] = lambda: compiled(copy.deepcopy(stock), dynamic=changing)
     return makers
 
 
@@ -65,7 +68,9 @@ def steps(
     stock = load(name, torch.float32).train()
     rounds = _rounds(stock, Shape.parse(batch), changing, labels=True)
     adapted = with_lora(stock) if LoRA else stock
-    makers = _makers(adapted, changing, **options)
+    # On a CPU, compiling takes minutes for each row, so only the plainest rows have that rival.
+    compiles = ON_GPU or (name == "BERT-base" and not changing and not LoRA)
+    makers = _makers(adapted, changing, compiles, **options)
     if name == "Llama of 1B":
         makers["Liger"] = lambda: with_liger(copy.deepcopy(adapted))
 
@@ -96,5 +101,6 @@ def changing_inference(name: str, dtype: torch.dtype, batch: str) -> Contest:
         model = make()
         return _entry(torch.no_grad()(lambda inputs: model(**inputs).logits), rounds)
 
-    rivals = {rival: lambda make=make: entry(make) for rival, make in _makers(stock, True).items()}
+    makers = _makers(stock, changing=True, compiles=ON_GPU)
+    rivals = {rival: lambda make=make: entry(make) for rival, make in makers.items()}
     return Contest(rivals, dtype, tolerance=10, items=(_tokens(rounds[0]), "tokens"), weighed=())

@@ -20,10 +20,10 @@ SDPA_BACKENDS = {
 }
 
 
-def compiled(function: Any, **options: Any) -> Any:
+def compiled(function: Any, dynamic: bool = False, **options: Any) -> Any:
     # The cases share their code, and each has shapes of its own.
     torch._dynamo.config.recompile_limit = 256
-    return torch.compile(function, dynamic=False, **options)
+    return torch.compile(function, dynamic=dynamic, **options)
 
 
 def with_backend(backend: SDPBackend, function: Op, *operands: Tensor) -> Op:
