@@ -118,7 +118,9 @@ def losses_of_training(name, accelerated, dropout, seed, steps):
     return torch.tensor(losses)
 
 
-@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize(
+    "name", ["BertForMaskedLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)]
+)
 def test_200_steps_follow_the_stock_curve(name):
     stock, ours = (losses_of_training(name, fast, False, 0, 200) for fast in (False, True))
     assert stock[-10:].mean() < 0.5 * stock[:10].mean()

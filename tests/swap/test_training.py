@@ -70,7 +70,10 @@ def test_checkpointing_replays_dropout_and_skipped_padding(device, name, reentra
     assert [kernels[op] for _, kernels in results] == [2, 4]
 
 
-@pytest.mark.parametrize("name", ["BertForSequenceClassification", "GPT2LMHeadModel"])
+@pytest.mark.parametrize(
+    "name",
+    ["BertForSequenceClassification", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)],
+)
 def test_a_compiled_model_checkpoints(device, name):
     torch.compiler.reset()
     stock, fast = training_pair(name, device)
@@ -155,7 +158,9 @@ def test_gradient_penalty_on_an_eager_model(device):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize(
+    "name", ["BertForMaskedLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)]
+)
 def test_compiled_training_at_changing_lengths(device, name, compiler):
     torch.compiler.reset()
     stock, fast = training_pair(name, device, fused_loss=True)
@@ -423,6 +428,7 @@ def test_per_sample_gradients_and_forward_mode(device):
     assert_same(derivatives(fast), derivatives(stock))
 
 
+@pytest.mark.slow
 def test_a_compiled_fused_loss_follows_a_loss_class_patched_after_the_swap(device, monkeypatch):
     torch.compiler.reset()
     stock, fast = training_pair("BertForMaskedLM", device, fused_loss=True)
