@@ -68,7 +68,7 @@ def steps(
     stock = load(name, torch.float32).train()
     rounds = _rounds(stock, Shape.parse(batch), changing, labels=True)
     adapted = with_lora(stock) if LoRA else stock
-    # On a CPU, compiling takes minutes for each row, so only the plainest rows have that rival.
+    # On a CPU, compiling adds about a minute to a row, so only the plainest rows have that rival.
     compiles = ON_GPU or (name == "BERT-base" and not changing and not LoRA)
     makers = _makers(adapted, changing, compiles, **options)
     if name == "Llama of 1B":

@@ -53,7 +53,8 @@ def distance(x: Tensor, exact: Tensor) -> Size:
 
 def _offsets(x: Tensor) -> Tensor:
     """Each row's mean, without the infinities that mark the tokens which may not be chosen."""
-    return x.nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(-1, True, dtype=torch.float32)
+    finite = x.nan_to_num(nan=torch.nan, posinf=torch.nan, neginf=torch.nan)
+    return finite.nanmean(dim=-1, keepdim=True, dtype=torch.float32)
 
 
 def has_offsets(x: Tensor) -> bool:

@@ -90,6 +90,16 @@ def _judged(
     return found
 
 
+def _needs_centring(name: str, ours: Tensors, stock: Tensors, exact: Tensors) -> bool:
+    """GPT-2's logits lie near -100, and that offset changes no probability.
+
+    In 16 bits its error is large enough to hide a wrong kernel, so they are also judged without it.
+    """
+    if name.endswith(PADDING) or name not in ours:
+        return False
+    return ours[name].shape == stock[name].shape == exact[name].shape and has_offsets(exact[name])
+
+
 def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]:
     runs = Runs(call)
     with backend("auto"):
@@ -104,16 +114,8 @@ def _outputs(call: Call, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]
     if not names:
         raise ValueError("model returned no tensors to compare")
     yardstick, floor = stock | (exact or {}), _floor(call, exact)
-    # GPT-2's logits lie near -100. In 16 bits the error of that offset, which changes no
-    # probability, is large enough to hide a wrong kernel, so they are also judged without it.
-    with_offsets = [
-        name
-        for name in (names if exact and _precision(call).itemsize == 2 else ())
-        if not name.endswith(PADDING)
-        and name in ours
-        and ours[name].shape == stock[name].shape == yardstick[name].shape
-        and has_offsets(yardstick[name])
-    ]
+    is_coarse = exact is not None and _precision(call).itemsize == 2
+    with_offsets = [k for k in names if is_coarse and _needs_centring(k, ours, stock, yardstick)]
 
     def judge(stock: Tensors) -> tuple[Comparison, ...]:
         found = [compare(k, ours.get(k), stock[k], yardstick[k], floor=floor) for k in names]
