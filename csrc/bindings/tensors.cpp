@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "../out_of_memory.h"
+#include "tape.h"
 
 namespace tk {
 namespace {
@@ -225,8 +226,14 @@ View Operand::rows_view() {
   for (int64_t d = shape_.size() - 2; d >= 0; --d) {
     if (rows == 1) row_stride = strides_[d];
     if (shape_[d] > 1 && strides_[d] != rows * row_stride && !is_empty()) {
-      const auto copy = [&] { return torch::stable::contiguous(*tensor_); };
+      const Tensor source = *tensor_;
+      const auto copy = [&] { return torch::stable::contiguous(source); };
       *this = Operand(name_, allocating("a copy of a tensor", *this, copy));
+      // A tape must make the copy again, or its kernel would read the values of the first run.
+      if (tape::is_recording()) {
+        tape::add([source, to = *tensor_](int64_t) mutable { torch::stable::copy_(to, source); },
+                  {this});
+      }
       return rows_view();
     }
     rows *= shape_[d];

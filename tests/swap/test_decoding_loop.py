@@ -548,3 +548,28 @@ def test_graphs_keep_one_cache_for_a_kind_of_call_and_no_weight(device, monkeypa
         with torch.no_grad():
             fast(**inputs)
         assert state_of(fast).decoding is None
+
+
+def check_logits(stock, fast):
+    inputs = prompts_for(stock)
+    ours, expected = (generated(x, inputs, **TWELVE, **EVERYTHING).logits for x in (fast, stock))
+    assert_same(ours, expected, atol=1e-4)
+    assert "decoding loop" in str(tk.explain(fast)).partition("Left alone")[0]
+
+
+def test_a_tape_copies_a_strided_operand_in_every_step():
+    """The norm of each head reads a part of one product's result, which has gaps in a batch."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = hf.PhiConfig(**sizes, num_hidden_layers=2, vocab_size=50, qk_layernorm=True)
+    stock = hf.PhiForCausalLM(config).eval()
+    for weight in stock.parameters():
+        weight.data.add_(0.2 * torch.randn_like(weight))
+    check_logits(stock, tk.accelerate(copy.deepcopy(stock)))
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_a_norm_of_a_sum_of_three_keeps_them_all(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["out_proj"], lora_bias=True, init_lora_weights=False)
+    stock = peft.get_peft_model(family_pair("BART", device)[0], config).eval()
+    check_logits(stock, tk.accelerate(copy.deepcopy(stock)))

@@ -223,3 +223,20 @@ def test_layers_that_were_pruned_and_renumbered_use_their_new_place_in_the_cache
     assert_same(fast, stock)
     assert torch.equal(beams, models[0].generate(ids, max_new_tokens=4, num_beams=2))
     assert any(x.plan.steps_of(ReadCache) for x in plans)
+
+
+def test_heads_that_are_pruned_after_a_call(ran):
+    def keep(linear, rows=None, columns=None):
+        linear.weight = nn.Parameter(linear.weight[:rows, :columns].clone())
+        linear.bias = nn.Parameter(linear.bias[:rows].clone())
+
+    inputs, outs = batch(), []
+    for model in pair("BertForSequenceClassification"):
+        model(**inputs)
+        for attention in (layer.attention for layer in model.bert.encoder.layer):
+            for linear in (attention.self.query, attention.self.key, attention.self.value):
+                keep(linear, rows=16)
+            keep(attention.output.dense, columns=16)
+        outs.append(model(**inputs).logits)
+    assert_same(*outs)
+    assert whole_layers(ran) == 4

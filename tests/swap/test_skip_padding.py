@@ -309,3 +309,9 @@ def test_true_leaves_a_shorter_sequence_of_results_alone():
     stock = transformers.FunnelForSequenceClassification(config).eval()
     fast, inputs = tk.accelerate(copy.deepcopy(stock), skip_padding=True), batch()
     assert_same(fast(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_head_that_asks_its_body_for_hidden_states_gets_them_whole():
+    stock, fast = pair("BeitBackbone", image_size=48)
+    pixels = torch.randn(2, 3, 48, 48)
+    assert_same(fast(pixels).feature_maps, stock(pixels).feature_maps)

@@ -77,8 +77,9 @@ def _norm_casts(flow: Flow, step: Step) -> Step | None:
 
 
 def residual_norm(flow: Flow, step: Step) -> Step | None:
-    add = flow.producers.get(step.inputs[0]) if isinstance(step.op, Norm) else None
-    if add is None or not isinstance(add.op, Add):
+    """A norm has room for one residual, so one that has taken a sum already takes no other."""
+    add = flow.made_by(step.inputs[0], Add) if isinstance(step.op, Norm) else None
+    if add is None or step.inputs[1] is not None:
         return None
     if step is not next(
         x for x in flow.steps if isinstance(x.op, Norm) and x.inputs[0] == step.inputs[0]

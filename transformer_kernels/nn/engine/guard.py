@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Container
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from .surroundings import UNCOMPARABLE, Surroundings, named
 
 _DEPTH = 3  # how far containers and Python modules are followed, as in `torch.nn.functional.relu`
 _MODELESS = (nn.Linear, nn.LayerNorm, nn.Embedding)  # the same in training and in eval mode
-_dtype_of = operator.attrgetter("dtype")
+_form_of = operator.attrgetter("dtype", "shape", "layout")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Guard:
         self._keys: list[str] = []
         self._tensor_tables: list[dict[str, Any]] = []
         self._tensor_keys: list[str] = []
+        self._has_form: list[bool] = []  # a lazy or a nested tensor raises if asked for its shape
         self._patterns: list[tuple[dict[str, Any], str]] = []
         self._whole: list[Any] = []
         self._empty: list[Any] = []
@@ -84,7 +86,7 @@ class Guard:
             *map(len, self._sized),
             *map(dict.get, self._tables, self._keys),
             *map(type, tensors),
-            *map(_dtype_of, tensors),
+            *map(_form_of, compress(tensors, self._has_form)),
         ]
         for table, key in self._patterns:
             state += id(table[key]), torch_private.version_of(table[key])
@@ -175,7 +177,8 @@ class Guard:
             return
         self._tensor_tables.append(table)
         self._tensor_keys.append(name)
-        self.facts.append((name, x.dtype, None if x.is_nested else x.shape))
+        self._has_form.append(not (nn.parameter.is_lazy(x) or x.is_nested))
+        self.facts.append((name, self._has_form[-1] and _form_of(x)))
         if footprint.names is not None and not x.requires_grad and is_causal_pattern(x):
             self.facts.append("causal")
             self._patterns.append((table, name))

@@ -8,6 +8,7 @@ from ...nn.engine.masks import Mask
 from ...nn.engine.packing import Packing, Padding
 from ..current import current
 from ..options import Options
+from . import private
 from .casts import Cast
 from .light_masks import RowMask
 from .reads import HEADS
@@ -63,6 +64,8 @@ class Call:
         """Decides, before a stack's first layer runs, what of its work can be skipped."""
         found = self._cast and self._cast.stacks.get(id(self.body))
         if not found or found[0].obstacle or not self._options.skip_padding or queries != keys:
+            return
+        if private.is_collecting():
             return
         stack, layers = found
         mask.last_layer = id(layers[-1])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformers import masking_utils
+from transformers.utils import output_capturing
 
 IMPLEMENTATION = "_attn_implementation"
 STORED_IMPLEMENTATION = "_attn_implementation_internal"
@@ -11,6 +12,11 @@ STORED_IMPLEMENTATION = "_attn_implementation_internal"
 
 def implementation(config: Any) -> str:
     return config._attn_implementation or "eager"
+
+
+def is_collecting() -> bool:
+    """Whether hooks gather what the running model's layers return, whoever asked for that."""
+    return bool(output_capturing._active_collector.get())
 
 
 def _cells(function: Any) -> dict[str, Any]:

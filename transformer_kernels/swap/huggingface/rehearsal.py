@@ -193,8 +193,7 @@ class _Stacks:
         if len({call.path for call in calls}) < len(calls):
             return "it runs a layer more than once"
         chained = all(b.args and b.args[0] is a.result for a, b in itertools.pairwise(calls))
-        collects = _collects(self._model, body, self._stage.arguments)
-        if collects or not (chained and self._is_unseen(body, lambda x: x)):
+        if not (chained and self._is_unseen(body, lambda x: x)):
             return "the hidden states between its layers are read"
         return None
 
@@ -216,15 +215,6 @@ class _Stacks:
 def _spoil_all_but(marks: Tensor, x: Tensor) -> Tensor:
     """No norm undoes this change, as one would a scale or a shift."""
     return torch.where(marks[..., None], x, 1 - 2 * x.flip(-1))
-
-
-def _collects(model: Any, body: str, arguments: dict[str, Any]) -> bool:
-    """transformers collects with hooks, which a stub does not run."""
-    configs = (model.config, model.get_submodule(body).config)
-    names = ("output_hidden_states", "output_attentions")
-    return any(
-        arguments.get(name) or getattr(config, name, None) for name in names for config in configs
-    )
 
 
 def _signature_of(call: Seen, makes_row: bool, model: ModelSignature) -> Any:
