@@ -22,6 +22,7 @@ CSRC = Path(__file__).resolve().parent / "csrc"
 OPS = "transformer_kernels._ops"
 OLDEST_TORCH = (2, 11)
 TORCH_TARGET = "0x{:02x}{:02x}000000000000".format(*OLDEST_TORCH)
+TORCH_HEADER = "torch/csrc/stable/library.h"  # stands for them all
 CXX = os.environ.get("CXX") or "c++"
 CUDA_HOME = os.environ.get("CUDA_HOME")
 WANTS_CUDA = os.environ.get("TK_BUILD_CUDA") != "0"
@@ -56,14 +57,41 @@ def installed_torches() -> list[Path]:
     return [path.parent for path in [x for x in known if x.exists()][:1] or likely]
 
 
-def torch_headers() -> Path:
-    needed = "transformer_kernels needs torch {}.{} or newer".format(*OLDEST_TORCH)
-    too_old = ""
+def only_torch_headers(shared: Path, view: Path) -> Path:
+    """Fills the folder `view` with torch's part of an include folder that many packages share.
+
+    Given to -I, the shared folder would shadow the system's headers and CUDA's. Given to
+    -idirafter, it would itself be shadowed by another torch in /usr/include.
+    """
+    view.mkdir(exist_ok=True)
+    (view / "torch").unlink(missing_ok=True)
+    (view / "torch").symlink_to(shared / "torch")  # the stable headers include nothing beside it
+    return view
+
+
+def torch_headers(build_folder: Path) -> Path:
+    too_old, searched = "", []
     for folder in installed_torches():
         version = runpy.run_path(str(folder / "version.py"))["__version__"]
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_TORCH:
-            return folder / "include"
-        too_old = too_old or f", and {folder} is {version}"
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+            too_old = too_old or f", and {folder} is {version}"
+            continue
+        # A wheel holds its own headers. A package manager, such as conda, puts those of
+        # PREFIX/lib/python3.x/site-packages/torch in PREFIX/include.
+        own, shared = folder / "include", (folder / "../../../../include").resolve()
+        if (own / TORCH_HEADER).exists():
+            return own
+        if (shared / TORCH_HEADER).exists():
+            return only_torch_headers(shared, build_folder / "include")
+        searched += [own.resolve(), shared]
+    if searched:
+        places = "".join(f"  {place}\n" for place in dict.fromkeys(searched))
+        sys.exit(
+            f"transformer_kernels needs torch's C++ headers, and found no {TORCH_HEADER} in:\n"
+            f"{places}Install the package that holds them (libtorch in conda, libtorch-dev in "
+            "Debian), or reinstall torch from a wheel, then try again."
+        )
+    needed = "transformer_kernels needs torch {}.{} or newer".format(*OLDEST_TORCH)
     # Left to the installer, a torch chosen for this machine would give way to the default one.
     sys.exit(f"{needed}{too_old}. Install the build of it that suits this machine, then try again.")
 
@@ -196,7 +224,7 @@ class BuildWithNinja(build_ext):
                 "a GPU. For the CUDA kernels, set it to a CUDA toolkit."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        text = ninja_file(torch_headers())
+        text = ninja_file(torch_headers(folder))
         if not script.exists() or script.read_text() != text:
             check_compilers()
             script.write_text(text)

@@ -13,11 +13,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from .support.models import tiny
-from .support.servers import ROOT
-
-pytestmark = pytest.mark.slow
+from .support.servers import CSRC, ROOT
 
 PACKAGES = Path(sysconfig.get_path("platlib"))
 UV = Path(sysconfig.get_path("scripts"), "uv")
@@ -181,6 +180,7 @@ def check_and_tune(user, command):
     assert stored and "fp32 inference" in Path(stored[1]).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nvcc", [True, False], ids=["nvcc", "no_nvcc"])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("source", [User.wheel, User.git, User.editable])
@@ -201,3 +201,64 @@ def test_an_install_keeps_torch_and_verifies_a_model(
     assert re.search(rf"CUDA C\+\+ kernels +{built}", user.run(command, "info"))
     if source is User.wheel:
         check_and_tune(user, command)
+
+
+class Conda:
+    """An environment laid out as conda-forge's, and a checkout that has little to compile."""
+
+    def __init__(self, folder):
+        self.folder, self.prefix = folder, folder / "a conda environment"
+        venv.create(self.prefix, symlinks=True)
+        (packages,) = self.prefix.glob("lib/*/site-packages")
+        self.torch, self.include = packages / "torch", self.prefix / "include"
+        (self.torch / "include").mkdir(parents=True)  # it is there, with other libraries' headers
+        shutil.copy(torch.version.__file__, self.torch)
+        (self.include / "torch").symlink_to(Path(torch.__file__).with_name("include") / "torch")
+
+        self.checkout = folder / "checkout"
+        (self.checkout / "csrc").mkdir(parents=True)
+        shutil.copy(ROOT / "setup.py", self.checkout)
+        sources = "".join(path.read_text() for path in sorted(CSRC.rglob("*.*")))
+        includes = re.findall(r"^#include <torch/.*\n", sources, re.MULTILINE)
+        assert includes
+        (self.checkout / "csrc/ops.cpp").write_text("".join(includes))
+        (self.checkout / "csrc/module.cpp").touch()
+
+        self.tools = folder / "tools"  # all that an isolated build can import
+        self.tools.mkdir()
+        for name in ("setuptools", "_distutils_hack", "pybind11"):
+            (self.tools / name).symlink_to(PACKAGES / name)
+
+    def build(self, installer):
+        """pip builds with the environment's Python. uv uses another, and only PATH leads here."""
+        python = self.prefix / "bin/python"
+        path = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+        if installer == "uv":
+            venv.create(self.folder / "builder", symlinks=True)
+            python, path = self.folder / "builder/bin/python", [str(python.parent), *path]
+        return subprocess.run(
+            [python, "setup.py", "-q", "build_ext"],
+            cwd=self.checkout,
+            env={"PATH": ":".join(path), "PYTHONPATH": str(self.tools), "TK_BUILD_CUDA": "0"},
+            capture_output=True,
+            text=True,
+        )
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_build_takes_torchs_headers_and_no_others_from_the_environment(tmp_path, installer):
+    conda = Conda(tmp_path)
+    (conda.include / "stdint.h").write_text("#error another package shadows a system header\n")
+    done = conda.build(installer)
+    assert done.returncode == 0, done.stdout + done.stderr
+    # The tests' own torch comes later on PATH, and would have served too.
+    (script,) = conda.checkout.glob("build/*/build.ninja")
+    assert str(PACKAGES / "torch") not in script.read_text()
+
+
+def test_a_torch_without_headers_stops_the_build_and_says_where_it_looked(tmp_path):
+    conda = Conda(tmp_path)
+    (conda.include / "torch").unlink()
+    done = conda.build("pip")
+    assert done.returncode and "Traceback" not in done.stderr and not done.stdout
+    assert f"in:\n  {conda.torch}/include\n  {conda.include}\nInstall" in done.stderr

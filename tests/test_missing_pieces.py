@@ -86,7 +86,7 @@ def test_an_old_torch_stops_the_build_and_is_not_replaced(tmp_path, monkeypatch)
         script = runpy.run_path(str(ROOT / "setup.py"))
     assert setup.call_args.kwargs["setup_requires"] == []
     with pytest.raises(SystemExit, match=r"needs torch 2\.11 or newer, and .* is 2\.9\.1.*Install"):
-        script["torch_headers"]()
+        script["torch_headers"](tmp_path)
 
 
 def test_torch_is_a_build_requirement_where_there_is_none(tmp_path, monkeypatch):
