@@ -8,7 +8,7 @@ import re
 import pytest
 
 import transformer_kernels as tk
-from benchmarks import report
+from benchmarks import report, targets
 from transformer_kernels import cli
 
 from .support.servers import ROOT
@@ -81,7 +81,99 @@ def test_each_page_of_results_holds_the_stored_ones(path):
     assert {row["group"] for row in stored["rows"]} <= report.TITLES.keys()
 
 
-def test_the_readmes_speed_ups_are_among_them():
-    quoted = re.findall(r"\| (\d+\.\d\dx)", (ROOT / "README.md").read_text())
-    measured = "".join(page.read_text() for page in report.PAGES.glob("*.md"))
-    assert quoted and [figure for figure in quoted if figure not in measured] == []
+README = PAGES[0].read_text()
+SPEED_UP = re.compile(r"\b\d+(?:\.\d+)?[x\u00d7](?!\w)")
+
+# The first cell of each row of the README's table, and its group and work in the stored results.
+TABLE_ROWS = {
+    "BERT-base inference, 1 x 32 tokens": ("inference", "BERT-base, 1 x 32, fp32"),
+    "BERT-base inference, 8 x 128": ("inference", "BERT-base, 8 x 128, fp32"),
+    "BERT-base inference, 8 sequences of 16 to 256": ("inference", "BERT-base, 8 x 16-256, fp32"),
+    "BERT-base fine-tuning with AdamW, 8 sequences of 16 to 128": (
+        "fine_tuning",
+        "BERT-base, 8 x 16-128, fp32",
+    ),
+    "The same under bf16 autocast": ("fine_tuning", "BERT-base, 8 x 16-128, autocast"),
+    "SmolLM2-135M training, 2 x 512, fused loss": (
+        "training",
+        "SmolLM2-135M, 2 x 512, fp32, fused_loss",
+    ),
+    "GPT-2 generation, 32 + 64 tokens": ("generation", "GPT-2, 32 + 64 tokens, fp32"),
+    "SmolLM2-135M generation, the same": ("generation", "SmolLM2-135M, 32 + 64 tokens, fp32"),
+}
+# The words that follow each figure of the prose, and the row whose gain over eager it is.
+PROSE_ROWS = {
+    "at 8 x 128": ("inference", "BERT-base without the AMD-only products, 8 x 128, fp32"),
+    "on the ragged batch": (
+        "inference",
+        "BERT-base without the AMD-only products, 8 x 16-256, fp32",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def measured():
+    stored = json.loads((report.RESULTS / f"{report.HEADLINE}.json").read_text())
+    return {(row["group"], row["work"]): row for row in stored["rows"]}
+
+
+def over_eager(row):
+    return f"{targets.over('eager$')(row):.2f}x"
+
+
+def over_the_fastest_peer(row):
+    peers = targets.times(row)
+    name = min(peers, key=peers.get)
+    if name == "eager" and targets.times(row, "compile"):
+        name = "eager, which beats compile"
+    return f"{targets.over('')(row):.2f}x {name.replace('compile', '`torch.compile`')}"
+
+
+def wrong_figures(readme, measured):
+    """Says what each wrong claim should be, and names each figure that is tied to no row."""
+    rest = " ".join(readme.split())  # the prose may be wrapped anywhere
+    claims = {
+        rf"\| {re.escape(label)} \|[^|]*\|[^|]*\|": (
+            f"| {label} | {over_the_fastest_peer(measured[key])} | {over_eager(measured[key])} |"
+        )
+        for label, key in TABLE_ROWS.items()
+    }
+    for words, key in PROSE_ROWS.items():
+        claims[f"{SPEED_UP.pattern} {re.escape(words)}"] = f"{over_eager(measured[key])} {words}"
+
+    faults = []
+    for pattern, right in claims.items():
+        if (found := re.findall(pattern, rest)) != [right]:
+            faults.append(f"{' '.join(found) or 'a missing claim'} should be: {right}")
+        rest = re.sub(pattern, "", rest)
+    return faults + [f"{x} is in neither TABLE_ROWS nor PROSE_ROWS" for x in SPEED_UP.findall(rest)]
+
+
+def test_each_figure_of_the_readme_is_that_of_its_own_row(measured):
+    faults = wrong_figures(README, measured)
+    assert not faults, "\n".join(faults)
+
+
+def test_a_made_up_figure_or_another_rows_is_rejected_and_the_right_one_given(measured):
+    if wrong_figures(README, measured):
+        pytest.skip("the README's own figures must be right first")
+    figures = list(SPEED_UP.finditer(README))
+    assert len(figures) == 2 * len(TABLE_ROWS) + len(PROSE_ROWS)
+    for figure in figures:
+        for other in {"9.99x", *(x[0] for x in figures)} - {figure[0]}:
+            readme = README[: figure.start()] + other + README[figure.end() :]
+            (fault,) = wrong_figures(readme, measured)
+            assert figure[0] in fault.partition("should be")[2]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        (r"(generation, 32 [^|]*\| \S+) [^|]*", r"\1 ONNX Runtime ", "ONNX Runtime .* should be"),
+        (r"\| GPT-2 generation", "| GPT-3 generation", "a missing claim should be: . GPT-2"),
+        (r"## Manual", "It is 2x as fast.", "2x is in neither"),
+    ],
+    ids=["another peer", "another work", "a new figure"],
+)
+def test_a_claim_that_no_row_supports_is_rejected(measured, old, new, fault):
+    assert re.search(fault, "\n".join(wrong_figures(re.sub(old, new, README), measured)))
