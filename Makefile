@@ -43,7 +43,7 @@ test-sanitized: build
 
 test-oldest: build $(OLDEST)/installed
 	$(RUN) python .ci/same_binary.py "$(OLDEST)/bin/python"
-	$(RUN_OLDEST) $(PYTEST) -m "not slow" $(ARGS)
+	$(RUN_OLDEST) $(PYTEST) -m "not slow and not any_version" $(ARGS)
 
 bench: build
 	$(RUN) python -m transformer_kernels bench $(MODEL) $(ARGS)

@@ -10,6 +10,17 @@ import torch
 from .support.accuracy import DTYPES
 from .support.backends import BACKENDS
 
+FIRST_BACKEND = next(iter(BACKENDS.values()))
+
+# No version of torch, Triton or transformers affects these files' quick tests. `make test-oldest`
+# leaves them out, with the tests marked `any_version`, so a new test runs there by default.
+ANY_VERSION = (
+    "tests/gpu_proofs/test_cuda_binary.py",
+    "tests/test_gpu_stages.py",
+    "tests/test_workers.py",
+    "tests/tune/test_command.py",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="run the op tests on these only, as in avx2,gpu")
@@ -29,6 +40,10 @@ def _backends_for(metafunc):
             continue
         if family in backend.families and not (large and backend.emulated):
             marks = [pytest.mark.slow] if backend.slow else []
+            # The first backend shows that this torch binds every op. Other instruction sets and
+            # the emulators add only our own C++, where a GPU adds Triton and torch's CUDA side.
+            if backend is not FIRST_BACKEND and not backend.name.startswith(("triton", "gpu")):
+                marks.append(pytest.mark.any_version)
             yield pytest.param(backend, id=backend.name, marks=marks)
 
 
@@ -41,13 +56,17 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(ANY_VERSION):
+            item.add_marker(pytest.mark.any_version)
+
     # In the quick run only the first backend takes every dtype. The others take one for each test,
     # in turn, and the interpreter takes every other turn.
     turns = {}
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         backend = params.get("backend")
-        if "dtype" in params and backend not in (None, next(iter(BACKENDS.values()))):
+        if "dtype" in params and backend not in (None, FIRST_BACKEND):
             case = (
                 item.function,
                 *(repr(x) for key, x in params.items() if key not in ("dtype", "backend")),

@@ -33,6 +33,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page):
     assert names["tk"] is tk
 
 
+@pytest.mark.any_version
 def test_the_documented_signatures_are_the_real_ones():
     documented = dict(re.findall(r"^(?:\| )?`(\w+)\((.*?)\)`", API, re.MULTILINE))
     documented.pop("activation", None)
@@ -44,6 +45,7 @@ def test_the_documented_signatures_are_the_real_ones():
         assert f"({written})" == str(inspect.Signature(bare))
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     ("command", "page"), [("bench", "own_model"), ("check", "checking"), ("tune", "tuning")]
 )
@@ -55,6 +57,7 @@ def test_the_documented_options_are_the_commands(capsys, command, page):
     assert documented == real - {"--help"}
 
 
+@pytest.mark.any_version
 def test_the_documented_make_targets_exist():
     manual = "".join(page.read_text() for page in PAGES)
     named = set(re.findall(r"(?:`|^)make ([a-z-]+)", manual, re.MULTILINE))
@@ -67,6 +70,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
@@ -74,6 +78,7 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.stem)
 def test_each_page_of_results_holds_the_stored_ones(path):
     stored = json.loads(path.read_text())
@@ -149,11 +154,13 @@ def wrong_figures(readme, measured):
     return faults + [f"{x} is in neither TABLE_ROWS nor PROSE_ROWS" for x in SPEED_UP.findall(rest)]
 
 
+@pytest.mark.any_version
 def test_each_figure_of_the_readme_is_that_of_its_own_row(measured):
     faults = wrong_figures(README, measured)
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.any_version
 def test_a_made_up_figure_or_another_rows_is_rejected_and_the_right_one_given(measured):
     if wrong_figures(README, measured):
         pytest.skip("the README's own figures must be right first")
@@ -166,6 +173,7 @@ def test_a_made_up_figure_or_another_rows_is_rejected_and_the_right_one_given(me
             assert figure[0] in fault.partition("should be")[2]
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
