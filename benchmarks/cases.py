@@ -12,7 +12,7 @@ from . import generation_cases as generation
 from . import interface_cases as interfaces
 from . import model_cases as models
 from . import op_cases as ops
-from .contest import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
+from .workload import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
 
 PASSES = {False: "forward", True: "forward and backward"}
 STEPS = {False: "inference", True: "training"}

@@ -7,8 +7,8 @@ import pytest
 import torch
 from tqdm import tqdm
 
-from .contest import Field
 from .turns import Turns
+from .workload import ReadyRivals
 
 # A round lasts as long as its slowest shard, so short ones waste time. But a run that is cut off
 # loses the round that it is in.
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(config, items):
 def _prepare(case):
     torch.manual_seed(0)
     try:
-        return Field(case.build())
+        return ReadyRivals(case.build())
     finally:
         gc.collect()
         torch.cuda.empty_cache()

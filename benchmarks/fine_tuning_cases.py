@@ -12,9 +12,9 @@ import transformer_kernels as tk
 from transformer_kernels.bench import batches
 from transformer_kernels.bench.batches import Shape
 
-from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
 from .model_cases import load, with_liger, with_lora
 from .op_peers import compiled
+from .workload import DEVICE, EAGER, ON_GPU, OURS, Rival, Workload
 
 _STRIDE = 7  # between one pair's lengths and the next's, so that neighbours are far apart
 
@@ -51,9 +51,9 @@ def _makers(
     return makers
 
 
-def _entry(step: Callable[[dict], Tensor], rounds: list[list[dict]]) -> Entry:
+def _entry(step: Callable[[dict], Tensor], rounds: list[list[dict]]) -> Rival:
     turns: Iterator[list[dict]] = itertools.cycle(rounds)
-    return Entry(lambda: [step(batch) for batch in next(turns)])
+    return Rival(lambda: [step(batch) for batch in next(turns)])
 
 
 def steps(
@@ -63,7 +63,7 @@ def steps(
     changing: bool = False,
     LoRA: bool = False,
     **options: Any,
-) -> Contest:
+) -> Workload:
     """Forward, backward and AdamW's step, on float32 weights."""
     stock = load(name, torch.float32).train()
     rounds = _rounds(stock, Shape.parse(batch), changing, labels=True)
@@ -74,7 +74,7 @@ def steps(
     if name == "Llama of 1B":
         makers["Liger"] = lambda: with_liger(copy.deepcopy(adapted))
 
-    def entry(make: Callable[[], Any]) -> Entry:
+    def entry(make: Callable[[], Any]) -> Rival:
         model = make()
         weights = [x for x in model.parameters() if x.requires_grad]
         optimiser = torch.optim.AdamW(weights, lr=1e-6, fused=True)  # as Trainer's is
@@ -90,17 +90,17 @@ def steps(
         return _entry(step, rounds)
 
     rivals = {rival: lambda make=make: entry(make) for rival, make in makers.items()}
-    return Contest(rivals, torch.float32, random=True, items=(_tokens(rounds[0]), "tokens"))
+    return Workload(rivals, torch.float32, random=True, items=(_tokens(rounds[0]), "tokens"))
 
 
-def changing_inference(name: str, dtype: torch.dtype, batch: str) -> Contest:
+def changing_inference(name: str, dtype: torch.dtype, batch: str) -> Workload:
     stock = load(name, dtype)
     rounds = _rounds(stock, Shape.parse(batch), changing=True, labels=False)
 
-    def entry(make: Callable[[], Any]) -> Entry:
+    def entry(make: Callable[[], Any]) -> Rival:
         model = make()
         return _entry(torch.no_grad()(lambda inputs: model(**inputs).logits), rounds)
 
     makers = _makers(stock, changing=True, compiles=ON_GPU)
     rivals = {rival: lambda make=make: entry(make) for rival, make in makers.items()}
-    return Contest(rivals, dtype, tolerance=10, items=(_tokens(rounds[0]), "tokens"), weighed=())
+    return Workload(rivals, dtype, tolerance=10, items=(_tokens(rounds[0]), "tokens"), weighed=())

@@ -10,11 +10,11 @@ from torch import Tensor
 import transformer_kernels as tk
 from transformer_kernels.bench import batches, checkpoints
 from transformer_kernels.bench.batches import Shape
-from transformer_kernels.swap.twins import twin
+from transformer_kernels.verify.copies import model_copy
 
 from . import runtimes
-from .contest import EAGER, ON_GPU, OURS, Contest, Entry
 from .model_cases import MODELS, load
+from .workload import EAGER, ON_GPU, OURS, Rival, Workload
 
 _WHISPER = "openai/whisper-tiny"
 
@@ -27,19 +27,21 @@ def _weights_of_a_step(model: Any) -> int:
 
 
 def _contest(
-    stock: Any, entry: Callable[..., Entry], peer: Callable[[], Entry], tokens: int, **facts: Any
-) -> Contest:
+    stock: Any, entry: Callable[..., Rival], peer: Callable[[], Rival], tokens: int, **facts: Any
+) -> Workload:
     rivals = {EAGER: lambda: entry(stock)}
     if ON_GPU:
-        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock), cuda_graphs=True))
-        rivals["ours without graphs"] = lambda: entry(tk.accelerate(twin(stock)))
-        rivals["compile with graphs"] = lambda: entry(twin(stock), cache_implementation="static")
+        rivals[OURS] = lambda: entry(tk.accelerate(model_copy(stock), cuda_graphs=True))
+        rivals["ours without graphs"] = lambda: entry(tk.accelerate(model_copy(stock)))
+        rivals["compile with graphs"] = lambda: entry(
+            model_copy(stock), cache_implementation="static"
+        )
     else:
-        rivals[OURS] = lambda: entry(tk.accelerate(twin(stock)))
+        rivals[OURS] = lambda: entry(tk.accelerate(model_copy(stock)))
         rivals |= {"CTranslate2": peer} if stock.dtype == torch.float32 else {}
     # In 16 bits, rounding decides between near-equal logits and the texts then part.
     random = stock.dtype != torch.float32
-    return Contest(
+    return Workload(
         rivals,
         stock.dtype,
         items=(tokens, "tokens"),
@@ -50,7 +52,7 @@ def _contest(
     )
 
 
-def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contest:
+def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Workload:
     checkpoint, shape = MODELS[name][0] or "google-t5/t5-small", Shape.parse(batch)
     stock = load(name, dtype) if ON_GPU else checkpoints.load(checkpoint, dtype)
     prompts = batches.make_prompts(stock, shape)
@@ -63,10 +65,10 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
         logits = stock(tokens[:, :-1]).logits[:, -new_tokens:].float()
         return (logits.gather(2, tokens[:, -new_tokens:, None])[..., 0] - logits.amax(2)).exp()
 
-    def entry(model: Any, **options: Any) -> Entry:
+    def entry(model: Any, **options: Any) -> Rival:
         options |= batches.greedy_settings(stock, new_tokens)
         run = functools.partial(model.generate, **prompts, **options)
-        return Entry(torch.inference_mode()(run), read)
+        return Rival(torch.inference_mode()(run), read)
 
     peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
     facts: dict[str, Any] = {}
@@ -76,7 +78,7 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Contes
     return _contest(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
 
 
-def transcription(new_tokens: int) -> Contest:
+def transcription(new_tokens: int) -> Workload:
     """Thirty seconds of noise, with the end of the text forbidden."""
     import transformers
 
@@ -84,9 +86,9 @@ def transcription(new_tokens: int) -> Contest:
     features, config = torch.randn(1, 80, 3000), stock.generation_config
     config.suppress_tokens, config.begin_suppress_tokens = [config.eos_token_id], None
 
-    def entry(model: Any) -> Entry:
+    def entry(model: Any) -> Rival:
         run = functools.partial(model.generate, features, language="en", max_new_tokens=new_tokens)
-        return Entry(torch.inference_mode()(run), lambda tokens: tokens[:, -new_tokens:])
+        return Rival(torch.inference_mode()(run), lambda tokens: tokens[:, -new_tokens:])
 
     peer = functools.partial(runtimes.transcriber, _WHISPER, features, config, new_tokens)
     return _contest(stock, entry, peer, new_tokens)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import transformer_kernels as tk
-from transformer_kernels.swap.twins import twin
+from transformer_kernels.verify.copies import model_copy
 
-from .contest import DEVICE, EAGER, OURS, Contest, Entry
 from .op_peers import compiled
+from .workload import DEVICE, EAGER, OURS, Rival, Workload
 
 INTERFACES = ("tk.functional", "tk.nn", "accelerate", "accelerate under compile")
 HEAD_SIZE = 40
@@ -91,24 +91,24 @@ def _through(interface: str, feature: Feature, stock: nn.Module, width: int) -> 
         for own, given in zip(module.parameters(), stock.parameters(), strict=True):
             own.data = given.data
     else:
-        module = tk.accelerate(twin(stock))
+        module = tk.accelerate(model_copy(stock))
     run = compiled(module) if interface.endswith("compile") else module
     return module, functools.partial(feature.call, run)
 
 
 def through(
     name: str, interface: str, dtype: torch.dtype, train: bool, shape: tuple[int, int, int]
-) -> Contest:
+) -> Workload:
     feature, width = FEATURES[name], shape[2]
     stock = feature.stock(width).to(DEVICE, dtype).train(train)
     x, upstream = torch.randn(2, *shape, device=DEVICE, dtype=dtype)
     x.requires_grad_(train)
 
-    def entry(module: nn.Module, run: Run) -> Entry:
+    def entry(module: nn.Module, run: Run) -> Rival:
         leaves = [x, *module.parameters()]
         if train:
-            return Entry(lambda: torch.autograd.grad(run(x), leaves, upstream))
-        return Entry(torch.no_grad()(functools.partial(run, x)))
+            return Rival(lambda: torch.autograd.grad(run(x), leaves, upstream))
+        return Rival(torch.no_grad()(functools.partial(run, x)))
 
     rivals = {
         EAGER: lambda: entry(stock, functools.partial(feature.call, stock)),
@@ -116,6 +116,6 @@ def through(
     }
     if interface.endswith("compile"):
         rivals["compile"] = lambda: entry(
-            stock, functools.partial(feature.call, compiled(twin(stock)))
+            stock, functools.partial(feature.call, compiled(model_copy(stock)))
         )
-    return Contest(rivals, dtype, tolerance=3, weighed=())
+    return Workload(rivals, dtype, tolerance=3, weighed=())

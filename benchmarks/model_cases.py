@@ -13,12 +13,12 @@ import transformer_kernels as tk
 from transformer_kernels.bench import batches, checkpoints, families, memory
 from transformer_kernels.bench.batches import Shape
 from transformer_kernels.functional import routing
-from transformer_kernels.swap.twins import twin
+from transformer_kernels.verify.copies import model_copy
 
 from . import runtimes
-from .contest import DEVICE, EAGER, ON_GPU, OURS, Contest, Entry
 from .op_cases import only
 from .op_peers import compiled
+from .workload import DEVICE, EAGER, ON_GPU, OURS, Rival, Workload
 
 # Each model's checkpoint, and what its family needs to be of that size.
 _SMOL = {"vocab_size": 49152, "tie_word_embeddings": True, "layers": 30}
@@ -81,7 +81,7 @@ def with_liger(stock: nn.Module) -> nn.Module:
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
-    model, before = twin(stock), dict(vars(modeling_llama))
+    model, before = model_copy(stock), dict(vars(modeling_llama))
     apply_liger_kernel_to_llama(model=getattr(model, "get_base_model", lambda: model)())
     patched = {k: x for k, x in vars(modeling_llama).items() if x is not before.get(k)}
     vars(modeling_llama).update(before)
@@ -90,22 +90,26 @@ def with_liger(stock: nn.Module) -> nn.Module:
 
 
 def _torch_rivals(stock: nn.Module, train: bool, **options: Any) -> dict[str, Callable[[], Any]]:
-    rivals = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(twin(stock), **options)}
+    rivals = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(model_copy(stock), **options)}
     if ON_GPU:
-        rivals["compile"] = lambda: compiled(twin(stock))
+        rivals["compile"] = lambda: compiled(model_copy(stock))
         if not train:
-            rivals["compile with graphs"] = lambda: compiled(twin(stock), mode="reduce-overhead")
+            rivals["compile with graphs"] = lambda: compiled(
+                model_copy(stock), mode="reduce-overhead"
+            )
     elif not train:
-        rivals["compile with freezing"] = lambda: compiled(twin(stock), options={"freezing": True})
+        rivals["compile with freezing"] = lambda: compiled(
+            model_copy(stock), options={"freezing": True}
+        )
     return rivals
 
 
-def _one_by_one(run: Callable[[dict], Tensor], inputs: dict[str, Tensor], shape: Shape) -> Entry:
+def _one_by_one(run: Callable[[dict], Tensor], inputs: dict[str, Tensor], shape: Shape) -> Rival:
     rows = [{k: x[i : i + 1, :n] for k, x in inputs.items()} for i, n in enumerate(shape.lengths)]
-    return Entry(lambda: [run(row) for row in rows])
+    return Rival(lambda: [run(row) for row in rows])
 
 
-def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Contest:
+def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Workload:
     stock, shape = load(name, dtype), Shape.parse(batch)
     inputs, facts = _batch(stock, shape, labels=False)
 
@@ -122,21 +126,21 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Cont
         facts["rounds"] = 11 if dtype == torch.float32 and shape.shortest == shape.length else 0
     makers = {rival: functools.cache(make) for rival, make in makers.items()}
     rivals = {
-        k: lambda make=make: Entry(functools.partial(make(), inputs)) for k, make in makers.items()
+        k: lambda make=make: Rival(functools.partial(make(), inputs)) for k, make in makers.items()
     }
     if shape.shortest < shape.length:
         # compile would start again for each length, and CTranslate2 drops the padding itself.
         for rival in [k for k in makers if not k.startswith((OURS, "compile", "CTranslate2"))]:
             rivals[f"{rival}, unpadded"] = lambda k=rival: _one_by_one(makers[k](), inputs, shape)
-    return Contest(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
+    return Workload(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
 
 
-def as_on_intel(name: str, batch: str) -> Contest:
+def as_on_intel(name: str, batch: str) -> Workload:
     """With the plain products left to torch, as they are on any processor but AMD's."""
-    contest = only((EAGER, OURS), inference, name, torch.float32, batch)
-    usual = contest.rivals[OURS]
-    contest.rivals[OURS] = lambda: Entry(routing.routed_as("intel")(usual().call))
-    return contest
+    workload = only((EAGER, OURS), inference, name, torch.float32, batch)
+    usual = workload.rivals[OURS]
+    workload.rivals[OURS] = lambda: Rival(routing.routed_as("intel")(usual().call))
+    return workload
 
 
 def with_lora(model: Any) -> Any:
@@ -159,7 +163,7 @@ def training(
     autocast: bool = False,
     LoRA: bool = False,
     **options: Any,
-) -> Contest:
+) -> Workload:
     """Forward and backward, with the model's own dropout. Autocast has float32 weights."""
     stock = load(name, torch.float32 if autocast else dtype).train()
     inputs, facts = _batch(stock, Shape.parse(batch), labels=True)
@@ -168,27 +172,27 @@ def training(
         facts["flops"] = facts["flops"] * 2 / 3  # frozen weights need no product for a gradient
     makers = _torch_rivals(stock, True, **options)
     if name == "SmolLM2-135M":
-        makers["compile"] = lambda: compiled(twin(stock))
+        makers["compile"] = lambda: compiled(model_copy(stock))
     if name == "Llama of 1B":
         makers["Liger"] = lambda: with_liger(stock)
         facts["weighed"] = (EAGER, OURS, "Liger")
     makers = {k: functools.cache(make) for k, make in makers.items()}
     step = _under_autocast if autocast else gradients
     rivals = {
-        rival: lambda make=make: Entry(functools.partial(step, make(), inputs))
+        rival: lambda make=make: Rival(functools.partial(step, make(), inputs))
         for rival, make in makers.items()
     }
     saved = {
         k: lambda k=k: memory.saved_bytes(lambda: makers[k]()(**inputs), stock.parameters())
         for k in (() if autocast else (EAGER, OURS))
     }
-    return Contest(rivals, dtype, random=True, saved=saved, **facts)
+    return Workload(rivals, dtype, random=True, saved=saved, **facts)
 
 
 def _eager_and_ours(stock: nn.Module, step: Callable[..., Any], inputs: Any) -> dict[str, Any]:
     return {
-        EAGER: lambda: Entry(functools.partial(step, stock, inputs)),
-        OURS: lambda: Entry(functools.partial(step, tk.accelerate(twin(stock)), inputs)),
+        EAGER: lambda: Rival(functools.partial(step, stock, inputs)),
+        OURS: lambda: Rival(functools.partial(step, tk.accelerate(model_copy(stock)), inputs)),
     }
 
 
@@ -198,25 +202,25 @@ def _decoder(name: str, dtype: torch.dtype) -> Any:
         return families.build(name, layers=4, max_position_embeddings=1 << 15).to(dtype).train()
 
 
-def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Contest:
+def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Workload:
     """One row, in which each document's positions start again from 0."""
     stock = _decoder("Qwen3", dtype)
     positions = torch.arange(length, device=DEVICE).repeat(1, documents)
     ids = torch.randint_like(positions, stock.config.vocab_size)
     inputs = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
     rivals = _eager_and_ours(stock, gradients, inputs)
-    return Contest(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
 
 
-def lora(dtype: torch.dtype, batch: int, length: int) -> Contest:
+def lora(dtype: torch.dtype, batch: int, length: int) -> Workload:
     stock = with_lora(_decoder("Llama", dtype))
     ids = torch.randint(stock.config.vocab_size, (batch, length), device=DEVICE)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     rivals = _eager_and_ours(stock, gradients, inputs)
-    return Contest(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
 
 
-def sentences(count: int) -> Contest:
+def sentences(count: int) -> Workload:
     """sentence-transformers sorts the texts by length, and encodes 32 at a time."""
     from sentence_transformers import SentenceTransformer
 
@@ -227,10 +231,10 @@ def sentences(count: int) -> Contest:
     )
     texts = [" ".join(rng.choices(words, k=rng.randint(3, 60))) for _ in range(count)]
     rivals = _eager_and_ours(stock, lambda model, given: model.encode(given), texts)
-    return Contest(rivals, torch.float32, items=(count, "texts"), tolerance=_DEPTH)
+    return Workload(rivals, torch.float32, items=(count, "texts"), tolerance=_DEPTH)
 
 
-def host_time(name: str, train: bool) -> Contest:
+def host_time(name: str, train: bool) -> Workload:
     """24 layers of width 16, on 8 tokens: the arithmetic is next to nothing."""
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 64, "vocab_size": 50}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8} if name == "Llama" else {}
@@ -240,48 +244,48 @@ def host_time(name: str, train: bool) -> Contest:
     inputs = {key: inputs[key] for key in ("input_ids", *["labels"] * train)}
     step = gradients if train else lambda *args: infer(*args).logits
     rivals = _eager_and_ours(stock, step, inputs)
-    return Contest(rivals, torch.float32, tolerance=_DEPTH, random=train, weighed=())
+    return Workload(rivals, torch.float32, tolerance=_DEPTH, random=train, weighed=())
 
 
-def _step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Entry:
-    return Entry(lambda: torch.autograd.grad(loss(model), list(model.parameters())))
+def _step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Rival:
+    return Rival(lambda: torch.autograd.grad(loss(model), list(model.parameters())))
 
 
-def reference_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+def reference_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Workload:
     """The base model of "Attention is all you need", in plain PyTorch and on our ops."""
     config = tk.reference.TransformerConfig(8000)
     tokens = torch.randint(1, 8000, (batch, length), device=DEVICE)
 
-    def entry(ops: Any, wrap: Callable[[Any], Any] = lambda run: run) -> Entry:
+    def entry(ops: Any, wrap: Callable[[Any], Any] = lambda run: run) -> Rival:
         torch.manual_seed(0)
         with DEVICE:
             model = tk.reference.Transformer(config, ops).to(dtype).train(train)
         if train:
             loss = wrap(model.loss)
             return _step(model, lambda _: loss(tokens, tokens))
-        return Entry(torch.no_grad()(functools.partial(wrap(model), tokens, tokens)))
+        return Rival(torch.no_grad()(functools.partial(wrap(model), tokens, tokens)))
 
     rivals = {"plain PyTorch": lambda: entry(None), OURS: lambda: entry(tk.functional)}
-    return Contest(rivals, dtype, items=(tokens.numel(), "tokens"), tolerance=_DEPTH, random=train)
+    return Workload(rivals, dtype, items=(tokens.numel(), "tokens"), tolerance=_DEPTH, random=train)
 
 
-def torch_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+def torch_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Workload:
     stock = nn.Transformer(batch_first=True, device=DEVICE, dtype=dtype).train(train)
     x, target = torch.randn(2, batch, length, 512, device=DEVICE, dtype=dtype)
     causal = {"tgt_mask": stock.generate_square_subsequent_mask(length, DEVICE, dtype)}
     inputs = {"src": x, "tgt": x, "tgt_is_causal": True, **causal}
 
-    def entry(make: Callable[[], Any]) -> Entry:
+    def entry(make: Callable[[], Any]) -> Rival:
         if train:
             return _step(make(), lambda model: (model(**inputs) * target).sum())
-        return Entry(functools.partial(infer, make(), inputs))
+        return Rival(functools.partial(infer, make(), inputs))
 
-    makers = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(twin(stock))}
+    makers = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(model_copy(stock))}
     rivals = {name: functools.partial(entry, make) for name, make in makers.items()}
-    return Contest(rivals, dtype, items=(batch * length, "tokens"), tolerance=_DEPTH, random=train)
+    return Workload(rivals, dtype, items=(batch * length, "tokens"), tolerance=_DEPTH, random=train)
 
 
-def beside_lstm(dtype: torch.dtype, tokens: int, length: int) -> Contest:
+def beside_lstm(dtype: torch.dtype, tokens: int, length: int) -> Workload:
     """A training step of four layers of width 512, each with as many weights as an LSTM's."""
     where = {"batch_first": True, "device": DEVICE, "dtype": dtype}
     layer = nn.TransformerEncoderLayer(512, 8, 1024, dropout=0.0, **where)
@@ -290,13 +294,13 @@ def beside_lstm(dtype: torch.dtype, tokens: int, length: int) -> Contest:
     encode = lambda model: (model(x) * target).sum()  # noqa: E731
     rivals = {
         EAGER: lambda: _step(stock, encode),
-        OURS: lambda: _step(tk.accelerate(twin(stock)), encode),
+        OURS: lambda: _step(tk.accelerate(model_copy(stock)), encode),
         "LSTM": lambda: _step(nn.LSTM(512, 512, 4, **where), lambda m: (m(x)[0] * target).sum()),
     }
-    return Contest(rivals, dtype, items=(tokens, "tokens"), tolerance=100, unlike=("LSTM",))
+    return Workload(rivals, dtype, items=(tokens, "tokens"), tolerance=100, unlike=("LSTM",))
 
 
-def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) -> Contest:
+def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) -> Workload:
     """Two layers at a real width, on a padded batch."""
     with DEVICE:
         stock = families.build(name).train(train)
@@ -305,10 +309,10 @@ def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) 
     inputs = families.inputs_for(stock.to(dtype) if cast else stock, batch, length)
     autocast = torch.autocast(DEVICE.type, dtype, enabled=not cast and dtype != torch.float32)
 
-    def entry(model: Any) -> Entry:
+    def entry(model: Any) -> Rival:
         run = autocast(gradients if train else lambda *args: families.loss_of(infer(*args)))
-        return Entry(functools.partial(run, model, inputs))
+        return Rival(functools.partial(run, model, inputs))
 
-    rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(twin(stock)))}
+    rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(model_copy(stock)))}
     weighed = (EAGER, OURS) if (batch > 1 and dtype == torch.float32) or ON_GPU else ()
-    return Contest(rivals, dtype, tolerance=_DEPTH, random=train, weighed=weighed)
+    return Workload(rivals, dtype, tolerance=_DEPTH, random=train, weighed=weighed)

@@ -12,18 +12,18 @@ from torch import Tensor
 import transformer_kernels as tk
 
 from . import op_peers
-from .contest import DEVICE, EAGER, ON_GPU, OURS, OWN_KERNEL, Contest, Entry
 from .op_peers import Op
+from .workload import DEVICE, EAGER, ON_GPU, OURS, OWN_KERNEL, Rival, Workload
 
 
 def normal(dtype: torch.dtype, *shape: int, scale: float = 1.0) -> Tensor:
     return torch.randn(shape, dtype=dtype, device=DEVICE).mul_(scale)
 
 
-def _entry(function: Op, operands: Sequence[Tensor], upstream: Tensor | None) -> Entry:
+def _entry(function: Op, operands: Sequence[Tensor], upstream: Tensor | None) -> Rival:
     if upstream is None:
-        return Entry(functools.partial(function, *operands))
-    return Entry(lambda: torch.autograd.grad(function(*operands), operands, upstream))
+        return Rival(functools.partial(function, *operands))
+    return Rival(lambda: torch.autograd.grad(function(*operands), operands, upstream))
 
 
 def _native(function: Op) -> Op:
@@ -41,19 +41,19 @@ def _contest(
     operands: Sequence[Tensor],
     upstream: Tensor | None,
     **facts: Any,
-) -> Contest:
+) -> Workload:
     for x in operands:
         x.requires_grad_(upstream is not None)
     makers = {EAGER: lambda: eager, OURS: lambda: ours, **peers}
     rivals = {
         name: lambda make=make: _entry(make(), operands, upstream) for name, make in makers.items()
     }
-    return Contest(rivals, operands[0].dtype, **facts)
+    return Workload(rivals, operands[0].dtype, **facts)
 
 
-def _read_with(contest: Contest, read: Callable[[Any], Any]) -> None:
-    for name, make in contest.rivals.items():
-        contest.rivals[name] = lambda make=make: make()._replace(read=read)
+def _read_with(workload: Workload, read: Callable[[Any], Any]) -> None:
+    for name, make in workload.rivals.items():
+        workload.rivals[name] = lambda make=make: make()._replace(read=read)
 
 
 def _sdpa_backends(eager: Op, *operands: Tensor) -> dict[str, Callable[[], Op]]:
@@ -71,7 +71,7 @@ def attention(
     padded: bool = False,
     biased: bool = False,
     dropout_p: float = 0.0,
-) -> Contest:
+) -> Workload:
     """Heads lie as a projection leaves them. Padded lengths run evenly from 1 to the whole."""
     batch, heads, length, dim = shape
     *operands, upstream = (normal(dtype, batch, length, heads, dim).transpose(1, 2) for _ in "qkvg")
@@ -100,21 +100,21 @@ def attention(
             peers["flash-attn"] = lambda: op_peers.flash_attn(causal, dropout_p)
     scores = heads * length * int(lengths.sum()) / (2 if causal else 1)
     facts = {"flops": scores * dim * (14 if train else 4), "random": dropout_p > 0}
-    contest = _contest(ours, eager, peers, operands, upstream if train else None, **facts)
+    workload = _contest(ours, eager, peers, operands, upstream if train else None, **facts)
     if padded and not biased:
-        _add_unpadded(contest, operands, upstream if train else None, real, dropout_p)
-    return contest
+        _add_unpadded(workload, operands, upstream if train else None, real, dropout_p)
+    return workload
 
 
 def _add_unpadded(
-    contest: Contest, heads: list[Tensor], upstream: Tensor | None, real: Tensor, dropout_p: float
+    workload: Workload, heads: list[Tensor], upstream: Tensor | None, real: Tensor, dropout_p: float
 ) -> None:
     """Peers that are handed the real tokens alone. The results are then compared at those."""
 
     def pack(x: Any) -> Any:
         return [pack(part) for part in x] if isinstance(x, tuple) else x.transpose(1, 2)[real]
 
-    _read_with(contest, pack)
+    _read_with(workload, pack)
     packed = [pack(x).detach().requires_grad_(x.requires_grad) for x in heads]
     given = None if upstream is None else pack(upstream)
     lengths, longest = real.sum(1), real.shape[1]
@@ -127,24 +127,24 @@ def _add_unpadded(
 
     if ON_GPU:
         varlen = functools.partial(op_peers.varlen, offsets, longest, dropout_p)
-        contest.rivals["varlen, unpadded"] = lambda: _entry(varlen(), packed, given)
+        workload.rivals["varlen, unpadded"] = lambda: _entry(varlen(), packed, given)
     else:
-        contest.rivals["eager, unpadded"] = lambda: _entry(one_by_one, packed, given)
+        workload.rivals["eager, unpadded"] = lambda: _entry(one_by_one, packed, given)
 
 
-def _in_a_graph(function: Op, caches: list[list[Tensor]]) -> Entry:
+def _in_a_graph(function: Op, caches: list[list[Tensor]]) -> Rival:
     """One step of each cache, which together overflow L2. So a model's layers run when decoding."""
     for operands in caches:
         function(*operands)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outs = [function(*operands) for operands in caches]
-    return Entry(graph.replay, lambda _: outs, len(caches))
+    return Rival(graph.replay, lambda _: outs, len(caches))
 
 
 def decode(
     dtype: torch.dtype, shape: tuple[int, int, int, int], key_heads: int, keys: int
-) -> Contest:
+) -> Workload:
     batch, heads, queries, dim = shape
     size = 2 * batch * key_heads * keys * dim * dtype.itemsize
     caches = [
@@ -161,15 +161,15 @@ def decode(
     def eager(*operands: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(*operands, mask, enable_gqa=grouped)
 
-    def in_turn(function: Op, caches: list[list[Tensor]]) -> Entry:
-        return Entry(lambda: [function(*operands) for operands in caches], repeats=len(caches))
+    def in_turn(function: Op, caches: list[list[Tensor]]) -> Rival:
+        return Rival(lambda: [function(*operands) for operands in caches], repeats=len(caches))
 
     makers: dict[str, Callable[[], Op]] = {EAGER: lambda: eager, OURS: lambda: ours}
     if ON_GPU:
         makers |= {OWN_KERNEL: lambda: _native(ours), **_sdpa_backends(eager, *caches[0])}
     run = _in_a_graph if ON_GPU else in_turn
     rivals = {name: lambda make=make: run(make(), caches) for name, make in makers.items()}
-    return Contest(rivals, dtype, bytes=size, weighed=(), only_reads=True)
+    return Workload(rivals, dtype, bytes=size, weighed=(), only_reads=True)
 
 
 def _usual_peers(eager: Op, liger: Callable[[], Op] | None) -> dict[str, Callable[[], Op]]:
@@ -184,7 +184,7 @@ def norm(
     width: int,
     rms: bool = False,
     dropout_p: float | None = None,
-) -> Contest:
+) -> Workload:
     """With a rate of dropout, even 0, there is a residual too."""
     rows = [normal(dtype, tokens, width) for _ in range(1 if dropout_p is None else 2)]
     operands = rows + [normal(dtype, width) for _ in range(1 if rms else 2)]
@@ -202,16 +202,16 @@ def norm(
     upstream = torch.randn_like(rows[0]) if train else None
     facts = {"bytes": passes * rows[0].nbytes, "random": bool(dropout_p)}
     facts["rounds"] = 21  # a virtual machine's first few huge pages are very slow to come
-    contest = _contest(ours, eager, peers, operands, upstream, **facts)
+    workload = _contest(ours, eager, peers, operands, upstream, **facts)
     if train and dtype != torch.float32 and not ON_GPU:
         # torch sums the weight's gradient in 16 bits there, so only the input's is a yardstick.
-        _read_with(contest, operator.itemgetter(0))
-    return contest
+        _read_with(workload, operator.itemgetter(0))
+    return workload
 
 
 def rotary(
     dtype: torch.dtype, train: bool, shape: tuple[int, int, int, int], key_heads: int
-) -> Contest:
+) -> Workload:
     """Heads lie as a projection leaves them. Eager is transformers' code for Llama."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -227,7 +227,7 @@ def rotary(
 
 def feed_forward(
     dtype: torch.dtype, train: bool, tokens: int, width: int, units: int, gated: bool = False
-) -> Contest:
+) -> Workload:
     x, w_in = normal(dtype, tokens, width), normal(dtype, units, width, scale=width**-0.5)
     w_out = normal(dtype, width, units, scale=units**-0.5)
     if gated:
@@ -251,7 +251,7 @@ def feed_forward(
     )
 
 
-def loss(dtype: torch.dtype, train: bool, tokens: int, width: int, vocabulary: int) -> Contest:
+def loss(dtype: torch.dtype, train: bool, tokens: int, width: int, vocabulary: int) -> Workload:
     operands = [normal(dtype, tokens, width), normal(dtype, vocabulary, width, scale=width**-0.5)]
     target = torch.randint(vocabulary, (tokens,), device=DEVICE)
     ours = functools.partial(tk.functional.linear_cross_entropy, target=target)
@@ -262,20 +262,20 @@ def loss(dtype: torch.dtype, train: bool, tokens: int, width: int, vocabulary: i
     return _contest(ours, eager, peers, operands, upstream, flops=flops)
 
 
-def few_rows(dtype: torch.dtype, rows: int, width: int, units: int, conv1d: bool) -> Contest:
+def few_rows(dtype: torch.dtype, rows: int, width: int, units: int, conv1d: bool) -> Workload:
     """A projection of each of many weights, which together overflow the caches."""
     shape = (width, units) if conv1d else (units, width)
     count = max((256 << 20) // (width * units * dtype.itemsize), 1)
     weights = [w.T if conv1d else w for w in normal(dtype, count, *shape, scale=width**-0.5)]
     x = normal(dtype, rows, width)
     rivals = {
-        name: lambda run=run: Entry(lambda: [run(x, w) for w in weights], repeats=count)
+        name: lambda run=run: Rival(lambda: [run(x, w) for w in weights], repeats=count)
         for name, run in ((EAGER, F.linear), (OURS, tk.functional.linear))
     }
-    return Contest(rivals, dtype, bytes=weights[0].nbytes, weighed=(), only_reads=True)
+    return Workload(rivals, dtype, bytes=weights[0].nbytes, weighed=(), only_reads=True)
 
 
-def only(names: tuple[str, ...], build: Callable[..., Contest], *args: Any) -> Contest:
-    contest = build(*args)
-    contest.rivals = {name: make for name, make in contest.rivals.items() if name in names}
-    return contest
+def only(names: tuple[str, ...], build: Callable[..., Workload], *args: Any) -> Workload:
+    workload = build(*args)
+    workload.rivals = {name: make for name, make in workload.rivals.items() if name in names}
+    return workload

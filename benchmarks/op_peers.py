@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .contest import Unsupported
+from .workload import Unsupported
 
 Op = Callable[..., Tensor]
 

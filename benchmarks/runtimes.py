@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .contest import Entry, Unsupported
+from .workload import Rival, Unsupported
 
 Forward = Callable[[dict[str, Tensor]], Any]
 
@@ -110,7 +110,7 @@ def classifiers(
     }
 
 
-def generator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> Entry:
+def generator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> Rival:
     import ctranslate2
     from transformers import AutoTokenizer
 
@@ -121,13 +121,13 @@ def generator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> E
     words = [tokenizer.convert_ids_to_tokens(ids) for ids in prompts["input_ids"].tolist()]
     # Without the prompt in its result, it reads the prompt in one pass.
     options = {"end_token": [], "max_length": new_tokens, "include_prompt_in_result": False}
-    return Entry(
+    return Rival(
         lambda: engine.generate_batch(words, **options),
         lambda results: [result.sequences_ids[0] for result in results],
     )
 
 
-def translator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> Entry:
+def translator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> Rival:
     import ctranslate2
     from transformers import AutoTokenizer
 
@@ -137,13 +137,13 @@ def translator(checkpoint: str, prompts: dict[str, Tensor], new_tokens: int) -> 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     words = [tokenizer.convert_ids_to_tokens(ids) for ids in prompts["input_ids"].tolist()]
     options = {"end_token": [], "max_decoding_length": new_tokens, "beam_size": 1}
-    return Entry(
+    return Rival(
         lambda: engine.translate_batch(words, **options),
         lambda results: [tokenizer.convert_tokens_to_ids(x.hypotheses[0]) for x in results],
     )
 
 
-def transcriber(checkpoint: str, features: Tensor, config: Any, new_tokens: int) -> Entry:
+def transcriber(checkpoint: str, features: Tensor, config: Any, new_tokens: int) -> Rival:
     import ctranslate2
 
     engine = ctranslate2.models.Whisper(
@@ -153,7 +153,7 @@ def transcriber(checkpoint: str, features: Tensor, config: Any, new_tokens: int)
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     # It gives half of `max_length` to the prompt.
     options = {"max_length": 2 * new_tokens, "beam_size": 1, "suppress_blank": False}
-    return Entry(
+    return Rival(
         lambda: engine.generate(sound, [prompt], suppress_tokens=config.suppress_tokens, **options),
         lambda results: [result.sequences_ids[0] for result in results],
     )

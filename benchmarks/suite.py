@@ -18,7 +18,7 @@ from transformer_kernels.bench import machine
 
 from . import report
 from .cases import CASES
-from .contest import DEVICE, ON_GPU
+from .workload import DEVICE, ON_GPU
 
 _PEERS = ("onnxruntime", "openvino", "ctranslate2", "liger-kernel", "flash-attn")
 

@@ -6,19 +6,19 @@ import json
 import pytest
 
 from .cases import CASES
-from .contest import ON_GPU, OURS, Heat
+from .workload import ON_GPU, OURS, TimedRound
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}: {case.work}")
 def test_case(benchmark, case, field, pytestconfig):
-    assert {OURS, next(iter(field.contest.rivals))} <= field.entries.keys(), field.absent
-    heat = Heat(field)
+    assert {OURS, next(iter(field.workload.rivals))} <= field.entries.keys(), field.absent
+    heat = TimedRound(field)
     benchmark.group = case.group
     # pytest-benchmark's own figures are for one lap of ours. The others run between those.
     benchmark.pedantic(
         functools.partial(heat.race.lap, OURS),
         setup=heat.run_others,
-        rounds=max(heat.race.rounds_in(0.2 if ON_GPU else 1.5), field.contest.rounds),
+        rounds=max(heat.race.rounds_in(0.2 if ON_GPU else 1.5), field.workload.rounds),
     )
     benchmark.extra_info.update(work=case.work, **heat.row())
     if path := pytestconfig.getoption("rows"):

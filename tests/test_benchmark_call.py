@@ -14,7 +14,7 @@ from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench import profile, progress
 from transformer_kernels.bench.steps import new_tokens
 from transformer_kernels.functional.feed_forward_gradients import with_reference
-from transformer_kernels.swap.calls import Call
+from transformer_kernels.verify.invocation import Invocation
 
 from .support.backends import redirected
 from .support.models import batch, tiny
@@ -114,7 +114,9 @@ def test_generation_counts_new_tokens(device):
 
 def test_tokens_that_were_given_or_come_after_the_end_are_not_counted():
     model, ones = family_pair("T5", "cpu")[0], torch.ones(2, 3, dtype=torch.long)
-    call = Call(model, "generate", (ones,), {"decoder_input_ids": ones, "eos_token_id": [7, 8]})
+    call = Invocation(
+        model, "generate", (ones,), {"decoder_input_ids": ones, "eos_token_id": [7, 8]}
+    )
     assert new_tokens(call, torch.tensor([[7, 1, 1, 5, 8, 8, 8], [1, 1, 1, 5, 5, 5, 5]])) == 6
 
 

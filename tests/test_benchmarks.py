@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import cases, report, targets
-from benchmarks.contest import OURS, Contest, Entry, Field, Heat, Unsupported
+from benchmarks.workload import OURS, ReadyRivals, Rival, TimedRound, Unsupported, Workload
 
 from .support.servers import ROOT
 
@@ -24,14 +24,14 @@ def raising(error):
 def test_a_rival_is_timed_only_if_it_runs_and_agrees():
     x = torch.randn(100)
     rivals = {
-        "eager": lambda: Entry(x.exp),
-        OURS: lambda: Entry(lambda: torch.e**x),
-        "careless": lambda: Entry(lambda: x.exp() * 1.001),
+        "eager": lambda: Rival(x.exp),
+        OURS: lambda: Rival(lambda: torch.e**x),
+        "careless": lambda: Rival(lambda: x.exp() * 1.001),
         "absent": lambda: __import__("no_such_runtime"),
         "greedy": raising(torch.OutOfMemoryError()),
         "narrow": raising(Unsupported()),
     }
-    heat = Heat(Field(Contest(rivals, torch.float32, items=(100, "numbers"))))
+    heat = TimedRound(ReadyRivals(Workload(rivals, torch.float32, items=(100, "numbers"))))
     heat.run_others()
     heat.race.lap(OURS)
     ms = heat.row()["ms"]
@@ -46,7 +46,7 @@ def test_a_rival_is_timed_only_if_it_runs_and_agrees():
 
 def test_a_failure_of_ours_is_never_a_row():
     with pytest.raises(KeyError):
-        Field(Contest({OURS: raising(KeyError())}, torch.float32))
+        ReadyRivals(Workload({OURS: raising(KeyError())}, torch.float32))
 
 
 def test_a_lost_row_and_a_missed_target_are_shown_as_such():

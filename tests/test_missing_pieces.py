@@ -14,7 +14,6 @@ import pytest
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels import swap
 from transformer_kernels.backends import cuda, extension
 from transformer_kernels.cli import main
 from transformer_kernels.functional import routing
@@ -122,8 +121,8 @@ def test_an_old_transformers_is_refused_before_its_missing_parts_are_imported(mo
     monkeypatch.setattr("transformers.__version__", "4.57.1")
     monkeypatch.delattr("transformers.utils.output_capturing")
     monkeypatch.setitem(sys.modules, "transformers.utils.output_capturing", None)
-    monkeypatch.delattr(swap, "huggingface", raising=False)
-    for name in [name for name in sys.modules if name.startswith(f"{swap.__name__}.huggingface")]:
+    monkeypatch.delattr(tk, "huggingface", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"{tk.__name__}.huggingface")]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match=r'this is 4\.57\.1: pip install "transformers>=5\.17"'):
         tk.accelerate(model)

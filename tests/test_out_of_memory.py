@@ -9,8 +9,8 @@ import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
-from transformer_kernels.swap.graphs import padding
-from transformer_kernels.swap.graphs.cache import CALLS_BEFORE_RETRY
+from transformer_kernels.engine.runtime.graphs import padding
+from transformer_kernels.engine.runtime.graphs.cache import CALLS_BEFORE_RETRY
 
 from .gpu_proofs import calls
 from .support import tape

@@ -17,9 +17,9 @@ from triton.runtime import _allocation, driver
 
 from transformer_kernels.backends import torch_private
 from transformer_kernels.backends.triton import private as triton_private
-from transformer_kernels.nn.engine.plain import why_not_plain
-from transformer_kernels.swap.collectors import collectors_inside
-from transformer_kernels.swap.huggingface import private
+from transformer_kernels.engine.collectors import collectors_inside
+from transformer_kernels.engine.plain import why_not_plain
+from transformer_kernels.huggingface import private
 
 from .support.models import batch, tiny
 from .support.offline import CALLS, compiling_for

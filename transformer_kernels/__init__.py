@@ -12,7 +12,8 @@ if torch.__version__ < "2.11.0.dev0":
 from . import functional, nn, reference
 from .bench.benchmark import benchmark
 from .functional.routing import backend
-from .swap import accelerate, explain, restore, verify
+from .swap import accelerate, explain, restore
+from .verify.verify import verify
 
 __all__ = [
     "accelerate",

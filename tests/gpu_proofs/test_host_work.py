@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 
 from transformer_kernels.bench.families import FAMILIES, inputs_for
+from transformer_kernels.engine.state import state_of
 from transformer_kernels.functional import routing
-from transformer_kernels.nn.engine.binding import state_of
 
 from ..support import host_work
 from ..swap.test_families import family_pair

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import transformer_kernels as tk
 from transformer_kernels.backends import torch_private
-from transformer_kernels.nn.engine import steps
-from transformer_kernels.nn.engine.binding import Binding
+from transformer_kernels.engine.ir import steps
+from transformer_kernels.engine.runtime.binding import Binding
 
 VOCABULARY = 50
 

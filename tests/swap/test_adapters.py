@@ -7,7 +7,7 @@ import torch
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.bench.memory import saved_bytes
-from transformer_kernels.nn.engine.steps import AddProduct
+from transformer_kernels.engine.ir.steps import AddProduct
 
 from ..support.models import assert_same, plans_run, whole_layers
 from .test_families import family_pair, layer_count
@@ -36,7 +36,7 @@ def test_every_projections_adapter_is_a_step_of_the_plan(device, name):
         assert_same(step(fast, inputs), step(stock, inputs), atol=1e-4)
     assert whole_layers(ran) == layer_count(stock)
     layers = [x.plan for x in ran if x.is_whole_layer]
-    assert all(len(plan.steps_of(AddProduct)) >= 4 and not plan.slots for plan in layers)
+    assert all(len(plan.steps_of(AddProduct)) >= 4 and not plan.called for plan in layers)
 
 
 def add_a_second(model):

@@ -16,8 +16,8 @@ from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
-from transformer_kernels.nn.engine.binding import state_of
-from transformer_kernels.swap.graphs.cache import MAX_GRAPHS
+from transformer_kernels.engine.runtime.graphs.cache import MAX_GRAPHS
+from transformer_kernels.engine.state import state_of
 
 from ..support import tape
 from ..support.models import assert_same, batch, pair, tiny

@@ -14,11 +14,11 @@ from transformers.models.gemma3 import modeling_gemma3
 
 import transformer_kernels as tk
 from transformer_kernels.bench import memory
-from transformer_kernels.nn.engine.binding import state_of
-from transformer_kernels.nn.engine.decoding import tapes
-from transformer_kernels.swap.huggingface.decoding import steps
-from transformer_kernels.swap.huggingface.decoding.cache import parts_of
-from transformer_kernels.swap.huggingface.decoding.stepper import Stepper
+from transformer_kernels.engine.runtime import tapes
+from transformer_kernels.engine.state import state_of
+from transformer_kernels.huggingface.decoding import steps
+from transformer_kernels.huggingface.decoding.cache import parts_of
+from transformer_kernels.huggingface.decoding.stepper import Stepper
 
 from ..support import host_work, tape
 from ..support.backends import BACKENDS

@@ -12,9 +12,9 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, build, inputs_for
-from transformer_kernels.nn.engine.plan import Member
-from transformer_kernels.nn.engine.steps import Cast, Multiply, Norm, Torch
-from transformer_kernels.swap.structure import layers_of
+from transformer_kernels.engine.ir.plan import Member
+from transformer_kernels.engine.ir.steps import Cast, Multiply, Norm, Torch
+from transformer_kernels.engine.structure import layers_of
 
 from ..support.accuracy import assert_accurate
 from ..support.models import (
@@ -94,7 +94,7 @@ def test_outputs_loss_and_gradients(device, name, attention, left):
     assert kernels["feed_forward_backward"] >= 2
     if not (name == "GPT-1" and left):  # its finite mask lets the padding see later tokens
         assert whole_layers(ran) == layer_count(stock)
-        assert not any(x.plan.slots for x in ran)
+        assert not any(x.plan.called for x in ran)
 
 
 @each_family

@@ -9,8 +9,8 @@ import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.engine.ir import steps
 from transformer_kernels.functional import products
-from transformer_kernels.nn.engine import steps
 
 from ..support.backends import widening_products
 from ..support.models import Kernels, assert_same, plans_run, run

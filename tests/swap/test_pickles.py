@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels.swap.options import Options, options_of
+from transformer_kernels.engine.state import Options, options_of
 
 from ..support.models import assert_same, batch, pair, plans_run, run, whole_layers
 

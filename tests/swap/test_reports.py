@@ -4,7 +4,7 @@ import pytest
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
-from transformer_kernels.swap.structure import layers_of
+from transformer_kernels.engine.structure import layers_of
 
 from ..support.models import batch, plans_run, run, tiny, whole_layers
 from .test_families import each_family, family_pair

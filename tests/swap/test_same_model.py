@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import transformer_kernels as tk
-from transformer_kernels.nn.drop_in import STATE
+from transformer_kernels.engine.state import STATE
 
 from ..support.models import assert_same, batch, pair, run, tiny
 

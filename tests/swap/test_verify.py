@@ -11,8 +11,8 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.backends.arguments import FeedForward
 from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.engine.runtime import tapes
 from transformer_kernels.functional.feed_forward_gradients import with_reference
-from transformer_kernels.nn.engine.decoding import tapes
 from transformer_kernels.swap.generated import is_accelerated
 
 from ..support.backends import redirected

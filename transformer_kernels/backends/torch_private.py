@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable)
@@ -23,6 +24,8 @@ CUDA_AUTOCAST_WIDENS_RMS_NORM = cuda_autocast_handles("aten::rms_norm")
 CUDA_AUTOCAST_WIDENS = {"layer_norm", *["rms_norm"] * CUDA_AUTOCAST_WIDENS_RMS_NORM}
 
 CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
+
+CHILDREN = "_modules"  # the attribute that holds a module's table of children
 
 COMPILED_CALL = "_compiled_call_impl"  # what a module's `compile` method sets
 
@@ -139,6 +142,10 @@ def decide_when_compiling(decide: Callable[[Any, Any], Any], module: nn.Module, 
 
     comptime(_decide_now)
     return getattr(_decisions, _decision_name())
+
+
+# For arguments and results that are nested in tuples, lists, dicts and transformers' outputs.
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
 
 def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..swap.calls import Call, Target
-from ..swap.twins import accelerated_twin, copied, stock_twin
-from ..swap.verify import verify_call
+from ..verify.copies import accelerated_copy, copied, stock_copy
+from ..verify.invocation import Invocation, Target
+from ..verify.verify import verify_call
 from . import machine, memory, progress, timing
 from .errors import first_line
 from .profile import profile
@@ -33,8 +33,8 @@ class Settings(NamedTuple):
         return self
 
 
-def _compiled(call: Call, settings: Settings) -> Step:
-    model: Any = stock_twin(call.model)
+def _compiled(call: Invocation, settings: Settings) -> Step:
+    model: Any = stock_copy(call.model)
     if call.generates:  # a cache that grows would have it compile for every length
         call = call._replace(kwargs={"cache_implementation": "static"} | call.kwargs)
     # On a GPU, transformers compiles the steps on a static cache itself.
@@ -47,7 +47,7 @@ def _compiled(call: Call, settings: Settings) -> Step:
     return step
 
 
-def _title(call: Call, settings: Settings) -> str:
+def _title(call: Invocation, settings: Settings) -> str:
     name = type(call.model).__name__ + f".{call.method}" * (call.method != "__call__")
     dtypes = (x.dtype for x in call.model.parameters() if x.is_floating_point())
     words = [name, "training" if settings.train else "inference", str(next(dtypes, "no weights"))]
@@ -55,7 +55,7 @@ def _title(call: Call, settings: Settings) -> str:
     return ", ".join(words).replace("torch.", "")
 
 
-def _peak(call: Call, settings: Settings, amount: Amount) -> tuple[timing.Rivals, float]:
+def _peak(call: Invocation, settings: Settings, amount: Amount) -> tuple[timing.Rivals, float]:
     """A rival that only computes, and how many of its calls the work amounts to."""
     if amount.flops:
         dtype = settings.autocast or next(call.model.parameters()).dtype
@@ -106,7 +106,9 @@ def _time(
     }
 
 
-def measure(call: Call, settings: Settings, amount: Amount, advance: progress.Advance) -> Benchmark:
+def measure(
+    call: Invocation, settings: Settings, amount: Amount, advance: progress.Advance
+) -> Benchmark:
     """Every rival reads the very same weights, so none gains from where they lie."""
     with call.keeping_random_state(), torch.inference_mode(False):
         call = call._replace(args=copied(call.args), kwargs=copied(call.kwargs))
@@ -115,7 +117,7 @@ def measure(call: Call, settings: Settings, amount: Amount, advance: progress.Ad
             verification = verify_call(call, gradients=settings.train)
         steps = {
             name: Step(call._replace(model=make(call.model)), settings.train, settings.autocast)
-            for name, make in ((STOCK, stock_twin), (ACCELERATED, accelerated_twin))
+            for name, make in ((STOCK, stock_copy), (ACCELERATED, accelerated_copy))
         }
         absent = {}
         advance("compiling" if settings.compile else "")
@@ -158,7 +160,7 @@ def benchmark(
 
     The result prints as a table, and has `.speed_up`, `.ok`, `.timings`, `.plot` and `.save`.
     """
-    call = Call.of(model, args, kwargs)
+    call = Invocation.of(model, args, kwargs)
     call.check_options(benchmark, train=train, compile=compile, autocast=autocast, seconds=seconds)
     device = call.device.type
     if device not in ("cpu", "cuda"):

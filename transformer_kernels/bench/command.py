@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..swap import accelerate, explain
-from ..swap.verify import verify_call
+from ..verify.verify import verify_call
 from . import benchmark, checkpoints, loading, machine, progress, result, workloads
 from .batches import Shape
 from .errors import LoadError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..swap import Verification
+from ..verify.comparison import Verification
 from .profile import Profile
 
 STOCK, ACCELERATED, COMPILE = "stock", "accelerated", "torch.compile"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..swap.calls import Call, gradients_of, own_loss
-from ..swap.twins import fresh, tensors_in
+from ..verify.copies import fresh, tensors_in
+from ..verify.invocation import Invocation, gradients_of, own_loss
 
 
 def loss_of(outputs: Any) -> Tensor:
@@ -26,7 +26,7 @@ class Step:
     """Gradients are returned and not accumulated, as after `zero_grad`."""
 
     def __init__(
-        self, call: Call, train: bool = False, autocast: torch.dtype | None = None
+        self, call: Invocation, train: bool = False, autocast: torch.dtype | None = None
     ) -> None:
         self.call, self._train = call, train
         self._autocast = torch.autocast(call.device.type, autocast, enabled=autocast is not None)
@@ -54,7 +54,7 @@ class Amount(NamedTuple):
     flops: float = 0.0  # of a forward pass, if they are counted
 
 
-def _batches(call: Call) -> Iterator[Amount]:
+def _batches(call: Invocation) -> Iterator[Amount]:
     """Readings of the first input that can be a batch."""
     real = call.masks().get("encoder")
     for value in call.arguments.values():
@@ -78,11 +78,11 @@ def _is_batch_first(model: nn.Module, x: Tensor) -> bool:
     return x.dim() != 3 or not is_torchs or all(flags)
 
 
-def amount_of(call: Call) -> Amount:
+def amount_of(call: Invocation) -> Amount:
     return next(_batches(call), Amount("", 1, "calls"))
 
 
-def _prompt_length(call: Call) -> int:
+def _prompt_length(call: Invocation) -> int:
     """How many of the tokens that `generate` returns were given to it."""
     arguments = call.arguments
     if getattr(getattr(call.model, "config", None), "is_encoder_decoder", False):
@@ -93,7 +93,7 @@ def _prompt_length(call: Call) -> int:
     return next((x.size(1) for x in ids), 0)
 
 
-def new_tokens(call: Call, outputs: Any) -> int:
+def new_tokens(call: Invocation, outputs: Any) -> int:
     """Of a call of `generate`, less the padding after each text's end."""
     tokens = next(x for _, x in tensors_in(outputs))[:, _prompt_length(call) :]
     config: Any = call.kwargs.get("generation_config") or call.model.generation_config

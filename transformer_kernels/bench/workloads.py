@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..backends import out_of_memory
-from ..swap.calls import Call
-from ..swap.structure import is_pretrained
-from ..swap.twins import copied, fresh, stock_twin
+from ..engine.structure import is_pretrained
+from ..verify.copies import copied, fresh, stock_copy
+from ..verify.invocation import Invocation
 from . import batches, memory
 from .batches import Shape
 from .errors import LoadError, first_line
@@ -66,21 +66,23 @@ def shapes_for(loaded: Loaded, given: list[Shape] | None, purpose: Purpose) -> l
     return list(dict.fromkeys(fitted))
 
 
-def _sentences(model: Any, shape: Shape, train: bool) -> Call:
+def _sentences(model: Any, shape: Shape, train: bool) -> Invocation:
     if shape.length > model.max_seq_length:
         raise LoadError(
             f"the batch {shape} is longer than the model's {model.max_seq_length} tokens"
         )
     if train:
         features = batches.make_batch(_described(model), shape)
-        return Call(model, "__call__", (features,), {})
+        return Invocation(model, "__call__", (features,), {})
     rng = random.Random(0)
     # The tokenizer adds a token at each end.
     texts = [" ".join(rng.choices(_WORDS, k=max(n - 2, 1))) for n in shape.lengths]
-    return Call(model, "encode", (texts,), {"batch_size": shape.batch, "convert_to_tensor": True})
+    return Invocation(
+        model, "encode", (texts,), {"batch_size": shape.batch, "convert_to_tensor": True}
+    )
 
 
-def _generation(model: Any, shape: Shape, new_tokens: int) -> Call:
+def _generation(model: Any, shape: Shape, new_tokens: int) -> Invocation:
     described = _described(model)
     if not described.can_generate():
         name = type(described).__name__
@@ -89,17 +91,17 @@ def _generation(model: Any, shape: Shape, new_tokens: int) -> Call:
     if not 1 <= new_tokens <= (room := batches.longest_input(described) - used):
         raise LoadError(f"--new-tokens must be from 1 to {room} after the batch {shape}")
     inputs = batches.make_prompts(described, shape) | batches.greedy_settings(described, new_tokens)
-    return Call(model, "generate", (), inputs)
+    return Invocation(model, "generate", (), inputs)
 
 
 def call_for(
     loaded: Loaded, shape: Shape | None, labels: bool, new_tokens: int | None
-) -> tuple[Call, Amount]:
+) -> tuple[Invocation, Amount]:
     """With `new_tokens`, a call of `generate`."""
     model = loaded.model
     if shape is None:
         assert loaded.inputs is not None
-        call = Call(model, "__call__", *loaded.inputs)
+        call = Invocation(model, "__call__", *loaded.inputs)
         if new_tokens is not None:
             settings = batches.greedy_settings(_described(model), new_tokens)
             call = call._replace(method="generate", kwargs=settings | call.kwargs)
@@ -110,7 +112,9 @@ def call_for(
     elif _embeds_sentences(model):
         call = _sentences(model, shape, labels)
     else:
-        call = Call(model, "__call__", (), batches.make_batch(_described(model), shape, labels))
+        call = Invocation(
+            model, "__call__", (), batches.make_batch(_described(model), shape, labels)
+        )
         flops = batches.forward_flops(model, shape) if is_pretrained(model) else 0.0
     return call, amount_of(call)._replace(batch=str(shape), flops=flops)
 
@@ -136,9 +140,9 @@ def fitting(what: str, device: torch.device, advice: str) -> Iterator[None]:
         raise LoadError(f"{what} does not fit in {where}: {advice}") from error
 
 
-def try_out(call: Call, batch: str, autocast: torch.dtype | None) -> None:
+def try_out(call: Invocation, batch: str, autocast: torch.dtype | None) -> None:
     """On the stock model, so that a batch which does not suit it is not taken for our fault."""
-    method, (args, kwargs) = getattr(stock_twin(call.model), call.method), copied(call[2:])
+    method, (args, kwargs) = getattr(stock_copy(call.model), call.method), copied(call[2:])
     kwargs |= {"max_new_tokens": 1} if call.generates else {}
     try:
         with torch.no_grad(), torch.autocast(call.device.type, autocast, autocast is not None):

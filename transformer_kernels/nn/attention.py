@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional
+from ..engine.plain import is_dense
 from ..reference.attention import band_mask, softmax_or_zeros
 from .drop_in import drop_in
-from .engine.plain import is_dense
 
 
 def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:

@@ -8,16 +8,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..engine.state import OWN_FORWARDS, STATE, STOCK, stock_type
+
 Class = TypeVar("Class", bound=type)
 
 DROP_INS: dict[type, Any] = {}  # from torch's class to ours
-STOCK: dict[type, type] = {}  # from ours, and from those that `accelerate` generates
-OWN_FORWARDS: dict[type, Any] = {}  # of those same classes, which shows when one has been patched
-STATE = "_transformer_kernels"  # the attribute in which a module keeps its bindings
-
-
-def stock_type(module: object) -> type:
-    return STOCK.get(type(module), type(module))
 
 
 def __getstate__(module: nn.Module) -> dict[str, Any]:

@@ -2,10 +2,10 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import checks
+from ..engine.plain import is_dense
 from ..reference.feed_forward import ACTIVATIONS
-from . import written
+from . import planned
 from .drop_in import __getstate__
-from .engine.plain import is_dense
 
 
 class FeedForward(nn.Module):
@@ -34,7 +34,7 @@ class FeedForward(nn.Module):
         self.linear2 = nn.Linear(dim_feedforward, d_model, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_dense(input) and (out := written.run(self, input)) is not None:
+        if is_dense(input) and (out := planned.run(self, input)) is not None:
             return out
         hidden, activate = self.linear1(input), ACTIVATIONS[self.activation]
         hidden = activate(hidden) if self.gate is None else activate(self.gate(input)) * hidden

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import written
+from ..engine.ir.masks import Band, Mask
+from ..engine.ir.packing import Padding
+from ..engine.plain import is_dense, why_not_plain
+from ..engine.state import stock_type
+from . import planned
 from .attention import sorted_masks
-from .drop_in import drop_in, stock_type
-from .engine.masks import Band, Mask
-from .engine.packing import Padding
-from .engine.plain import is_dense, why_not_plain
+from .drop_in import drop_in
 
 _ATTENTIONS = ("self_attn", "multihead_attn")
 
@@ -22,7 +23,7 @@ def _as_floats(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
-def _for_a_slot(layer: Any, module: nn.Module, x: Tensor, given: Sequence[Any]) -> list[Any]:
+def _for_a_child(layer: Any, module: nn.Module, x: Tensor, given: Sequence[Any]) -> list[Any]:
     """torch's encoder layer hands on float masks, and a user's own attention may add to them."""
     memory, mask, padding, is_causal = given
     if isinstance(layer, nn.TransformerEncoderLayer):
@@ -68,17 +69,17 @@ def _run(layer: Any, x: Tensor, *attentions: Sequence[Any]) -> Tensor | None:
             for given in attentions
         )
 
-    def prepare(slots: Sequence[str]) -> list[Any]:
-        arguments = []
+    def prepare(called: Sequence[str]) -> list[Any]:
+        arguments = [x]
         for name, given in zip(_ATTENTIONS, attentions, strict=False):
             module = getattr(layer, name)
-            if name in slots:
-                arguments += _for_a_slot(layer, module, x, given)
+            if name in called:
+                arguments += _for_a_child(layer, module, x, given)
             else:
                 arguments += _for_the_kernels(module, x, given, batched)
         return arguments
 
-    out = written.run(layer, x, [y for given in attentions for y in given], prepare)
+    out = planned.run(layer, x, [y for given in attentions for y in given], prepare)
     return out if batched or out is None else out.squeeze(axis)
 
 

@@ -2,8 +2,8 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..backends.torch_private import weight_and_bias
+from ..engine.plain import is_dense
 from .drop_in import drop_in
-from .engine.plain import is_dense
 
 
 @drop_in

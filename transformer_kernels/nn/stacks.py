@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engine.ir.masks import Band, Mask
+from ..engine.ir.packing import Packing, Padding
+from ..engine.plain import is_dense, why_not_plain
+from ..engine.redirect import without_redirect
+from ..engine.state import stock_type
 from ..functional import gradients, routing
-from . import written
-from .drop_in import drop_in, stock_type
-from .engine.masks import Band, Mask
-from .engine.packing import Packing, Padding
-from .engine.plain import is_dense, why_not_plain
-from .engine.redirect import without_redirect
-from .engine.skipping import Variant
+from . import planned
+from .drop_in import drop_in
 
 
 def _torch_would_nest(
@@ -36,15 +36,15 @@ def _torch_would_nest(
 
 def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor | None:
     """Packed tokens bypass each layer's `forward`, so nothing may watch a layer or a child."""
-    if any(why_not_plain(layer) or not written.is_whole(layer, x.dtype) for layer in layers):
-        return None
     mask = Mask(None, torch.bool, Padding(real), Band(right=0 if is_causal else -1))
+    given = [None, mask, None, None]
+    if any(why_not_plain(layer) or not planned.is_whole(layer, x, given) for layer in layers):
+        return None
     mask.packing = Packing.of(Padding(real), reads=None)
     if mask.packing is None:
         return None
-    given = [None, mask, None, None]
     for layer in layers:
-        x = written.run(layer, x, given, lambda slots: given, Variant(packed=True))  # type: ignore[assignment]
+        x = planned.run(layer, x, given, lambda _, x=x: [x, *given])  # type: ignore[assignment, misc]
     return mask.packing.unpack(x)
 
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..nn.drop_in import STATE, stock_type
-from ..nn.engine.binding import State
-from ..nn.engine.plain import written_in
+from ..engine.libraries import written_in
+from ..engine.state import STATE, FusedLoss, Options, SkipPadding, State, stock_type
+from ..engine.structure import is_block, is_pretrained, is_projection
 from .generated import (
     generated_class,
     is_accelerated,
@@ -17,8 +17,6 @@ from .generated import (
     unswapped_class,
     why_not_subclassable,
 )
-from .options import FusedLoss, Options, SkipPadding
-from .structure import is_block, is_pretrained, is_projection
 
 Model = TypeVar("Model", bound=nn.Module)
 _REDIRECTED = (nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.MultiheadAttention)
@@ -68,7 +66,7 @@ def _check(model: nn.Module, options: Options) -> None:
             allowed = f"{word!r}, True or False" if word else "True or False"
             raise ValueError(f"{name} must be {allowed}, not {value!r}")
     if pretrained := [module for module in model.modules() if is_pretrained(module)]:
-        from .huggingface import models
+        from ..huggingface import models
 
         models.check(pretrained, options)
     elif options.skip_padding is True:

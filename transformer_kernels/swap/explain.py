@@ -1,35 +1,29 @@
-"""`explain`: what is swapped in a model as it stands, what is left, and why."""
+"""`explain`: what ran in a model's latest calls, what was left, and why.
 
-import inspect
+It prints the decisions that those calls stored, and makes none of its own.
+"""
+
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
+from ..engine.ir import steps
+from ..engine.ir.plan import Plan
+from ..engine.libraries import why_untrusted
+from ..engine.plain import why_not_plain
+from ..engine.redirect import patched_function
+from ..engine.state import STATE, stock_type
+from ..engine.structure import is_block, is_pretrained, is_projection
 from ..functional import routing
-from ..nn import written
-from ..nn.drop_in import stock_type
-from ..nn.engine import steps
-from ..nn.engine.binding import state_of
-from ..nn.engine.plain import has_fsdp, why_not_plain
-from ..nn.engine.plan import Plan
-from ..nn.engine.redirect import patched_function, without_redirect
-from ..nn.feed_forward import FeedForward
-from . import graphs
 from .accelerate import is_ours, modules_to_swap, require_module
-from .entries import entry_for
-from .generated import is_accelerated, torch_layer_of, why_not_subclassable
-from .options import options_of
-from .record.planner import RAISED
-from .signature import NONE
-from .structure import is_block, is_pretrained, is_projection
+from .generated import has_users_forward, is_accelerated, torch_layer_of, why_not_subclassable
 
-_WRITTEN = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, FeedForward)
-_REDIRECTED = (nn.LayerNorm, nn.RMSNorm)
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
+_LITTLE = 0.3  # of the weights, which then bounds the gain at about 1.4 times
 
 
 @dataclass(frozen=True)
@@ -43,9 +37,10 @@ class Entry:
 @dataclass(frozen=True)
 class Report:
     entries: tuple[Entry, ...]
+    verdict: str
 
     def __str__(self) -> str:
-        sections = []
+        sections = [self.verdict]
         for title, column in (("Swapped", "swapped"), ("Left alone", "left")):
             groups = defaultdict(list)
             for entry in self.entries:
@@ -77,134 +72,109 @@ def _parts_of(plan: Plan) -> Iterator[str]:
             yield "projections"
 
 
-def _guessed_signature(module: nn.Module) -> Any:
-    """For a block that has not been called, and whose model could not be rehearsed."""
-    first: Any = next(filter(is_projection, module.modules()), None)
-    weight = next(module.parameters(), None)
-    if first is None or weight is None:
-        return None
-    width = getattr(first, "in_features", None) or first.weight.shape[0]
-    parameters = inspect.signature(module.forward).parameters.values()
-    required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in parameters)
-    kinds = (("tensor", weight.dtype, 3, width), *[NONE] * (required - 1))
-    return len(kinds), (), kinds, width, False, weight.device, None
-
-
 class _Explainer:
     def __init__(self, model: nn.Module) -> None:
         self.swapped: dict[nn.Module, list[str]] = defaultdict(list)
         self.left: dict[nn.Module, list[str]] = defaultdict(list)
-        self._planned: set[nn.Module] = set()  # whose work a plan does
+        self.fused: set[nn.Module] = set()  # whose work a plan does
+        self._waiting: set[nn.Module] = set()  # in a layer that has not been called
         self._redirected: set[nn.Module] = set()
-        self._signatures: dict[nn.Module, Any] = {}  # from rehearsals
-        self._described: set[nn.Module] = set()
-        self._has_fsdp = has_fsdp(model)
+        self._has_run = False
         self._wanted = set(modules_to_swap(model))
 
     def visit(self, module: nn.Module) -> None:
-        if module in self._planned:
+        if module in self.fused or module in self._waiting:
             return
-        if is_ours(module) or (is_accelerated(module) and torch_layer_of(stock_type(module))):
-            self._torch_layer(module)
-        elif is_accelerated(module):
-            self._accelerated(module)
+        state = vars(module).get(STATE)
+        if is_ours(module) or is_accelerated(module):
+            self._accelerated(module, state and state.latest)
         elif module in self._wanted:
-            self.left[module].append(
-                why_not_subclassable(module) or "accelerate has not been called on it"
-            )
+            reason = why_not_subclassable(module) or "accelerate has not been called on it"
+            self.left[module].append(reason)
         elif next(module.parameters(recurse=False), None) is not None:
             self._leaf(module)
-        if options_of(module).cuda_graphs:
-            reason = graphs.obstacle(module)
-            self._either(module, "CUDA graphs", reason and f"CUDA graphs is off: {reason}")
+        for text, is_swapped in state.notes.values() if state else ():
+            (self.swapped if is_swapped else self.left)[module].append(text)
 
-    def _either(self, module: nn.Module, swapped: str, left: str | None) -> None:
-        (self.left if left else self.swapped)[module].append(left or swapped)
-
-    def _with_plan(self, module: nn.Module, plan: Plan) -> None:
-        self.swapped[module].append(f"has a plan: {', '.join(dict.fromkeys(_parts_of(plan)))}")
-        self.left[module] += [f"its plan calls {path}, which {why}" for path, why in plan.slots]
-        slots = [operator.attrgetter(path)(module) for path, _ in plan.slots]
-        called = {x for slot in slots if isinstance(slot, nn.Module) for x in slot.modules()}
-        self._planned |= set(module.modules()) - called
-        self._redirected |= called
-
-    def _torch_layer(self, module: Any) -> None:
-        if is_ours(module):
-            self.swapped[module].append("a tk.nn layer")
-        if isinstance(module, _WRITTEN):
-            plan = written.write(module, next(module.parameters()).dtype)
-            if plan is None:
-                self.left[module].append(f"has no plan: {written.why_no_plan(module)}")
-            else:
-                self._with_plan(module, plan)
-        elif isinstance(module, nn.MultiheadAttention):
-            self._either(module, "attention and projections", patched_function())
-            self._planned.add(module.out_proj)
-        elif isinstance(module, nn.TransformerEncoder):
-            self.swapped[module].append("skips padding where torch's does")
-
-    def _accelerated(self, module: Any) -> None:
+    def _accelerated(self, module: Any, latest: Any) -> None:
         wrapped = getattr(vars(module).get("_old_forward"), "__func__", type(module).forward)
         if "forward" in vars(module) and wrapped is not type(module).forward:
             self.left[module].append("was offloaded before accelerate, and keeps its own code")
             return
-        self._redirected |= set(module.modules())
-        if is_pretrained(module) and module not in self._described:
-            self._model(module)
-        elif is_block(module):
-            self._block(module)
-
-    def _block(self, module: nn.Module) -> None:
-        state = state_of(module)
-        known = state.latest[:-1] if state.latest else self._signatures.get(module)
-        signature, entry = known or _guessed_signature(module), None
-        if signature is not None:
-            signature = (*signature, routing.current_mode())
-            entry = entry_for(module, state, signature, sharding=not self._has_fsdp)
-        if entry and entry.plan is not None:
-            self._with_plan(module, entry.plan)
-        elif entry and (known or RAISED not in str(entry.refusal)):
-            self.left[module].append(f"has no plan: {entry.refusal}")
+        if is_ours(module):
+            self.swapped[module].append("a tk.nn layer")
         else:
-            self.left[module].append("is read at its first call, since its arguments are not known")
+            self._redirected |= set(module.modules())
+        if torch_layer_of(stock_type(module)) is nn.MultiheadAttention:
+            self.swapped[module].append("attention and projections")
+            self.fused |= set(module.modules())
+        elif torch_layer_of(stock_type(module)) is nn.TransformerEncoder:
+            self.swapped[module].append("skips padding where torch's does")
+        elif is_block(module) and not is_pretrained(module):
+            self._block(module, latest)
 
-    def _model(self, model: Any) -> None:
-        from .huggingface import reports
-
-        for module, swapped, left in reports.describe(model, self._signatures, self._described):
-            self._either(module, swapped, left)
+    def _block(self, module: nn.Module, latest: Any) -> None:
+        self._has_run |= latest is not None
+        if has_users_forward(type(module)):
+            self.left[module].append(f"has no plan: it {why_untrusted(type(module).forward)}")
+        elif latest is None:
+            self.left[module].append("has not been called yet")
+            self._waiting |= set(module.modules())
+        elif isinstance(latest, str):
+            self.left[module].append(f"has no plan: {latest}")
+        else:
+            parts = ", ".join(dict.fromkeys(_parts_of(latest.plan)))
+            self.swapped[module].append(f"has a plan: {parts}")
+            self.left[module] += [
+                f"its plan calls {x}, which {why}" for x, why in latest.plan.called
+            ]
+            children = [operator.attrgetter(path)(module) for path in latest.called]
+            called = {x for y in children if isinstance(y, nn.Module) for x in y.modules()}
+            self.fused |= set(module.modules()) - called
+            self._redirected |= called
 
     def _leaf(self, module: nn.Module) -> None:
-        has_kernel = isinstance(module, _REDIRECTED) or is_projection(module)
         weight, products = next(module.parameters()), routing.CPU_ROUTES.by_dtype["linear"]
-        if not has_kernel:
-            self.left[module].append("there is no kernel for it")
+        if not (isinstance(module, _NORMS) or is_projection(module)):
+            reason: str | None = "there is no kernel for it"
         elif module not in self._redirected:
-            self.left[module].append("no accelerated module calls it")
+            reason = "no accelerated module calls it"
         elif (reason := why_not_plain(module)) and ("weight" in reason or "offloading" in reason):
-            self.left[module].append(reason)
+            pass
         elif not weight.is_cpu:
-            self.left[module].append("outside a plan, torch's own call costs a GPU's host less")
+            reason = "outside a plan, torch's own call costs a GPU's host less"
         elif is_projection(module) and products.get(weight.dtype) == "torch":
-            self.left[module].append("torch's product is expected to be faster on this processor")
+            reason = "torch's product is expected to be faster on this processor"
         else:
-            self._either(module, "its call is redirected", patched_function())
+            reason = patched_function()
+        (self.left if reason else self.swapped)[module].append(reason or "its call is redirected")
+
+    def verdict(self, model: nn.Module) -> str:
+        """A layer's share of the weights stands for its share of the time. Look-ups take none."""
+        if not any(is_ours(x) or is_accelerated(x) for x in model.modules()):
+            return "Nothing is swapped: accelerate has not been called on it, or found nothing."
+        if self._waiting and not self._has_run:
+            return "No layer has run yet: call the model once, and explain it then."
+        sizes: Counter[str] = Counter()
+        for module in set(model.modules()) - self._waiting:
+            how = "fused" if module in self.fused else "redirected" if self.swapped[module] else ""
+            weights = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
+            sizes[how] += sum(x.numel() for x in weights if not nn.parameter.is_lazy(x))
+        fused, redirected = (sizes[x] / max(sizes.total(), 1) for x in ("fused", "redirected"))
+        shares = f"{fused:.0%} of the weights ran in fused layers"
+        shares += f", and {redirected:.0%} in redirected calls."
+        if fused + redirected < _LITTLE:
+            return f"Little to gain: {shares}"
+        return f"{'Fused' if fused >= _LITTLE else 'Mostly not fused'}: {shares}"
 
 
 def explain(model: nn.Module) -> Report:
-    """A printable report. It reads the model as it is now, hooks and adapters included.
-
-    It describes calls like the latest one. Before the first, it takes a padded batch of text.
-    """
+    """A printable report of what the model's latest calls ran. It opens with a verdict."""
     require_module(model)
-    explainer = _Explainer(model)
-    entries = []
-    for module in model.modules():
-        with torch.no_grad():
-            without_redirect(explainer.visit, module)
+    explainer, entries = _Explainer(model), []
     for path, module in model.named_modules():
+        explainer.visit(module)
         swapped, left = tuple(explainer.swapped[module]), tuple(explainer.left[module])
         if swapped or left:
             entries.append(Entry(path, type(module).__name__, swapped, left))
-    return Report(tuple(entries))
+    return Report(tuple(entries), explainer.verdict(model))

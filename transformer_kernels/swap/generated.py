@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +12,20 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..backends import torch_private
+from ..engine.capture import planner
+from ..engine.capture.recorder import leaves_of
+from ..engine.libraries import is_trusted_module, written_in
+from ..engine.plain import own_class
+from ..engine.redirect import is_observed, patched_function, without_redirect
+from ..engine.runtime import graphs
+from ..engine.runtime.current import current
+from ..engine.runtime.entry import ALONE, run_redirected, trace_layer
+from ..engine.state import OWN_FORWARDS, STATE, STOCK, Options, State, options_of, state_of
+from ..engine.structure import is_pretrained
+from ..functional import routing
 from ..nn import drop_in
-from ..nn.drop_in import DROP_INS, OWN_FORWARDS, STATE, STOCK
-from ..nn.engine.binding import State, state_of
-from ..nn.engine.plain import written_in
-from ..nn.engine.redirect import is_observed, patched_function, without_redirect
-from . import graphs, sentences
-from .blocks import run_block, run_own_code, trace_block
-from .options import Options, options_of
-from .record.recorder import leaves_of
-from .structure import is_pretrained
+from ..nn.drop_in import DROP_INS
+from . import sentences
 
 Method = Callable[..., Any]
 
@@ -48,7 +53,7 @@ def why_not_subclassable(module: nn.Module) -> str | None:
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         return "its code is generated"
     for cls in unswapped_class(type(module)).__mro__:
-        if cls.__module__.startswith(("torch.", "transformers.", "builtins", "abc", "typing")):
+        if is_trusted_module(cls.__module__) or cls.__module__ in sys.stdlib_module_names:
             continue
         if "__init_subclass__" in vars(cls):
             return "its class registers its subclasses"
@@ -81,20 +86,42 @@ def _run_torch_layer(module: nn.Module, stock: Method, args: Any, kwargs: Any) -
     if patched or (not torch.compiler.is_compiling() and (is_observed() or patched_function())):
         return stock(module, *args, **kwargs)
     if cls is nn.TransformerEncoder:  # its last norm has no plan
-        return run_own_code(module, DROP_INS[cls].forward, args, kwargs)
+        return run_redirected(module, DROP_INS[cls].forward, args, kwargs)
     return without_redirect(lambda: DROP_INS[cls].forward(module, *args, **kwargs))
+
+
+def _run_block(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:
+    return (current.call or ALONE).run(module, planner.read, stock, args, kwargs)
+
+
+def _trace_block(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:
+    if routing.is_exporting():
+        return run_redirected(module, stock, args, kwargs)
+    return trace_layer(module, planner.read, stock, args, kwargs)
+
+
+def _run_users_code(module: nn.Module, stock: Method, args: Any, kwargs: Any) -> Any:
+    return (current.call or ALONE).run_own_code(module, stock, args, kwargs)
+
+
+def has_users_forward(cls: type) -> bool:
+    """A library's class may be patched for a while, but a user's own never gets a plan."""
+    owner = next(x for x in own_class(cls).__mro__ if "forward" in vars(x))
+    return not is_trusted_module(owner.__module__)
 
 
 def _members_for(base: Any) -> tuple[Method, Method, dict[str, Method]]:
     """What runs a call of `forward`, what Dynamo traces for one, and other methods to override."""
     if is_pretrained(base):
-        from .huggingface import models
+        from ..huggingface import models
 
         run, members = models.runner_for(base)
         return run, run, members
     if torch_layer_of(base):
         return _run_torch_layer, _run_torch_layer, {}
-    return run_block, trace_block, sentences.members_for(base)
+    if has_users_forward(base):
+        return _run_users_code, run_redirected, sentences.members_for(base)
+    return _run_block, _trace_block, sentences.members_for(base)
 
 
 def rebuild(base: type, options: dict[str, Any]) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ..engine.state import Options, options_of
 from .accelerate import swap_in
-from .options import Options, options_of
 
 _MODULES = """block classes dropout feed_forward inline_feed_forward projections residual_norm
 rms_norm torch_layers graphs.rules huggingface.attention huggingface.bert_layers huggingface.configs

@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..nn.engine.plain import why_not_plain, written_in
-from .current import Permit, permitting
+from ..engine.libraries import written_in
+from ..engine.plain import why_not_plain
+from ..engine.runtime.current import OutputsUsed, using_outputs
 
 _LIBRARY = "sentence_transformers."
 
 
-def _permit(model: Any, arguments: dict[str, Any]) -> Permit | None:
+def _outputs_used(model: Any, arguments: dict[str, Any]) -> OutputsUsed | None:
     parts = list(model.children())
     names = [type(part).__name__ for part in parts]
     if names[:2] != ["Transformer", "Pooling"] or not {*names[2:]} <= {"Dense", "Normalize"}:
@@ -28,7 +29,9 @@ def _permit(model: Any, arguments: dict[str, Any]) -> Permit | None:
         return None
     body = getattr(body, "get_base_model", lambda: body)()  # beneath an adapter's wrapper
     first = "cls" in str(getattr(parts[1], "pooling_mode", "cls"))
-    return Permit(body=id(body), reads="first token" if first else "real tokens", root=id(body))
+    return OutputsUsed(
+        body=id(body), reads="first token" if first else "real tokens", root=id(body)
+    )
 
 
 def members_for(base: Any) -> dict[str, Callable[..., Any]]:
@@ -42,8 +45,8 @@ def members_for(base: Any) -> dict[str, Callable[..., Any]]:
     def encode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         names = list(inspect.signature(base.encode).parameters)[1:]
         stock = inspect.unwrap(base.encode).__module__.startswith(_LIBRARY)
-        with permitting(
-            _permit(self, dict(zip(names, args, strict=False)) | kwargs) if stock else None
+        with using_outputs(
+            _outputs_used(self, dict(zip(names, args, strict=False)) | kwargs) if stock else None
         ):
             return base.encode(self, *args, **kwargs)
 

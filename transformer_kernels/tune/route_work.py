@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import functional
 from ..backends import arguments, ops
+from ..engine.redirect import Redirect
 from ..functional import cpu_routes, decode
-from ..nn.engine.redirect import Redirect
 from .route_cases import Case
 
 _WIDTH, _HIDDEN = 768, 3072  # BERT-base's

@@ -1,0 +1,1 @@
+"""Runs a layer from its plan: a small compiler, whose folders are its stages."""

@@ -1,0 +1,1 @@
+"""Makes plans: by recording a library's layer, or by hand for torch's own."""

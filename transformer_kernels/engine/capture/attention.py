@@ -1,0 +1,249 @@
+"""Reads attention from a dataflow: a call of SDPA, or the softmax of scores times values."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..ir import steps
+from ..ir.plan import Argument, Member
+from ..runtime.guard import is_causal_pattern
+from .dummy import CASTS, Unfit, words
+from .layout import Tokens
+from .recorder import LAYOUTS, Node
+
+_SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_OF_PATTERNS = LAYOUTS | CASTS | words("bool eq ne invert logical_not rsub mul")
+_HIDDEN = -1e4  # a score that leaves a key no weight, in every dtype
+
+
+@dataclass
+class Scores:
+    """What happens to `query @ key.mT` before the softmax, and just after it."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    added: list[Node] = field(default_factory=list)
+    visible: Node | None = None
+    causal: bool = False
+    finite: bool = False
+    finite_causal: bool = False
+    dropout_p: float = 0.0
+
+
+def _number(x: Any) -> float | None:
+    return x if isinstance(x, (int, float)) else None
+
+
+def _hides(score: Any) -> bool:
+    return (_number(score) or 0) <= _HIDDEN
+
+
+def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
+    """Or so low that adding a score to it changes nothing."""
+    return (_number(score) or 0) <= max(torch.finfo(dtype).min, -1e30)
+
+
+def _past(node: Node, names: Any) -> Node:
+    while node.name in names:
+        node = node.args[0]
+    return node
+
+
+def _is_lower_triangle(node: Node, negated: bool = False) -> bool:
+    masks = [(x.value == 0) == negated for x in (node, node.resized)]
+    return all(x.dim() > 1 and x.shape[-1] > 1 and is_causal_pattern(x.clone()) for x in masks)
+
+
+def _only_slices_the_pattern(node: Node) -> bool:
+    if node.source:
+        return isinstance(node.source, Member) and is_causal_pattern(node.value)
+    parts = list(node.inputs())
+    return node.name in _OF_PATTERNS and len(parts) == 1 and _only_slices_the_pattern(parts[0])
+
+
+def _is_causal_buffer(node: Node, negated: bool = False) -> bool:
+    """A small sample cannot tell causality from a long window, so the whole buffer must show it."""
+    return _only_slices_the_pattern(node) and _is_lower_triangle(node, negated)
+
+
+def _split_sum(node: Node) -> tuple[Node, Any] | None:
+    """Of a sum or a product: the part with tokens, and the other."""
+    with_tokens = [isinstance(x, Node) and x.has_tokens for x in node.args]
+    if node.kwargs or sorted(with_tokens) != [False, True]:
+        return None
+    return node.args if with_tokens[0] else node.args[::-1]
+
+
+def _read_masks(node: Node, scores: Scores) -> Node:
+    while True:
+        node = _past(node, CASTS)
+        if node.name == "masked_fill" and _is_causal_buffer(node.args[1], negated=True):
+            if not _hides(fill := node.args[2]):
+                raise Unfit("it fills later keys' scores with an unusual value")
+            scores.causal, scores.finite_causal, node = True, fill > -torch.inf, node.args[0]
+        elif node.name == "add" and (parts := _split_sum(node)) and isinstance(parts[1], Node):
+            kept = _split_sum(parts[0]) if parts[0].name == "mul" else None
+            if kept and isinstance(kept[1], Node) and _is_causal_buffer(kept[1]):
+                # GPT-1's `scores * triangle - 10000 * (1 - triangle)`.
+                if (
+                    not _is_causal_buffer(parts[1], negated=True)
+                    or parts[1].value.min() > _HIDDEN * 0.99
+                ):
+                    raise Unfit("it fills later keys' scores with an unusual value")
+                scores.causal, scores.finite_causal, node = True, True, kept[0]
+            else:
+                scores.added.append(parts[1])
+                node = parts[0]
+        else:
+            return node
+
+
+def _read_factor(node: Node) -> tuple[Node, float]:
+    factor = 1.0
+    while (node := _past(node, CASTS)).name in ("mul", "div") and (parts := _split_sum(node)):
+        number = _number(parts[1])
+        divides_by_tokens = node.name == "div" and parts[0] is not node.args[0]
+        if number is None or number not in node.resized.args or divides_by_tokens:
+            break
+        node, factor = parts[0], factor * (number if node.name == "mul" else 1 / number)
+    return node, factor
+
+
+def _read_softmax(node: Node, scores: Scores) -> tuple[Node, Node]:
+    """The query, and the transposed key."""
+    node = _past(node, CASTS)
+    if node.name == "dropout":
+        scores.dropout_p, node = node.kwargs["p"], _past(node.args[0], CASTS)
+    axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
+    if node.name != "softmax" or axis not in (-1, node.ndim - 1):
+        raise Unfit(f"its attention weights come from {node.name}")
+    node, scores.scale = _read_factor(_read_masks(node.args[0], scores))
+    if node.name == "tanh":
+        scores.softcap = scores.scale
+        node, inner = _read_factor(node.args[0])
+        scores.scale = inner * scores.softcap
+    if node.name != "matmul" or not all(x.has_tokens for x in node.args):
+        raise Unfit(f"its attention scores go through {node.name}")
+    return node.args
+
+
+def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
+    mask = _past(mask, ("contiguous",))
+    if mask.value.dtype == torch.bool:
+        scores.visible = mask
+    elif (
+        mask.name == "where"
+        and _is_lowest(mask.args[2], mask.value.dtype)
+        and isinstance(mask.args[1], Node)
+    ):
+        scores.visible, scores.added = mask.args[0], [mask.args[1]]
+        scores.finite = mask.args[2] > -torch.inf
+    elif mask.name == "add" and all(isinstance(x, Node) for x in mask.args) and not mask.kwargs:
+        scores.added = list(mask.args[::-1])
+    else:
+        scores.added = [mask]
+
+
+def _is_given(node: Node) -> bool:
+    """Whether it is an argument, or all of one that a slice to its own size leaves."""
+    source = _past(node, ("getitem",))
+    whole = all(
+        a.value.shape == b.value.shape for a, b in ((node, source), (node.resized, source.resized))
+    )
+    return whole and isinstance(source.source, Argument)
+
+
+def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
+    """The mask is the term that was added last, if it is an argument. The others are the bias."""
+    mask, added = scores.visible, scores.added
+    if mask is None and added and _is_given(added[0]):
+        mask, added = added[0], added[1:]
+    if any(x.has_tokens or x.ndim > 4 for x in (*added, *filter(None, [mask]))):
+        raise Unfit("its attention bias depends on its tokens")
+    if not all(x.value.is_floating_point() for x in added) or (
+        mask is not None and mask is not scores.visible and not mask.value.is_floating_point()
+    ):
+        raise Unfit("it adds a mask that is not floating point")
+    if scores.finite_causal and added:
+        raise Unfit("it combines a finite causal mask with a bias")
+    bias = None
+    for term in added:
+        value = parser.side(term, term.resized)
+        dtype = torch.promote_types(term.value.dtype, added[0].value.dtype)
+        bias = (
+            value
+            if bias is None
+            else parser.emitter.add(steps.Torch("add", dtype=dtype), bias, value)
+        )
+    mask = _past(mask, ("getitem",)) if mask is not None and _is_given(mask) else mask
+    op = steps.Masks(scores.causal, scores.finite, scores.finite_causal)
+    return parser.emitter.add(op, parser.side(mask, mask and mask.resized), bias)
+
+
+def _check_layout(query: Tokens, key: Tokens, queries: int) -> int:
+    """Each query must meet the keys of its own sequence and head. Returns how many it meets."""
+    batch, group = query.count // queries, query.heads // key.heads
+    if query.rows.dim() == 2 and query.heads == 1:
+        query, key = (dataclasses.replace(x, rows=x.rows[:, None]) for x in (query, key))
+    keys = key.count // batch
+    fits = query.rows.dim() == key.rows.dim() == 3 and query.heads % key.heads == 0
+    if fits:
+        rows = key.rows.repeat_interleave(query.rows.shape[1] // key.rows.shape[1], dim=1)
+        key, sequence = dataclasses.replace(key, rows=rows), torch.arange(batch)[:, None, None]
+        position = torch.arange(query.rows.shape[2]) if queries > 1 else 0
+        fits = bool(
+            query.rows.shape[0] == batch
+            and (query.token == sequence * queries + position).all()
+            and (queries == 1 or (query.head == torch.arange(query.heads)[:, None]).all())
+            and (key.token == sequence * keys + torch.arange(rows.shape[2])).all()
+            and (key.head[:, :, None] == query.head[..., None] // group).all()
+        )
+    if not fits:
+        raise Unfit("its attention does not run along each sequence, head by head")
+    return key.rows.shape[2]
+
+
+def parse(parser: Any, node: Node) -> Tokens:
+    scores, is_sdpa = Scores(), node.name != "matmul"
+    if is_sdpa:
+        given = dict(zip(_SDPA, node.args, strict=False)) | node.kwargs
+        operands = [given[name] for name in _SDPA[:3]]
+        scores.scale = given.get("scale") or operands[0].value.shape[-1] ** -0.5
+        scores.causal, scores.dropout_p = given.get("is_causal", False), given.get("dropout_p", 0.0)
+        if given.get("scale") != node.resized.kwargs.get("scale"):
+            raise Unfit("its attention's scale depends on its input's size")
+        if given.get("attn_mask") is not None:
+            _read_sdpa_mask(given["attn_mask"], scores)
+    else:
+        operands = [*_read_softmax(node.args[0], scores), node.args[1]]
+    if not all(x.has_tokens for x in operands):
+        raise Unfit("its attention has learned queries or keys")
+    query = parser.operand(operands[0])
+    key = parser.operand(operands[1], transposed=not is_sdpa, whole=False)
+    value = parser.operand(operands[2], whole=False)
+    queries = parser.input.value.shape[-2]
+    alike = key.space == value.space and key.cached == value.cached and key.heads == value.heads
+    if not (alike and query.space == "input" and query.dim == key.dim == value.dim):
+        raise Unfit("its queries, keys and values differ in an unusual way")
+    met = {_check_layout(query, x, queries) for x in (key, value)}
+    keys = key.count * queries // query.count
+    if met != {keys} and met != {queries}:
+        raise Unfit("its attention leaves out some keys")
+    op = steps.Attend(
+        scale=scores.scale,
+        heads=query.heads,
+        key_heads=key.heads,
+        dim=query.dim,
+        dropout_p=scores.dropout_p,
+        softcap=scores.softcap,
+        cached=key.cached,
+        cross=key.space != "input",
+        cuts_keys=met != {keys} and not scores.causal,
+    )
+    emitter = parser.emitter
+    tensors = [x.value if x.cached else emitter.flat(x) for x in (query, key, value)]
+    out = emitter.add(op, *tensors, *_masks(parser, scores), at=node)
+    out = out if query.heads == 1 else emitter.view(steps.SplitHeads(query.heads, query.dim), out)
+    return dataclasses.replace(query, value=out)

@@ -1,0 +1,254 @@
+"""Runs a dummy layer under a function mode, and keeps its dataflow."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ir.plan import Argument, Member
+from ..runtime.signature import Signature
+from .child_stub import CalledChildren, ChildStub
+from .dummy import CASTS, CheapOps, Dummies, Unfit, current_place, name_of, words
+from .samples import Opaque, Samples, Sizes
+
+LAYOUTS = words("""view reshape transpose permute contiguous unsqueeze squeeze expand flatten
+unflatten getitem split chunk unbind narrow repeat_interleave mT T t swapaxes movedim clone
+view_as""")
+# Each treats a token's features alone.
+POINTWISE = words("""add sub rsub mul div neg pow square sqrt rsqrt exp tanh sigmoid erf softplus
+gelu relu silu mish leaky_relu elu hardswish""")
+ROW_WISE = POINTWISE | CASTS | words("clamp isinf mean cat dropout")
+_OF_TOKENS = LAYOUTS | ROW_WISE | words("linear addmm layer_norm rms_norm batch_norm any")
+_OF_TOKENS |= words("matmul softmax masked_fill scaled_dot_product_attention")
+_FACTS = words("size shape dim ndim dtype device numel is_floating_point len is_nested")
+_NO_TOKENS = ("any", "handed on")  # their results have none, whatever they are given
+_RENAMED = {"truediv": "div", "radd": "add", "rmul": "mul", "iadd": "add", "imul": "mul"}
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor, and the call that made it. In `args` and `kwargs`, nodes stand for tensors."""
+
+    name: str
+    value: Any
+    path: str  # of the module that was running
+    order: int
+    function: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    part: int | None = None  # of a result that is a tuple
+    source: Argument | Member | None = None
+    has_tokens: bool = False
+    place: str = ""  # the file and line of the call
+    resized: Any = None  # the same node in a run with other sizes
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    def inputs(self) -> Iterator["Node"]:
+        return (x for x in leaves_of((self.args, self.kwargs)) if isinstance(x, Node))
+
+
+def leaves_of(x: Any) -> Iterator[Any]:
+    if isinstance(x, (tuple, list, dict, slice)):
+        for item in items_of(x):
+            yield from leaves_of(item)
+    else:
+        yield x
+
+
+def items_of(x: Any) -> list[Any]:
+    if isinstance(x, slice):
+        return [x.start, x.stop, x.step]
+    return list(x.values() if isinstance(x, dict) else x)
+
+
+def mapped(function: Any, x: Any) -> Any:
+    """`x` with the function applied to all that is in its tuples, lists, dicts and slices."""
+    if not isinstance(x, (tuple, list, dict, slice)):
+        return function(x)
+    items = [mapped(function, item) for item in items_of(x)]
+    if isinstance(x, dict):
+        return dict(zip(x, items, strict=True))
+    return slice(*items) if isinstance(x, slice) else items if isinstance(x, list) else tuple(items)
+
+
+class Recorder(CheapOps):
+    """One run of a dummy of the layer. The `called` children are not looked into."""
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        signature: Signature,
+        sizes: Sizes,
+        called: CalledChildren,
+        opaque: frozenset[str],
+        wide: bool = False,
+    ) -> None:
+        super().__init__(wide, signature.device.type == "cuda")
+        self.nodes: list[Node] = []
+        self.child_calls: Counter[str] = Counter()
+        self._called = called
+        self.is_on, self.autocast = True, signature.autocast
+        self._by_tensor: dict[int, Node] = {}
+        self._running = [""]
+
+        def stub(path: str, child: nn.Module) -> nn.Module | None:
+            return ChildStub(child, path, called, self) if path in called.reasons else None
+
+        dummies = Dummies(stub, wide)
+        self.dummy = dummies.of(layer)
+        self.samples = Samples(self.dummy, signature, sizes, wide, self.report)
+        for path, module in dummies.modules.items():
+            self._prepare(path, module, opaque)
+        for path, x in dummies.tensors.items():
+            self._add("source", x, source=Member(path))
+        for index, x in enumerate(self.samples.leaves):
+            if isinstance(x, Tensor):
+                self._add(
+                    "source", x, source=Argument(index), has_tokens=index in self.samples.roles
+                )
+
+    def _prepare(self, path: str, module: nn.Module, opaque: frozenset[str]) -> None:
+        own = vars(module)
+        if own.get("gradient_checkpointing") and not path:
+            own["gradient_checkpointing"] = False  # the checkpoint is around what a plan replaces
+        for name in opaque.intersection(own):
+            if isinstance(own[name], int):
+                own[name] = Opaque(Member(f"{path}.{name}".lstrip(".")), name)
+        if path and type(module) is not ChildStub:
+            module.register_forward_pre_hook(lambda *_: self._running.append(path))
+            module.register_forward_hook(lambda *_: self._running.__delitem__(-1))
+
+    @property
+    def path(self) -> str:
+        return self._running[-1]
+
+    def through_layer(self) -> Any:
+        return self.dummy.forward(*self.samples.args, **self.samples.kwargs)
+
+    def node_of(self, x: Any) -> Any:
+        if isinstance(x, Tensor) and id(x) not in self._by_tensor:
+            raise Unfit("it uses a tensor that is neither its own nor an argument")
+        return self._by_tensor[id(x)] if isinstance(x, Tensor) else x
+
+    def _add(self, name: str, value: Any, **fields: Any) -> Node:
+        node = Node(name, value, self.path, len(self.nodes), place=current_place(), **fields)
+        node.has_tokens |= any(x.has_tokens for x in node.inputs()) and name not in _NO_TOKENS
+        self.nodes.append(node)
+        self._by_tensor[id(value)] = node
+        return node
+
+    def report(self, name: str, args: Any, kwargs: Any, result: Any, function: Any = None) -> None:
+        if not self.is_on:
+            return
+        call = {"args": mapped(self.node_of, args), "kwargs": mapped(self.node_of, kwargs)}
+        if isinstance(result, Tensor) or not result:
+            self._add(name, result, function=function, **call)
+            return
+        for part, x in enumerate(result):
+            # Of a child's results only the first is known. The others can only be handed on.
+            own = "handed on" if name == "child" and part else name
+            if x is not None:
+                self._add(own, x, function=function, part=part, has_tokens=name == "read", **call)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, spelled = kwargs or {}, name_of(function)
+        if not self.is_on:
+            return self.compute(function, spelled, args, kwargs)
+        name = spelled.strip("_")
+        known = [self._by_tensor.get(id(x)) for x in leaves_of((args, kwargs))]
+        for node in filter(None, known):
+            self._check_use_of_child(node, name, args)
+        if name in _FACTS:
+            return function(*args, **kwargs)
+        if name == "requires_grad" and function.__name__ == "__set__":
+            return None  # T5 sets it on a bias of zeros, which no result depends on
+        in_place = spelled in ("__iadd__", "__imul__") or (spelled[-1] == "_" != spelled[-2])
+        name = _RENAMED.get(name, name)
+        operands = [self.node_of(x) for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
+        if any(x.has_tokens for x in operands) and name not in _OF_TOKENS:
+            reads = name in ("bool", "item", "tolist", "int", "index", "isfinite")
+            raise Unfit("it reads a tensor's value" if reads else f"it calls {name}")
+        if not torch.is_grad_enabled() or "out" in kwargs:
+            raise Unfit(f"it calls {name} with gradients off, or into a given tensor")
+        if in_place or kwargs.get("inplace"):
+            return self._in_place(function, name, args, kwargs)
+        result = self.compute(function, spelled, args, kwargs)
+        if not all(isinstance(x, Tensor) for x in leaves_of(result)):
+            raise Unfit(f"it reads a tensor's {'value' if name == 'bool' else name}")
+        if name == "getitem" and operands[0].has_tokens:
+            _check_slices(args[0], args[1])
+        if name == "squeeze" and operands[0].has_tokens and _may_squeeze_a_size(args, result):
+            raise Unfit("it squeezes an axis that has size 1 in some calls")
+        did_nothing = bool(operands) and self._by_tensor.get(id(result)) is operands[0]
+        if not did_nothing:
+            self.report(name, args, kwargs, result, function)
+        return result
+
+    def _check_use_of_child(self, node: Node, name: str, args: Any) -> None:
+        if node.name == "handed on":
+            raise self._called.needs(node.args[0].path, "computes with a further result of")
+        unpacks = name in ("iter", "unbind") or (name == "getitem" and type(args[1]) is int)
+        if node.name == "child" and unpacks and node.function.others is None:
+            unfit = self._called.needs(node.args[0].path, "takes apart the result of")
+            unfit.items = 0 if self._called.results else 2  # unless a real call has shown otherwise
+            raise unfit
+
+    def _in_place(self, function: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+        """As a new tensor, which is the same if nothing else looks at the old one's memory."""
+        target = self.node_of(args[0])
+        if getattr(target.source, "path", "").endswith("num_batches_tracked") and name == "add":
+            self.report("count", args[:1], {}, ())
+            return args[0]
+        memory = args[0].untyped_storage()
+        others = (x.value for x in self.nodes if x.value is not args[0])
+        is_shared = any(isinstance(x, Tensor) and x.untyped_storage() is memory for x in others)
+        if is_shared or target.name in (*LAYOUTS, "source", "update", "read", "length", "child"):
+            raise Unfit(f"it calls {name} in place, on a tensor that others see")
+        if "inplace" in kwargs:
+            kwargs = kwargs | {"inplace": False}
+        else:
+            function = getattr(Tensor, name)
+        result = self.compute(function, name, args, kwargs)
+        self.report(name, args, kwargs, result, function)
+        if result.dtype != args[0].dtype:
+            wide, result = result, result.to(args[0].dtype)
+            self.report("to", (wide, args[0].dtype), {}, result, Tensor.to)
+        self._by_tensor[id(args[0])] = self._by_tensor[id(result)]
+        return args[0].copy_(result) if result is not args[0] else result
+
+
+def _may_squeeze_a_size(args: Any, result: Tensor) -> bool:
+    """A sample's batch and length are above 1, so they survive what a real call's might not."""
+    return result.dim() == args[0].dim() or len(args) == 1
+
+
+def reaches_past_the_end(x: Tensor, index: Any) -> bool:
+    """`x[:, :512]` does nothing to a small sample, and something to a real input."""
+    parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not None]
+    if any(is_rest := [part is Ellipsis for part in parts]):
+        at = is_rest.index(True)
+        parts[at : at + 1] = [slice(None)] * (x.dim() - len(parts) + 1)
+    return any(
+        abs(operator.index(bound)) > size
+        for part, size in zip(parts, x.shape, strict=False)
+        if isinstance(part, slice)
+        for bound in filter(None, (part.start, part.stop))
+    )
+
+
+def _check_slices(x: Tensor, index: Any) -> None:
+    if any(
+        isinstance(part, (Tensor, list)) for part in (index if type(index) is tuple else [index])
+    ):
+        raise Unfit("it picks tokens by index")
+    if reaches_past_the_end(x, index):
+        raise Unfit("it cuts its input to a length")

@@ -1,0 +1,1 @@
+"""What a plan is made of: steps, the values that they read, and masks."""

@@ -1,0 +1,119 @@
+"""A plan: one layer's work as a straight line of steps. It holds paths and numbers, no tensors."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One of the call's arguments, counted with their tuples spread out. The first is the input."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Member:
+    """A weight, a child or an attribute of the layer, which is read on each call."""
+
+    path: str
+
+
+class Rate(float):
+    """A dropout rate that is read from `source` on each call, since it may follow a schedule.
+
+    Its own value is only the one that it had. A guard keeps every later one above 0 and below 1.
+    """
+
+    source: Member
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
+
+
+# What a step reads. An int is an earlier step's result, and None an operand that is absent.
+Value = Argument | Member | Constant | int | None
+INPUT = Argument(0)
+
+
+class Step(NamedTuple):
+    op: Any  # one of `steps`
+    inputs: tuple[Value, ...]
+    outputs: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """A step made ready to run."""
+
+    run: Callable[..., Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    steps: tuple[Step, ...]
+    result: Value
+    hidden: Value  # the part of the result that the next layer takes
+    token_arguments: tuple[Argument, ...] = ()  # with a row for each token, as rotary's cosines
+    memories: tuple[Argument, ...] = ()  # with the tokens of other sequences
+    mixes_tokens: str | None = None  # what, besides attention, lets one token affect another
+    called: tuple[tuple[str, str], ...] = ()  # each child that is called as it is, and why
+    programs: dict[Any, Any] = field(default_factory=dict, repr=False)  # made from it so far
+
+    @functools.cached_property
+    def members(self) -> tuple[Member, ...]:
+        read = (x for step in self.steps for x in step.inputs if isinstance(x, Member))
+        return tuple(dict.fromkeys(read))
+
+    def steps_of(self, kind: type) -> list[Step]:
+        return [step for step in self.steps if isinstance(step.op, kind)]
+
+
+class Builder:
+    """Collects steps, and numbers their results after those of the steps that it starts from."""
+
+    def __init__(self, after: Iterable[Step] = ()) -> None:
+        self.steps: list[Step] = []
+        self._count = max((x + 1 for step in after for x in step.outputs), default=0)
+
+    def new_values(self, count: int) -> tuple[int, ...]:
+        self._count += count
+        return tuple(range(self._count - count, self._count))
+
+    def add(self, op: Any, *inputs: Value) -> Any:
+        """The step's result, or a tuple of them if the op has several."""
+        outputs = self.new_values(op.results)
+        self.steps.append(Step(op, inputs, outputs))
+        return outputs[0] if op.results == 1 else outputs
+
+
+def in_order(
+    steps: Iterable[Step], results: Iterable[Value], with_effects: bool = True
+) -> tuple[Step, ...]:
+    """Drops the steps that nothing needs, and moves a step up if an earlier one reads it."""
+    steps = list(steps)
+    producers: dict[Value, Step] = {x: step for step in steps for x in step.outputs}
+
+    def with_producers(wanted: Iterable[Step]) -> dict[int, Step]:
+        found: dict[int, Step] = {}
+
+        def visit(step: Step) -> None:
+            if id(step) not in found:
+                for x in step.inputs:
+                    if x in producers:
+                        visit(producers[x])
+                found[id(step)] = step
+
+        for step in wanted:
+            visit(step)
+        return found
+
+    ends = [producers[x] for x in results if x in producers]
+    live = with_producers(
+        [*ends, *(step for step in steps if with_effects and step.op.has_effects)]
+    )
+    return tuple(with_producers(step for step in steps if id(step) in live).values())

@@ -1,0 +1,439 @@
+"""What a step of a plan can do. Calling one runs it on `tk.functional`, which takes any operands.
+
+Tokens are `[..., length, features]`, or `[..., length, heads, dim]` between a `SplitHeads` and a
+`MergeHeads`. `kernels` has the shorter way to the same results.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import functional
+from ...backends import arguments
+from ...functional import autocast
+from ...functional.attention_options import Options
+from ...functional.packed_attention import run as run_packed_attention
+from ...functional.rotary import of_tokens as rotary_of_tokens
+from ...reference.feed_forward import ACTIVATIONS
+from .masks import Band, Mask, Visibility, visibility_of
+
+
+@dataclass(frozen=True)
+class Op:
+    has_effects: ClassVar[bool] = False  # it runs even if nothing reads its result
+
+    @property
+    def results(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+
+@dataclass(frozen=True)
+class Qkv(Op):
+    """Three projections of one input."""
+
+    @property
+    def results(self) -> int:
+        return 3
+
+    def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+        if x.is_cuda and torch.compiler.is_compiling():  # the compiler may tune its own products
+            return tuple(F.linear(x, layers[at], layers[at + 1]) for at in (0, 2, 4))
+        return functional.project_qkv(x, *layers)
+
+
+@dataclass(frozen=True)
+class Activate(Op):
+    name: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.name](x)
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    dropout_p: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.dropout(x, self.dropout_p)
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """Of two tensors of one shape."""
+
+    def __call__(self, first: Tensor, second: Tensor) -> Tensor:
+        return first + second
+
+
+@dataclass(frozen=True)
+class Multiply(Op):
+    """Of tokens by tokens, by a vector or by a number."""
+
+    dtype: torch.dtype | None = None
+
+    def __call__(self, x: Tensor, factor: Any) -> Tensor:
+        return x * factor
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+
+@dataclass(frozen=True)
+class FeedForward(Op):
+    activation: str
+    dropout_p: float
+
+    def __call__(
+        self,
+        x: Tensor,
+        w_in: Tensor,
+        b_in: Tensor | None,
+        w_gate: Tensor | None,
+        b_gate: Tensor | None,
+        w_out: Tensor,
+        b_out: Tensor | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        fits = residual is None or residual.shape == (*x.shape[:-1], w_out.shape[0])
+        out = functional.feed_forward(
+            x, w_in, b_in, w_out, b_out, activation=self.activation, w_gate=w_gate, b_gate=b_gate,
+            dropout_p=self.dropout_p, residual=residual if fits else None,
+        )  # fmt: skip
+        return out if residual is None or fits else out + residual
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """`norm(dropout(x) * input_factor * scale + residual)`, and the sum."""
+
+    width: int
+    eps: float
+    rms: bool
+    spelled_out: bool = False  # in pointwise ops, so autocast's rule for norms does not apply
+    dropout_p: float = 0.0
+    weight_offset: float = 0.0
+    round_first: bool = False
+    input_factor: float = 1.0
+
+    @property
+    def results(self) -> int:
+        return 2
+
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        rate, factor = self.dropout_p, self.input_factor if scale is None else scale
+        weighting: Any = {"weight_offset": self.weight_offset, "round_first": self.round_first}
+        if residual is not None and residual.shape != x.shape:
+            x, residual = functional.dropout(x, rate) * factor + residual, None
+        if residual is not None:
+            out, x = functional.add_norm(
+                x, residual, weight, bias, eps=self.eps, dropout_p=rate, rms=self.rms,
+                return_sum=True, input_scale=factor, **weighting,
+            )  # fmt: skip
+        elif self.rms:
+            out = functional.rms_norm(x, (self.width,), weight, self.eps, **weighting)
+        else:
+            out = functional.layer_norm(x, (self.width,), weight, bias, self.eps)
+        return out.to(x.dtype) if self.spelled_out else out, x
+
+
+@dataclass(frozen=True)
+class Rotary(Op):
+    """Turns the first `width` features of each head, of a query and perhaps of a key.
+
+    One that has a weight gets an RMSNorm first.
+    """
+
+    dim: int
+    width: int
+    dtype: torch.dtype | None = None  # of the results, if it is not the query's
+    eps: float = 0.0
+    weight_offset: float = 0.0
+    round_first: bool = False
+
+    @property
+    def results(self) -> int:
+        return 2
+
+    def named(self, *tensors: Any) -> arguments.Rotary:
+        """Of the query, the key, the two tables and the two weights."""
+        options = (self.eps, self.weight_offset, self.round_first, False, "")
+        return arguments.Rotary(*tensors, *options)  # type: ignore[call-arg]
+
+    def __call__(self, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        return rotary_of_tokens(self.named(*tensors), self.dtype)
+
+
+@dataclass(frozen=True)
+class AddProduct(Op):
+    """`start + scale * linear(x, weight)`, as an adapter's second projection is added."""
+
+    scale: float
+
+    def __call__(self, start: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        rows, x = start.reshape(-1, start.shape[-1]), x.reshape(-1, x.shape[-1])
+        return torch.addmm(rows, x, weight.T, alpha=self.scale).view(start.shape)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    """It has no kernel of ours. Over rows of tokens, torch's needs no transposes."""
+
+    has_effects = True
+
+    training: bool
+    momentum: float
+    eps: float
+
+    def __call__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any) -> Tensor:
+        rows = x.flatten(0, -2)
+        out = F.batch_norm(
+            rows, mean, variance, weight, bias, self.training, self.momentum, self.eps
+        )
+        return out.view(x.shape)
+
+
+@dataclass(frozen=True)
+class Count(Op):
+    has_effects = True
+
+    def __call__(self, counter: Tensor) -> None:
+        counter.add_(1)
+
+
+@dataclass(frozen=True)
+class Masks(Op):
+    """Sorts a layer's mask and its bias into what `Attend` takes."""
+
+    causal: bool = False
+    finite: bool = False  # a hidden key's score is the lowest float, and not minus infinity
+    finite_causal: bool = False  # the same for a later key's, so a mask can outweigh causality
+
+    @property
+    def results(self) -> int:
+        return 4
+
+    def __call__(self, mask: Mask | Tensor | None, bias: Tensor | None) -> Visibility:
+        return visibility_of(mask, bias, self.causal, self.finite)
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """Attention on tokens whose heads lie side by side."""
+
+    scale: float
+    heads: int
+    key_heads: int
+    dim: int
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    cached: bool = False  # keys and values are as a cache returns them, heads first
+    cross: bool = False  # they are another sequence's
+    cuts_keys: bool = False  # only as many keys count as there are queries
+    batch_first: bool = True
+    packed: bool = False  # its tokens always lie end to end
+
+    def heads_first(self, x: Tensor, heads: int) -> Tensor:
+        if not self.batch_first:
+            return x.view(*x.shape[:2], heads, self.dim).permute(1, 2, 0, 3)
+        x = x.flatten(0, -3) if x.dim() > 3 else x
+        return x.view(*x.shape[:2], heads, self.dim).transpose(1, 2)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        attn_mask: Tensor | None,
+        key_mask: Tensor | None,
+        band: Band,
+    ) -> Tensor:
+        if band.offsets is not None:
+            q, k, v = autocast.narrow(
+                *(x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))
+            )
+            offsets = (band.offsets, band.offsets, None, band.longest, band.longest, True)
+            scoring = Options(
+                self.scale, band.left, band.right, False, self.dropout_p, self.softcap or 0.0
+            )
+            call = arguments.PackedAttention(q, k, v, bias, None, *offsets, *scoring)
+            return run_packed_attention(call).reshape(query.shape)
+        options: dict[str, Any] = {"dropout_p": self.dropout_p, "scale": self.scale}
+        options["softcap"] = self.softcap
+        options["window"] = None if band.left < 0 and band.right < 0 else band.window()
+        q, k, v = self.heads_first(query, self.heads), key, value
+        if not self.cached:
+            k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
+        if self.cuts_keys:
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        out = functional.attention(
+            q, k, v, attn_mask, enable_gqa=True, bias=bias, **options,
+            key_mask=None if key_mask is None else key_mask[:, 0, 0],
+            align="bottom_right" if band.bottom_right else "top_left",
+        )  # fmt: skip
+        out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
+        return out.reshape(query.shape)
+
+
+@dataclass(frozen=True)
+class Columns(Op):
+    start: int
+    count: int
+    width: int  # of the whole
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.narrow(-1, self.start, self.count)
+
+
+@dataclass(frozen=True)
+class Sections(Op):
+    sizes: tuple[int, ...]
+    axis: int = -1
+
+    @property
+    def results(self) -> int:
+        return len(self.sizes)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.split_with_sizes(self.sizes, self.axis))
+
+
+@dataclass(frozen=True)
+class SplitHeads(Op):
+    heads: int
+    dim: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.view(*x.shape[:-1], self.heads, self.dim)
+
+
+@dataclass(frozen=True)
+class MergeHeads(Op):
+    heads: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.flatten(-2)
+
+
+@dataclass(frozen=True)
+class Torch(Op):
+    """A call of torch's own, as the layer made it. The last inputs are its keyword arguments."""
+
+    function: Any  # or the name of a method of the first input
+    keywords: tuple[str, ...] = ()
+    dtype: torch.dtype | None = None
+    part: int | None = None  # of a result that is a tuple
+
+    def __call__(self, *inputs: Any) -> Any:
+        function, count = self.function, len(inputs) - len(self.keywords)
+        args, kwargs = inputs[:count], dict(zip(self.keywords, inputs[count:], strict=True))
+        if isinstance(function, str):
+            function, args = getattr(args[0], function), args[1:]
+        result = function(*args, **kwargs)
+        return result if self.part is None else result[self.part]
+
+
+@dataclass(frozen=True)
+class Collect(Op):
+    """Makes a tuple, a list, a slice or a dict."""
+
+    kind: type
+    keys: tuple[Any, ...] = ()
+
+    def __call__(self, *items: Any) -> Any:
+        if self.kind is dict:
+            return dict(zip(self.keys, items, strict=True))
+        if self.kind is slice:
+            return slice(*items)
+        return list(items) if self.kind is list else items
+
+
+@dataclass(frozen=True)
+class Size(Op):
+    axis: int
+
+    def __call__(self, x: Tensor) -> int:
+        return x.shape[self.axis]
+
+
+@dataclass(frozen=True)
+class Get(Op):
+    """An attribute, such as a part of a cache."""
+
+    name: str
+
+    def __call__(self, owner: Any) -> Any:
+        return getattr(owner, self.name)
+
+
+@dataclass(frozen=True)
+class UpdateCache(Op):
+    """`cache.update(keys, values, ...)`, with the layer's other arguments."""
+
+    has_effects = True
+
+    heads: int
+    dim: int
+    keywords: tuple[str, ...]
+
+    @property
+    def results(self) -> int:
+        return 2
+
+    def __call__(self, cache: Any, key: Tensor, value: Tensor, *others: Any) -> Any:
+        shape, count = (*key.shape[:2], self.heads, self.dim), len(others) - len(self.keywords)
+        keywords = dict(zip(self.keywords, others[count:], strict=True))
+        key, value = key.view(shape).transpose(1, 2), value.view(shape).transpose(1, 2)
+        return cache.update(key, value, *others[:count], **keywords)
+
+
+@dataclass(frozen=True)
+class ReadCache(Op):
+    @property
+    def results(self) -> int:
+        return 2
+
+    def __call__(self, cache: Any, index: int) -> tuple[Tensor, Tensor]:
+        return cache.layers[index].keys, cache.layers[index].values
+
+
+@dataclass(frozen=True)
+class MarkCache(Op):
+    """Notes that the cache holds this layer's cross-attention keys."""
+
+    has_effects = True
+
+    def __call__(self, cache: Any, index: int) -> None:
+        cache.is_updated[index] = True
+
+
+@dataclass(frozen=True)
+class CacheLength(Op):
+    """As a tensor, which is what a static cache gives."""
+
+    has_effects = True  # it must be read before the update
+
+    def __call__(self, cache: Any, *index: int) -> Tensor:
+        length = cache.get_seq_length(*index)
+        return length if isinstance(length, Tensor) else torch.full((), length, device="cpu")

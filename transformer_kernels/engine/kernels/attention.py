@@ -1,0 +1,199 @@
+"""The straight call of attention: our kernels, or SDPA where that is the faster route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...backends import arguments
+from ...functional import routing, sdpa
+from ...functional.attention import route_of as attention_route
+from ...functional.attention_gradients import summarised
+from ...functional.attention_options import Options
+from ...functional.packed_attention import route_of as packed_attention_route
+from ..ir.masks import Band
+from ..ir.steps import Attend
+from .site import Kernel, Site, bare
+
+_OF_HEADS, _OF_BIAS = 0b0111, 0b1000  # bits of the backward ops' `needs`
+
+
+def attention_kernel(op: Attend, site: Site) -> Kernel:
+    route = "reference" if op.cuts_keys else _route(op, site)
+    if route == "native":
+        return _native(op, site)
+    is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes[3]))
+    if route == "torch" and op.batch_first and is_plain:
+        return Kernel(_on_sdpa(op))
+    return Kernel(op, on_torch=True)
+
+
+def _route(op: Attend, site: Site) -> routing.Route:
+    batch, queries, kind = site.setting.batch, site.setting.queries, site.setting.mask
+    options = Options(op.scale, -1, -1, False, op.dropout_p, op.softcap or 0.0)
+    bias = site.stand_in(3, 1, 1, 1, 1)
+    flags = torch.empty((), dtype=torch.bool, device=site.setting.device).expand(1, 1, 1, 1)
+    if op.packed or (kind == "packed" and not op.cross and bias is None):
+        query, key = (site.stand_in(0, queries, x, op.dim) for x in (op.heads, op.key_heads))
+        offsets = (flags, flags, None, queries, queries, True)
+        return packed_attention_route(
+            arguments.PackedAttention(query, key, key, bias, None, *offsets, *options)
+        )
+    query, key = (site.stand_in(0, batch, x, queries, op.dim) for x in (op.heads, op.key_heads))
+    masks = (
+        flags if kind == "scored" and bias is None else None,
+        None,
+        None if kind == "dense" else flags,
+    )
+    return attention_route(
+        arguments.Attention._make([query, key, key, bias, None, *masks, None, *options])
+    )
+
+
+def _native(op: Attend, site: Site) -> Kernel:
+    heads, key_heads, dim, scale, rate = op.heads, op.key_heads, op.dim, op.scale, op.dropout_p
+    batch_first, cached, cap = op.batch_first, op.cached, op.softcap or 0.0
+    dense, packed = site.entries.attention, site.entries.packed_attention
+    dense_backward, packed_backward = bare("attention_backward"), bare("packed_attention_backward")
+    joined, widths = site.joins_gradients, (heads * dim, key_heads * dim, key_heads * dim)
+
+    def run(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        attn_mask: Tensor | None,
+        key_mask: Tensor | None,
+        band: Band,
+        seed: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        left, right, bottom_right, offsets, longest, shared = band
+        *leading, length, _ = query.shape
+        if offsets is not None:
+            query = query.reshape(-1, heads, dim)
+            key, value = key.reshape(-1, key_heads, dim), value.reshape(-1, key_heads, dim)
+            out, stats = packed(
+                query, key, value, bias, None, offsets, offsets, seed, longest, longest, True,
+                scale, left, right, False, rate, cap,
+            )  # fmt: skip
+            return out.view(*leading, length, -1), out, stats, query, key, value, None, None
+        query = query.view(-1, length, heads, dim).transpose(1, 2)
+        if not cached:
+            keys = key.shape[-2]
+            key = key.view(-1, keys, key_heads, dim).transpose(1, 2)
+            value = value.view(-1, keys, key_heads, dim).transpose(1, 2)
+        if not batch_first:
+            query, key, value = query.transpose(0, 2), key.transpose(0, 2), value.transpose(0, 2)
+        blocks = None
+        if attn_mask is not None:
+            shared, lengths = {} if shared is None else shared, (query.shape[2], key.shape[2])
+            if lengths not in shared:
+                shared[lengths] = summarised(attn_mask, key_mask, *lengths)
+            blocks, key_mask = shared[lengths]
+        out, stats = dense(
+            query, key, value, bias, None, attn_mask, blocks, key_mask, seed, scale, left, right,
+            bottom_right, rate, cap,
+        )  # fmt: skip
+        mixed = (out if batch_first else out.transpose(0, 2)).transpose(1, 2)
+        return mixed.reshape(*leading, length, -1), out, stats, query, key, value, blocks, key_mask
+
+    def backward(
+        out: Tensor,
+        stats: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: Tensor | None,
+        key_mask: Tensor | None,
+        bias: Tensor | None,
+        attn_mask: Tensor | None,
+        band: Band,
+        seed: Tensor | None,
+        grad: Tensor,
+    ) -> Sequence[Tensor | None]:
+        left, right, bottom_right, offsets, longest, _ = band
+        *leading, length, _ = grad.shape
+        learned = bias is not None and bias.requires_grad
+        needs = _OF_HEADS | _OF_BIAS if learned else _OF_HEADS
+        if offsets is not None:
+            *grads, grad_bias = packed_backward(
+                grad.reshape(-1, heads, dim), out, stats, query, key, value, bias, None, offsets,
+                offsets, seed, longest, longest, True, scale, left, right, False, rate, cap, needs,
+                joined,
+            )  # fmt: skip
+        else:
+            grad = grad.reshape(-1, length, heads, dim).transpose(1, 2)
+            *grads, grad_bias = dense_backward(
+                grad if batch_first else grad.transpose(0, 2), out, stats, query, key, value, bias,
+                None, attn_mask, blocks, key_mask, seed, scale, left, right, bottom_right, rate,
+                cap, needs, joined,
+            )  # fmt: skip
+        if joined:
+            grads = grads[0].view(*leading, length, -1).split_with_sizes(widths, -1)
+        elif offsets is not None:
+            grads = [x.view(*leading, length, -1) for x in grads]
+        else:
+            for index in range(1 if cached else 3):
+                x = (grads[index] if batch_first else grads[index].transpose(0, 2)).transpose(1, 2)
+                # Sequence first, the keys' leading size is their own length and not the queries'.
+                grads[index] = x.reshape(*(leading if batch_first else x.shape[:1]), x.shape[1], -1)
+        return *grads, grad_bias if learned else None
+
+    # The seven extras, then the bias, the mask, the band and the seed: `backward`'s parameters.
+    saves = (*range(9, 16), 3, 4, 6, 7)
+    return Kernel(run, extras=7, takes_seed=True, backward=backward, saves=saves, differentiates=4)
+
+
+def _on_sdpa(op: Attend) -> Any:
+    """A model's own keys hold no garbage, and all its layers can share one merged mask."""
+    heads, key_heads, dim, scale, cached = op.heads, op.key_heads, op.dim, op.scale, op.cached
+
+    def run(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        attn_mask: Tensor | None,
+        key_mask: Tensor | None,
+        band: Band,
+    ) -> Tensor:
+        left, right, bottom_right, offsets, longest, shared = band
+        shape, shared = query.shape, {} if shared is None else shared
+        length, keys = shape[-2], key.shape[-2]
+        mask, is_causal, spread = attn_mask, False, None
+        if offsets is not None:
+            if (spread := shared.get("spread")) is None:
+                spread = shared["spread"] = sdpa.Spread.of(offsets, longest, left, right, query)
+            query = query.flatten(0, -2).index_select(0, spread.tokens)
+            key = key.flatten(0, -2).index_select(0, spread.tokens)
+            value = value.flatten(0, -2).index_select(0, spread.tokens)
+            length, keys, mask, is_causal = longest, longest, spread.mask, spread.mask is None
+        elif left >= 0 or right >= 0:
+            is_plain = left < 0 == right and scale > 0 and length == keys
+            is_causal = is_plain and bias is attn_mask is key_mask is None
+            if not is_causal and (mask := shared.get("mask")) is None:
+                options = Options(scale, left, right, bottom_right, 0.0)
+                mask = shared["mask"] = sdpa.merged(
+                    query, length, keys, attn_mask, key_mask, options
+                )
+        elif mask is None:
+            mask = key_mask
+        query = query.view(-1, length, heads, dim).transpose(1, 2)
+        if not cached:
+            key = key.view(-1, keys, key_heads, dim).transpose(1, 2)
+            value = value.view(-1, keys, key_heads, dim).transpose(1, 2)
+        is_simple = mask is None or spread is not None or query.itemsize == 4
+        if is_simple and bias is None and heads == key_heads:
+            out = scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale)
+        else:
+            out = sdpa.attend(
+                query, key, value, bias, mask, is_causal, Options(scale, -1, -1, False, 0.0)
+            )
+        out = out.transpose(1, 2)
+        if spread is not None:
+            out = out.flatten(0, 1).index_select(0, spread.places)
+        return out.reshape(shape)
+
+    return run

@@ -1,0 +1,114 @@
+"""What a step's kernel is chosen from, and what it consists of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import ops
+from ...backends.torch_private import entry_of
+from ...functional import attention_gradients, feed_forward_gradients, norm_gradients
+from ...functional.dropout import dropout_forward
+from ...functional.linear_gradients import linear_forward, qkv_forward
+from ...functional.rotary_gradients import rotary_forward
+from ..ir.plan import Call, Step, Value
+
+
+def bare(name: str) -> Callable[..., Any]:
+    """An op's C function, which may be called only below autograd."""
+    return entry_of(getattr(ops, name).default)[0]
+
+
+class OpFunctions(NamedTuple):
+    """A way into each forward op."""
+
+    linear: Callable[..., Any]
+    qkv: Callable[..., Any]
+    attention: Callable[..., Any]
+    packed_attention: Callable[..., Any]
+    add_norm: Callable[..., Any]
+    feed_forward: Callable[..., Any]
+    dropout: Callable[..., Any]
+    rotary: Callable[..., Any]
+
+
+BARE = OpFunctions(*(bare(f"{name}_forward") for name in OpFunctions._fields))
+DIFFERENTIABLE = OpFunctions(
+    linear_forward,
+    qkv_forward,
+    attention_gradients.attention_forward,
+    attention_gradients.packed_attention_forward,
+    norm_gradients.add_norm_forward,
+    feed_forward_gradients.feed_forward_forward,
+    dropout_forward,
+    rotary_forward,
+)
+
+
+class Setting(NamedTuple):
+    """All that decides routes, besides a step's own dtypes. Sizes are rounded to a few classes."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    mode: str
+    training: bool  # whether gradients are on
+    deterministic: bool
+    batch: int
+    queries: int
+    mask: str  # "dense", "padded", "scored" or "packed"
+
+
+class Site(NamedTuple):
+    """Where a step stands."""
+
+    setting: Setting
+    entries: OpFunctions
+    dtypes: Sequence[torch.dtype | None]  # of its inputs, once autocast has cast them
+    needs: Sequence[bool]  # which inputs get a gradient from this kernel
+    read_results: Sequence[bool]
+    result_dtype: torch.dtype | None  # of the first
+    width: int  # of the layer's input
+    is_last_reader: Sequence[bool]  # of each input, which it may then overwrite
+    gradient_dtypes: Sequence[torch.dtype | None] = ()  # that the inputs' gradients are wanted in
+    has_adjacent_weights: bool = False  # autocast's copies of its three weights lie end to end
+    joins_gradients: bool = False  # those of query, key and value lie side by side
+
+    def stand_in(self, index: int, *shape: int) -> Any:
+        """A tensor with no memory, which the ops' own routing takes for that input."""
+        if self.dtypes[index] is None:
+            return None
+        one = torch.empty((), dtype=self.dtypes[index], device=self.setting.device)
+        return one.expand(shape).requires_grad_(self.setting.training)
+
+    def rotary_stand_ins(self, dim: int, width: int) -> list[Any]:
+        heads = [self.stand_in(index, 1, 1, 1, dim) for index in (0, 1)]
+        tables = [self.stand_in(index, 1, 1, width).detach() for index in (2, 3)]
+        return [*heads, *tables, self.stand_in(4, dim), self.stand_in(5, dim)]
+
+
+class Kernel(NamedTuple):
+    """`run` takes the step's inputs, a seed if it takes one, and then `constants`.
+
+    It returns the step's results, then `extras` more that only the backward pass reads.
+    `backward(*saved, *gradients of the step's results)` gives the gradients of the first
+    `differentiates` inputs. `saves` counts through the inputs, the seed and all the results.
+    """
+
+    run: Callable[..., Any]
+    constants: tuple[Any, ...] = ()
+    extras: int = 0
+    takes_seed: bool = False
+    backward: Callable[..., Sequence[Tensor | None]] | None = None
+    saves: tuple[int, ...] = ()
+    differentiates: int = 1
+    on_torch: bool = False  # autocast knows it, and keeps the weights that it has cast
+
+
+class Row(NamedTuple):
+    step: Step
+    kernel: Kernel
+    call: Call  # with the kernel's seed, and its further results
+    site: Site | None = None
+    reads: tuple[Value, ...] = ()  # whose gradients its backward pass takes, and uses up
+    targets: tuple[Value, ...] = ()  # whose gradients it gives

@@ -1,0 +1,53 @@
+"""Whose code a function is. Only the Python of these few libraries is ever read or skipped.
+
+One run of a layer on a small input stands for every call only if its code branches on nothing that
+a guard misses. The tests compare every architecture of transformers with stock, which shows that
+for this finite body of code. Nothing could show it for anyone else's.
+"""
+
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+TRUSTED = frozenset({"torch", "transformers", "peft", "transformer_kernels"})
+# In the globals of a copy of a function: those of the function itself.
+ORIGINAL_GLOBALS = "__original_globals__"
+
+
+def module_of(code: CodeType, scope: dict[str, Any]) -> str:
+    """The Python module of code that runs in these globals, or "" if it was put there later."""
+    scope = scope.get(ORIGINAL_GLOBALS, scope)
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # a dataclass's
+    is_own = is_generated or scope.get("__file__", code.co_filename) == code.co_filename
+    return scope.get("__name__", "") if is_own or code.co_filename.startswith("<frozen") else ""
+
+
+def written_in(function: object) -> str:
+    """The Python module of a function's code. `functools.wraps` cannot disguise it."""
+    is_python = type(function) is FunctionType
+    return module_of(function.__code__, function.__globals__) if is_python else ""  # type: ignore[attr-defined]
+
+
+def is_trusted_module(name: str) -> bool:
+    """By the package and not by a prefix, since `torchtitan` is not `torch`."""
+    return name.partition(".")[0] in TRUSTED
+
+
+def _with_wrapped(function: Any) -> Iterator[Any]:
+    while function is not None:
+        yield (function := getattr(function, "__func__", function))
+        function = getattr(function, "__wrapped__", None)
+
+
+def why_untrusted(function: Any) -> str | None:
+    """None if the function and all that it decorates are a trusted library's, unmodified."""
+    for part in _with_wrapped(function):
+        if not is_trusted_module(written_in(part)):
+            return own_code_at(part.__code__) if hasattr(part, "__code__") else f"runs {part!r}"
+    return None
+
+
+def own_code_at(code: CodeType) -> str:
+    """A reason that names the function, and where it is defined."""
+    place = f"{code.co_filename}:{code.co_firstlineno}"
+    return f"runs {code.co_name} ({place}), which is not from torch, transformers or PEFT"

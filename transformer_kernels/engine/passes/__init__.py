@@ -1,0 +1,1 @@
+"""Rewrites of a plan: fusing, packing, decoding and the backward pass."""

@@ -1,0 +1,132 @@
+"""Rewrites a plan to run on packed tokens, or to end on each sequence's first token alone."""
+
+import dataclasses
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ir.masks import Mask, Visibility
+from ..ir.plan import INPUT, Argument, Builder, Plan, Step, Value, in_order
+from ..ir.steps import Attend, Get, Masks, Op, Size, UpdateCache
+
+
+@dataclass(frozen=True)
+class Move(Op):
+    """Calls a method of the mask's packing."""
+
+    method: str
+
+    def __call__(self, x: Tensor, mask: Mask) -> Tensor:
+        return getattr(mask.packing, self.method)(x)
+
+
+@dataclass(frozen=True)
+class FirstTokens(Op):
+    def __call__(self, x: Tensor, mask: Mask) -> Tensor:
+        return x[:, :1] if mask.packing is None else mask.packing.first_tokens(x)
+
+
+@dataclass(frozen=True)
+class PackedMasks(Op):
+    causal: bool
+
+    @property
+    def results(self) -> int:
+        return 4
+
+    def __call__(self, mask: Mask, bias: Tensor | None) -> Visibility:
+        return mask.packed(self.causal, bias)
+
+
+@dataclass(frozen=True)
+class PaddedSize(Op):
+    """The batch size or the length, as they were before the tokens were packed."""
+
+    axis: int
+
+    def __call__(self, mask: Mask) -> int:
+        assert mask.packing is not None
+        return mask.packing.shape[self.axis]
+
+
+class Variant(NamedTuple):
+    packed: bool = False
+    unpacks: bool = False
+    first_tokens: bool = False
+    keeps_positions: bool = False  # packed, each token has its place within its sequence
+
+
+def own_masks(plan: Plan) -> Step | None:
+    """The step that reads the mask of the layer's self-attention, if that is an argument."""
+    own = [step.inputs[-1] for step in plan.steps_of(Attend) if not step.op.cross]
+    found = [step for step in plan.steps_of(Masks) if step.outputs[-1] in own]
+    return found[0] if len(own) == 1 and isinstance(found[0].inputs[0], Argument) else None
+
+
+def why_padding_matters(plan: Plan) -> str | None:
+    """Why the layer could tell that padding is gone. The caller judges its called children."""
+    masks = own_masks(plan)
+    if plan.mixes_tokens:
+        return plan.mixes_tokens
+    if masks is None:
+        return "it has no attention under the stack's mask"
+    return None
+
+
+def ends_on_first_tokens(plan: Plan) -> bool:
+    return not plan.steps_of(UpdateCache) and not why_padding_matters(plan)
+
+
+def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
+    """`absent` holds None, and the arguments that are None in this kind of call."""
+    masks = own_masks(plan)
+    if variant == Variant() or masks is None:
+        return plan
+    mask, builder = masks.inputs[0], Builder(plan.steps)
+    new: dict[Value, Value] = {}
+    tokens: set[Value] = {INPUT, *plan.token_arguments}  # the values that have a row for each
+
+    def unpacked(x: Value) -> Value:
+        return builder.add(Move("unpack"), x, mask) if variant.packed and x in tokens else x
+
+    if variant.packed:
+        new[INPUT] = builder.add(Move("pack"), INPUT, mask)
+        new |= {x: builder.add(Move("pack_once"), x, mask) for x in plan.token_arguments}
+        tokens.update(new.values())
+    last_attention = plan.steps_of(Attend)[-1]
+    fresh_keys: dict[Value, Value] = {}
+    for step in plan.steps:
+        op, inputs = step.op, tuple(new.get(x, x) for x in step.inputs)
+        if isinstance(op, Size) and variant.packed and inputs[0] in tokens:
+            builder.steps.append(Step(PaddedSize(op.axis), (mask,), step.outputs))
+        elif isinstance(op, UpdateCache) and inputs[1] in tokens:
+            # The cache was empty, so attention needs nothing from it but what goes in.
+            fresh_keys |= dict(zip(step.outputs, inputs[1:3], strict=True))
+            inputs = (inputs[0], *map(unpacked, inputs[1:3]), *step.inputs[3:])
+            builder.steps.append(Step(op, inputs, step.outputs))
+        elif isinstance(op, Attend) and variant.packed:
+            # With a memory, or a bias that packing would shift, attention alone sees the padding.
+            if op.cross or not (masks.inputs[1] in absent or variant.keeps_positions):
+                out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
+                builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
+            else:
+                operands = [fresh_keys.get(x, x) for x in inputs[:3]]
+                visibility = builder.add(PackedMasks(masks.op.causal), mask, masks.inputs[1])
+                op = dataclasses.replace(op, cached=False, cuts_keys=False, packed=True)
+                builder.steps.append(Step(op, (*operands, *visibility), step.outputs))
+            tokens.update(step.outputs)
+        else:
+            builder.steps.append(Step(op, inputs, step.outputs))
+            if tokens.intersection(inputs) and not isinstance(op, (Size, Get)):
+                tokens.update(step.outputs)
+        if variant.first_tokens and step is last_attention:
+            current = {x: new.get(x, x) for x in tokens}
+            new = {x: builder.add(FirstTokens(), now, mask) for x, now in current.items()}
+            tokens.update(new.values())
+        if variant.unpacks and not variant.first_tokens and plan.hidden in step.outputs:
+            new[plan.hidden] = unpacked(plan.hidden)
+    result = new.get(plan.result, plan.result)
+    steps = in_order(builder.steps, [result])
+    return dataclasses.replace(plan, steps=steps, result=result, programs={})

@@ -1,0 +1,1 @@
+"""Binds a plan to a layer, guards it and runs it."""

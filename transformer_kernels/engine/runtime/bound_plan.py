@@ -1,0 +1,111 @@
+"""A layer's answer to one kind of call: its plan, bound and guarded, or why it has none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..collectors import Collector, collectors_inside
+from ..ir import steps
+from ..ir.children import CallChild
+from ..ir.masks import Mask, first_keys_are_real
+from ..ir.plan import Argument, Plan, Value
+from ..passes import packing
+from ..plain import is_token_wise
+from .binding import Binding
+from .guard import Guard
+from .signature import Signature, layer_index_of
+
+
+class Reading(NamedTuple):
+    """What all layers that are alike share. It has a plan or a refusal."""
+
+    plan: Plan | None
+    refusal: str | None = None
+    takes_masks: bool = True  # or else a `Mask` has to become the stock tensor first
+
+
+# Takes a layer, a kind of call, and whether weights that FSDP has sharded count as sharded.
+Read = Callable[[nn.Module, Signature, bool], tuple[Reading, Guard]]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a call must meet, besides its signature and the guard, to run the plan."""
+
+    takes_masks: bool = True
+    first_keys: int | None = None  # the argument whose first keys must be real
+    collectors: tuple[Collector, ...] = ()
+    mask: int | None = None  # the argument that says how the input is packed
+    aligned: tuple[tuple[int, int], ...] = ()  # arguments, and how many sizes they share with it
+
+    def why_unmet(self, leaves: list[Any]) -> str | None:
+        for collector, key in self.collectors:
+            if key in (collector.get() or ()):
+                return f"its {key} were asked for"
+        if self.aligned:
+            packed = None if self.mask is None else getattr(leaves[self.mask], "packing", None)
+            shape = leaves[0].shape if packed is None else packed.shape
+            for index, sizes in self.aligned:
+                if leaves[index].shape[:sizes] != shape[:sizes] or not leaves[index].numel():
+                    return "one of its arguments was empty, or broadcast against its tokens"
+        if self.first_keys is not None and not first_keys_are_real(leaves[self.first_keys]):
+            return "its causal mask is finite, and a sequence started with padding"
+        return None
+
+
+def _may_broadcast(plan: Plan, x: Value) -> bool:
+    """Whether it is only ever a factor, as rotary's cosines are. Other steps do not broadcast."""
+    views = (steps.SplitHeads, steps.Columns, steps.Cast)
+    return all(
+        isinstance(step.op, (steps.Multiply, steps.Rotary, CallChild))
+        or (isinstance(step.op, views) and _may_broadcast(plan, step.outputs[0]))
+        for step in plan.steps
+        if x in step.inputs
+    )
+
+
+class BoundPlan:
+    """It serves for as long as `guard` holds. With a `refusal`, it has nothing else."""
+
+    def __init__(self, module: nn.Module, reading: Reading, guard: Guard) -> None:
+        self.guard, self.refusal = guard, reading.refusal
+        self.why_padding_matters: str | None = "it has no plan"
+        if (plan := reading.plan) is None:
+            return
+        self.plan, self.binding = plan, Binding(module, plan, guard)
+        self.called = tuple(path for path, _ in plan.called)
+        self.layer_index = layer_index_of(module)
+        finite = [step.inputs[0] for step in plan.steps_of(steps.Masks) if step.op.finite_causal]
+        arguments = [*((x, 2) for x in plan.token_arguments), *((x, 1) for x in plan.memories)]
+        aligned = tuple((x.index, sizes) for x, sizes in arguments if not _may_broadcast(plan, x))
+        self.conditions = Conditions(
+            takes_masks=reading.takes_masks,
+            first_keys=next((x.index for x in finite if isinstance(x, Argument)), None),
+            collectors=collectors_inside(module),
+            mask=self.binding.mask_index if aligned else None,
+            aligned=aligned,
+        )
+        reasons = [f"{x} {why}" for x, why in plan.called if not is_token_wise(module, x)]
+        reasons += filter(None, [packing.why_padding_matters(plan)])
+        reasons += [] if reading.takes_masks else ["it needs the stock mask"]
+        self.why_padding_matters = next(iter(reasons), None)
+        self._ends_on_first_tokens = not reasons and packing.ends_on_first_tokens(plan)
+        self.is_conditional = self.conditions != Conditions() or bool(reasons)
+
+    def why_not(self, leaves: list[Any]) -> str | None:
+        """Why this call cannot run the plan."""
+        # A hook may have changed the layer since its model decided to pack.
+        if self.why_padding_matters and any(type(x) is Mask and x.packing for x in leaves):
+            return f"its tokens were packed, and {self.why_padding_matters}"
+        return self.conditions.why_unmet(leaves)
+
+    def variant_for(self, mask: Mask, module: nn.Module) -> packing.Variant:
+        is_last, is_packed = mask.last_layer == id(module), mask.packing is not None
+        return packing.Variant(
+            packed=is_packed,
+            unpacks=is_packed and is_last,
+            first_tokens=is_last and mask.first_tokens and self._ends_on_first_tokens,
+            keeps_positions=mask.packing is not None and mask.packing.keeps_positions,
+        )

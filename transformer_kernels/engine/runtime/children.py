@@ -1,0 +1,92 @@
+"""Runs a plan that calls children, and finishes the call if one returns something unexpected."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...backends import torch_private
+from ..ir import steps
+from ..ir.children import CallChild, ChildResult, UnexpectedResult, arrived
+from ..ir.plan import Plan
+from ..plain import is_token_wise, own_class
+from .program import Code
+
+_CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
+
+
+def execute_with_children(code: Code, values: list[Any]) -> None:
+    """As `execute`, and it keeps what `resume` must not do a second time."""
+    done = []
+    try:
+        for op, inputs, outputs, last_reads in code:
+            values[outputs] = result = op(*map(values.__getitem__, inputs))
+            if isinstance(op, CallChild) or type(op) in _CACHE_METHODS:
+                done.append((op, values[inputs[0]], result))
+            for place in last_reads:
+                values[place] = None
+    except UnexpectedResult as surprise:
+        surprise.done = done
+        raise
+
+
+def _repeating(
+    earlier: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return earlier.pop(0) if earlier else function(*args, **kwargs)
+
+
+def _as_returned(op: CallChild, result: Any) -> Any:
+    out, *others = result if op.results > 1 else [result]
+    is_tuple = op.expected is not None and op.expected.others is not None
+    return (op.merged(out), *others) if is_tuple else op.merged(out)
+
+
+def _with_children(module: nn.Module, replaced: dict[str, Any], prefix: str = "") -> nn.Module:
+    """A shallow copy. Recording has shown that only a library's code will meet it."""
+    children = dict(torch_private.member_tables(module)[0])
+    for name, child in children.items():
+        if (path := prefix + name) in replaced:
+            children[name] = replaced[path]
+        elif any(x.startswith(f"{path}.") for x in replaced):
+            children[name] = _with_children(child, replaced, f"{path}.")
+    copy = object.__new__(own_class(module))
+    vars(copy).update(vars(module) | {torch_private.CHILDREN: children})
+    return copy
+
+
+def resume(
+    module: nn.Module, plan: Plan, surprise: UnexpectedResult, run: Callable[..., Any], *args: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """`run(module, *args)` runs the layer's own code, in which no child or cache is called twice.
+
+    It also returns what each child gave, for which the layer's next plan is made.
+    """
+    earlier: dict[Any, list[Any]] = defaultdict(list)
+    found: dict[tuple[str, int], ChildResult | None] = {}
+    for op, owner, result in surprise.done:
+        is_child = isinstance(op, CallChild)
+        key = op.path if is_child else (id(owner), type(op))
+        earlier[key].append(_as_returned(op, result) if is_child else result)
+    earlier[surprise.path].append(surprise.result)
+
+    def call(path: str, /, *args: Any, **kwargs: Any) -> Any:
+        given = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        # A child without effects may have had packed tokens, whose result would not fit here.
+        results = [] if is_token_wise(module, path) else earlier[path]
+        result = _repeating(results, module.get_submodule(path), *args, **kwargs)
+        found[path, 1 + sum(x == path for x, _ in found)] = ChildResult.of(arrived(result), given)
+        return result
+
+    copy = _with_children(module, {path: functools.partial(call, path) for path, _ in plan.called})
+    with contextlib.ExitStack() as patches:
+        for op, cache, _ in surprise.done:
+            if name := _CACHE_METHODS.get(type(op)):
+                method, own = getattr(cache, name), vars(cache)
+                undo = (own.__setitem__, name, method) if name in own else (own.pop, name)
+                patches.callback(*undo)
+                own[name] = functools.partial(_repeating, earlier[id(cache), type(op)], method)
+        return run(copy, *args), tuple(found.items())

@@ -1,0 +1,225 @@
+"""The one way into a layer: its plan where it has one, and its own code where it has none."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends import torch_private
+from ..ir.children import UnexpectedResult
+from ..ir.masks import Mask
+from ..redirect import is_observed, leave_own_modes, redirecting
+from ..state import STATE, State, state_of
+from ..structure import is_block
+from .binding import run_traceable, traceable_program
+from .bound_plan import BoundPlan, Conditions, Read
+from .children import resume
+from .guarded_cache import WHY_NONE, GuardedCache
+from .signature import BY_VALUE, Signature, flattened, layer_index_of, signature_of
+
+Method = Callable[..., Any]
+# Makes a plan's arguments where they are not the call's own, given the children that it calls.
+Prepare = Callable[[tuple[str, ...]], list[Any]]
+
+
+def with_stock_masks(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    masks = [x for x in (*args, *kwargs.values()) if type(x) is Mask]
+    if not masks:
+        return args, kwargs
+    args = tuple(x.stock() if type(x) is Mask else x for x in args)
+    kwargs = {name: x.stock() if type(x) is Mask else x for name, x in kwargs.items()}
+    for mask in masks:
+        if mask.packing is not None and args:
+            args = (mask.packing.unpack(args[0]), *args[1:])
+    return args, kwargs
+
+
+def run_redirected(module: nn.Module, own_code: Method, args: Any, kwargs: Any) -> Any:
+    """A module's own code, which meets only stock things."""
+    args, kwargs = with_stock_masks(args, kwargs)
+    if torch.compiler.is_compiling():
+        return own_code(module, *args, **kwargs)
+    first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+    with redirecting(next(module.parameters(), None) if first is None else first):
+        return own_code(module, *args, **kwargs)
+
+
+class LayerPlans:
+    """A layer's plans, by the kind of call."""
+
+    def __init__(self, module: nn.Module, state: State) -> None:
+        self.is_block, self.layer_index = is_block(module), layer_index_of(module)
+        self.child_results: dict[Any, Any] = {}  # by signature, where they were not as expected
+        self.recent: deque[tuple[Any, Any, BoundPlan | str]] = deque(maxlen=16)
+        self.cache = state.readings = GuardedCache()
+        state.plans = self
+
+    def get(
+        self,
+        module: nn.Module,
+        read: Read,
+        signature: Any,
+        unchanged: set[Any] | None = None,
+        sharding: bool = True,
+    ) -> BoundPlan | None:
+        """Without `sharding`, as the layer will be once FSDP has gathered its weights."""
+        results = self.child_results and self.child_results.get(signature)
+        key = (signature, results, sharding) if results or not sharding else signature
+        return self.cache.get(
+            module, key, _bind, module, read, signature, results, sharding, unchanged=unchanged
+        )
+
+    def repeat(self, storage: Any, signature: Any) -> BoundPlan | str | None:
+        """What the first run of a checkpoint did, though hooks or collectors have come or gone."""
+        alike = [run for run in reversed(self.recent) if run[1] == signature]
+        same = [run for run in alike if run[0]() is storage]
+        return next((run[2] for run in same or alike), None)
+
+
+def plans_of(module: nn.Module) -> LayerPlans:
+    state = state_of(module)
+    return state.plans or LayerPlans(module, state)
+
+
+def _bind(module: nn.Module, read: Read, signature: Any, results: Any, sharding: bool) -> BoundPlan:
+    kind = Signature(*signature)._replace(child_results=results or ())
+    return BoundPlan(module, *read(module, kind, sharding))
+
+
+class LayerRunner:
+    """Runs layers. A running call of a whole model has its own, which may do more."""
+
+    # While no code of a user's can have run: the guards that were found to hold.
+    unchanged: set[Any] | None = None
+
+    def run(
+        self,
+        module: nn.Module,
+        read: Read,
+        own_code: Method,
+        args: Any,
+        kwargs: Any,
+        prepare: Prepare | None = None,
+    ) -> Any:
+        """`read` makes the layer's plan for a kind of call. What runs is stored for `explain`."""
+        modes = leave_own_modes()
+        try:
+            state = module.__dict__.get(STATE)
+            if state is None or state.owner != id(module):
+                state = state_of(module)
+            plans = state.plans or LayerPlans(module, state)
+            if not plans.is_block:
+                return self.run_own_code(module, own_code, args, kwargs)
+            leaves: list[Any] = []
+            signature = signature_of(args, kwargs, leaves, plans.layer_index)
+            bound = state.latest = self._choose(module, read, plans, signature, leaves)
+            if isinstance(bound, str):
+                return self.run_own_code(module, own_code, args, kwargs)
+            # Pruning renumbers the layers, which changes what a cache says of this one.
+            if bound.layer_index != plans.layer_index or not bound.conditions.takes_masks:
+                plans.layer_index = bound.layer_index
+                given = (args, kwargs)
+                given = given if bound.conditions.takes_masks else with_stock_masks(*given)
+                return self.run(module, read, own_code, *given, prepare)
+            try:
+                return self.run_plan(module, bound, prepare(bound.called) if prepare else leaves)
+            except UnexpectedResult as surprise:
+                state.latest = str(surprise)
+                out, plans.child_results[signature] = resume(
+                    module, bound.plan, surprise, self.run_own_code, own_code, args, kwargs
+                )
+                return out
+        finally:
+            for mode in modes:
+                torch_private.push_function_mode(mode)
+
+    def _choose(
+        self, module: nn.Module, read: Read, plans: LayerPlans, signature: Any, leaves: list[Any]
+    ) -> BoundPlan | str:
+        """The plan for this call, or why the layer runs its own code."""
+        if signature is None:
+            return "its first argument is not an ordinary tensor of tokens"
+        if torch_private.is_traced() or torch.compiler.is_exporting():
+            return "a tracer was watching"
+        if may_repeat := module.training or torch.is_grad_enabled():
+            storage = leaves[0].untyped_storage()
+            if torch_private.backward_pass() >= 0 and (first := plans.repeat(storage, signature)):
+                return first
+        choice: BoundPlan | str
+        has_modes = torch_private.function_mode_count() or torch_private.dispatch_mode_count()
+        if has_modes and is_observed():
+            choice = "a function or dispatch mode was watching"
+        elif (bound := plans.get(module, read, signature, self.unchanged)) is None:
+            choice = WHY_NONE
+        else:
+            choice = bound.refusal or (bound.is_conditional and bound.why_not(leaves)) or bound
+        if may_repeat:
+            plans.recent.append((weakref.ref(storage), signature, choice))
+        return choice
+
+    def run_plan(self, module: nn.Module, bound: BoundPlan, leaves: list[Any]) -> Any:
+        if bound.called:
+            self.unchanged = None
+        mask = None if (index := bound.binding.mask_index) is None else leaves[index]
+        if type(mask) is Mask and (mask.packing is not None or mask.first_tokens):
+            return bound.binding.run(leaves, bound.variant_for(mask, module))
+        return bound.binding.run(leaves)
+
+    def run_own_code(self, module: nn.Module, own_code: Method, args: Any, kwargs: Any) -> Any:
+        self.unchanged = None
+        return run_redirected(module, own_code, args, kwargs)
+
+
+ALONE = LayerRunner()  # for a layer that no model of transformers' is running
+
+
+@dataclass(frozen=True, eq=False)
+class _Traced:
+    program: Any
+    conditions: Conditions
+    called: tuple[str, ...]
+
+
+def _for_dynamo(module: nn.Module, key: tuple[Read, Any]) -> _Traced | None:
+    """One object for layers that are alike, so that they can share compiled code."""
+    plans, (read, signature) = plans_of(module), key
+    if not plans.is_block:
+        return None
+    bound = plans.get(module, read, signature)
+    state_of(module).latest = WHY_NONE if bound is None else bound.refusal or bound
+    if bound is None or bound.refusal:
+        return None
+    programs, name = bound.plan.programs, ("dynamo", bound.conditions)
+    if name not in programs:
+        program = traceable_program(bound.plan, len(flattened(signature[2])))
+        programs[name] = _Traced(program, bound.conditions, bound.called)
+    return programs[name]
+
+
+def trace_layer(
+    module: Any,
+    read: Read,
+    own_code: Method,
+    args: Any,
+    kwargs: Any,
+    prepare: Prepare | None = None,
+) -> Any:
+    """`LayerRunner.run`, as Dynamo traces it. The plan is chosen for real, and then guarded."""
+    leaves: list[Any] = []
+    # The index only says whether a cache holds the layer's cross-attention keys. Reading it
+    # otherwise would make Dynamo compile each layer apart.
+    values = (*args, *kwargs.values())
+    crosses = any(type(x) not in BY_VALUE and hasattr(x, "is_updated") for x in values)
+    signature = signature_of(args, kwargs, leaves, layer_index_of(module) if crosses else None)
+    traced = None
+    if signature is not None:
+        traced = torch_private.decide_when_compiling(_for_dynamo, module, (read, signature))
+    if traced is None or traced.conditions.why_unmet(leaves):
+        return run_redirected(module, own_code, args, kwargs)
+    if not traced.conditions.takes_masks:
+        return trace_layer(module, read, own_code, *with_stock_masks(args, kwargs), prepare)
+    return run_traceable(traced.program, module, prepare(traced.called) if prepare else leaves)

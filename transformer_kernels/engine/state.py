@@ -1,0 +1,62 @@
+"""What an accelerated module keeps between its calls, and which classes stand for stock ones."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+STATE = "_transformer_kernels"  # the attribute that holds a module's `State`
+STOCK: dict[type, type] = {}  # from `tk.nn`'s classes, and from those that `accelerate` generates
+OWN_FORWARDS: dict[type, Any] = {}  # of those same classes, which shows when one has been patched
+
+SkipPadding = bool | Literal["auto"]
+FusedLoss = bool | Literal["always"]
+
+
+class Options(NamedTuple):
+    """What `accelerate` was asked for."""
+
+    skip_padding: SkipPadding = "auto"
+    fused_loss: FusedLoss = False
+    cuda_graphs: bool = False
+
+
+class Note(NamedTuple):
+    """A decision, as `explain` prints it."""
+
+    text: str
+    is_swapped: bool  # or else it says what was left alone, and why
+
+
+class State:
+    """Lives in the module's `__dict__`. Copies and pickles take only the options along."""
+
+    def __init__(self, owner: int, options: Any = None) -> None:
+        self.owner, self.options = owner, options
+        self.readings: Any = None  # a `GuardedCache` of a layer's plans, or of a model's
+        self.plans: Any = None  # a layer's `LayerPlans`
+        self.latest: Any = None  # what its latest call ran, or why not, which `explain` reports
+        self.notes: dict[str, Note] = {}  # by topic: the other decisions of its latest calls
+        self.graphs: Any = None
+        self.decoding: Any = None
+        # Of the latest call of `generate`: why it did not take our loop, or None if it did.
+        self.generated: tuple[str | None] | None = None
+
+    def __deepcopy__(self, memo: Any) -> "State":
+        return State(0, self.options)
+
+
+def state_of(module: nn.Module) -> State:
+    state = module.__dict__.get(STATE)
+    # DataParallel's replicas, and shallow copies, start with the original's `__dict__`.
+    if state is None or state.owner != id(module):
+        state = module.__dict__[STATE] = State(id(module), state and state.options)
+    return state
+
+
+def options_of(module: nn.Module) -> Options:
+    state = module.__dict__.get(STATE)
+    return Options() if state is None or state.options is None else state.options
+
+
+def stock_type(module: object) -> type:
+    return STOCK.get(type(module), type(module))

@@ -1,0 +1,211 @@
+"""A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
+
+import copy
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import capture, torch_private
+from ...backends.out_of_memory import is_out_of_memory
+from ...engine.passes.decoding import Unsuited
+from ...engine.runtime import tapes
+from ...engine.runtime.graphs.trust import agree
+from ...engine.runtime.program import Program, assemble, execute
+from .cache import Slots, parts_of
+from .tracing import trace_step
+
+
+class Names(NamedTuple):
+    """Of a step's arguments."""
+
+    cache: str
+    tokens: str
+    mask: str
+    memory_mask: str
+
+    @classmethod
+    def of(cls, model: Any, cache: str) -> "Names":
+        if model.config.is_encoder_decoder:
+            return cls(cache, "decoder_input_ids", "decoder_attention_mask", "attention_mask")
+        return cls(cache, "input_ids", "attention_mask", "encoder_attention_mask")
+
+
+class Sizes(NamedTuple):
+    capacity: int
+    is_padded: bool
+    memory: int  # the slots for cross-attention
+    memory_is_masked: bool
+
+
+def renewed_among(inputs: dict[str, Any]) -> dict[str, Tensor]:
+    """The arguments that have one number for each new token."""
+    kinds = ("input_ids", "position_ids", "token_type_ids")
+    return {k: x for k, x in inputs.items() if k.endswith(kinds) and isinstance(x, Tensor)}
+
+
+def _stretched(x: Any, tokens: tuple[int, int], slots: int) -> Any:
+    """Layers read only the length of an encoder's results, which has to be that of their cache."""
+    if isinstance(x, Tensor):
+        return x[:, :1].expand(-1, slots, -1) if x.dim() == 3 and x.shape[:2] == tokens else x
+    if isinstance(x, dict):
+        return type(x)(**{name: _stretched(y, tokens, slots) for name, y in x.items()})
+    return type(x)(_stretched(y, tokens, slots) for y in x) if type(x) in (tuple, list) else x
+
+
+class Stepper:
+    """It never holds the model. With a graph, it serves call after call."""
+
+    def __init__(self, names: Names, sizes: Sizes, device: torch.device, captures: bool) -> None:
+        self.names, self.sizes, self._device = names, sizes, device
+        self.length = 0  # of the tokens in the cache
+        self.why_no_graph: str | None = None
+        self.lacked_memory = False  # for its graph, which a later call may have
+        self._position = torch.zeros((), dtype=torch.long, device=device)
+        self._slots = [
+            Slots(sizes.capacity, self._position, sizes.is_padded),
+            Slots(sizes.memory, None, sizes.memory_is_masked),
+        ]
+        self._recorder = capture.Recorder(device) if captures else None
+        self._graph: Any = None
+        self._constants: list[Tensor] = []  # that the graph reads, and the model does not hold
+        self.position_offset = 0  # by which the highest of `position_ids` is ahead of the length
+        self._inputs: dict[str, Tensor] = {}
+        self._traced: Any = None
+        self._program: Program | None = None
+        # Once sequences have finished: the one in each row that is still going, and each one's row.
+        self._going: list[int] = []
+        self._picks: Tensor | None = None
+        self._rows: Tensor | None = None
+
+    def load(self, inputs: dict[str, Any]) -> None:
+        """Takes over the cache, the masks and the positions from the arguments of a step."""
+        names, (own, *memory) = self.names, parts_of(inputs[self.names.cache])
+        self.length = own.get_seq_length()
+        self._position.fill_(self.length)
+        self._slots[0].load(own, self.length, inputs.get(names.mask))
+        for part in memory:
+            real = inputs.get(names.memory_mask) if self.sizes.memory_is_masked else None
+            self._slots[1].load(part, part.get_seq_length(), real, borrows=self._recorder is None)
+        for name, x in renewed_among(inputs).items():
+            self._inputs.setdefault(name, torch.empty_like(x, device=self._device)).copy_(x)
+        self._going = list(range(len(self._inputs[names.tokens])))
+        positions = [int(x.max()) for k, x in self._inputs.items() if k.endswith("position_ids")]
+        self.position_offset = max([self.length, *positions]) - self.length
+
+    def store(self, cache: Any, copies: bool) -> None:
+        """A sequence that has finished gets the keys of another, since nothing will read them."""
+        own, *memory = parts_of(cache)
+        self._slots[0].store(own, self.length, self._rows, copies)
+        for part in memory if self._rows is not None or self._recorder is not None else ():
+            self._slots[1].store(part, part.get_seq_length(), self._rows, copies)
+
+    def trace(self, model: Any, layers: Container[int], inputs: dict[str, Any]) -> Tensor:
+        names, cache = self.names, inputs[self.names.cache]
+        stand_ins = [
+            x.stand_in(part) for x, part in zip(self._slots, parts_of(cache), strict=False)
+        ]
+        if len(stand_ins) > 1:
+            cache = copy.copy(cache)
+            cache.self_attention_cache, cache.cross_attention_cache = stand_ins
+        given = inputs | self._inputs | {names.cache: cache if stand_ins[1:] else stand_ins[0]}
+        batch = len(self._going)
+        # With no mask at all, some models look for padding among the tokens.
+        if inputs.get(names.mask) is not None or names.mask == "attention_mask":
+            given[names.mask] = self._slots[0].probe(batch, self.length + 1, self._device)
+        if self.sizes.memory_is_masked:
+            length, slots = inputs[names.memory_mask].shape[1], self.sizes.memory
+            given = {name: _stretched(x, (batch, length), slots) for name, x in given.items()}
+            given[names.memory_mask] = self._slots[1].probe(batch, slots, self._device)
+        self._slots[0].open_slot(self.length)
+        traced, result, logits = trace_step(model, layers, given, [*self._inputs.values()])
+        if logits.shape[:-1] != (batch, 1):
+            raise Unsuited("it returns more than one row of logits for each sequence")
+        self._traced = traced, result
+        return logits
+
+    @property
+    def has_graph(self) -> bool:
+        return self._graph is not None
+
+    def forget_weights(self, storages: set[int]) -> None:
+        """A graph needs only their addresses, and must not keep weights that have been replaced."""
+        if self._program is not None:
+            tensors = [x for x in self._program.blank if isinstance(x, Tensor)]
+            self._constants = [x for x in tensors if x.untyped_storage().data_ptr() not in storages]
+            self._traced = self._program = None
+
+    def run(self, given: dict[str, Tensor]) -> Tensor:
+        """The logits, which the next step overwrites. Until `advance`, the step leaves no mark."""
+        for name, x in given.items():
+            moved = self._picks is not None and len(x) == len(self._picks)
+            self._inputs[name].copy_(x[self._picks] if moved else x)
+        self._slots[0].open_slot(self.length)
+        if self._graph is not None:
+            graph, logits = self._graph
+            graph.replay()
+            return logits
+        with torch_private.BelowAutograd():
+            logits = self._execute() if self._program is not None else self._second_step()
+        return logits if self._rows is None else logits.index_select(0, self._rows)
+
+    def advance(self) -> None:
+        self.length += 1
+        self._position.add_(1)
+        for name, x in self._inputs.items():
+            if name.endswith("position_ids"):
+                x.add_(1)
+
+    def _execute(self) -> Tensor:
+        assert self._program is not None
+        values: list[Any] = [len(self._going), *self._program.blank]
+        execute(self._program.code, values)
+        return values[self._program.result]
+
+    def _second_step(self) -> Tensor:
+        traced, result = self._traced
+        if self.drops_rows:
+            batch = len(self._inputs[self.names.tokens])
+            self._program, logits = tapes.record(traced, result, batch)
+            return logits
+        self._program = assemble([x.call for x in traced], result, 1, ())
+        expected = self._execute()
+        if self._recorder is not None:
+            try:
+                graph, logits = self._recorder.capture(self._execute)
+                graph.replay()  # it writes the same keys to the same slots again
+            except Exception as error:  # the normal run has shown that the step itself is sound
+                self.why_no_graph = f"its capture failed: {error!r}".splitlines()[0]
+                self.lacked_memory = is_out_of_memory(error)
+            else:
+                is_trusted = agree([logits], [expected])
+                self._graph = (graph, logits) if is_trusted else None
+                self.why_no_graph = None if is_trusted else "its replay gave another result"
+        return expected
+
+    @property
+    def drops_rows(self) -> bool:
+        """On a GPU a few more rows cost next to nothing, and leaving them out would take a sync."""
+        return self._position.is_cpu and self._recorder is None
+
+    def keep(self, going: list[bool]) -> None:
+        """Moves the sequences that are still going to the first rows, which are all that runs."""
+        if all(going[x] for x in self._going) or any(x.dim() != 2 for x in self._inputs.values()):
+            return
+        order, count = self._going, sum(going[x] for x in self._going)
+        holes = [row for row in range(count) if not going[order[row]]]
+        moved = [row for row in range(count, len(order)) if going[order[row]]]
+        tensors = [
+            *self._slots[0].by_sequence(self.length),
+            *self._slots[1].by_sequence(self.sizes.memory),
+            *(x for x in self._inputs.values() if len(x) == len(going)),
+        ]
+        for hole, row in zip(holes, moved, strict=True):
+            order[hole] = order[row]
+            for x in tensors:
+                x[hole] = x[row]
+        del order[count:]
+        self._picks = torch.tensor(order + order[:1] * (len(going) - count), device="cpu")
+        self._rows = torch.zeros_like(self._picks)
+        self._rows[self._picks[:count]] = torch.arange(count, device="cpu")

@@ -1,0 +1,92 @@
+"""What a generated class adds to `generate`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..engine.libraries import written_in
+from ..engine.plain import own_class, why_not_plain
+from ..engine.runtime import graphs
+from ..engine.runtime.current import OutputsUsed, using_outputs
+from ..engine.state import options_of, state_of
+from . import private
+from .decoding import loop
+from .decoding.readiness import readiness_of, why_not_call
+
+Method = Callable[..., Any]
+
+
+def members_for(base: Any) -> dict[str, Method]:
+    members = {"get_compiled_call": _get_compiled_call(base)}
+    if hasattr(base, "generate"):
+        members["generate"] = _generate(base)
+    if hasattr(base, private.SAMPLE):
+        members[private.SAMPLE] = _sample(base)
+    return members
+
+
+def _get_compiled_call(base: Any) -> Method:
+    def get_compiled_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """With a static cache, `generate` would compile the model, for graphs of its own."""
+        replays = options_of(self).cuda_graphs and not graphs.why_not(self)
+        return self.__call__ if replays else base.get_compiled_call(self, *args, **kwargs)
+
+    return get_compiled_call
+
+
+def _outputs_used(model: Any, args: Any, kwargs: dict[str, Any]) -> OutputsUsed | None:
+    """`generate` returns tokens alone, unless it is asked for more or runs the caller's code."""
+    config = kwargs.get("generation_config") or model.generation_config
+    if len(args) > 1 or kwargs.get("return_dict_in_generate", config.return_dict_in_generate):
+        return None
+    if any(hasattr(x, "get_seq_length") for x in kwargs.values()) or kwargs.get("custom_generate"):
+        return None
+    if model.generation_config.return_dict_in_generate or why_not_plain(model, weights=False):
+        return None
+    if not model.config.is_encoder_decoder:
+        return OutputsUsed(root=id(model))
+    for part in model.modules():
+        code = inspect.unwrap(own_class(part).forward)
+        if why_not_plain(part, weights=False) or not written_in(code).startswith(
+            ("torch.", "transformers.", "peft.")
+        ):
+            return None
+    return OutputsUsed(root=id(model), body=id(model.get_encoder()))
+
+
+def _generate(base: Any) -> Method:
+    @functools.wraps(base.generate)
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stock = inspect.unwrap(base.generate).__module__ == "transformers.generation.utils"
+        state_of(self).generated = ("it was neither greedy search nor sampling",)
+        with using_outputs(_outputs_used(self, args, kwargs) if stock else None):
+            return base.generate(self, *args, **kwargs)
+
+    return generate
+
+
+def _sample(base: Any) -> Method:
+    """transformers calls this method for greedy search and for sampling, once all is prepared."""
+
+    @functools.wraps(getattr(base, private.SAMPLE))
+    def sample(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state, stock = state_of(self), getattr(base, private.SAMPLE)
+        given = dict(kwargs)
+        names = ("logits_processor", "stopping_criteria", "generation_config", "streamer")
+        processors, criteria, config, streamer = (given.pop(name, None) for name in names)
+        reason: str | None = "it has its own code for a step of generation"
+        if len(args) == 1 and config is not None:
+            callbacks = [*processors, *criteria, streamer]
+            reason = why_not_call(self, config, given.pop("synced_gpus", False), callbacks, given)
+        if reason or (reason := (readiness := readiness_of(self)).why_not(given)):
+            state.generated = (reason,)
+            return stock(self, *args, **kwargs)
+        state.generated = (None,)
+        result, refusal = loop.generate(
+            self, readiness, args[0], processors, criteria, config, streamer, given
+        )
+        state.generated = (refusal,)
+        return result
+
+    return sample

@@ -1,0 +1,174 @@
+"""Gives planned layers a `Mask` where the model would build one element for each score.
+
+transformers' own rules still decide what the mask is. Only its last step is put off.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionMaskInterface, masking_utils
+
+from ..engine.ir.masks import Band, Mask
+from ..engine.ir.packing import Padding
+from ..engine.passes.decoding import Unsuited
+from ..engine.redirect import without_redirect
+from ..engine.runtime.current import current
+from ..functional.routing import flag
+from . import private
+
+_NAME = "transformer_kernels"
+_STOCK = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask}
+MAKERS = tuple(
+    getattr(masking_utils, f"create_{kind}_mask")
+    for kind in ("causal", "bidirectional", "sliding_window_causal", "bidirectional_sliding_window")
+)
+
+
+class _Request:
+    """The arguments that the stock mask function would have been given."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.arguments = arguments
+
+
+AttentionMaskInterface.register(_NAME, _Request)
+
+
+class _Asking:
+    """The config as the mask's maker sees it, which picks `_Request` by its name."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return _NAME if name == private.IMPLEMENTATION else getattr(self.config, name)
+
+
+def _band_and_documents(pattern: Any) -> tuple[int, int, Tensor | None] | None:
+    if pattern is masking_utils.causal_mask_function:
+        return -1, 0, None
+    if pattern is masking_utils.bidirectional_mask_function:
+        return -1, -1, None
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    found = list(private.conditions_of(pattern))
+    conditions = dict(found)
+    if len(found) != len(conditions):
+        return None
+    left = right = conditions.pop("sliding_window_bidirectional_overlay", -1)
+    if "sliding_window_overlay" in conditions:
+        left = conditions.pop("sliding_window_overlay") - 1
+    documents = conditions.pop("packed_sequence_mask_function", None)
+    if conditions.keys() == {"causal_mask_function"}:
+        return left, 0, documents
+    return (
+        (left, right, documents) if conditions.keys() == {"bidirectional_mask_function"} else None
+    )
+
+
+def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], Padding]) -> Any:
+    """None where a band and a row of padding do not say all."""
+    found = _band_and_documents(asked["mask_function"])
+    queries, keys, real = asked["q_length"], asked["kv_length"], asked["attention_mask"]
+    first_query, first_key = asked["q_offset"], asked["kv_offset"]
+    if found is None or isinstance(first_key, Tensor):
+        return None
+    left, right, documents = found
+    # A static cache's last query does not line up with its last key.
+    lines_up = not isinstance(first_query, Tensor) and first_query - first_key == keys - queries
+    if (left >= 0 or right >= 0) and not lines_up:
+        return None
+    if real is not None:
+        if (
+            real.dim() != 2
+            or real.shape[0] != asked["batch_size"]
+            or real.shape[1] < first_key + keys
+        ):
+            return None
+        real = real if real.shape[1] == keys else real[:, first_key : first_key + keys]
+    causal, several = right == 0, flag(queries > 1)
+    band = Band(left, right if several or not causal else -1, flag(queries != keys))
+    dtype = torch.bool if name == "sdpa" else asked["dtype"]
+    padding = None if real is None else padding_of(real)
+    mask = Mask(functools.partial(_STOCK[name], **asked), dtype, padding, band, queries)
+    mask.documents = documents
+    if several and documents is None and (name == "sdpa" or not causal):
+        mask.implied_causal = causal
+    return mask
+
+
+def _needs_whole_mask() -> Tensor:
+    raise Unsuited("its layers need a whole mask")
+
+
+def _for_a_step(name: str, asked: dict[str, Any]) -> Mask:
+    """In the decoding loop the lengths change from step to step, and only the pattern counts."""
+    found, real = _band_and_documents(asked["mask_function"]), asked["attention_mask"]
+    if found is None or found[2] is not None:
+        raise Unsuited("its mask is more than causality, a window and padding")
+    dtype = torch.bool if name == "sdpa" else asked["dtype"]
+    return Mask(_needs_whole_mask, dtype, None if real is None else Padding(real), Band(*found[:2]))
+
+
+def _summarised(stock: Any) -> Any:
+    """A dense mask, which the layers will then look through once and not once each."""
+    if not (isinstance(stock, Tensor) and stock.dtype == torch.bool and stock.dim() == 4):
+        return stock
+    mask = Mask(lambda: stock, torch.bool)
+    mask.is_described = False
+    return mask
+
+
+def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        call = current.call
+        if args or kwargs.get("config") is None or call is None or not call.has_light_masks:
+            return make(*args, **kwargs)
+        return without_redirect(make_light, call, kwargs)
+
+    def make_light(call: Any, kwargs: dict[str, Any]) -> Any:
+        config = kwargs["config"]
+        name = private.implementation(config)
+        if (
+            name not in _STOCK
+            or masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name] is not _STOCK[name]
+        ):
+            return make(**kwargs)
+        request = make(**{**kwargs, "config": _Asking(config)})
+        if not isinstance(request, _Request):
+            return _summarised(request)
+        asked = {**request.arguments, "config": config}
+        if call.trace is not None:
+            return _for_a_step(name, asked)
+        given = kwargs.get("attention_mask")
+        mask = _described(name, asked, lambda real: call.padding_of(given, real))
+        if mask is None:
+            return _summarised(_STOCK[name](**asked))
+        if kwargs.get("encoder_hidden_states") is None:
+            call.on_own_mask(mask, asked["q_length"], asked["kv_length"])
+        return mask
+
+    return stand_in
+
+
+class RowMask:
+    """For a model that turns its padding into `[batch, 1, 1, length]` floats by itself."""
+
+    def __init__(self, padding: Padding, prepare: Callable[[Mask], None]) -> None:
+        self._padding, self._prepare = padding, prepare
+        self._shape = (padding.real.shape[0], 1, 1, padding.real.shape[1])
+        self._mask: Mask | None = None
+
+    def among(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A layer's arguments, with a `Mask` in the place of that row."""
+        for index, row in enumerate(args):
+            if type(row) is Tensor and row.shape == self._shape:
+                if self._mask is None:
+                    length = row.shape[-1]
+                    self._mask = Mask(row.detach, row.dtype, self._padding, queries=length)
+                    self._prepare(self._mask)
+                return *args[:index], self._mask, *args[index + 1 :]
+        return args

@@ -1,0 +1,1 @@
+"""Compares an accelerated model with the original, on the user's own input."""

@@ -1,0 +1,135 @@
+"""Copies of a model and of its inputs, on which it is checked and timed without being changed."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..swap.accelerate import accelerate, restore
+from ..swap.generated import is_accelerated
+
+
+class _CopyingBy(TorchFunctionMode):
+    """Gives `deepcopy` another way to copy a tensor. Its own refuses one with a history."""
+
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and type(args[0]) is Tensor and not args[0].is_quantized:
+            return self._convert(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return x.detach().to(dtype=dtype if x.is_floating_point() else None, copy=True)
+
+
+def _parameters(model: nn.Module, dtype: torch.dtype | None) -> dict[int, Tensor]:
+    """New objects on the same memory, so that no gradient or hook of the user's is reached."""
+    written = {id(x.weight) for x in model.modules() if getattr(x, "max_norm", None) is not None}
+    found: dict[int, Tensor] = {}
+    for name, x in model.named_parameters():
+        if nn.parameter.is_lazy(x):
+            raise ValueError(f"{name} is lazy and has no values yet: call the model once first")
+        if type(x) is nn.Parameter:
+            own = _copy(x, dtype) if dtype or id(x) in written else x.detach()
+            found[id(x)] = nn.Parameter(own, x.requires_grad)
+        else:
+            found[id(x)] = x
+    return found
+
+
+def _unbind_forwards(model: nn.Module, own: nn.Module) -> None:
+    """Functions are not copied, so one that stands in for a `forward` would run the original."""
+    originals = set(model.modules())
+    for (path, module), other in zip(model.named_modules(), own.modules(), strict=True):
+        forward = vars(module).get("forward")
+        if forward is not vars(other).get("forward") or not inspect.isfunction(forward):
+            continue
+        held = inspect.getclosurevars(forward)
+        owners = [
+            getattr(x, "__self__", x) for x in (*held.nonlocals.values(), *held.globals.values())
+        ]
+        if getattr(inspect.unwrap(forward), "__self__", None) is module:  # as torch.compile's does
+            del other.forward
+        elif any(isinstance(x, nn.Module) and x in originals for x in owners):
+            raise ValueError(
+                f"the forward of {path or 'the model'} is a function that holds on to the model, "
+                "so no copy can be run: bind it with types.MethodType, and use its self"
+            )
+
+
+def model_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """A copy that shares the parameters' memory, or holds them in another dtype.
+
+    It has buffers of its own, since a call may write to them, as batch norm's does in training.
+    """
+    memo: dict[int, Any] = _parameters(model, dtype)
+    try:
+        with _CopyingBy(lambda x: _copy(x, dtype)):
+            own = copy.deepcopy(model, memo)
+    except TypeError as error:
+        raise ValueError(f"model must be one that copy.deepcopy can copy: {error}") from error
+    _unbind_forwards(model, own)
+    return own
+
+
+def stock_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    return restore(model_copy(model, dtype))
+
+
+def accelerated_copy(model: nn.Module) -> nn.Module:
+    """With the options that `model` was accelerated with, or else the default ones."""
+    fast = model_copy(model)
+    return fast if any(map(is_accelerated, fast.modules())) else accelerate(fast)
+
+
+def fresh(value: Any, convert: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Inputs for one more call, since a model may change them, as it does a cache or a dict.
+
+    With no `convert`, only the tensors inside other objects than containers are copied.
+    """
+    if isinstance(value, Tensor):
+        return convert(value) if convert else value
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(fresh(item, convert) for item in value)
+    if type(value) in (tuple, list):
+        return type(value)([fresh(item, convert) for item in value])
+    if isinstance(value, Mapping):
+        own = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            own[key] = fresh(item, convert)
+        return own
+    with _CopyingBy(convert or _copy):
+        return copy.deepcopy(value)
+
+
+def copied(value: Any, dtype: torch.dtype | None = None) -> Any:
+    """`fresh`, with copies of all the tensors."""
+    return fresh(value, lambda x: _copy(x, dtype).requires_grad_(x.requires_grad))
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """With names such as `hidden_states[2]`. A NumPy array of numbers counts as a tensor."""
+    if isinstance(value, Tensor):
+        yield name or "output", value
+    elif getattr(getattr(value, "dtype", None), "kind", None) in tuple("fiub"):
+        yield name or "output", torch.tensor(value)
+    elif isinstance(value, (Mapping, tuple, list)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            is_first_word = not name and isinstance(key, str)
+            yield from tensors_in(item, str(key) if is_first_word else f"{name}[{key}]")
+    elif dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        yield from tensors_in(fields, name)
