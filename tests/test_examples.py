@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from .support.ranks import on_two_ranks
 from .support.servers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -44,6 +45,13 @@ def test_lora(tmp_path):
 
 def test_generate(tmp_path):
     assert output_of("generate", tmp_path).endswith("The texts are the same.\n")
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "tensor"])
+def test_distributed(parallel):
+    output = on_two_ranks("examples/distributed.py", "--parallel", parallel, "--steps", "30")
+    assert float(re.search(r"step 30: loss (\S+)", output)[1]) < 2  # chance gives 5.5
+    assert "has a plan" in output and ("its plan calls" in output) == (parallel == "tensor")
 
 
 def test_the_readmes_example():

@@ -1,8 +1,6 @@
 """The tools that people train with: Trainer, PEFT, DDP and FSDP2."""
 
 import copy
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -12,7 +10,7 @@ import transformers
 import transformer_kernels as tk
 
 from ..support.models import NO_DROPOUT, Kernels, assert_same, batch, labelled, tiny
-from ..support.servers import ROOT
+from ..support.ranks import on_two_ranks
 from .test_training import native_step, step
 
 
@@ -80,17 +78,11 @@ def test_lora(device, name, task, targets, order):
 
 
 def test_ddp_and_fsdp2_on_two_ranks():
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    command += ["--nproc-per-node=2", "-m", "tests.swap.two_ranks"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("matches") == 2 * 2 * 4
+    assert on_two_ranks("-m", "tests.swap.two_ranks").count("matches") == 2 * 2 * 4
+
+
+def test_tensor_parallelism_on_two_ranks(tmp_path):
+    assert on_two_ranks("-m", "tests.swap.tensor_parallel", tmp_path).count("matches") == 2 * 6
 
 
 def losses_of_training(name, accelerated, dropout, seed, steps):

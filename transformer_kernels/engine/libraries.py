@@ -5,11 +5,17 @@ a guard misses. The tests compare every architecture of transformers with stock,
 for this finite body of code. Nothing could show it for anyone else's.
 """
 
+import os
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 TRUSTED = frozenset({"torch", "transformers", "peft", "transformer_kernels"})
+# transformers wraps its own code in theirs. Only an installed package counts, and not a user's
+# file that happens to have such a name.
+_CALLED_BY_TRANSFORMERS = frozenset({"huggingface_hub", "kernels", "packaging"})
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
 # In the globals of a copy of a function: those of the function itself.
 ORIGINAL_GLOBALS = "__original_globals__"
 
@@ -33,6 +39,14 @@ def is_trusted_module(name: str) -> bool:
     return name.partition(".")[0] in TRUSTED
 
 
+def is_library_code(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether it is a trusted library's, or part of what those stand on."""
+    package, file = module_of(code, scope).partition(".")[0], code.co_filename
+    if package in sys.stdlib_module_names:
+        return file.startswith(_STANDARD_LIBRARY)
+    return package in TRUSTED or (package in _CALLED_BY_TRANSFORMERS and "-packages" in file)
+
+
 def _with_wrapped(function: Any) -> Iterator[Any]:
     while function is not None:
         yield (function := getattr(function, "__func__", function))
@@ -42,8 +56,10 @@ def _with_wrapped(function: Any) -> Iterator[Any]:
 def why_untrusted(function: Any) -> str | None:
     """None if the function and all that it decorates are a trusted library's, unmodified."""
     for part in _with_wrapped(function):
-        if not is_trusted_module(written_in(part)):
-            return own_code_at(part.__code__) if hasattr(part, "__code__") else f"runs {part!r}"
+        if type(part) is not FunctionType:
+            return f"runs {part!r}"
+        if not is_library_code(part.__code__, part.__globals__):
+            return own_code_at(part.__code__)
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...backends import torch_private
 from ...backends.torch_private import WithoutFunctionModes, tree_leaves
 from ..ir.children import ChildResult
 from ..ir.plan import Member
@@ -39,13 +40,21 @@ class CalledChildren:
         return unfit
 
 
+def _likeliest_width(child: Any) -> int | None:
+    """That of the child's last projection, if it has one."""
+    last = child if is_projection(child) else [None, *filter(is_projection, child.modules())][-1]
+    weight: Any = last and torch_private.member_tables(last)[1].get("weight")
+    if hasattr(weight, "to_local"):  # under tensor parallelism, this rank's share of the outputs
+        return len(weight.to_local())
+    return getattr(last, "out_features", None) or getattr(last, "nf", None)
+
+
 class ChildStub(nn.Module):
     """Its result is what a real call has shown, or else the likeliest. The plan checks each one."""
 
     def __init__(self, child: nn.Module, path: str, called: CalledChildren, recorder: Any) -> None:
         super().__init__()
-        last = [child] if is_projection(child) else [*filter(is_projection, child.modules())][-1:]
-        width = next((getattr(x, "out_features", None) or x.nf for x in last), None)
+        width = _likeliest_width(child)
         vars(self).update(cls=type(child), width=width, path=path, called=called, recorder=recorder)
 
     @property  # type: ignore[misc]

@@ -5,20 +5,17 @@ else a plan relies on.
 """
 
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 
-from ..libraries import ORIGINAL_GLOBALS, is_trusted_module, module_of, own_code_at
+from ..libraries import ORIGINAL_GLOBALS, is_library_code, module_of, own_code_at
 from ..redirect import CALLED_BY_OUR_OPS
 from ..runtime.guard import NamesRead
 from .dummy import Unfit, is_real_module
 
-_CALLED_BY_LIBRARIES = ("huggingface_hub", "packaging", "kernels")
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 # What these do around a layer's ops would be lost in a plan.
 _UNREADABLE = {
     "torch.autograd.function.": "an autograd.Function",
@@ -34,14 +31,6 @@ _UNREADABLE = {
 _IGNORED = ("logging.", "warnings.", "importlib.", "_frozen_importlib.")
 _IGNORED += ("transformer_kernels.engine.", "transformer_kernels.huggingface.")
 _READS_SETTINGS = ("torch.nn.modules.", "transformers.", "peft.", "transformer_kernels.")
-
-
-def _is_library(home: str, code: CodeType) -> bool:
-    package = home.partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(
-        _STANDARD_LIBRARY
-    )
-    return is_trusted_module(home) or is_standard or package in _CALLED_BY_LIBRARIES
 
 
 class CodeWatcher:
@@ -86,7 +75,7 @@ class CodeWatcher:
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         home = module_of(code, frame.f_globals) + "."
-        if not _is_library(home, code):
+        if not is_library_code(code, frame.f_globals):
             self._refuse(f"it {own_code_at(code)}", place="")
         if home.startswith(_IGNORED):
             # What wraps a model's own code must not hide it.

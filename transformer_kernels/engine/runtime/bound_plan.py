@@ -57,7 +57,7 @@ class Conditions:
 
 def _may_broadcast(plan: Plan, x: Value) -> bool:
     """Whether it is only ever a factor, as rotary's cosines are. Other steps do not broadcast."""
-    views = (steps.SplitHeads, steps.Columns, steps.Cast)
+    views = (steps.SplitHeads, steps.Columns, steps.Cast, steps.Collect)
     return all(
         isinstance(step.op, (steps.Multiply, steps.Rotary, CallChild))
         or (isinstance(step.op, views) and _may_broadcast(plan, step.outputs[0]))
