@@ -161,6 +161,7 @@ def test_each_dropout_stays_where_it_was(name, attention):
     for both in zip(*places, strict=True):
         for module, rate in both:
             setattr(module, rate, 1.0)
+        tk.accelerate(models[1])  # or so many changes would pass for a schedule, and be left unread
         with plans_run() as ran:
             stock, ours = (tensors_of(run(model, inputs)[0]) for model in models)
         assert_same(ours, stock, atol=1e-4)

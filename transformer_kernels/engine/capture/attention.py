@@ -51,6 +51,10 @@ def _past(node: Node, names: Any) -> Node:
     return node
 
 
+def _has_source(node: Node) -> bool:
+    return bool(node.source) or any(map(_has_source, node.inputs()))
+
+
 def _is_lower_triangle(node: Node, negated: bool = False) -> bool:
     masks = [(x.value == 0) == negated for x in (node, node.resized)]
     return all(x.dim() > 1 and x.shape[-1] > 1 and is_causal_pattern(x.clone()) for x in masks)
@@ -146,19 +150,10 @@ def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
         scores.added = [mask]
 
 
-def _is_given(node: Node) -> bool:
-    """Whether it is an argument, or all of one that a slice to its own size leaves."""
-    source = _past(node, ("getitem",))
-    whole = all(
-        a.value.shape == b.value.shape for a, b in ((node, source), (node.resized, source.resized))
-    )
-    return whole and isinstance(source.source, Argument)
-
-
 def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
     """The mask is the term that was added last, if it is an argument. The others are the bias."""
     mask, added = scores.visible, scores.added
-    if mask is None and added and _is_given(added[0]):
+    if mask is None and added and isinstance(added[0].source, Argument):
         mask, added = added[0], added[1:]
     if any(x.has_tokens or x.ndim > 4 for x in (*added, *filter(None, [mask]))):
         raise Unfit("its attention bias depends on its tokens")
@@ -177,8 +172,9 @@ def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
             if bias is None
             else parser.emitter.add(steps.Torch("add", dtype=dtype), bias, value)
         )
-    mask = _past(mask, ("getitem",)) if mask is not None and _is_given(mask) else mask
-    op = steps.Masks(scores.causal, scores.finite, scores.finite_causal)
+    is_own = mask is not None and not _has_source(mask)
+    looks_causal = scores.causal or (mask is not None and is_own and _is_lower_triangle(mask))
+    op = steps.Masks(scores.causal, scores.finite, scores.finite_causal, looks_causal)
     return parser.emitter.add(op, parser.side(mask, mask and mask.resized), bias)
 
 

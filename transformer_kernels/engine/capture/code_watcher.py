@@ -84,6 +84,8 @@ class CodeWatcher:
         for prefix, what in _UNREADABLE.items():
             if home.startswith(prefix) and prefix != self._allowed:
                 self._refuse(f"it uses {what}")
+        if "random" in code.co_names and "np" in code.co_names:  # its draws run no Python
+            self._refuse("it may draw NumPy's random numbers")
         if code is nn.Module.__call__.__code__ and is_real_module(frame.f_locals["self"]):
             self._refuse("it calls a module that is not among its children")
         is_machinery = home == f"{nn.Module.__module__}."

@@ -190,8 +190,7 @@ def _takes_masks(layer: nn.Module, signature: Signature, plan: Plan, sharding: b
     if unmasked is None or len(unmasked.steps_of(steps.Masks)) != len(own):
         return False
     return all(
-        masks[step.inputs[0]][2] in (None, other.op.causal)
-        and other.inputs[0] in (None, step.inputs[0])
+        masks[step.inputs[0]][2] in (None, other.op.looks_causal)
         for step, other in zip(own, unmasked.steps_of(steps.Masks), strict=True)
         if step.inputs[0] in masks
     )

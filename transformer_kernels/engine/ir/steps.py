@@ -228,6 +228,7 @@ class Masks(Op):
     causal: bool = False
     finite: bool = False  # a hidden key's score is the lowest float, and not minus infinity
     finite_causal: bool = False  # the same for a later key's, so a mask can outweigh causality
+    looks_causal: bool = False  # it is, or the layer makes a causal mask of its own, as T5's does
 
     @property
     def results(self) -> int:

@@ -14,7 +14,7 @@ from ..ir.plan import Argument, Plan, Value
 from ..passes import packing
 from ..plain import is_token_wise
 from .binding import Binding
-from .guard import Guard
+from .guard import Guard, is_causal_pattern
 from .signature import Signature, layer_index_of
 
 
@@ -92,14 +92,25 @@ class BoundPlan:
         reasons += [] if reading.takes_masks else ["it needs the stock mask"]
         self.why_padding_matters = next(iter(reasons), None)
         self._ends_on_first_tokens = not reasons and packing.ends_on_first_tokens(plan)
-        self.is_conditional = self.conditions != Conditions() or bool(reasons)
+        is_causal = any(step.op.causal for step in plan.steps_of(steps.Masks))
+        self._patterns = guard.patterns if is_causal else []
+        self.is_conditional = self.conditions != Conditions() or bool(reasons or self._patterns)
 
     def why_not(self, leaves: list[Any]) -> str | None:
         """Why this call cannot run the plan."""
         # A hook may have changed the layer since its model decided to pack.
         if self.why_padding_matters and any(type(x) is Mask and x.packing for x in leaves):
             return f"its tokens were packed, and {self.why_padding_matters}"
+        if self._patterns and leaves[0].is_cpu and not self._patterns_hold(leaves):
+            return "its causal buffer was edited"
         return self.conditions.why_unmet(leaves)
+
+    def _patterns_hold(self, leaves: list[Any]) -> bool:
+        """No guard sees an edit through `.data`, so the part that this call reads is looked at."""
+        packed = [x.packing.shape[1] for x in leaves if type(x) is Mask and x.packing]
+        length = [*packed, leaves[0].shape[-2]][0]
+        parts = [table[name][..., :length, :length] for table, name in self._patterns]
+        return all(x.shape[-1] == length and is_causal_pattern(x) for x in parts)
 
     def variant_for(self, mask: Mask, module: nn.Module) -> packing.Variant:
         is_last, is_packed = mask.last_layer == id(module), mask.packing is not None

@@ -17,7 +17,7 @@ from ...backends import torch_private
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _CODE = (FunctionType, BuiltinFunctionType, type)
 # What comparing raises when, say, a tensor has taken a number's place.
-UNCOMPARABLE = (AttributeError, RuntimeError, ValueError)
+UNCOMPARABLE = (AttributeError, RuntimeError, TypeError, ValueError)
 _ABSENT = object()
 _LIBRARIES = ("torch", "transformers.", "builtins")
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -27,10 +27,15 @@ class NamesRead:
     names: frozenset[str] | None  # of attributes. None stands for all.
     scopes: tuple[tuple[dict[str, Any], frozenset[str]], ...] = ()  # globals, and the names used
     opaque: frozenset[str] = frozenset()  # attributes that it only handed on
+    has_rates: bool = False  # whether dropout rates are read on each call, and so may change
 
     def is_like(self, other: "NamesRead") -> bool:
         mine, theirs = ([(id(scope), names) for scope, names in x.scopes] for x in (self, other))
-        return (self.names, self.opaque, mine) == (other.names, other.opaque, theirs)
+        return mine == theirs and replace(self, scopes=()) == replace(other, scopes=())
+
+
+def is_rate(name: str, x: Any) -> bool:
+    return type(x) is float and 0 < x < 1 and (name == "p" or "drop" in name)
 
 
 def is_causal_pattern(x: Tensor) -> bool:
@@ -61,10 +66,13 @@ class Guard:
         self._sized: list[Any] = []
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
+        self._own_rates: list[str] = []
+        self._rate_tables: list[dict[str, Any]] = []
+        self._rate_keys: list[str] = []
         self._tensor_tables: list[dict[str, Any]] = []
         self._tensor_keys: list[str] = []
         self._has_form: list[bool] = []  # a lazy or a nested tensor raises if asked for its shape
-        self._patterns: list[tuple[dict[str, Any], str]] = []
+        self.patterns: list[tuple[dict[str, Any], str]] = []  # the buffers that are causal masks
         self._whole: list[Any] = []
         self._empty: list[Any] = []
         self._no_backward_hooks: list[Any] = []
@@ -89,7 +97,10 @@ class Guard:
             *map(type, tensors),
             *map(_form_of, compress(tensors, self._has_form)),
         ]
-        for table, key in self._patterns:
+        rates = [*map(own.get, self._own_rates), *map(dict.get, self._rate_tables, self._rate_keys)]
+        if rates:
+            state.append(min(rates) > 0 and max(rates) < 1)
+        for table, key in self.patterns:
             state += id(table[key]), torch_private.version_of(table[key])
         return state
 
@@ -168,13 +179,14 @@ class Guard:
             if isinstance(own[name], Tensor):  # as the weights of DataParallel's replicas are
                 self._watch_tensor(own, name, names_read)
                 continue
+            may_change = names_read.has_rates and is_rate(name, own[name])
             if is_root:
-                self._own_names.append(name)
+                (self._own_rates if may_change else self._own_names).append(name)
             else:
-                self._tables.append(own)
-                self._keys.append(name)
+                (self._rate_tables if may_change else self._tables).append(own)
+                (self._rate_keys if may_change else self._keys).append(name)
             self.facts.append(name)
-            if name not in names_read.opaque:
+            if not (may_change or name in names_read.opaque):
                 self.globals_guard.watch_value(own[name], names_read.names, _DEPTH)
         children, *tensor_tables = torch_private.member_tables(module)
         for table in tensor_tables:
@@ -198,4 +210,4 @@ class Guard:
         self.facts.append((name, self._has_form[-1] and _form_of(x)))
         if names_read.names is not None and not x.requires_grad and is_causal_pattern(x):
             self.facts.append("causal")
-            self._patterns.append((table, name))
+            self.patterns.append((table, name))
