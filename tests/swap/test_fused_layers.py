@@ -13,7 +13,7 @@ from transformer_kernels.engine.ir import steps
 from transformer_kernels.functional import products
 
 from ..support.backends import widening_products
-from ..support.models import Kernels, assert_same, plans_run, run
+from ..support.models import assert_same, plans_run, run
 from ..support.routes import leave_to_torch
 from .test_families import GROUPED, family_pair
 from .test_training import native_step, step
@@ -58,7 +58,7 @@ def test_a_branchs_scale_is_inside_the_norm(device, make):
     with plans_run() as ran:
         assert_same(native_step(fast, inputs)[0], step(stock, inputs), atol=1e-4)
     last = ran[0].plan.steps_of(steps.Norm)[-1]
-    assert last.op.input_factor == 0.22 or last.inputs[4] is not None
+    assert last.op.input_factor == 0.22 or last.inputs.scale is not None
 
 
 @pytest.mark.parametrize("name", ["BERT", "ViT", "Llama", "Qwen2", "Qwen3", "BART"])
@@ -156,37 +156,16 @@ def test_a_dense_mask_is_summarised_once_for_all_layers(device):
 
 
 @torch.no_grad()
-def decode(model, device, spoil=lambda cache: None):
+def decode(model, device):
     cache, logits = transformers.StaticCache(model.config, 8), []
-    spoil(cache)
-    with Kernels() as kernels:
-        for ids in ([5, 6, 7], [8], [9, 10]):
-            logits.append(model(torch.tensor([ids], device=device), past_key_values=cache).logits)
-    held = [(x.keys, x.values, x.cumulative_length) for x in cache.layers]
-    return (logits, held), kernels.calls["rotary_into_cache"]
+    for ids in ([5, 6, 7], [8], [9, 10]):
+        logits.append(model(torch.tensor([ids], device=device), past_key_values=cache).logits)
+    return logits, [(x.keys, x.values, x.cumulative_length) for x in cache.layers]
 
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3", "Phi-3", "GPT-NeoX"])
-def test_the_rotary_kernel_writes_a_static_cache(device, name):
+def test_a_static_cache_gives_stocks_results(device, name):
     stock, fast = family_pair(name, device)
-    ours, writes = decode(fast, device)
-    assert_same(ours, decode(stock, device)[0], atol=1e-4)
-    assert writes == 4  # the first call allocates
-
-
-@pytest.mark.parametrize("owner", ["cache", "layer", "class"])
-def test_a_changed_update_is_called(device, owner, monkeypatch):
-    def halved(update):
-        return lambda *args, **kwargs: [x / 2 for x in update(*args, **kwargs)]
-
-    def spoil(cache):
-        for x in {"cache": [cache], "layer": cache.layers, "class": []}[owner]:
-            x.update = halved(x.update)
-
-    if owner == "class":
-        layer = transformers.cache_utils.StaticLayer
-        monkeypatch.setattr(layer, "update", halved(layer.update))
-    stock, fast = family_pair("Llama", device)
-    ours, writes = decode(fast, device, spoil)
-    assert_same(ours, decode(stock, device, spoil)[0], atol=1e-4)
-    assert writes == 0
+    with plans_run() as ran:
+        assert_same(decode(fast, device), decode(stock, device), atol=1e-4)
+    assert len(ran) == 6

@@ -1,6 +1,7 @@
 """The feed-forward block, plain and gated."""
 
 import math
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,13 +15,12 @@ from .feed_forward_gradients import with_kernel, with_reference
 from .linear import route_of as linear_route
 
 
-def _with_torch(call: FeedForward) -> Tensor:
-    hidden = hidden_layer(
-        call.input, call.w_in, call.b_in, call.w_gate, call.b_gate, call.activation
-    )
-    hidden = F.dropout(hidden, call.dropout_p) if call.dropout_p else hidden
-    out = F.linear(hidden, call.w_out, call.b_out)
-    return out if call.residual is None else out + call.residual
+def with_torch(*call: Any) -> Tensor:
+    """Takes the op's arguments."""
+    *first_layer, w_out, b_out, residual, _, activation, dropout_p, _ = call
+    hidden = hidden_layer(*first_layer, activation)  # type: ignore[call-arg]
+    out = F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
+    return out if residual is None else out + residual
 
 
 def route_of(call: FeedForward) -> routing.Route:
@@ -91,4 +91,4 @@ def feed_forward(
         return with_kernel(call._replace(residual=None)) + residual
     checks.activation(activation)
     checks.shapes(call._replace(dropout_p=0.0))
-    return with_reference(call) if route == "reference" else _with_torch(call)
+    return with_reference(call) if route == "reference" else with_torch(*call)

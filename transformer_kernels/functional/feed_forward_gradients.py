@@ -75,7 +75,6 @@ def from_kernel(
     kernel: gradients.Op,
     product: Product,
     activation: str,
-    dropout_p: float,
     needs: Sequence[bool],
     dtypes: Dtypes,
     products: Tensor,
@@ -84,6 +83,7 @@ def from_kernel(
     w_gate: Tensor | None,
     w_out: Tensor,
     seed: Tensor | None,
+    dropout_p: float,
     grad_out: Tensor,
     held: Tensor | None = None,
 ) -> Sequence[Tensor | None]:
@@ -124,8 +124,7 @@ def _differentiable(
 
     grad_w_out = grad_b_out = None
     if grad_out is not None:
-        with torch.enable_grad():
-            grad, grad_w_out = gradients.through(second_layer, (products, w_out), as_rows(grad_out))
+        grad, grad_w_out = gradients.through(second_layer, (products, w_out), as_rows(grad_out))
         assert grad is not None
         grad_products = grad if grad_products is None else grad_products + grad
         grad_b_out = as_rows(grad_out).sum(0)
@@ -143,8 +142,8 @@ def _backward(
 ) -> Sequence[Tensor | None]:
     if gradients.is_differentiated_again() or grad_out is None or grad_products is not None:
         return _differentiable(ctx, grad_out, grad_products)
-    options = (ctx.activation, ctx.dropout_p, ctx.needs_input_grad, USUAL_DTYPES)
-    return from_kernel(feed_forward_backward, product, *options, *ctx.saved_tensors, grad_out)  # type: ignore[call-arg]
+    known = (feed_forward_backward, product, ctx.activation, ctx.needs_input_grad, USUAL_DTYPES)
+    return from_kernel(*known, *ctx.saved_tensors, ctx.dropout_p, grad_out)  # type: ignore[call-arg]
 
 
 feed_forward_forward = gradients.register("feed_forward_forward", _save, _backward)

@@ -1,6 +1,7 @@
 """What the ops' autograd formulas share."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -56,21 +57,27 @@ def is_differentiated_again() -> bool:
 
 
 def through(
-    reference: Callable[..., Any], inputs: Sequence[Tensor | None], *grad_outputs: Tensor
+    reference: Callable[..., Any], inputs: Sequence[Any], *grad_outputs: Tensor | None
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, by way of the plain PyTorch op."""
-    # Views, so that a tensor passed twice gets each of its two gradients once.
-    inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
-    wanted = [x for x in inputs if x is not None and x.requires_grad]
-    outputs = reference(*inputs)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    given = [grad.to(out.dtype) for grad, out in zip(grad_outputs, outputs, strict=True)]
-    reached = [(out, grad) for out, grad in zip(outputs, given, strict=True) if out.requires_grad]
-    outputs, given = [out for out, _ in reached], [grad for _, grad in reached]
-    grads = iter(
-        torch.autograd.grad(outputs, wanted, given, create_graph=True, materialize_grads=True)
+    """Gradients that can be differentiated again, by way of ops that autograd follows.
+
+    An input that no given gradient reaches gets None, as in torch.
+    """
+    keeps_graph = is_differentiated_again()
+    learned = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
+    with torch.enable_grad():
+        # Views, so that a tensor passed twice gets each of its two gradients once.
+        inputs = [x.view_as(x) if learns else x for x, learns in zip(inputs, learned, strict=True)]
+        outputs = reference(*inputs)
+    pairs = zip(outputs if isinstance(outputs, tuple) else [outputs], grad_outputs, strict=True)
+    given = [(out, grad.to(out.dtype)) for out, grad in pairs if grad is not None]
+    if not (given := [(out, grad) for out, grad in given if out.requires_grad]):
+        return [None] * len(inputs)
+    (outputs, grads), wanted = zip(*given, strict=True), [*compress(inputs, learned)]
+    found = iter(
+        torch.autograd.grad(outputs, wanted, grads, create_graph=keeps_graph, allow_unused=True)
     )
-    return [next(grads) if x is not None and x.requires_grad else None for x in inputs]
+    return [next(found) if learns else None for learns in learned]
 
 
 def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -> Op:

@@ -66,8 +66,8 @@ def project_qkv(
     if route_of("qkv", call) == "native":
         return qkv_forward(*call)
     checks.shapes(call)
-    return (
-        F.linear(call.input, call.w_query, call.b_query),
-        F.linear(call.input, call.w_key, call.b_key),
-        F.linear(call.input, call.w_value, call.b_value),
-    )
+    return three_products(*call)
+
+
+def three_products(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_v: Any) -> Any:
+    return F.linear(x, w_q, b_q), F.linear(x, w_k, b_k), F.linear(x, w_v, b_v)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends.arguments import Linear, Qkv
 from . import gradients, routing
-from .products import projection_gradients
+from .products import projection_gradients, qkv_gradients
 
 USUAL_DTYPES = (None,) * 7  # autograd casts each gradient that has another
 
@@ -58,18 +58,7 @@ def _save_qkv(ctx: Any, call: Qkv, output: tuple[Tensor, ...]) -> None:
 
 def _qkv_backward(ctx: Any, *grad_outputs: Tensor | None) -> Sequence[Tensor | None]:
     input, *weights = ctx.saved_tensors
-    for_input, *others = ctx.needs_input_grad
-    grad_input = None
-    grads: list[Tensor | None] = []
-    for index, (weight, grad) in enumerate(zip(weights, grad_outputs, strict=True)):
-        own: Sequence[Tensor | None] = (None, None)
-        if grad is not None:
-            needs = (for_input, others[2 * index], others[2 * index + 1])
-            grad_input, *own = projection_gradients(
-                product, needs, USUAL_DTYPES, input, weight, grad, grad_input
-            )
-        grads += own
-    return grad_input, *grads
+    return qkv_gradients(product, ctx.needs_input_grad, USUAL_DTYPES, input, weights, grad_outputs)
 
 
 linear_forward = gradients.register("linear_forward", _save, _backward)

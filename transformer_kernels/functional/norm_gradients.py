@@ -67,6 +67,7 @@ def from_kernel(
     input: Tensor | None,
     input_scale: Tensor | None,
     seed: Tensor | None,
+    dropout_p: float,
     grad_out: Tensor,
     grad_sum: Tensor | None,
 ) -> Sequence[Tensor | None]:
@@ -74,7 +75,7 @@ def from_kernel(
 
     With no `input`, the last is that of a bias which the input's projection has added.
     """
-    eps, rms, dropout_p, factor, weight_offset, _ = options  # a rounding's gradient is 1
+    eps, rms, _, factor, weight_offset, _ = options  # a rounding's gradient is 1
     for_input, for_residual, for_weight, for_bias, third_row, *_ = needs
     # With nothing between them, one tensor is the gradient of both.
     same = not dropout_p and factor == 1 and input_scale is None and input_dtype == total.dtype
@@ -96,8 +97,8 @@ def _backward(
 ) -> Sequence[Tensor | None]:
     if gradients.is_differentiated_again() or grad_out is None:
         return _differentiable(ctx, grad_out, grad_sum)
-    known = (ctx.options, ctx.input_dtype, torch.float32, ctx.needs_input_grad)
-    return from_kernel(add_norm_backward, *known, *ctx.saved_tensors, grad_out, grad_sum)  # type: ignore[call-arg]
+    known = (add_norm_backward, ctx.options, ctx.input_dtype, torch.float32, ctx.needs_input_grad)
+    return from_kernel(*known, *ctx.saved_tensors, ctx.options.dropout_p, grad_out, grad_sum)  # type: ignore[call-arg]
 
 
 add_norm_forward = gradients.register("add_norm_forward", _save, _backward)

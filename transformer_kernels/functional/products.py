@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
@@ -69,3 +70,25 @@ def projection_gradients(
     if needs[2]:
         grads[2] = grad_rows.sum(0, dtype=dtypes[2])
     return grads
+
+
+def qkv_gradients(
+    product: Product,
+    needs: Sequence[bool],
+    dtypes: Sequence[torch.dtype | None],
+    input: Tensor | None,
+    weights: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor | None],
+    held: Tensor | None = None,
+) -> Sequence[Tensor | None]:
+    """Of the input, and then of each weight and its bias. The first is added to `held`."""
+    grads: list[Tensor | None] = []
+    for weight, grad in zip(weights, grad_outputs, strict=True):
+        own: Sequence[Tensor | None] = (None, None)
+        if grad is not None:
+            operands = itemgetter(0, len(grads) + 1, len(grads) + 2)
+            held, *own = projection_gradients(
+                product, operands(needs), operands(dtypes), input, weight, grad, held
+            )
+        grads += own
+    return held, *grads

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.arguments import Rotary, RotaryBackward
+from ..backends.arguments import Rotary
 from ..backends.checks import DTYPE_NAMES
 from ..reference.rotary import normalised, rotate, turned
 from . import gradients
@@ -69,6 +69,28 @@ def _differentiable(call: Rotary, grad_query: Tensor, grad_key: Tensor | None) -
     return gradients.through(plain, (*inputs, call.query_weight, call.key_weight), *grads)
 
 
+def from_kernel(
+    kernel: gradients.Op, options: tuple[Any, ...], query: Any, key: Any, cos: Tensor, sin: Tensor,
+    query_weight: Any, key_weight: Any, grad_query: Tensor, grad_key: Tensor | None,
+    grad_value: Tensor | None = None,
+) -> Sequence[Tensor | None]:  # fmt: skip
+    """The gradients of the op's tensors, with None for the tables'. `options` end the kernel's.
+
+    Last comes a copy of `grad_value`, which lies beside the query's and the key's.
+    """
+    batch, length, queries, dim = grad_query.shape
+    values = None if grad_value is None else grad_value.reshape(batch, length, -1, dim)
+    heads, weights = kernel(
+        grad_query, grad_key, values, query, key, cos, sin, query_weight, key_weight, *options
+    )
+    keys = 0 if grad_key is None else grad_key.shape[2]
+    sizes = (queries, keys, heads.shape[2] - queries - keys)
+    grad_query, grad_key, values = heads.split_with_sizes(sizes, 2)
+    for_weights = (None, None) if query_weight is key_weight is None else weights.unbind()
+    grad_value = None if grad_value is None else values.reshape(batch, length, -1)
+    return grad_query, grad_key, None, None, *for_weights, grad_value
+
+
 def _backward(ctx: Any, grad_query: Tensor | None, grad_key: Tensor | None) -> Sequence[Any]:
     call, _ = gradients.saved_call(ctx)
     if grad_query is None:
@@ -79,33 +101,23 @@ def _backward(ctx: Any, grad_query: Tensor | None, grad_key: Tensor | None) -> S
     if gradients.is_differentiated_again():
         return _differentiable(call, grad_query, grad_key)
     key_weight = None if grad_key is None else call.key_weight
-    heads, weights = rotary_backward(
-        *RotaryBackward(
-            grad_query=grad_query,
-            grad_key=grad_key,
-            grad_value=None,
-            query=None if call.query_weight is None else call.query,
-            key=None if key_weight is None else call.key,
-            cos=call.cos,
-            sin=call.sin,
-            query_weight=call.query_weight,
-            key_weight=key_weight,
-            eps=call.eps,
-            weight_offset=call.weight_offset,
-            interleaved=call.interleaved,
-            input_dtype=DTYPE_NAMES[ctx.input_dtype],
-        )
-    )
-    needs, count = gradients.needs_of(ctx, Rotary), grad_query.shape[2]
+    query = None if call.query_weight is None else call.query
+    key = None if key_weight is None else call.key
+    options = (call.eps, call.weight_offset, call.interleaved, DTYPE_NAMES[ctx.input_dtype])
+    for_query, for_key, _, _, for_query_weight, for_key_weight, _ = from_kernel(
+        rotary_backward, options, query, key, call.cos, call.sin, call.query_weight, key_weight,
+        grad_query, grad_key,
+    )  # fmt: skip
+    needs = gradients.needs_of(ctx, Rotary)
     tables = (
         _table_gradients(call, (grad_query, grad_key)) if needs.cos or needs.sin else [None] * 2
     )
     return (
-        heads[:, :, :count] if reaches_query else None,
-        None if grad_key is None else heads[:, :, count:],
+        for_query if reaches_query else None,
+        None if grad_key is None else for_key,
         *tables,
-        weights[0] if reaches_query and call.query_weight is not None else None,
-        None if key_weight is None else weights[1],
+        for_query_weight if reaches_query else None,
+        None if key_weight is None else for_key_weight,
     )
 
 

@@ -21,7 +21,9 @@ class Band(NamedTuple):
     longest: int = 0
     shared: dict[Any, Any] | None = None  # what one layer has derived from the masks, for the next
 
-    def window(self) -> tuple[int | None, int | None]:
+    def window(self) -> tuple[int | None, int | None] | None:
+        if self.left < 0 and self.right < 0:
+            return None
         return None if self.left < 0 else self.left, None if self.right < 0 else self.right
 
 

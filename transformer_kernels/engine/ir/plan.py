@@ -1,7 +1,7 @@
 """A plan: one layer's work as a straight line of steps. It holds paths and numbers, no tensors."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,10 +39,48 @@ Value = Argument | Member | Constant | int | None
 INPUT = Argument(0)
 
 
-class Step(NamedTuple):
-    op: Any  # one of `steps`
-    inputs: tuple[Value, ...]
-    outputs: tuple[int, ...]
+def value_of(constant: Any) -> Value:
+    """A setting of an op, as an input of its call."""
+    return constant.source if isinstance(constant, Rate) else Constant(constant)
+
+
+class Named(tuple[Any, ...]):
+    """A tuple whose first items can also be read by name. Any further ones are its `others`."""
+
+    names: Sequence[str]
+    others: tuple[Any, ...]
+
+    def __new__(cls, items: Iterable[Any], names: Sequence[str] = ()) -> "Named":
+        self = super().__new__(cls, items)
+        vars(self).update(zip(names, self, strict=False), names=names, others=self[len(names) :])
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name} is not among {vars(self).get('names')}")
+
+    def pick(self, *names: str) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in names)
+
+    def map(self, function: Callable[[Any], Any]) -> "Named":
+        return Named(map(function, self), self.names)
+
+    def replace(self, **changes: Any) -> "Named":
+        items = list(self)
+        for name, x in changes.items():
+            items[self.names.index(name)] = x
+        return Named(items, self.names)
+
+
+class Step(NamedTuple("Step", [("op", Any), ("inputs", Named), ("outputs", Named)])):
+    """`op` is one of `steps`, and names the values. Inputs left off the end are absent."""
+
+    def __new__(cls, op: Any, inputs: Sequence[Value], outputs: Sequence[int]) -> "Step":
+        inputs = (*inputs, *[None] * (len(op.input_names) - len(inputs)))
+        named = Named(inputs, op.input_names), Named(outputs, op.result_names)
+        return super().__new__(cls, op, *named)
+
+    def _replace(self, **changes: Any) -> "Step":
+        return Step(**self._asdict() | changes)
 
 
 class Call(NamedTuple):
@@ -65,11 +103,15 @@ class Plan:
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)  # made from it so far
 
     @functools.cached_property
+    def rates(self) -> tuple[Member, ...]:
+        return tuple(x.source for op, *_ in self.steps for x in op.constants if type(x) is Rate)
+
+    @functools.cached_property
     def members(self) -> tuple[Member, ...]:
         read = (x for step in self.steps for x in step.inputs if isinstance(x, Member))
-        return tuple(dict.fromkeys(read))
+        return tuple(dict.fromkeys([*read, *self.rates]))
 
-    def steps_of(self, kind: type) -> list[Step]:
+    def steps_of(self, kind: type | tuple[type, ...]) -> list[Step]:
         return [step for step in self.steps if isinstance(step.op, kind)]
 
 

@@ -4,6 +4,7 @@ Tokens are `[..., length, features]`, or `[..., length, heads, dim]` between a `
 `MergeHeads`. `kernels` has the shorter way to the same results.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from ... import functional
 from ...backends import arguments
 from ...functional import autocast
 from ...functional.attention_options import Options
+from ...functional.linear import three_products
 from ...functional.packed_attention import run as run_packed_attention
 from ...functional.rotary import of_tokens as rotary_of_tokens
 from ...reference.feed_forward import ACTIVATIONS
@@ -23,15 +25,34 @@ from .masks import Band, Mask, Visibility, visibility_of
 
 @dataclass(frozen=True)
 class Op:
+    """Its inputs are named after the parameters of its `__call__`, unless it names them itself.
+
+    An op that has a `dropout_p` takes the rate after its inputs, since it may differ on each call.
+    """
+
+    input_names: ClassVar[tuple[str, ...]] = ()
+    result_names: ClassVar[tuple[str, ...]] = ("out",)
+    narrowed: ClassVar[tuple[str, ...]] = ()  # the inputs that autocast casts to its own dtype
     has_effects: ClassVar[bool] = False  # it runs even if nothing reads its result
+
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls) and "input_names" not in vars(cls):
+            parameters = inspect.getfullargspec(cls.__call__).args
+            cls.input_names = tuple(x for x in parameters if x not in ("self", "dropout_p"))
 
     @property
     def results(self) -> int:
-        return 1
+        return len(self.result_names)
+
+    @property
+    def constants(self) -> tuple[float, ...]:
+        return (self.dropout_p,) if hasattr(self, "dropout_p") else ()
 
 
 @dataclass(frozen=True)
 class Linear(Op):
+    narrowed = ("x", "weight", "bias")
+
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
 
@@ -40,13 +61,12 @@ class Linear(Op):
 class Qkv(Op):
     """Three projections of one input."""
 
-    @property
-    def results(self) -> int:
-        return 3
+    input_names = narrowed = ("x", "w_query", "b_query", "w_key", "b_key", "w_value", "b_value")
+    result_names = ("query", "key", "value")
 
     def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
         if x.is_cuda and torch.compiler.is_compiling():  # the compiler may tune its own products
-            return tuple(F.linear(x, layers[at], layers[at + 1]) for at in (0, 2, 4))
+            return three_products(x, *layers)
         return functional.project_qkv(x, *layers)
 
 
@@ -62,8 +82,8 @@ class Activate(Op):
 class Dropout(Op):
     dropout_p: float
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.dropout(x, self.dropout_p)
+    def __call__(self, x: Tensor, dropout_p: float) -> Tensor:
+        return functional.dropout(x, dropout_p)
 
 
 @dataclass(frozen=True)
@@ -94,24 +114,18 @@ class Cast(Op):
 
 @dataclass(frozen=True)
 class FeedForward(Op):
+    narrowed = ("x", "w_in", "b_in", "w_gate", "b_gate", "w_out", "b_out")
+    input_names = (*narrowed, "residual")
+
     activation: str
     dropout_p: float
 
-    def __call__(
-        self,
-        x: Tensor,
-        w_in: Tensor,
-        b_in: Tensor | None,
-        w_gate: Tensor | None,
-        b_gate: Tensor | None,
-        w_out: Tensor,
-        b_out: Tensor | None,
-        residual: Tensor | None,
-    ) -> Tensor:
+    def __call__(self, *operands: Any) -> Tensor:
+        x, w_in, b_in, w_gate, b_gate, w_out, b_out, residual, dropout_p = operands
         fits = residual is None or residual.shape == (*x.shape[:-1], w_out.shape[0])
         out = functional.feed_forward(
             x, w_in, b_in, w_out, b_out, activation=self.activation, w_gate=w_gate, b_gate=b_gate,
-            dropout_p=self.dropout_p, residual=residual if fits else None,
+            dropout_p=dropout_p, residual=residual if fits else None,
         )  # fmt: skip
         return out if residual is None or fits else out + residual
 
@@ -119,6 +133,8 @@ class FeedForward(Op):
 @dataclass(frozen=True)
 class Norm(Op):
     """`norm(dropout(x) * input_factor * scale + residual)`, and the sum."""
+
+    result_names = ("out", "total")
 
     width: int
     eps: float
@@ -129,10 +145,6 @@ class Norm(Op):
     round_first: bool = False
     input_factor: float = 1.0
 
-    @property
-    def results(self) -> int:
-        return 2
-
     def __call__(
         self,
         x: Tensor,
@@ -140,14 +152,15 @@ class Norm(Op):
         weight: Tensor | None,
         bias: Tensor | None,
         scale: Tensor | None,
+        dropout_p: float,
     ) -> tuple[Tensor, Tensor]:
-        rate, factor = self.dropout_p, self.input_factor if scale is None else scale
+        factor = self.input_factor if scale is None else scale
         weighting: Any = {"weight_offset": self.weight_offset, "round_first": self.round_first}
         if residual is not None and residual.shape != x.shape:
-            x, residual = functional.dropout(x, rate) * factor + residual, None
+            x, residual = functional.dropout(x, dropout_p) * factor + residual, None
         if residual is not None:
             out, x = functional.add_norm(
-                x, residual, weight, bias, eps=self.eps, dropout_p=rate, rms=self.rms,
+                x, residual, weight, bias, eps=self.eps, dropout_p=dropout_p, rms=self.rms,
                 return_sum=True, input_scale=factor, **weighting,
             )  # fmt: skip
         elif self.rms:
@@ -164,6 +177,9 @@ class Rotary(Op):
     One that has a weight gets an RMSNorm first.
     """
 
+    input_names = ("query", "key", "cos", "sin", "query_weight", "key_weight")
+    result_names = ("query", "key")
+
     dim: int
     width: int
     dtype: torch.dtype | None = None  # of the results, if it is not the query's
@@ -171,27 +187,27 @@ class Rotary(Op):
     weight_offset: float = 0.0
     round_first: bool = False
 
-    @property
-    def results(self) -> int:
-        return 2
-
-    def named(self, *tensors: Any) -> arguments.Rotary:
-        """Of the query, the key, the two tables and the two weights."""
+    def as_call(self, *tensors: Any) -> arguments.Rotary:
         options = (self.eps, self.weight_offset, self.round_first, False, "")
-        return arguments.Rotary(*tensors, *options)  # type: ignore[call-arg]
+        return arguments.Rotary._make([*tensors, *options])
 
     def __call__(self, *tensors: Any) -> tuple[Tensor, Tensor | None]:
-        return rotary_of_tokens(self.named(*tensors), self.dtype)
+        return rotary_of_tokens(self.as_call(*tensors), self.dtype)
 
 
 @dataclass(frozen=True)
 class AddProduct(Op):
     """`start + scale * linear(x, weight)`, as an adapter's second projection is added."""
 
+    narrowed = ("start", "x", "weight")
+
     scale: float
+    in_place: bool = False  # out of place, `addmm` copies `start` first
 
     def __call__(self, start: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         rows, x = start.reshape(-1, start.shape[-1]), x.reshape(-1, x.shape[-1])
+        if self.in_place and weight.dtype is start.dtype:
+            return rows.addmm_(x, weight.T, alpha=self.scale).view(start.shape)
         return torch.addmm(rows, x, weight.T, alpha=self.scale).view(start.shape)
 
 
@@ -225,14 +241,12 @@ class Count(Op):
 class Masks(Op):
     """Sorts a layer's mask and its bias into what `Attend` takes."""
 
+    result_names = Visibility._fields
+
     causal: bool = False
     finite: bool = False  # a hidden key's score is the lowest float, and not minus infinity
     finite_causal: bool = False  # the same for a later key's, so a mask can outweigh causality
     looks_causal: bool = False  # it is, or the layer makes a causal mask of its own, as T5's does
-
-    @property
-    def results(self) -> int:
-        return 4
 
     def __call__(self, mask: Mask | Tensor | None, bias: Tensor | None) -> Visibility:
         return visibility_of(mask, bias, self.causal, self.finite)
@@ -241,6 +255,8 @@ class Masks(Op):
 @dataclass(frozen=True)
 class Attend(Op):
     """Attention on tokens whose heads lie side by side."""
+
+    narrowed = ("query", "key", "value")
 
     scale: float
     heads: int
@@ -269,6 +285,7 @@ class Attend(Op):
         attn_mask: Tensor | None,
         key_mask: Tensor | None,
         band: Band,
+        dropout_p: float,
     ) -> Tensor:
         if band.offsets is not None:
             q, k, v = autocast.narrow(
@@ -276,20 +293,18 @@ class Attend(Op):
             )
             offsets = (band.offsets, band.offsets, None, band.longest, band.longest, True)
             scoring = Options(
-                self.scale, band.left, band.right, False, self.dropout_p, self.softcap or 0.0
+                self.scale, band.left, band.right, False, dropout_p, self.softcap or 0
             )
             call = arguments.PackedAttention(q, k, v, bias, None, *offsets, *scoring)
             return run_packed_attention(call).reshape(query.shape)
-        options: dict[str, Any] = {"dropout_p": self.dropout_p, "scale": self.scale}
-        options["softcap"] = self.softcap
-        options["window"] = None if band.left < 0 and band.right < 0 else band.window()
         q, k, v = self.heads_first(query, self.heads), key, value
         if not self.cached:
             k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
         if self.cuts_keys:
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         out = functional.attention(
-            q, k, v, attn_mask, enable_gqa=True, bias=bias, **options,
+            q, k, v, attn_mask, dropout_p, scale=self.scale, enable_gqa=True, bias=bias,
+            softcap=self.softcap, window=band.window(),
             key_mask=None if key_mask is None else key_mask[:, 0, 0],
             align="bottom_right" if band.bottom_right else "top_left",
         )  # fmt: skip
@@ -392,15 +407,12 @@ class Get(Op):
 class UpdateCache(Op):
     """`cache.update(keys, values, ...)`, with the layer's other arguments."""
 
+    result_names = ("keys", "values")
     has_effects = True
 
     heads: int
     dim: int
     keywords: tuple[str, ...]
-
-    @property
-    def results(self) -> int:
-        return 2
 
     def __call__(self, cache: Any, key: Tensor, value: Tensor, *others: Any) -> Any:
         shape, count = (*key.shape[:2], self.heads, self.dim), len(others) - len(self.keywords)
@@ -411,12 +423,10 @@ class UpdateCache(Op):
 
 @dataclass(frozen=True)
 class ReadCache(Op):
-    @property
-    def results(self) -> int:
-        return 2
+    result_names = ("keys", "values")
 
-    def __call__(self, cache: Any, index: int) -> tuple[Tensor, Tensor]:
-        return cache.layers[index].keys, cache.layers[index].values
+    def __call__(self, cache: Any, layer: int) -> tuple[Tensor, Tensor]:
+        return cache.layers[layer].keys, cache.layers[layer].values
 
 
 @dataclass(frozen=True)
@@ -425,8 +435,8 @@ class MarkCache(Op):
 
     has_effects = True
 
-    def __call__(self, cache: Any, index: int) -> None:
-        cache.is_updated[index] = True
+    def __call__(self, cache: Any, layer: int) -> None:
+        cache.is_updated[layer] = True
 
 
 @dataclass(frozen=True)

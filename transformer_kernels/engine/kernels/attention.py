@@ -13,9 +13,8 @@ from ...functional.attention import route_of as attention_route
 from ...functional.attention_gradients import summarised
 from ...functional.attention_options import Options
 from ...functional.packed_attention import route_of as packed_attention_route
-from ..ir.masks import Band
 from ..ir.steps import Attend
-from .site import Kernel, Site, bare
+from .site import Kernel, Site, bare, general_kernel
 
 _OF_HEADS, _OF_BIAS = 0b0111, 0b1000  # bits of the backward ops' `needs`
 
@@ -24,51 +23,39 @@ def attention_kernel(op: Attend, site: Site) -> Kernel:
     route = "reference" if op.cuts_keys else _route(op, site)
     if route == "native":
         return _native(op, site)
-    is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes[3]))
+    is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes.bias))
     if route == "torch" and op.batch_first and is_plain:
         return Kernel(_on_sdpa(op))
-    return Kernel(op, on_torch=True)
+    return general_kernel(op, on_torch=True)
 
 
 def _route(op: Attend, site: Site) -> routing.Route:
     batch, queries, kind = site.setting.batch, site.setting.queries, site.setting.mask
     options = Options(op.scale, -1, -1, False, op.dropout_p, op.softcap or 0.0)
-    bias = site.stand_in(3, 1, 1, 1, 1)
+    bias, heads = site.stand_in("bias", 1, 1, 1, 1), (op.heads, op.key_heads)
     flags = torch.empty((), dtype=torch.bool, device=site.setting.device).expand(1, 1, 1, 1)
     if op.packed or (kind == "packed" and not op.cross and bias is None):
-        query, key = (site.stand_in(0, queries, x, op.dim) for x in (op.heads, op.key_heads))
+        query, key = (site.stand_in("query", queries, count, op.dim) for count in heads)
         offsets = (flags, flags, None, queries, queries, True)
         return packed_attention_route(
             arguments.PackedAttention(query, key, key, bias, None, *offsets, *options)
         )
-    query, key = (site.stand_in(0, batch, x, queries, op.dim) for x in (op.heads, op.key_heads))
-    masks = (
-        flags if kind == "scored" and bias is None else None,
-        None,
-        None if kind == "dense" else flags,
-    )
-    return attention_route(
-        arguments.Attention._make([query, key, key, bias, None, *masks, None, *options])
-    )
+    query, key = (site.stand_in("query", batch, count, queries, op.dim) for count in heads)
+    attn_mask = flags if kind == "scored" and bias is None else None
+    masks = (attn_mask, None, None if kind == "dense" else flags)
+    call = arguments.Attention._make([query, key, key, bias, None, *masks, None, *options])
+    return attention_route(call)
 
 
 def _native(op: Attend, site: Site) -> Kernel:
-    heads, key_heads, dim, scale, rate = op.heads, op.key_heads, op.dim, op.scale, op.dropout_p
+    heads, key_heads, dim, scale = op.heads, op.key_heads, op.dim, op.scale
     batch_first, cached, cap = op.batch_first, op.cached, op.softcap or 0.0
     dense, packed = site.entries.attention, site.entries.packed_attention
     dense_backward, packed_backward = bare("attention_backward"), bare("packed_attention_backward")
     joined, widths = site.joins_gradients, (heads * dim, key_heads * dim, key_heads * dim)
 
-    def run(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        attn_mask: Tensor | None,
-        key_mask: Tensor | None,
-        band: Band,
-        seed: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
+    def run(*operands: Any) -> tuple[Tensor | None, ...]:
+        query, key, value, bias, attn_mask, key_mask, band, seed, rate = operands
         left, right, bottom_right, offsets, longest, shared = band
         *leading, length, _ = query.shape
         if offsets is not None:
@@ -99,20 +86,13 @@ def _native(op: Attend, site: Site) -> Kernel:
         mixed = (out if batch_first else out.transpose(0, 2)).transpose(1, 2)
         return mixed.reshape(*leading, length, -1), out, stats, query, key, value, blocks, key_mask
 
-    def backward(
-        out: Tensor,
-        stats: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        blocks: Tensor | None,
-        key_mask: Tensor | None,
-        bias: Tensor | None,
-        attn_mask: Tensor | None,
-        band: Band,
-        seed: Tensor | None,
-        grad: Tensor,
-    ) -> Sequence[Tensor | None]:
+    # The results of the op, and the operands that it was given.
+    extras = ("heads", "stats", "q", "k", "v", "blocks", "seen")
+    saves = (*extras, "bias", "attn_mask", "band", "seed", "dropout_p")
+
+    def backward(*saved: Any) -> Sequence[Tensor | None]:
+        out, stats, query, key, value, blocks, key_mask, *others, grad = saved
+        bias, attn_mask, band, seed, rate = others
         left, right, bottom_right, offsets, longest, _ = band
         *leading, length, _ = grad.shape
         learned = bias is not None and bias.requires_grad
@@ -139,26 +119,17 @@ def _native(op: Attend, site: Site) -> Kernel:
                 x = (grads[index] if batch_first else grads[index].transpose(0, 2)).transpose(1, 2)
                 # Sequence first, the keys' leading size is their own length and not the queries'.
                 grads[index] = x.reshape(*(leading if batch_first else x.shape[:1]), x.shape[1], -1)
-        return *grads, grad_bias if learned else None
+        return *grads, grad_bias if learned else None, None, None, None
 
-    # The seven extras, then the bias, the mask, the band and the seed: `backward`'s parameters.
-    saves = (*range(9, 16), 3, 4, 6, 7)
-    return Kernel(run, extras=7, takes_seed=True, backward=backward, saves=saves, differentiates=4)
+    return Kernel(run, op.constants, extras, takes_seed=True, backward=backward, saves=saves)
 
 
 def _on_sdpa(op: Attend) -> Any:
     """A model's own keys hold no garbage, and all its layers can share one merged mask."""
     heads, key_heads, dim, scale, cached = op.heads, op.key_heads, op.dim, op.scale, op.cached
 
-    def run(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        attn_mask: Tensor | None,
-        key_mask: Tensor | None,
-        band: Band,
-    ) -> Tensor:
+    def run(*operands: Any) -> Tensor:
+        query, key, value, bias, attn_mask, key_mask, band = operands
         left, right, bottom_right, offsets, longest, shared = band
         shape, shared = query.shape, {} if shared is None else shared
         length, keys = shape[-2], key.shape[-2]

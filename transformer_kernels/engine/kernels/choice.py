@@ -10,122 +10,74 @@ from torch import Tensor
 
 from ...backends import arguments
 from ...backends.checks import DTYPE_NAMES
-from ...functional import norm_gradients, routing
+from ...functional import norm_gradients, rotary_gradients, routing
 from ...functional.norm import route_of as norm_route
 from ...functional.products import as_rows
 from ...functional.rotary import route_of as rotary_route
 from ..ir import steps
 from ..ir.masks import visibility_of
-from . import projections, static_cache
+from . import projections
 from .attention import attention_kernel
-from .site import Kernel, Site, bare
+from .projections import side_by_side
+from .site import Kernel, Site, bare, general_kernel
 
 
 def _norm(op: steps.Norm, site: Site) -> Kernel:
-    x, residual = (site.stand_in(index, 1, op.width) for index in (0, 1))
-    weight, bias, scale = (site.stand_in(index, op.width) for index in (2, 3, 4))
+    x, residual = (site.stand_in(name, 1, op.width) for name in ("x", "residual"))
+    weight, bias, scale = (site.stand_in(name, op.width) for name in ("weight", "bias", "scale"))
     options = norm_gradients.Options(
         op.eps, op.rms, op.dropout_p, op.input_factor, op.weight_offset, op.round_first
     )
     adds, dtype = residual is not None, site.result_dtype
     assert dtype is not None
-    constants = (
-        *options,
-        adds and (site.read_results[1] or site.setting.training),
-        DTYPE_NAMES[dtype],
-    )
-    if (
-        norm_route(arguments.AddNorm(x, residual, weight, bias, scale, None, *constants))
-        != "native"
-    ):
+    keeps_sum = adds and (site.setting.training or "total" not in site.unread)
+    constants = (*options, keeps_sum, DTYPE_NAMES[dtype])
+    call = arguments.AddNorm(x, residual, weight, bias, scale, None, *constants)
+    if norm_route(call) != "native":
 
         def run(*operands: Any) -> tuple[Tensor, Tensor]:
             out, total = op(*operands)
             return out.to(dtype), total
 
-        return Kernel(run)
+        return Kernel(run, op.constants)
     # If the weights are of one dtype, their gradients are cast together.
-    sums_dtype, *others = {x for x in site.gradient_dtypes[2:] if x} or {torch.float32}
-    backward = functools.partial(
-        norm_gradients.from_kernel,
-        bare("add_norm_backward"),
-        options,
-        x.dtype,
-        torch.float32 if others else sums_dtype,
-        site.needs,
-    )
-    # The input is saved only for its scale's gradient, and an absent scale stands for None.
-    saves = (7 if adds else 0, 2, 4 if scale is None else 0, 4, 5)
-    return Kernel(
-        site.entries.add_norm,
-        constants,
-        takes_seed=True,
-        backward=backward,
-        saves=saves,
-        differentiates=5,
-    )
+    wanted = {getattr(site.gradient_dtypes, name, None) for name in ("weight", "bias", "scale")}
+    sums_dtype: Any = wanted.pop() if len(wanted := wanted - {None}) == 1 else torch.float32
+    known = (bare("add_norm_backward"), options, x.dtype, sums_dtype, site.needs)
+    backward = functools.partial(norm_gradients.from_kernel, *known)
+    scaled = None if scale is None else "x"  # only the scale's gradient needs the input
+    saves = ("total" if adds else "x", "weight", scaled, "scale", "seed", "dropout_p")
+    return Kernel(site.entries.add_norm, constants, takes_seed=True, backward=backward, saves=saves)
 
 
 def _dropout(op: steps.Dropout, site: Site) -> Kernel:
-    x, entry, rate = site.stand_in(0, 1), site.entries.dropout, op.dropout_p
+    x, entry = site.stand_in("x", 1), site.entries.dropout
     if not x.is_cpu:
-        return Kernel(lambda x: torch.dropout(x, rate, True))
+        return Kernel(torch.dropout, (op.dropout_p, True))
     if routing.choose("dropout", (x,)) != "native":
-        return Kernel(op)
-    return Kernel(
-        entry,
-        constants=(rate,),
-        takes_seed=True,
-        backward=lambda seed, grad: (entry(grad, seed, rate),),
-        saves=(1,),
-    )
+        return general_kernel(op)
+    backward = lambda seed, rate, grad: (entry(grad, seed, rate),)  # noqa: E731
+    saves = ("seed", "dropout_p")
+    return Kernel(entry, op.constants, takes_seed=True, backward=backward, saves=saves)
 
 
 def _rotary(op: steps.Rotary, site: Site) -> Kernel:
-    call = op.named(*site.rotary_stand_ins(op.dim, op.width))
-    if rotary_route(call) != "native":
-        return Kernel(op)
-    entry, dim = bare("rotary_backward"), op.dim
-    options = (op.eps, op.weight_offset, False, DTYPE_NAMES[call.query.dtype])
-
-    def backward(
-        query: Any, key: Any, cos: Tensor, sin: Tensor, query_weight: Any, key_weight: Any,
-        grad_query: Tensor, grad_key: Tensor | None, grad_value: Tensor | None = None,
-    ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        batch, length, queries, _ = grad_query.shape
-        values = None if grad_value is None else grad_value.reshape(batch, length, -1, dim)
-        heads, weights = entry(
-            grad_query, grad_key, values, query, key, cos, sin, query_weight, key_weight, *options
-        )
-        keys = 0 if grad_key is None else grad_key.shape[2]
-        grad_query, grad_key, values = heads.split_with_sizes(
-            (queries, keys, heads.shape[2] - queries - keys), 2
-        )
-        for_weights = weights.unbind() if weights.numel() else (None, None)
-        return (
-            grad_query,
-            grad_key,
-            None,
-            None,
-            *for_weights,
-            values.reshape(batch, length, values.shape[2] * dim),
-        )
-
-    # An operand is saved only for its norm, and an absent weight stands for None.
-    operands = (4 if call.query_weight is None else 0, 5 if call.key_weight is None else 1)
-    return Kernel(
-        site.entries.rotary,
-        (
-            op.eps,
-            op.weight_offset,
-            op.round_first,
-            False,
-            "" if op.dtype is None else DTYPE_NAMES[op.dtype],
-        ),
-        backward=backward,
-        saves=(*operands, 2, 3, 4, 5),
-        differentiates=6,
+    call = op.as_call(
+        *(site.stand_in(name, 1, 1, 1, op.dim) for name in ("query", "key")),
+        *(site.stand_in(name, 1, 1, op.width).detach() for name in ("cos", "sin")),
+        *(site.stand_in(name, op.dim) for name in ("query_weight", "key_weight")),
     )
+    if rotary_route(call) != "native":
+        return general_kernel(op)
+    options = (op.eps, op.weight_offset, False, DTYPE_NAMES[call.query.dtype])
+    backward = functools.partial(rotary_gradients.from_kernel, bare("rotary_backward"), options)
+    # An operand is saved only for its norm.
+    query = None if call.query_weight is None else "query"
+    key = None if call.key_weight is None else "key"
+    saves = (query, key, "cos", "sin", "query_weight", "key_weight")
+    out_dtype = "" if op.dtype is None else DTYPE_NAMES[op.dtype]
+    constants = (op.eps, op.weight_offset, op.round_first, False, out_dtype)
+    return Kernel(site.entries.rotary, constants, backward=backward, saves=saves)
 
 
 def _split_heads(op: steps.SplitHeads, site: Site) -> Kernel:
@@ -140,7 +92,7 @@ def _merge_heads(op: steps.MergeHeads, site: Site) -> Kernel:
 
 def _torch(op: steps.Torch, site: Site) -> Kernel:
     if op.keywords or op.part is not None:
-        return Kernel(op)
+        return general_kernel(op)
     return Kernel(getattr(Tensor, op.function) if isinstance(op.function, str) else op.function)
 
 
@@ -148,12 +100,10 @@ def _sections(op: steps.Sections, site: Site) -> Kernel:
     run = operator.methodcaller("split_with_sizes", op.sizes, op.axis)
 
     def backward(*grads: Tensor) -> tuple[Tensor]:
-        whole = (
-            projections.side_by_side([*map(as_rows, grads)], 1) if site.joins_gradients else None
-        )
-        return (
-            torch.cat(grads, op.axis) if whole is None else whole.view(*grads[0].shape[:-1], -1),
-        )
+        whole = side_by_side([*map(as_rows, grads)], 1) if site.joins_gradients else None
+        if whole is None:
+            return (torch.cat(grads, op.axis),)
+        return (whole.view(*grads[0].shape[:-1], -1),)
 
     return Kernel(run, backward=backward)
 
@@ -168,20 +118,15 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Qkv: projections.qkv,
     steps.AddProduct: projections.add_product,
     steps.FeedForward: projections.feed_forward,
-    static_cache.RotaryIntoCache: static_cache.kernel,
     steps.Norm: _norm,
     steps.Dropout: _dropout,
     steps.Attend: attention_kernel,
     steps.Rotary: _rotary,
     steps.SplitHeads: _split_heads,
     steps.Torch: _torch,
-    steps.Masks: lambda op, site: Kernel(
-        functools.partial(visibility_of, causal=op.causal, finite=op.finite)
-    ),
+    steps.Masks: lambda op, site: Kernel(visibility_of, (op.causal, op.finite)),
     steps.Sections: _sections,
-    steps.Add: lambda op, site: Kernel(
-        operator.add, backward=lambda grad: (grad, grad), differentiates=2
-    ),
+    steps.Add: lambda op, site: Kernel(operator.add, backward=lambda grad: (grad, grad)),
     steps.Multiply: lambda op, site: Kernel(operator.mul),
     steps.Cast: lambda op, site: cast_kernel(op.dtype),
     steps.Get: lambda op, site: Kernel(operator.attrgetter(op.name)),
@@ -191,4 +136,4 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
 
 
 def kernel_for(op: Any, site: Site) -> Kernel:
-    return _KERNELS[type(op)](op, site) if type(op) in _KERNELS else Kernel(op)
+    return _KERNELS[type(op)](op, site) if type(op) in _KERNELS else general_kernel(op)

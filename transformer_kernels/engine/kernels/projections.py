@@ -10,21 +10,23 @@ from torch.nn.functional import linear as _torch_linear
 
 from ...backends import arguments
 from ...backends.torch_private import is_batched
-from ...functional import feed_forward_gradients, gradients, products
+from ...functional import gradients, products
 from ...functional.feed_forward import route_of as feed_forward_route
-from ...functional.feed_forward import takes_residual
+from ...functional.feed_forward import takes_residual, with_torch
+from ...functional.feed_forward_gradients import from_kernel
 from ...functional.linear import route_of as linear_route
-from ...functional.products import as_rows, projection_gradients
-from ...reference.feed_forward import ACTIVATIONS
+from ...functional.linear import three_products
+from ...functional.products import as_rows, projection_gradients, qkv_gradients
+from ...reference.feed_forward import hidden_layer
 from ..ir import steps
-from .site import BARE, Kernel, Site, bare
+from .site import BARE, Kernel, Site, bare, general_kernel
 
 _product_into = bare("product_into")
 
 
-def _is_ours(site: Site, kind: str, index: int = 0) -> bool:
+def _is_ours(site: Site, kind: str) -> bool:
     tokens = site.setting.batch * site.setting.queries
-    return linear_route(kind, (site.stand_in(index, tokens, site.width),)) == "native"
+    return linear_route(kind, (site.stand_in("x", tokens, site.width),)) == "native"
 
 
 def _on_our_kernel(
@@ -45,7 +47,7 @@ def linear(op: steps.Linear, site: Site) -> Kernel:
     backward = functools.partial(
         projection_gradients, _product(site), site.needs, site.gradient_dtypes
     )
-    kernel = Kernel(_torch_linear, backward=backward, saves=(0, 1), differentiates=3, on_torch=True)
+    kernel = Kernel(_torch_linear, backward=backward, saves=("x", "weight"), on_torch=True)
     if not _is_ours(site, "plain"):
         return kernel
     return kernel._replace(run=site.entries.linear, constants=(None,), on_torch=False)
@@ -67,10 +69,6 @@ def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor | None:
     return first.as_strided(shape, strides)
 
 
-def _three_products(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_v: Any) -> Any:
-    return _torch_linear(x, w_q, b_q), _torch_linear(x, w_k, b_k), _torch_linear(x, w_v, b_v)
-
-
 def _one_product(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_v: Any) -> Any:
     """Autocast's copies of the weights lie end to end, and so do those of the biases."""
     sizes, features = (w_q.shape[0], w_k.shape[0], w_v.shape[0]), w_q.shape[1]
@@ -81,39 +79,25 @@ def _one_product(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_
 
 def _qkv_gradients(site: Site) -> Callable[..., Sequence[Tensor | None]]:
     product, needs, dtypes = _product(site), site.needs, site.gradient_dtypes
+    has_biases = any(site.dtypes.pick("b_query", "b_key", "b_value"))
 
-    def backward(
-        input: Tensor,
-        w_query: Tensor,
-        w_key: Tensor,
-        w_value: Tensor,
-        grad_query: Tensor,
-        grad_key: Tensor,
-        grad_value: Tensor,
-        held: Tensor | None = None,
-    ) -> Sequence[Tensor | None]:
-        weights, rows = (w_query, w_key, w_value), as_rows(input)
-        parts = [as_rows(grad_query), as_rows(grad_key), as_rows(grad_value)]
+    def backward(x: Tensor, w_q: Tensor, w_k: Tensor, w_v: Tensor, *grads: Tensor) -> Any:
+        """A fourth gradient is what the input has been given so far."""
+        weights, (grad_q, grad_k, grad_v, *held) = (w_q, w_k, w_v), grads
+        parts = [as_rows(grad_q), as_rows(grad_k), as_rows(grad_v)]
         whole = side_by_side(parts, 1) if site.joins_gradients else None
-        grads: list[Any] = [None] * 7
         if whole is None:
-            for index, (grad, weight) in enumerate(zip(parts, weights, strict=True)):
-                own = (False, True, needs[2 + 2 * index])
-                _, grads[1 + 2 * index], grads[2 + 2 * index] = projection_gradients(
-                    product, own, (None, dtypes[1], dtypes[1]), rows, weight, grad
-                )
-        else:
-            sizes = (w_query.shape[0], w_key.shape[0], w_value.shape[0])
-            grads[1::2] = product(whole.T, rows.T, None, dtypes[1]).split_with_sizes(sizes)
-            if any(needs[2::2]):
-                grads[2::2] = whole.sum(0, dtype=dtypes[1]).split_with_sizes(sizes)
-        one = side_by_side(weights, 0) if whole is not None and site.has_adjacent_weights else None
-        pairs: Any = zip(parts, weights, strict=True) if one is None else [(whole, one)]
-        total: Any = None if held is None else as_rows(held)
-        for grad, weight in pairs:
-            total = product(grad, weight.T, total, dtypes[0])
-        grads[0] = total.view(input.shape)
-        return grads
+            return qkv_gradients(
+                product, needs, dtypes, x, weights, (grad_q, grad_k, grad_v), *held
+            )
+        sizes, dtype = (w_q.shape[0], w_k.shape[0], w_v.shape[0]), dtypes.w_query
+        for_q, for_k, for_v = product(whole.T, as_rows(x).T, None, dtype).split_with_sizes(sizes)
+        sums = whole.sum(0, dtype=dtype).split_with_sizes(sizes) if has_biases else (None,) * 3
+        one = side_by_side(weights, 0) if site.has_adjacent_weights else None
+        total: Any = as_rows(held[0]) if held and held[0] is not None else None
+        for grad, weight in zip(parts, weights, strict=True) if one is None else [(whole, one)]:
+            total = product(grad, weight.T, total, dtypes.x)
+        return total.view(x.shape), for_q, sums[0], for_k, sums[1], for_v, sums[2]
 
     return backward
 
@@ -121,95 +105,53 @@ def _qkv_gradients(site: Site) -> Callable[..., Sequence[Tensor | None]]:
 def qkv(op: steps.Qkv, site: Site) -> Kernel:
     is_ours = _is_ours(site, "qkv")
     is_one = site.has_adjacent_weights and site.entries is BARE
-    return Kernel(
-        site.entries.qkv if is_ours else _one_product if is_one else _three_products,
-        backward=_qkv_gradients(site),
-        saves=(0, 1, 3, 5),
-        differentiates=7,
-        on_torch=not is_ours,
-    )
-
-
-def _added_on_torch(scale: float, may_overwrite: bool) -> Callable[..., Tensor]:
-    """Out of place, `addmm` copies `start` first."""
-
-    def run(start: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        rows, x = start.reshape(-1, start.shape[-1]), x.reshape(-1, x.shape[-1])
-        if may_overwrite and weight.dtype is start.dtype:
-            return rows.addmm_(x, weight.T, alpha=scale).view(start.shape)
-        return torch.addmm(rows, x, weight.T, alpha=scale).view(start.shape)
-
-    return run
+    run = site.entries.qkv if is_ours else _one_product if is_one else three_products
+    saves = ("x", "w_query", "w_key", "w_value")
+    return Kernel(run, backward=_qkv_gradients(site), saves=saves, on_torch=not is_ours)
 
 
 def add_product(op: steps.AddProduct, site: Site) -> Kernel:
-    if not _is_ours(site, "plain", index=1):
-        return Kernel(_added_on_torch(op.scale, site.is_last_reader[0]), on_torch=True)
+    if not _is_ours(site, "plain"):
+        in_place = "start" in site.temporary and not site.setting.training
+        return general_kernel(steps.AddProduct(op.scale, in_place), on_torch=True)
     entry, scale = site.entries.linear, op.scale
     return Kernel(
         lambda start, x, weight: entry(x if scale == 1 else x * scale, weight, None, start)
     )
 
 
-def _feed_forward_on_torch(op: steps.FeedForward, site: Site) -> Callable[..., Tensor]:
-    activate, dtypes = ACTIVATIONS[op.activation], site.dtypes
+def _feed_forward_on_torch(op: steps.FeedForward, site: Site) -> Kernel:
     # cuBLAS adds either a bias or a matrix, and the second only where that lies.
-    in_product = site.is_last_reader[7] and dtypes[6] is None and dtypes[7] == dtypes[0]
-    added = _added_on_torch(1.0, may_overwrite=True)
+    dtypes, added = site.dtypes, steps.AddProduct(1.0, in_place=not site.setting.training)
+    if "residual" not in site.temporary or dtypes.b_out or dtypes.residual != dtypes.x:
+        return Kernel(with_torch, (None, op.activation, 0.0, False), on_torch=True)
 
-    def run(
-        x: Tensor,
-        w_in: Any,
-        b_in: Any,
-        w_gate: Any,
-        b_gate: Any,
-        w_out: Any,
-        b_out: Any,
-        residual: Any,
-    ) -> Tensor:
-        if w_gate is None:
-            hidden = activate(_torch_linear(x, w_in, b_in))
-        else:
-            hidden = activate(_torch_linear(x, w_gate, b_gate)) * _torch_linear(x, w_in, b_in)
-        if in_product:
-            return added(residual, hidden, w_out)
-        out = _torch_linear(hidden, w_out, b_out)
-        return out if residual is None else out + residual
+    def run(*operands: Any) -> Tensor:
+        x, w_in, b_in, w_gate, b_gate, w_out, _, residual = operands
+        return added(residual, hidden_layer(x, w_in, b_in, w_gate, b_gate, op.activation), w_out)
 
-    return run
+    return Kernel(run, on_torch=True)
 
 
 def feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
-    activation, rate, setting = op.activation, op.dropout_p, site.setting
-    x = site.stand_in(0, setting.batch * setting.queries, site.width)
-    others = [site.stand_in(index, 1) for index in range(1, 8)]
-    call = arguments.FeedForward._make([x, *others, None, activation, rate, setting.training])
+    setting, entry, in_node = site.setting, site.entries.feed_forward, site.entries is BARE
+    x = site.stand_in("x", setting.batch * setting.queries, site.width)
+    others = [site.stand_in(name, 1) for name in op.input_names if name != "x"]
+    constants = (op.activation, op.dropout_p, setting.training)
+    call = arguments.FeedForward._make([x, *others, None, *constants])
     if feed_forward_route(call) != "native":
-        return Kernel(op if rate else _feed_forward_on_torch(op, site), on_torch=True)
-    backward = functools.partial(
-        feed_forward_gradients.from_kernel, bare("feed_forward_backward"), _product(site),
-        activation, rate, site.needs, site.gradient_dtypes,
-    )  # fmt: skip
-    entry = site.entries.feed_forward
-    kernel = Kernel(
-        entry,
-        constants=(activation, rate, setting.training),
-        extras=1,
-        takes_seed=True,
-        backward=backward,
-        saves=(10, 0, 1, 3, 5, 8),
-        differentiates=8,
-    )
+        return general_kernel(op, True) if op.dropout_p else _feed_forward_on_torch(op, site)
     adds_after = call.residual is not None and not takes_residual(call)
-    if site.entries is BARE and not adds_after:
-        return kernel
-    in_node = site.entries is BARE
 
-    def run(*operands: Any) -> tuple[Tensor, Tensor]:
-        *tensors, residual, seed = operands
+    def wrapped(*operands: Any) -> tuple[Tensor, Tensor]:
+        *tensors, residual, seed, activation, dropout_p, training = operands
         inside = None if adds_after else residual
-        keep = setting.training and (in_node or gradients.are_needed(*tensors, inside))
-        out, kept = entry(*tensors, inside, seed, activation, rate, keep)
-        return out + residual if adds_after else out, kept
+        keep = training and (in_node or gradients.are_needed(*tensors, inside))
+        out, products = entry(*tensors, inside, seed, activation, dropout_p, keep)
+        return out + residual if adds_after else out, products
 
-    return kernel._replace(run=run, constants=())
+    run = entry if in_node and not adds_after else wrapped
+    known = (_product(site), op.activation, site.needs, site.gradient_dtypes)
+    backward = functools.partial(from_kernel, bare("feed_forward_backward"), *known)
+    saves = ("products", "x", "w_in", "w_gate", "w_out", "seed", "dropout_p")
+    return Kernel(run, constants, ("products",), takes_seed=True, backward=backward, saves=saves)

@@ -1,6 +1,6 @@
 """What a step's kernel is chosen from, and what it consists of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from ...functional import attention_gradients, feed_forward_gradients, norm_grad
 from ...functional.dropout import dropout_forward
 from ...functional.linear_gradients import linear_forward, qkv_forward
 from ...functional.rotary_gradients import rotary_forward
-from ..ir.plan import Call, Step, Value
+from ..ir.plan import Call, Named, Step, Value
 
 
 def bare(name: str) -> Callable[..., Any]:
@@ -64,45 +64,44 @@ class Site(NamedTuple):
 
     setting: Setting
     entries: OpFunctions
-    dtypes: Sequence[torch.dtype | None]  # of its inputs, once autocast has cast them
-    needs: Sequence[bool]  # which inputs get a gradient from this kernel
-    read_results: Sequence[bool]
+    dtypes: Named  # of its inputs, once autocast has cast them
     result_dtype: torch.dtype | None  # of the first
     width: int  # of the layer's input
-    is_last_reader: Sequence[bool]  # of each input, which it may then overwrite
-    gradient_dtypes: Sequence[torch.dtype | None] = ()  # that the inputs' gradients are wanted in
+    unread: Container[str] = ()  # its results that no step reads
+    temporary: Container[str] = ()  # its inputs that are the layer's own, and have no other reader
+    needs: Named = Named(())  # which inputs get a gradient from this kernel
+    gradient_dtypes: Named = Named(())  # that the inputs' gradients are wanted in
     has_adjacent_weights: bool = False  # autocast's copies of its three weights lie end to end
     joins_gradients: bool = False  # those of query, key and value lie side by side
 
-    def stand_in(self, index: int, *shape: int) -> Any:
+    def stand_in(self, name: str, *shape: int) -> Any:
         """A tensor with no memory, which the ops' own routing takes for that input."""
-        if self.dtypes[index] is None:
+        if (dtype := getattr(self.dtypes, name)) is None:
             return None
-        one = torch.empty((), dtype=self.dtypes[index], device=self.setting.device)
+        one = torch.empty((), dtype=dtype, device=self.setting.device)
         return one.expand(shape).requires_grad_(self.setting.training)
-
-    def rotary_stand_ins(self, dim: int, width: int) -> list[Any]:
-        heads = [self.stand_in(index, 1, 1, 1, dim) for index in (0, 1)]
-        tables = [self.stand_in(index, 1, 1, width).detach() for index in (2, 3)]
-        return [*heads, *tables, self.stand_in(4, dim), self.stand_in(5, dim)]
 
 
 class Kernel(NamedTuple):
     """`run` takes the step's inputs, a seed if it takes one, and then `constants`.
 
-    It returns the step's results, then `extras` more that only the backward pass reads.
-    `backward(*saved, *gradients of the step's results)` gives the gradients of the first
-    `differentiates` inputs. `saves` counts through the inputs, the seed and all the results.
+    It returns the step's results, and then `extras`, which only the backward pass reads.
+    `backward(*saves, *gradients of the step's results)` gives the gradients of the step's inputs.
+    `saves` names inputs, results, extras, "seed" and "dropout_p". A None among them stays None.
     """
 
     run: Callable[..., Any]
-    constants: tuple[Any, ...] = ()
-    extras: int = 0
+    constants: tuple[Any, ...] = ()  # a `Rate` among them is read anew on each call
+    extras: tuple[str, ...] = ()
     takes_seed: bool = False
     backward: Callable[..., Sequence[Tensor | None]] | None = None
-    saves: tuple[int, ...] = ()
-    differentiates: int = 1
+    saves: tuple[str | None, ...] = ()
     on_torch: bool = False  # autocast knows it, and keeps the weights that it has cast
+
+
+def general_kernel(op: Any, on_torch: bool = False) -> Kernel:
+    """The op's own call, which takes any operands."""
+    return Kernel(op, op.constants, on_torch=on_torch)
 
 
 class Row(NamedTuple):
@@ -110,5 +109,6 @@ class Row(NamedTuple):
     kernel: Kernel
     call: Call  # with the kernel's seed, and its further results
     site: Site | None = None
+    saves: tuple[Value, ...] = ()
     reads: tuple[Value, ...] = ()  # whose gradients its backward pass takes, and uses up
-    targets: tuple[Value, ...] = ()  # whose gradients it gives
+    targets: Named = Named(())  # whose gradients it gives

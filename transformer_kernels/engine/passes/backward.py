@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from ..ir import steps
-from ..ir.plan import Plan, Value
+from ..ir.plan import Named, Plan, Value
 from ..kernels.choice import kernel_for
 from ..kernels.site import Row
 
-_BIAS_OF = {steps.Linear: 2, steps.FeedForward: 6}  # its place among the step's inputs
 _PRODUCTS = (steps.Linear, steps.Qkv, steps.FeedForward)
 
 
@@ -28,36 +27,34 @@ class _Folder:
     def _producer(self, x: Value) -> int | None:
         return next((i for i, row in enumerate(self.rows) if x in row.step.outputs), None)
 
-    def _givers(self, x: Value) -> list[tuple[int, int]]:
-        """Each row that gives `x` a gradient, and as which of its results."""
-        return [
-            (i, at) for i, row in enumerate(self.rows) for at, y in enumerate(row.targets) if y == x
-        ]
+    def _givers(self, x: Value) -> list[int]:
+        """Each row that gives `x` a gradient, as often as it does."""
+        return [index for index, row in enumerate(self.rows) for y in row.targets if y == x]
 
     def _branch_of(self, norm: Row) -> int | None:
         """The product whose result goes to this residual norm, and nowhere else."""
-        x = norm.step.inputs[0]
+        x = norm.step.inputs.x
         index = self._producer(x)
         if index is None or x in self._outputs or len(self._givers(x)) != 1:
             return None
         op, inputs, _ = self.rows[index].step
-        is_plain = type(op) is steps.Linear or (type(op) is steps.FeedForward and inputs[7] is None)
-        return index if is_plain else None
+        is_block = type(op) is steps.FeedForward and inputs.residual is None
+        return index if is_block or type(op) is steps.Linear else None
 
     def fold_bias(self, index: int) -> None:
-        """The norm's kernel sums its input's gradient over the tokens as it writes it."""
+        """The norm's kernel sums its input's gradient over the tokens, in place of a scale's."""
         norm = self.rows[index]
         branch = self._branch_of(norm)
-        if branch is None or norm.step.inputs[4] is not None:
+        if branch is None or norm.step.inputs.scale is not None:
             return
         product = self.rows[branch]
-        at = _BIAS_OF[type(product.step.op)]
-        if (bias := product.targets[at]) is None:
+        name = "bias" if type(product.step.op) is steps.Linear else "b_out"
+        if (bias := getattr(product.targets, name)) is None:
             return
         assert norm.site is not None and product.site is not None
-        self.rows[index] = norm._replace(targets=(*norm.targets[:4], bias))
-        self.change(index, needs=(*norm.site.needs[:4], True))
-        self.change(branch, needs=[x and i != at for i, x in enumerate(product.site.needs)])
+        self.rows[index] = norm._replace(targets=norm.targets.replace(scale=bias))
+        self.change(index, needs=norm.site.needs.replace(scale=True))
+        self.change(branch, needs=product.site.needs.replace(**{name: False}))
 
     def fold_residual(self, index: int) -> None:
         """A product adds its input's gradient in place, to the one that a later norm has made.
@@ -65,13 +62,14 @@ class _Folder:
         That norm may have given its branch the same tensor, which must have been read by then.
         """
         row = self.rows[index]
-        x = row.targets[0]
-        others = [giver for giver in self._givers(x) if giver != (index, 0)]
+        x = row.targets.x
+        others = self._givers(x)
+        others.remove(index)
         if x in self._outputs or len(others) != 1:
             return
-        ((later, at),) = others
-        is_residual = isinstance(self.rows[later].step.op, steps.Norm) and at == 1
-        branch = self._branch_of(self.rows[later]) if is_residual else None
+        later = self.rows[others[0]]
+        is_residual = isinstance(later.step.op, steps.Norm) and later.targets.residual == x
+        branch = self._branch_of(later) if is_residual else None
         if branch is not None and branch + isinstance(row.step.op, steps.FeedForward) > index:
             self.rows[index] = row._replace(reads=(*row.reads, x))
 
@@ -81,15 +79,12 @@ class _Folder:
         if index is None or self.rows[index].step.outputs != tuple(parts):
             return None
         op = self.rows[index].step.op
-        return (
-            index
-            if type(op) is steps.Qkv or (type(op) is steps.Sections and op.axis == -1)
-            else None
-        )
+        is_split = type(op) is steps.Sections and op.axis == -1
+        return index if is_split or type(op) is steps.Qkv else None
 
     def join_attention(self, index: int) -> None:
         row = self.rows[index]
-        whole = self._whole(row.targets[:3])
+        whole = self._whole(row.targets.pick("query", "key", "value"))
         if whole is not None and row.step.op.batch_first:
             self.change(index, joins_gradients=True)
             self.change(whole, joins_gradients=True)
@@ -97,17 +92,16 @@ class _Folder:
     def join_rotary(self, index: int) -> None:
         """Its kernel also copies the value's gradient, to lie beside the two that it makes."""
         row = self.rows[index]
-        splits = [self._producer(x) for x in row.targets[:2]]
+        splits = [self._producer(x) for x in row.targets.pick("query", "key")]
         heads = [self.rows[i].step for i in splits if i is not None]
         if [type(step.op) for step in heads] != [steps.SplitHeads] * 2:
             return
         readers = self._plan.steps_of(steps.Attend) + self._plan.steps_of(steps.UpdateCache)
-        for value in (step.inputs[2] for step in readers):
-            whole = self._whole([*(step.inputs[0] for step in heads), value])
-            if whole is not None and all(later > index for later, _ in self._givers(value)):
-                self.rows[index] = row._replace(
-                    reads=(*row.reads, value), targets=(*row.targets, value)
-                )
+        for value in (step.inputs.value for step in readers):
+            whole = self._whole([*(step.inputs.x for step in heads), value])
+            if whole is not None and all(later > index for later in self._givers(value)):
+                targets = Named((*row.targets, value), row.targets.names)
+                self.rows[index] = row._replace(reads=(*row.reads, value), targets=targets)
                 self.change(whole, joins_gradients=True)
                 return
 
@@ -126,18 +120,16 @@ def folded(
     wired = []
     for row in rows:
         is_bypassed = row.step.outputs[0] in sources and row.step.outputs[0] not in outputs
-        inputs = () if is_bypassed else row.call.inputs[: row.kernel.differentiates]
-        wired.append(
-            row._replace(reads=row.step.outputs, targets=tuple(sources.get(x, x) for x in inputs))
-        )
+        targets = Named(()) if is_bypassed else row.step.inputs.map(lambda x: sources.get(x, x))
+        wired.append(row._replace(reads=row.step.outputs, targets=targets))
     folder = _Folder(wired, outputs, plan)
     for index, row in enumerate(wired):
         op, inputs, results = row.step
         if isinstance(op, _PRODUCTS):
             folder.fold_residual(index)
-        elif isinstance(op, steps.Norm) and inputs[1] is None:
+        elif isinstance(op, steps.Norm) and inputs.residual is None:
             # With no sum to take a gradient from, the kernel can add what its input has so far.
-            folder.rows[index] = row._replace(reads=(results[0], row.targets[0]))
+            folder.rows[index] = row._replace(reads=(results.out, row.targets.x))
         elif isinstance(op, steps.Norm):
             folder.fold_bias(index)
         elif isinstance(op, steps.Attend):
@@ -145,7 +137,5 @@ def folded(
         elif isinstance(op, steps.Rotary):
             folder.join_rotary(index)
         if isinstance(op, (*_PRODUCTS, steps.Norm)):
-            folder.change(
-                index, gradient_dtypes=[dtypes.get(x) for x in folder.rows[index].targets]
-            )
+            folder.change(index, gradient_dtypes=folder.rows[index].targets.map(dtypes.get))
     return folder.rows

@@ -37,17 +37,18 @@ class Flow:
         self.producers: dict[Value, Step] = {x: step for step in self.steps for x in step.outputs}
         self.uses = Counter([*self._kept, *(x for step in self.steps for x in step.inputs)])
 
-    def apply(self, rule: Callable[["Flow", Step], Step | None]) -> None:
-        steps = [rule(self, step) or step for step in self.steps]
-        # A fused step takes over results, and of two steps that give one the later is the new.
-        taken = {x: step for step in steps for x in step.outputs}
-        self.settle([step for step in steps if all(taken[x] is step for x in step.outputs)])
+    def apply(self, *rules: Callable[["Flow", Step], Step | None]) -> None:
+        for rule in rules:
+            steps = [rule(self, step) or step for step in self.steps]
+            # A fused step takes over results, and of two steps that give one the later is the new.
+            taken = {x: step for step in steps for x in step.outputs}
+            self.settle([step for step in steps if all(taken[x] is step for x in step.outputs)])
 
-    def made_by(self, x: Value, kind: type) -> Step | None:
+    def made_by(self, x: Value, kind: type | tuple[type, ...]) -> Step | None:
         step = self.producers.get(x)
         return step if step is not None and isinstance(step.op, kind) else None
 
-    def only(self, x: Value, kind: type) -> Step | None:
+    def only(self, x: Value, kind: type | tuple[type, ...]) -> Step | None:
         """The step of this kind whose first result is `x`, if nothing else reads that."""
         step = self.made_by(x, kind)
         return step if step is not None and x == step.outputs[0] and self.uses[x] == 1 else None

@@ -26,20 +26,18 @@ from .flow import Facts, Flow
 from .fuse_qkv import fuse_qkv
 from .fuse_rotary import fuse_rotary
 
+_ADDS = ("add", "__add__", "__radd__")
+
 
 def _past_dropout(flow: Flow, x: Value) -> tuple[Value, float]:
     dropout = flow.only(x, Dropout)
-    return (x, 0.0) if dropout is None else (dropout.inputs[0], dropout.op.dropout_p)
+    return (x, 0.0) if dropout is None else (dropout.inputs.x, dropout.op.dropout_p)
 
 
 def _weight_and_offset(flow: Flow, x: Value) -> tuple[Value, float]:
     """`offset + weight.float()`, which the kernel works out as it loads the weight."""
     total = flow.only(x, Torch)
-    if (
-        total is None
-        or total.op.function not in ("add", "__add__", "__radd__")
-        or total.op.keywords
-    ):
+    if total is None or total.op.function not in _ADDS or total.op.keywords:
         return x, 0.0
     weight, offset = total.inputs
     if not isinstance(offset, Constant) or total.op.dtype != torch.float32:
@@ -50,73 +48,70 @@ def _weight_and_offset(flow: Flow, x: Value) -> tuple[Value, float]:
 
 def _norm_weight(flow: Flow, step: Step) -> Step | None:
     """A norm's product with a vector. In 16 bits the norm was rounded first, and still is."""
-    norm = flow.only(step.inputs[0], Norm) if isinstance(step.op, Multiply) else None
-    if norm is None or norm.inputs[2:] != (None, None) or step.inputs[1] not in flow.facts.vectors:
+    norm = flow.only(step.inputs.x, Norm) if isinstance(step.op, Multiply) else None
+    if norm is None or norm.inputs.pick("weight", "bias") != (None, None):
         return None
-    is_narrow = step.op.dtype.itemsize < 4
-    if flow.facts.dtypes.get(norm.outputs[0]) != step.op.dtype or (is_narrow and not norm.op.rms):
+    factor, is_narrow = step.inputs.factor, step.op.dtype.itemsize < 4
+    if factor not in flow.facts.vectors or (is_narrow and not norm.op.rms):
         return None
-    weight, offset = (
-        _weight_and_offset(flow, step.inputs[1]) if norm.op.rms else (step.inputs[1], 0)
-    )
+    if flow.facts.dtypes.get(norm.outputs.out) != step.op.dtype:
+        return None
+    weight, offset = _weight_and_offset(flow, factor) if norm.op.rms else (factor, 0)
     op = dataclasses.replace(norm.op, weight_offset=offset, round_first=is_narrow)
-    return Step(op, (*norm.inputs[:2], weight, None), (*step.outputs, *flow.builder.new_values(1)))
+    outputs = (*step.outputs, *flow.builder.new_values(1))
+    return Step(op, norm.inputs.replace(weight=weight), outputs)
 
 
 def _norm_casts(flow: Flow, step: Step) -> Step | None:
     """The kernel computes in float32 and rounds once, as casts on both sides of a norm do."""
-    norm = flow.only(step.inputs[0], Norm) if isinstance(step.op, Cast) else None
-    widen = norm and flow.producers.get(norm.inputs[0])
-    if not (norm and widen and isinstance(widen.op, Cast) and widen.op.dtype == torch.float32):
+    norm = flow.only(step.inputs.x, Norm) if isinstance(step.op, Cast) else None
+    widen = norm and flow.made_by(norm.inputs.x, Cast)
+    if not (norm and widen and widen.op.dtype == torch.float32):
         return None
-    if flow.facts.dtypes.get(widen.inputs[0]) != step.op.dtype:
+    if flow.facts.dtypes.get(widen.inputs.x) != step.op.dtype:
         return None
     op = dataclasses.replace(norm.op, spelled_out=True)
     outputs = (*step.outputs, *flow.builder.new_values(1))
-    return Step(op, (widen.inputs[0], *norm.inputs[1:]), outputs)
+    return Step(op, norm.inputs.replace(x=widen.inputs.x), outputs)
 
 
 def residual_norm(flow: Flow, step: Step) -> Step | None:
     """A norm has room for one residual, so one that has taken a sum already takes no other."""
-    add = flow.made_by(step.inputs[0], Add) if isinstance(step.op, Norm) else None
-    if add is None or step.inputs[1] is not None:
+    add = flow.made_by(step.inputs.x, Add) if isinstance(step.op, Norm) else None
+    if add is None or step.inputs.residual is not None:
         return None
-    if step is not next(
-        x for x in flow.steps if isinstance(x.op, Norm) and x.inputs[0] == step.inputs[0]
-    ):
+    norms = [other for other in flow.steps if isinstance(other.op, Norm)]
+    if step is not next(norm for norm in norms if norm.inputs.x == step.inputs.x):
         return None
     branch, residual = add.inputs
-    if (
-        flow.only(residual, Dropout)
-        or flow.only(residual, Multiply)
-        or not flow.only(branch, object)
-    ):
+    if flow.only(residual, (Dropout, Multiply)) or not flow.only(branch, object):
         branch, residual = residual, branch
     branch, rate = _past_dropout(flow, branch)
     op = dataclasses.replace(step.op, dropout_p=rate)
-    return Step(op, (branch, residual, *step.inputs[2:]), (step.outputs[0], add.outputs[0]))
+    inputs = step.inputs.replace(x=branch, residual=residual)
+    return Step(op, inputs, step.outputs.replace(total=add.outputs.out))
 
 
 def _query_scale(flow: Flow, step: Step) -> Step | None:
-    scaled = flow.only(step.inputs[0], Multiply) if isinstance(step.op, Attend) else None
-    if scaled is None or not isinstance(factor := scaled.inputs[1], Constant):
+    scaled = flow.only(step.inputs.query, Multiply) if isinstance(step.op, Attend) else None
+    if scaled is None or not isinstance(factor := scaled.inputs.factor, Constant):
         return None
     op = dataclasses.replace(step.op, scale=step.op.scale * factor.value)
-    return Step(op, (scaled.inputs[0], *step.inputs[1:]), step.outputs)
+    return Step(op, step.inputs.replace(query=scaled.inputs.x), step.outputs)
 
 
 def _feed_forward(flow: Flow, step: Step) -> Step | None:
     if not isinstance(step.op, Linear):
         return None
-    hidden, rate = _past_dropout(flow, step.inputs[0])
+    hidden, rate = _past_dropout(flow, step.inputs.x)
     gated = flow.only(hidden, Multiply)
     factors = (gated.inputs, gated.inputs[::-1]) if gated else [(hidden, None)]
     for active, other in factors:
         activate = flow.only(active, Activate)
-        layers = activate and _first_layers(flow, activate.inputs[0], other)
+        layers = activate and _first_layers(flow, activate.inputs.x, other)
         if activate and layers:
             op = FeedForward(activate.op.name, rate)
-            return Step(op, (*layers, *step.inputs[1:], None), step.outputs)
+            return Step(op, (*layers, step.inputs.weight, step.inputs.bias), step.outputs)
     return None
 
 
@@ -125,16 +120,16 @@ def _first_layers(flow: Flow, active: Value, other: Value) -> tuple[Value, ...] 
     first, second = flow.only(active, Linear), flow.only(other, Linear)
     if other is None:
         return first and (*first.inputs, None, None)
-    if first and second and first.inputs[0] == second.inputs[0]:
-        return *second.inputs, *first.inputs[1:]
+    if first and second and first.inputs.x == second.inputs.x:
+        return *second.inputs, first.inputs.weight, first.inputs.bias
     # One projection may give both, as two halves.
     gate, value = flow.only(active, Columns), flow.only(other, Columns)
-    both = gate and flow.producers.get(gate.inputs[0])
-    if not (gate and value and both and isinstance(both.op, Linear)):
+    both = gate and flow.made_by(gate.inputs.x, Linear)
+    if not (gate and value and both):
         return None
     half = gate.op.count
     halves = {gate.op.start, value.op.start} == {0, half} and gate.op.width == 2 * half
-    if not halves or value.inputs != gate.inputs or flow.uses[both.outputs[0]] != 2:
+    if not halves or value.inputs != gate.inputs or flow.uses[both.outputs.out] != 2:
         return None
     x, *whole = both.inputs
     split = Sections((half, half), axis=0)
@@ -155,50 +150,48 @@ def _sections(flow: Flow) -> None:
         ends = [step.op.start + step.op.count for step in group]
         if [step.op.start for step in group] + [group[0].op.width] == [0, *ends]:
             op = Sections(tuple(step.op.count for step in group))
-            whole = Step(op, inputs, tuple(step.outputs[0] for step in group))
+            whole = Step(op, inputs, [step.outputs.out for step in group])
             steps = [whole if step in group else step for step in steps]
     flow.settle(steps)
 
 
 def _low_rank(flow: Flow, step: Step) -> Step | None:
     """`result + linear(x, weight) * scale`, which would make two more passes over the result."""
-    scaled = flow.only(step.inputs[1], Multiply) if isinstance(step.op, Add) else None
-    product = scaled and flow.only(scaled.inputs[0], Linear)
-    if not (scaled and product and product.inputs[2] is None):
+    scaled = flow.only(step.inputs.second, Multiply) if isinstance(step.op, Add) else None
+    product = scaled and flow.only(scaled.inputs.x, Linear)
+    if not (scaled and product and product.inputs.bias is None):
         return None
-    factor, dtypes = scaled.inputs[1], flow.facts.dtypes
-    if not isinstance(factor, Constant) or dtypes.get(step.inputs[0]) != scaled.op.dtype:
+    start, factor = step.inputs.first, scaled.inputs.factor
+    if not isinstance(factor, Constant) or flow.facts.dtypes.get(start) != scaled.op.dtype:
         return None
-    return Step(AddProduct(factor.value), (step.inputs[0], *product.inputs[:2]), step.outputs)
+    inputs = (start, product.inputs.x, product.inputs.weight)
+    return Step(AddProduct(factor.value), inputs, step.outputs)
 
 
 def _branch_scale(flow: Flow, step: Step) -> Step | None:
-    """Gives every norm its fifth input: the vector that its branch is multiplied by, or None."""
-    if not isinstance(step.op, Norm):
-        return None
-    _, residual, *affine = step.inputs
-    dtypes = flow.facts.dtypes
-    scaled = flow.only(step.inputs[0], Multiply) if residual is not None else None
+    """A residual norm takes the number or the vector that its branch is multiplied by."""
+    residual = step.inputs.residual if isinstance(step.op, Norm) else None
+    scaled = None if residual is None else flow.only(step.inputs.x, Multiply)
     # The kernel's sum has the dtype of the input and the residual, whatever the scale's is.
-    if scaled is None or dtypes.get(residual) not in (torch.float32, scaled.op.dtype):
-        return step._replace(inputs=(*step.inputs, None))
+    if scaled is None or flow.facts.dtypes.get(residual) not in (torch.float32, scaled.op.dtype):
+        return None
     branch, factor = scaled.inputs
     op, vector = step.op, factor if factor in flow.facts.vectors else None
     if isinstance(factor, Constant) and isinstance(factor.value, (int, float)):
         op = dataclasses.replace(op, input_factor=float(factor.value))
     elif vector is None:
-        return step._replace(inputs=(*step.inputs, None))
+        return None
     if not op.dropout_p:
         branch, rate = _past_dropout(flow, branch)
         op = dataclasses.replace(op, dropout_p=rate)
-    return Step(op, (branch, residual, *affine, vector), step.outputs)
+    return Step(op, step.inputs.replace(x=branch, scale=vector), step.outputs)
 
 
 def _last_residual(flow: Flow, step: Step) -> Step | None:
     """A sum that no norm has taken goes into the feed-forward's second product."""
     for branch, residual in (step.inputs, step.inputs[::-1]) if isinstance(step.op, Add) else ():
         if (block := flow.only(branch, FeedForward)) is not None:
-            return Step(block.op, (*block.inputs[:-1], residual), step.outputs)
+            return Step(block.op, block.inputs.replace(residual=residual), step.outputs)
     return None
 
 
@@ -208,17 +201,8 @@ def fuse(
     """`kept` are the values that the layer returns."""
     flow = Flow(steps, kept, facts or Facts())
     # Gemma's weight comes before the cast back, and Llama's after it.
-    for rule in (_norm_weight, _norm_casts, _norm_weight):
-        flow.apply(rule)
-    for rule in (
-        residual_norm,
-        _query_scale,
-        _feed_forward,
-        _low_rank,
-        _branch_scale,
-        _last_residual,
-    ):
-        flow.apply(rule)
+    flow.apply(_norm_weight, _norm_casts, _norm_weight)
+    flow.apply(residual_norm, _query_scale, _feed_forward, _low_rank, _branch_scale, _last_residual)
     fuse_rotary(flow)
     fuse_qkv(flow)
     _sections(flow)

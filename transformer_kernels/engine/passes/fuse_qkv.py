@@ -18,27 +18,27 @@ def _steps_before(flow: Flow, x: Value) -> list[Step]:
     if step is None:
         return []
     if isinstance(step.op, steps.UpdateCache):
-        return _steps_before(flow, step.inputs[1 + step.outputs.index(x)])
+        return _steps_before(flow, step.inputs.key if x == step.outputs.keys else step.inputs.value)
     if not isinstance(step.op, _ON_THE_WAY):
         return [step]
-    at = step.outputs.index(x) if isinstance(step.op, steps.Rotary) else 0
-    return [step, *_steps_before(flow, step.inputs[at])]
+    is_key = isinstance(step.op, steps.Rotary) and x == step.outputs.key
+    return [step, *_steps_before(flow, step.inputs.key if is_key else step.inputs[0])]
 
 
 def _join(flow: Flow, three: Sequence[Step | None]) -> None:
     found = [step for step in three if step is not None and isinstance(step.op, steps.Linear)]
-    if len({step.outputs for step in found}) < 3 or len({step.inputs[0] for step in found}) > 1:
+    if len({step.outputs for step in found}) < 3 or len({step.inputs.x for step in found}) > 1:
         return
-    layers = (x for step in found for x in step.inputs[1:])
-    joined = Step(steps.Qkv(), (found[0].inputs[0], *layers), tuple(x.outputs[0] for x in found))
+    layers = (x for step in found for x in step.inputs.pick("weight", "bias"))
+    joined = Step(steps.Qkv(), (found[0].inputs.x, *layers), [x.outputs.out for x in found])
     flow.settle([joined if step in found else step for step in flow.steps])
 
 
 def fuse_qkv(flow: Flow) -> None:
     for attend in [step for step in flow.steps if isinstance(step.op, steps.Attend)]:
-        ways = [_steps_before(flow, x) for x in attend.inputs[:3]]
+        ways = [_steps_before(flow, x) for x in attend.inputs.pick("query", "key", "value")]
         _join(flow, [way[-1] if way else None for way in ways])
         # Their adapters' first projections read one input too.
         adapters = [step for way in ways for step in way if isinstance(step.op, steps.AddProduct)]
         if len(adapters) == 3:
-            _join(flow, [flow.producers.get(step.inputs[1]) for step in adapters])
+            _join(flow, [flow.producers.get(step.inputs.x) for step in adapters])

@@ -27,6 +27,8 @@ from .flow import Flow
 class _Turn(Op):
     """What the first rules find: the rotation of one operand. It ends as a `Rotary`."""
 
+    input_names = ("x", "cos", "sin")
+
     dim: int
     width: int
 
@@ -40,9 +42,7 @@ class _Span(NamedTuple):
 
 def _span(flow: Flow, x: Value) -> _Span | None:
     step = flow.made_by(x, Columns)
-    return (
-        None if step is None else _Span(step.inputs[0], step.op.start, step.op.count, step.op.width)
-    )
+    return _Span(step.inputs.x, step.op.start, step.op.count, step.op.width) if step else None
 
 
 def _joined(flow: Flow, step: Step | None) -> tuple[Value, ...]:
@@ -67,7 +67,7 @@ def _turned(flow: Flow, x: Value) -> _Span | None:
 def _table(flow: Flow, x: Value) -> tuple[Value, bool]:
     """The argument that `x` is, and whether it has been given an axis for the heads."""
     split = flow.made_by(x, SplitHeads)
-    return (split.inputs[0], True) if split is not None and split.op.heads == 1 else (x, False)
+    return (split.inputs.x, True) if split is not None and split.op.heads == 1 else (x, False)
 
 
 def _whole_heads(flow: Flow, step: Step) -> Step | None:
@@ -81,11 +81,8 @@ def _whole_heads(flow: Flow, step: Step) -> Step | None:
         return None
     is_whole = x == span.whole and span.size == span.width
     widths = {flow.facts.widths.get(table) for table in (cos, sin)}
-    if (
-        not (is_whole or _span(flow, x) == span)
-        or widths != {span.size}
-        or dtypes[cos] != dtypes[sin]
-    ):
+    fits = is_whole or _span(flow, x) == span
+    if not fits or widths != {span.size} or dtypes[cos] != dtypes[sin]:
         return None
     add, dtype = flow.builder.add, products[0].op.dtype
     if dtypes[x] != dtype:
@@ -102,7 +99,7 @@ def _whole_heads(flow: Flow, step: Step) -> Step | None:
 def _uncast(flow: Flow, x: Value) -> Value:
     """The kernel computes in float32 whatever it is given."""
     cast = flow.only(x, Cast)
-    return cast.inputs[0] if cast is not None and cast.op.dtype == torch.float32 else x
+    return cast.inputs.x if cast is not None and cast.op.dtype == torch.float32 else x
 
 
 def _part_of_heads(flow: Flow, step: Step) -> Step | None:
@@ -111,7 +108,7 @@ def _part_of_heads(flow: Flow, step: Step) -> Step | None:
     rotary = flow.only(parts[0], _Turn) if len(parts) == 2 else None
     if rotary is None:
         return None
-    x = _uncast(flow, rotary.inputs[0])
+    x = _uncast(flow, rotary.inputs.x)
     first, rest = _span(flow, x), _span(flow, parts[1])
     if not (first and rest and (rest.whole, rest.start) == (first.whole, first.start + first.size)):
         return None
@@ -119,22 +116,22 @@ def _part_of_heads(flow: Flow, step: Step) -> Step | None:
     if dim < first.width:
         head = flow.builder.add(Columns(first.start, dim, first.width), head)
     flow.facts.dtypes[head] = flow.facts.dtypes[x]
-    head = head if x == rotary.inputs[0] else flow.builder.add(Cast(torch.float32), head)
-    return Step(_Turn(dim, rotary.op.width), (head, *rotary.inputs[1:]), step.outputs)
+    head = head if x == rotary.inputs.x else flow.builder.add(Cast(torch.float32), head)
+    return Step(_Turn(dim, rotary.op.width), rotary.inputs.replace(x=head), step.outputs)
 
 
 def _between_casts(flow: Flow, step: Step) -> Step | None:
-    rotary = flow.only(step.inputs[0], _Turn) if isinstance(step.op, Cast) else None
-    x = rotary and _uncast(flow, rotary.inputs[0])
+    rotary = flow.only(step.inputs.x, _Turn) if isinstance(step.op, Cast) else None
+    x = rotary and _uncast(flow, rotary.inputs.x)
     if rotary is None or flow.facts.dtypes.get(x) != step.op.dtype:
         return None
-    return Step(rotary.op, (x, *rotary.inputs[1:]), step.outputs)
+    return Step(rotary.op, rotary.inputs.replace(x=x), step.outputs)
 
 
 def _only_attention_reads(flow: Flow, x: Value) -> bool:
     return all(
         isinstance(step.op, Attend)
-        or (isinstance(step.op, MergeHeads) and _only_attention_reads(flow, step.outputs[0]))
+        or (isinstance(step.op, MergeHeads) and _only_attention_reads(flow, step.outputs.out))
         for step in flow.readers(x)
     )
 
@@ -148,33 +145,25 @@ class _Operand(NamedTuple):
 
 def _operand(flow: Flow, turn: Step, narrows: bool) -> _Operand:
     """What is turned, from before its casts and its own RMSNorm."""
-    facts, x = flow.facts, _uncast(flow, turn.inputs[0])
-    result = facts.autocast if narrows else facts.dtypes.get(turn.outputs[0])
-    weight, settings = None, {}
+    facts, x = flow.facts, _uncast(flow, turn.inputs.x)
+    result = facts.autocast if narrows else facts.dtypes.get(turn.outputs.out)
+    weight, settings = None, (0.0, 0.0, False)
     # A lone head gets its axis only after its casts and its norm.
     split = flow.only(x, SplitHeads)
     lone = split if split is not None and split.op.heads == 1 else None
-    x = x if lone is None else _uncast(flow, lone.inputs[0])
+    x = x if lone is None else _uncast(flow, lone.inputs.x)
     # A float32 weight is still a step of its own after a 16-bit norm.
     weighting = flow.only(x, Multiply)
-    is_late = weighting is not None and weighting.inputs[1] in facts.vectors
-    norm = flow.only(weighting.inputs[0] if weighting and is_late else x, Norm)
+    is_late = weighting is not None and weighting.inputs.factor in facts.vectors
+    norm = flow.only(weighting.inputs.x if weighting and is_late else x, Norm)
     if norm is not None and norm.op.rms and (norm.op.spelled_out or not facts.autocast):
-        heads, residual, own_weight, bias, _ = norm.inputs
-        if (
-            residual is bias is None
-            and (own_weight is None) == is_late
-            and norm.op.width == turn.op.dim
-        ):
-            x, weight = heads, weighting.inputs[1] if weighting and is_late else own_weight
-            rounds = norm.op.round_first or is_late
-            settings = {
-                "eps": norm.op.eps,
-                "weight_offset": norm.op.weight_offset,
-                "round_first": rounds,
-            }
+        is_plain = norm.inputs.residual is norm.inputs.bias is None and norm.op.width == turn.op.dim
+        if is_plain and (norm.inputs.weight is None) == is_late:
+            x = norm.inputs.x
+            weight = weighting.inputs.factor if weighting and is_late else norm.inputs.weight
+            settings = (norm.op.eps, norm.op.weight_offset, norm.op.round_first or is_late)
     dtype = facts.dtypes.get(x)
-    op = Rotary(turn.op.dim, turn.op.width, None if result == dtype else result, **settings)
+    op = Rotary(turn.op.dim, turn.op.width, None if result == dtype else result, *settings)
     return _Operand(x if lone is None else flow.builder.add(lone.op, x), weight, op, dtype)
 
 
@@ -183,36 +172,36 @@ def _as_rotary(flow: Flow) -> None:
     turns = [step for step in flow.steps if isinstance(step.op, _Turn)]
     # Under autocast the tables widen the results. Attention narrows them again, and a cache not.
     narrows = bool(flow.facts.autocast) and all(
-        _only_attention_reads(flow, x.outputs[0]) for x in turns
+        _only_attention_reads(flow, x.outputs.out) for x in turns
     )
     operands = [_operand(flow, turn, narrows) for turn in turns]
     found: dict[int, Step] = {}
     for turn, x in zip(turns, operands, strict=True):
-        inputs = (x.heads, None, *turn.inputs[1:], x.weight, None)
+        inputs: tuple[Value, ...] = (x.heads, None, turn.inputs.cos, turn.inputs.sin, x.weight)
         found[id(turn)] = Step(x.op, inputs, (*turn.outputs, *flow.builder.new_values(1)))
-    if len(turns) == 2 and turns[0].inputs[1:] == turns[1].inputs[1:]:
+    tables = {(turn.inputs.cos, turn.inputs.sin) for turn in turns}
+    if len(turns) == 2 and len(tables) == 1:
         # The key is the one that a cache or attention takes second.
         pairs = sorted(
-            zip(turns, operands, strict=True), key=lambda x: _is_key(flow, x[0].outputs[0])
+            zip(turns, operands, strict=True), key=lambda x: _is_key(flow, x[0].outputs.out)
         )
         (of_query, query), (of_key, key) = pairs
         alike = (query.op, query.dtype) == (key.op, key.dtype)
-        if alike and not flow.depends_on(turns[1].inputs[0], turns[0]):
-            inputs = (query.heads, key.heads, *of_key.inputs[1:], query.weight, key.weight)
+        if alike and not flow.depends_on(turns[1].inputs.x, turns[0]):
+            inputs = (query.heads, key.heads, *tables.pop(), query.weight, key.weight)
             found = dict.fromkeys(found, Step(query.op, inputs, of_query.outputs + of_key.outputs))
     flow.settle([found.get(id(step), step) for step in flow.steps])
 
 
 def _is_key(flow: Flow, x: Value) -> bool:
     return any(
-        _is_key(flow, step.outputs[0])
+        _is_key(flow, step.outputs.out)
         if isinstance(step.op, MergeHeads)
-        else step.inputs[1:2] == (x,)
+        else getattr(step.inputs, "key", None) == x
         for step in flow.readers(x)
     )
 
 
 def fuse_rotary(flow: Flow) -> None:
-    for rule in (_whole_heads, _between_casts, _part_of_heads):
-        flow.apply(rule)
+    flow.apply(_whole_heads, _between_casts, _part_of_heads)
     _as_rotary(flow)

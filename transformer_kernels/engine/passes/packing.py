@@ -30,11 +30,9 @@ class FirstTokens(Op):
 
 @dataclass(frozen=True)
 class PackedMasks(Op):
-    causal: bool
+    result_names = Visibility._fields
 
-    @property
-    def results(self) -> int:
-        return 4
+    causal: bool
 
     def __call__(self, mask: Mask, bias: Tensor | None) -> Visibility:
         return mask.packed(self.causal, bias)
@@ -60,19 +58,16 @@ class Variant(NamedTuple):
 
 def own_masks(plan: Plan) -> Step | None:
     """The step that reads the mask of the layer's self-attention, if that is an argument."""
-    own = [step.inputs[-1] for step in plan.steps_of(Attend) if not step.op.cross]
-    found = [step for step in plan.steps_of(Masks) if step.outputs[-1] in own]
-    return found[0] if len(own) == 1 and isinstance(found[0].inputs[0], Argument) else None
+    own = [step.inputs.band for step in plan.steps_of(Attend) if not step.op.cross]
+    found = [step for step in plan.steps_of(Masks) if step.outputs.band in own]
+    return found[0] if len(own) == 1 and isinstance(found[0].inputs.mask, Argument) else None
 
 
 def why_padding_matters(plan: Plan) -> str | None:
     """Why the layer could tell that padding is gone. The caller judges its called children."""
-    masks = own_masks(plan)
-    if plan.mixes_tokens:
-        return plan.mixes_tokens
-    if masks is None:
+    if not plan.mixes_tokens and own_masks(plan) is None:
         return "it has no attention under the stack's mask"
-    return None
+    return plan.mixes_tokens
 
 
 def ends_on_first_tokens(plan: Plan) -> bool:
@@ -84,7 +79,7 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
     masks = own_masks(plan)
     if variant == Variant() or masks is None:
         return plan
-    mask, builder = masks.inputs[0], Builder(plan.steps)
+    (mask, bias), builder = masks.inputs, Builder(plan.steps)
     new: dict[Value, Value] = {}
     tokens: set[Value] = {INPUT, *plan.token_arguments}  # the values that have a row for each
 
@@ -98,22 +93,23 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
     last_attention = plan.steps_of(Attend)[-1]
     fresh_keys: dict[Value, Value] = {}
     for step in plan.steps:
-        op, inputs = step.op, tuple(new.get(x, x) for x in step.inputs)
-        if isinstance(op, Size) and variant.packed and inputs[0] in tokens:
+        op, inputs = step.op, step.inputs.map(lambda x: new.get(x, x))
+        if isinstance(op, Size) and variant.packed and inputs.x in tokens:
             builder.steps.append(Step(PaddedSize(op.axis), (mask,), step.outputs))
-        elif isinstance(op, UpdateCache) and inputs[1] in tokens:
+        elif isinstance(op, UpdateCache) and inputs.key in tokens:
             # The cache was empty, so attention needs nothing from it but what goes in.
-            fresh_keys |= dict(zip(step.outputs, inputs[1:3], strict=True))
-            inputs = (inputs[0], *map(unpacked, inputs[1:3]), *step.inputs[3:])
+            fresh_keys |= dict(zip(step.outputs, (inputs.key, inputs.value), strict=True))
+            inputs = step.inputs.replace(key=unpacked(inputs.key), value=unpacked(inputs.value))
             builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, Attend) and variant.packed:
+            query, key, value, *visibility = inputs
             # With a memory, or a bias that packing would shift, attention alone sees the padding.
-            if op.cross or not (masks.inputs[1] in absent or variant.keeps_positions):
-                out = builder.add(op, *map(unpacked, inputs[:3]), *inputs[3:])
+            if op.cross or not (bias in absent or variant.keeps_positions):
+                out = builder.add(op, *map(unpacked, (query, key, value)), *visibility)
                 builder.steps.append(Step(Move("pack"), (out, mask), step.outputs))
             else:
-                operands = [fresh_keys.get(x, x) for x in inputs[:3]]
-                visibility = builder.add(PackedMasks(masks.op.causal), mask, masks.inputs[1])
+                operands = [fresh_keys.get(x, x) for x in (query, key, value)]
+                visibility = builder.add(PackedMasks(masks.op.causal), mask, bias)
                 op = dataclasses.replace(op, cached=False, cuts_keys=False, packed=True)
                 builder.steps.append(Step(op, (*operands, *visibility), step.outputs))
             tokens.update(step.outputs)
@@ -123,7 +119,7 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
                 tokens.update(step.outputs)
         if variant.first_tokens and step is last_attention:
             current = {x: new.get(x, x) for x in tokens}
-            new = {x: builder.add(FirstTokens(), now, mask) for x, now in current.items()}
+            new.update({x: builder.add(FirstTokens(), now, mask) for x, now in current.items()})
             tokens.update(new.values())
         if variant.unpacks and not variant.first_tokens and plan.hidden in step.outputs:
             new[plan.hidden] = unpacked(plan.hidden)

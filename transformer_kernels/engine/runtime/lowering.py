@@ -12,41 +12,56 @@ from ...backends.checks import DECODE_QUERIES
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from ..ir import steps
-from ..ir.plan import INPUT, Argument, Builder, Call, Constant, Member, Plan, Step, Value, in_order
+from ..ir.plan import (
+    INPUT,
+    Argument,
+    Builder,
+    Call,
+    Member,
+    Named,
+    Plan,
+    Step,
+    Value,
+    in_order,
+    value_of,
+)
 from ..kernels.choice import cast_kernel, kernel_for
-from ..kernels.site import BARE, DIFFERENTIABLE, Kernel, OpFunctions, Row, Setting, Site
-from ..kernels.static_cache import RotaryIntoCache, with_cache_writes
+from ..kernels.site import (
+    BARE,
+    DIFFERENTIABLE,
+    Kernel,
+    OpFunctions,
+    Row,
+    Setting,
+    Site,
+    general_kernel,
+)
 from ..passes.backward import folded
 from ..passes.packing import Move, PackedMasks
 from .autocast import cast_all
 from .node import Node
 from .program import Program, assemble
 
-# For each op that autocast narrows: how many of its first inputs.
-_NARROWED = {
-    steps.Linear: 3,
-    steps.Qkv: 7,
-    steps.AddProduct: 3,
-    steps.FeedForward: 7,
-    steps.Attend: 3,
-}
+_PROJECTIONS = (steps.Linear, steps.Qkv)
+_WEIGHTS, _BIASES = ("w_query", "w_key", "w_value"), ("b_query", "b_key", "b_value")
 _VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads)
 
 
 def general_program(plan: Plan, arguments: int, members: Sequence[Any]) -> Program:
     """It takes any operands, and is what `torch.compile` traces."""
-    return assemble([Call(*step) for step in plan.steps], plan.result, arguments, members)
+    calls = [_row(step, general_kernel(step.op)).call for step in plan.steps]
+    return assemble(calls, plan.result, arguments, members)
 
 
-def _row(
-    step: Step,
-    kernel: Kernel,
-    inputs: Sequence[Value],
-    outputs: Sequence[int],
-    site: Site | None = None,
-) -> Row:
-    call = Call(kernel.run, (*inputs, *map(Constant, kernel.constants)), tuple(outputs))
-    return Row(step, kernel, call, site)
+def _row(step: Step, kernel: Kernel, seed: Value = None, extras: Sequence[int] = ()) -> Row:
+    inputs = (*step.inputs, *[seed] * kernel.takes_seed, *map(value_of, kernel.constants))
+    named: dict[str | None, Value] = {None: None, "seed": seed}
+    named |= zip(["dropout_p"], map(value_of, step.op.constants), strict=False)
+    named |= zip(kernel.extras, extras, strict=True)
+    for values in (step.outputs, step.inputs):  # a name that both have means the input
+        named |= zip(values.names, values, strict=False)
+    call = Call(kernel.run, inputs, (*step.outputs, *extras))
+    return Row(step, kernel, call, saves=tuple(named[name] for name in kernel.saves))
 
 
 class _Lowering:
@@ -58,75 +73,55 @@ class _Lowering:
         self._reads = Counter([plan.result, *(x for step in plan.steps for x in step.inputs)])
         self._sources: dict[Value, Value] = {}  # what each of autocast's casts is of
         # Packed, the layer's input is the result of a step.
-        packs = [step for step in plan.steps_of(Move) if step.inputs[0] == INPUT]
-        self._inputs: list[Value] = [INPUT, *(step.outputs[0] for step in packs)]
+        packs = [step for step in plan.steps_of(Move) if step.inputs.x == INPUT]
+        self._inputs: list[Value] = [INPUT, *(step.outputs.out for step in packs)]
+        narrowing = plan.steps if setting.autocast else ()
+        self._narrowed = [x for op, inputs, _ in narrowing for x in inputs.pick(*op.narrowed)]
+        fresh = [x for step in plan.steps_of(_PROJECTIONS) for x in step.outputs]
+        norms = plan.steps_of(steps.Norm)
+        fresh += [step.outputs.total for step in norms if step.inputs.residual is not None]
+        self._temporary = {x for x in fresh if self._reads[x] == 1}
         for step in plan.steps:
             self.dtypes |= zip(step.outputs, self._result_dtypes(step), strict=False)
 
-    def _operand_dtypes(self, step: Step) -> list[torch.dtype | None]:
-        dtypes = [self.dtypes.get(x) for x in step.inputs]
-        for index in range(_NARROWED.get(type(step.op), 0) if self._setting.autocast else 0):
-            dtypes[index] = dtypes[index] and self._setting.autocast
-        return dtypes
+    def _operand_dtypes(self, step: Step) -> Named:
+        dtypes, autocast = step.inputs.map(self.dtypes.get), self._setting.autocast
+        narrowed = [name for name in step.op.narrowed if autocast and getattr(dtypes, name)]
+        return dtypes.replace(**dict.fromkeys(narrowed, autocast))
 
     def _result_dtypes(self, step: Step) -> Sequence[torch.dtype | None]:
-        op, dtypes = step.op, self._operand_dtypes(step)
+        op, dtypes, out = step.op, self._operand_dtypes(step), step.outputs[0]
         if isinstance(op, (steps.Add, steps.Norm, steps.FeedForward)):
-            terms = (dtypes[0], dtypes[7 if isinstance(op, steps.FeedForward) else 1])
+            terms = dtypes if isinstance(op, steps.Add) else (dtypes.x, dtypes.residual)
             total = functools.reduce(torch.promote_types, filter(None, terms))
-            if isinstance(op, steps.Norm) and self._is_only_narrowed(step.outputs[0]):
+            if not isinstance(op, steps.Norm):
+                return [total]
+            if 0 < self._narrowed.count(out) == self._reads[out]:  # so it needs no cast
                 return self._setting.autocast, total
-            widens = isinstance(op, steps.Norm) and self._widens(op)
+            widens = autocast_widens(self._input, op.rms) and not op.spelled_out
             return torch.float32 if widens else total, total
         if isinstance(op, (steps.Masks, PackedMasks)):
-            return [dtypes[1] or (None if dtypes[0] == torch.bool else dtypes[0])]
-        if isinstance(op, RotaryIntoCache):
-            return dtypes[2], dtypes[3], dtypes[1]
+            return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
         if isinstance(op, steps.UpdateCache):
-            return dtypes[1:3]
+            return dtypes.key, dtypes.value
         if isinstance(op, steps.ReadCache):
             return [self._input.dtype] * 2
         return [getattr(op, "dtype", None) or next(iter(dtypes), None)] * op.results
 
-    def _widens(self, op: steps.Norm) -> bool:
-        return autocast_widens(self._input, op.rms) and not op.spelled_out
-
-    def _narrowed_reads(self) -> list[Value]:
-        all_steps = self._plan.steps if self._setting.autocast else ()
-        return [x for step in all_steps for x in step.inputs[: _NARROWED.get(type(step.op), 0)]]
-
-    def _is_only_narrowed(self, x: Value) -> bool:
-        """Then the step that makes it can round it, and no cast is needed."""
-        return 0 < self._narrowed_reads().count(x) == self._reads[x]
-
-    def _sites(self, entries: OpFunctions, triples: Sequence[Sequence[Value]]) -> list[Site]:
-        fresh = {
-            x
-            for step in self._plan.steps
-            if isinstance(step.op, (steps.Linear, steps.Qkv))
-            for x in step.outputs
-        }
-        fresh |= {
-            step.outputs[1]
-            for step in self._plan.steps_of(steps.Norm)
-            if step.inputs[1] is not None
-        }
-        spent = set() if self._setting.training else {x for x in fresh if self._reads[x] == 1}
-        return [
-            Site(
-                setting=self._setting,
-                entries=entries,
-                dtypes=self._operand_dtypes(step),
-                needs=[x is not None for x in step.inputs],
-                read_results=[x in self._reads for x in step.outputs],
-                result_dtype=self.dtypes.get(step.outputs[0]),
-                width=self._input.shape[-1],
-                is_last_reader=[x in spent for x in step.inputs],
-                has_adjacent_weights=isinstance(step.op, steps.Qkv)
-                and step.inputs[1::2] in triples,
-            )
-            for step in self._plan.steps
-        ]
+    def _site(self, step: Step, entries: OpFunctions, triples: Sequence[Sequence[Value]]) -> Site:
+        op, inputs, outputs = step
+        is_qkv = isinstance(op, steps.Qkv)
+        return Site(
+            setting=self._setting,
+            entries=entries,
+            dtypes=self._operand_dtypes(step),
+            result_dtype=self.dtypes.get(outputs[0]),
+            width=self._input.shape[-1],
+            unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
+            temporary=[name for name in inputs.names if getattr(inputs, name) in self._temporary],
+            needs=inputs.map(lambda x: x is not None),
+            has_adjacent_weights=is_qkv and inputs.pick(*_WEIGHTS) in triples,
+        )
 
     def _early_casts(self) -> tuple[list[Value], list[tuple[Value, ...]]]:
         """The float32 weights that autocast narrows, and the input if it narrows that.
@@ -138,56 +133,58 @@ class _Lowering:
             if step.inputs and all(x in known for x in step.inputs):
                 known.update(step.outputs)  # a transposed weight, or a part of one
         known.update(self._inputs)
-        early = [
-            x for x in self._narrowed_reads() if x in known and self.dtypes[x] == torch.float32
-        ]
+        early = [x for x in self._narrowed if x in known and self.dtypes[x] == torch.float32]
         triples: list[tuple[Value, ...]] = []
         for step in self._plan.steps_of(steps.Qkv):
-            own = [x for x in (step.inputs[1::2], step.inputs[2::2]) if x != (None,) * 3]
+            both = (step.inputs.pick(*_WEIGHTS), step.inputs.pick(*_BIASES))
+            own = [triple for triple in both if triple != (None,) * 3]
             triples += own if all(early.count(x) == 1 for triple in own for x in triple) else []
         return list(dict.fromkeys([*(x for triple in triples for x in triple), *early])), triples
+
+    def _inputs_to_cast(self, step: Step, autocast_casts_weights: bool) -> list[str]:
+        names, autocast = step.op.narrowed if self._setting.autocast else (), self._setting.autocast
+        dtypes = step.inputs.map(self.dtypes.get)
+        if getattr(step.op, "cached", False):  # a cache may hold any dtype
+            dtypes = dtypes.replace(key=torch.float32, value=torch.float32)
+        names = names[:1] if autocast_casts_weights else names
+        return [name for name in names if getattr(dtypes, name) not in (None, autocast)]
 
     def expand(self, entries: OpFunctions, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
         builder, rows = Builder(self._plan.steps), []
         early, triples = self._early_casts() if casts_all else ([], [])
-        sites = zip(self._plan.steps, self._sites(entries, triples), strict=True)
+        sites = [(step, self._site(step, entries, triples)) for step in self._plan.steps]
         chosen = [(step, kernel_for(step.op, site), site) for step, site in sites]
         seeded = [step for step, kernel, _ in chosen if kernel.takes_seed and step.op.dropout_p]
         seeds = builder.new_values(len(seeded))
         if seeds:
             draw = functools.partial(draw_seeds, len(seeds), self._setting.device)
             run = draw if len(seeds) > 1 else lambda: draw()[0]
-            rows.append(_row(Step(steps.Op(), (), seeds), Kernel(run), (), seeds))
+            rows.append(_row(Step(steps.Op(), (), seeds), Kernel(run)))
         casts: dict[Value, int] = {}
+        dtype: Any = self._setting.autocast
         if len(early) > 1:
             narrow = builder.new_values(len(early))
             casts |= zip(early, narrow, strict=True)
-            self.dtypes |= dict.fromkeys(narrow, self._setting.autocast)
+            self.dtypes |= dict.fromkeys(narrow, dtype)
             # The steps that make those values have to come first.
             first = in_order(self._plan.steps, early, with_effects=False)
-            rows += [_row(x, k, x.inputs, x.outputs, site) for x, k, site in chosen if x in first]
+            rows += [_row(step, kernel) for step, kernel, _ in chosen if step in first]
             chosen = [x for x in chosen if x[0] not in first]
-            run = functools.partial(cast_all, self._setting.autocast, len(triples))
-            rows.append(_row(Step(steps.Op(), (), narrow), Kernel(run), early, narrow))
+            run = functools.partial(cast_all, dtype, len(triples))
+            rows.append(_row(Step(steps.Op(), early, narrow), Kernel(run)))
         for step, kernel, site in chosen:
-            inputs = list(step.inputs)
-            for index, (x, dtype) in enumerate(zip(step.inputs, site.dtypes, strict=True)):
-                from_cache = (
-                    isinstance(step.op, steps.Attend) and step.op.cached and index in (1, 2)
-                )
-                differs = dtype != self.dtypes.get(x) or (from_cache and self._setting.autocast)
-                if dtype is None or not differs or (index and kernel.on_torch and not casts_all):
-                    continue
-                if x not in casts:
+            narrow_inputs = {}
+            for name in self._inputs_to_cast(step, kernel.on_torch and not casts_all):
+                if (x := getattr(step.inputs, name)) not in casts:
                     casts[x] = builder.add(steps.Cast(dtype), x)
                     self.dtypes[casts[x]] = dtype
-                    rows.append(_row(builder.steps[-1], cast_kernel(dtype), (x,), (casts[x],)))
-                inputs[index] = casts[x]
-            if kernel.takes_seed:
-                inputs.append(seeds[seeded.index(step)] if step in seeded else None)
-            outputs = (*step.outputs, *builder.new_values(kernel.extras))
-            rows.append(_row(step, kernel, inputs, outputs, site))
+                    rows.append(_row(builder.steps[-1], cast_kernel(dtype)))
+                narrow_inputs[name] = casts[x]
+            seed = seeds[seeded.index(step)] if step in seeded else None
+            cast = step._replace(inputs=step.inputs.replace(**narrow_inputs))
+            row = _row(cast, kernel, seed, builder.new_values(len(kernel.extras)))
+            rows.append(row._replace(site=site))
         self._sources = {narrow: x for x, narrow in casts.items()}
         return rows
 
@@ -195,8 +192,7 @@ class _Lowering:
         """Each run of steps whose gradients are written out becomes one autograd node."""
         outer = self.expand(DIFFERENTIABLE, casts_all=True)
         bare = self.expand(BARE, casts_all=True)
-        masks = (steps.Masks, PackedMasks)
-        bands = [row.step.outputs[-1] for row in bare if isinstance(row.step.op, masks)]
+        bands = [step.outputs.band for step in self._plan.steps_of((steps.Masks, PackedMasks))]
         inputs = set(self._inputs)  # which a node may save
         tokens: set[Value] = {INPUT}
         calls: list[Call] = []
@@ -213,15 +209,13 @@ class _Lowering:
                 outputs = tuple(x for row in rows for x in row.step.outputs if x in read)
                 again = [outer[index].call for index in run[start:end]]
                 rows = folded(rows, outputs, self._plan, self._sources, self.dtypes)
-                node = Node(rows, again, outputs, self.dtypes, bands)
+                node = Node(rows, again, outputs, self.dtypes, [*bands, *self._plan.rates])
                 calls.append(Call(node, node.inputs, outputs))
             calls.extend(outer[index].call for index in run[end:])
             run.clear()
 
         for index, (step, kernel, call, *_) in enumerate(bare):
-            has_tokens = isinstance(step.op, (steps.Linear, steps.Qkv)) or tokens.intersection(
-                call.inputs
-            )
+            has_tokens = isinstance(step.op, _PROJECTIONS) or tokens.intersection(call.inputs)
             if has_tokens and kernel.backward is not None:
                 run.append(index)
             else:
@@ -245,10 +239,10 @@ def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
         end -= 1
     for start in range(end - 1):
         kept: set[Value] = set()
-        for step, kernel, call, *_ in rows[start:end]:
-            if isinstance(step.op, steps.Attend):
-                kept.update(call.inputs)  # as views, with their heads apart
-            kept.update(call.outputs, (x for i, x in enumerate(call.inputs) if i in kernel.saves))
+        for row in rows[start:end]:
+            kept.update(row.call.outputs, row.saves)
+            if isinstance(row.step.op, steps.Attend):
+                kept.update(row.call.inputs)  # as views, with their heads apart
         if all(x in kept for row in rows[start:end] for x in row.call.inputs if x in tokens):
             return start, end
     return len(rows), len(rows)
@@ -266,7 +260,6 @@ def kernel_program(
     One node saves its input and computes every gradient, which would be waste for frozen weights.
     """
     given = {Argument(index): x for index, x in enumerate(arguments)} | members
-    plan = plan if setting.training else with_cache_writes(plan, given)
     lowering = _Lowering(plan, setting, given)
     if setting.training and trains_all:
         calls = lowering.in_nodes()

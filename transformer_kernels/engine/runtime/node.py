@@ -1,7 +1,6 @@
 """Several kernels as one autograd node, which costs the host less than a node for each."""
 
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ class Node:
     """Takes the values that its rows read from outside, in the order of `inputs`.
 
     `differentiable` is the same calls through autograd, which serves a second derivative.
+    `not_tensors` are the values that autograd cannot save: bands and dropout rates.
     """
 
     def __init__(
@@ -28,23 +28,14 @@ class Node:
         differentiable: Sequence[Call],
         outputs: Sequence[int],
         dtypes: Mapping[Value, torch.dtype | None],
-        bands: Sequence[Value],
+        not_tensors: Container[Value],
     ) -> None:
         made = {x for row in rows for x in row.call.outputs}
-        outside = [
-            x
-            for row in rows
-            for x in row.call.inputs
-            if x not in made and x is not None and not isinstance(x, Constant)
-        ]
-        # A band is no tensor, so it cannot be saved for the backward pass as the others are.
-        self.inputs: tuple[Value, ...] = tuple(
-            sorted(dict.fromkeys(outside), key=bands.__contains__)
-        )
-        self._tensor_count, self._read_count = (
-            sum(x not in bands for x in self.inputs),
-            len(self.inputs),
-        )
+        read = dict.fromkeys(x for row in rows for x in row.call.inputs if x is not None)
+        outside = [x for x in read if x not in made and not isinstance(x, Constant)]
+        self.inputs: tuple[Value, ...] = tuple(sorted(outside, key=not_tensors.__contains__))
+        self._tensor_count = sum(x not in not_tensors for x in outside)
+        self._read_count = len(outside)
         # What autocast has cast before the node only takes a gradient, and is not saved either.
         targets = dict.fromkeys(x for row in rows for x in row.targets if x is not None)
         self.inputs += tuple(x for x in targets if x not in made and x not in self.inputs)
@@ -54,14 +45,7 @@ class Node:
             [call._replace(inputs=tuple(renamed.get(x, x) for x in call.inputs)) for call in some]
             for some in ([row.call for row in rows], differentiable)
         )
-        saves = [
-            [
-                (*call.inputs[: len(call.inputs) - len(row.kernel.constants)], *call.outputs)[index]
-                for index in row.kernel.saves
-            ]
-            for call, row in zip(calls, rows, strict=True)
-        ]
-        inner = list(dict.fromkeys(x for saved in saves for x in saved if x in made))
+        inner = list(dict.fromkeys(x for row in rows for x in row.saves if x in made))
         layout = Layout(len(self.inputs), ())
         self._code = layout.code(calls, [*inner, *outputs])
         self._differentiable = layout.code(differentiable, outputs)
@@ -69,7 +53,7 @@ class Node:
         self._backward = [
             (
                 row.kernel.backward,
-                layout.places(saved),
+                layout.places(renamed.get(x, x) for x in row.saves),
                 layout.places(renamed.get(x, x) for x in row.reads),
                 # Autograd itself casts the gradients that leave the node.
                 [
@@ -78,9 +62,9 @@ class Node:
                     if x is not None
                 ],
             )
-            for row, saved in zip(rows, saves, strict=True)
+            for row in reversed(rows)
             if row.targets
-        ][::-1]
+        ]
         self._blank = layout.blank
 
     def __call__(self, *inputs: Any) -> Any:
@@ -91,7 +75,7 @@ class Node:
         with BelowAutograd():
             execute(self._code, values)
         ctx.save_for_backward(*inputs[:count], *map(values.__getitem__, self._inner))
-        ctx.node, ctx.bands = self, inputs[count : self._read_count]
+        ctx.node, ctx.others = self, inputs[count : self._read_count]
         outputs = tuple(map(values.__getitem__, self._outputs))
         if len(outputs) == 1:
             return outputs[0]
@@ -100,9 +84,9 @@ class Node:
 
     def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         saved, count = ctx.saved_tensors, self._tensor_count
-        inputs = [*saved[:count], *ctx.bands, *[None] * (len(self.inputs) - self._read_count)]
+        inputs = [*saved[:count], *ctx.others, *[None] * (len(self.inputs) - self._read_count)]
         if gradients.is_differentiated_again() or _NONE in map(type, grad_outputs):
-            return self._through_autograd(inputs, grad_outputs)
+            return gradients.through(self._with_autograd, inputs, *grad_outputs)
         values = [*inputs, *self._blank]
         grads: list[Any] = [None] * len(values)
         for place, x in zip(self._inner, saved[count:], strict=True):
@@ -112,7 +96,7 @@ class Node:
         read, read_grad = values.__getitem__, grads.__getitem__
         with BelowAutograd():
             for backward, saves, outputs, targets in self._backward:
-                results = backward(*map(read, saves), *map(read_grad, outputs))  # type: ignore[misc]
+                results = backward(*map(read, saves), *map(read_grad, outputs))
                 for place in outputs:
                     grads[place] = None
                 for index, place, dtype in targets:
@@ -122,32 +106,10 @@ class Node:
                         grads[place] = grad if (held := grads[place]) is None else held + grad
         return grads[: len(self.inputs)]
 
-    def _through_autograd(
-        self, inputs: list[Any], grad_outputs: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        """Runs the rows again. An input that no given gradient reaches gets None, as in torch."""
-        learned = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
-        keeps_graph = gradients.is_differentiated_again()
-        with torch.enable_grad():
-            # Views, so that a tensor passed twice gets each of its two gradients once.
-            inputs = [
-                x.view_as(x) if is_learned else x
-                for x, is_learned in zip(inputs, learned, strict=True)
-            ]
-            values = [*inputs, *self._blank]
-            execute(self._differentiable, values)
-        given = {
-            place: x for place, x in zip(self._outputs, grad_outputs, strict=True) if x is not None
-        }
-        if not given:
-            return [None] * len(inputs)
-        outputs, wanted = [values[place] for place in given], list(compress(inputs, learned))
-        grads = iter(
-            torch.autograd.grad(
-                outputs, wanted, [*given.values()], create_graph=keeps_graph, allow_unused=True
-            )
-        )
-        return [next(grads) if is_learned else None for is_learned in learned]
+    def _with_autograd(self, *inputs: Any) -> tuple[Tensor, ...]:
+        values = [*inputs, *self._blank]
+        execute(self._differentiable, values)
+        return tuple(values[place] for place in self._outputs)
 
 
 class _Kernels(torch.autograd.Function):

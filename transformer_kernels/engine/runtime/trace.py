@@ -14,7 +14,7 @@ from torch import Tensor
 from ...backends import arguments
 from ...functional import decode, routing
 from ..ir import steps
-from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
+from ..ir.plan import Argument, Builder, Call, Constant, Member, Named, Plan, Value
 from ..kernels.choice import kernel_for
 from ..kernels.site import BARE, Setting, Site, bare
 from ..passes.decoding import (
@@ -184,14 +184,11 @@ def _site_of(op: Any, args: Sequence[Any]) -> Any:
     if not isinstance(op, (steps.Norm, steps.Rotary, *products)):
         return None
     x, dtypes = args[0], [y.dtype if isinstance(y, Tensor) else None for y in args]
-    mode, flags = routing.current_mode(), [False] * len(args)
+    mode = routing.current_mode()
     return Site(
         setting=Setting(x.device, None, mode, False, False, x.shape[:-1].numel(), 1, "dense"),
         entries=BARE,
-        dtypes=dtypes,
-        needs=flags,
-        read_results=[True, True],
+        dtypes=Named(dtypes, op.input_names),
         result_dtype=torch.promote_types(x.dtype, dtypes[1] or x.dtype),
         width=x.shape[-1],
-        is_last_reader=flags,
     )
