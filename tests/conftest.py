@@ -7,6 +7,8 @@ os.environ["TK_CACHE_DIR"] = os.devnull
 import pytest
 import torch
 
+from transformer_kernels.engine import libraries
+
 from .support.accuracy import DTYPES
 from .support.backends import BACKENDS
 
@@ -91,3 +93,9 @@ def device():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def as_a_library(monkeypatch):
+    """The tests' own layers are then read as those of transformers are."""
+    monkeypatch.setattr(libraries, "TRUSTED", libraries.TRUSTED | {"tests"})

@@ -1,17 +1,21 @@
-"""Models that users write by hand: whole layers where they can be read, redirected calls if not."""
+"""Code that users write runs as written, with redirected calls. Library modules in it get plans."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
 
-from ..support.models import Kernels, assert_same, plans_run, whole_layers
+from ..support.models import Kernels, assert_same, batch, pair, plans_run, whole_layers
+from .test_recognition import fused_kernels
 
 WIDTH, HEADS, LONGEST = 32, 4, 24
 
@@ -108,17 +112,82 @@ def compared(stock, device, length=11):
 
 @pytest.mark.parametrize("length", [1, 11, LONGEST])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_small_gpt_runs_whole_layers(device, fused, length):
-    assert compared(GPT(lambda: CausalAttention(fused, 0.0)), device, length) == ([2, 4, 2], 2)
+def test_a_small_gpt_gets_redirected_calls_and_its_sequential_a_plan(device, fused, length):
+    kernels = [2 * fused, 4, 2]
+    assert compared(GPT(lambda: CausalAttention(fused, 0.0)), device, length) == (kernels, 0)
 
 
-def test_a_window_in_the_place_of_the_causal_buffer_is_not_taken_for_it(device):
-    stock = GPT(lambda: CausalAttention(False, 0.0))
-    fast, tokens = tk.accelerate(copy.deepcopy(stock)), torch.randint(50, (3, LONGEST))
-    fast(tokens)
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("length", [1, 11, LONGEST])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_library_that_spelled_it_so_would_get_whole_layers(device, fused, length):
+    model = GPT(lambda: CausalAttention(fused, 0.0))
+    for block in model.blocks:  # new classes, which no earlier test has seen as a user's
+        for part in (block, block.attention):
+            part.__class__ = type("Posing", (type(part),), {})
+    assert compared(model, device, length) == ([2, 4, 2], 2)
+
+
+def test_a_users_code_runs_once_for_each_call_and_never_on_a_copy():
+    calls = []
+
+    class Counted(Block):
+        def forward(self, x):
+            calls.append((self, x))
+            return super().forward(x) * len(calls)
+
+    block, x = tk.accelerate(Counted(CausalAttention(True, 0.0))), torch.randn(3, 5, WIDTH)
+    assert_same(2 * block(x), block(x))
+    assert [(a is block, b is x) for a, b in calls] == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("name", ["torchtitan.models", "transformers_modules.own", "logging_utils"])
+def test_a_package_is_not_trusted_for_the_start_of_its_name(name):
+    scope = {"__name__": name, "seen": []}
+    exec("def activate(x):\n    seen.append(x)\n    return x.relu()", scope)
+    stock, fast = pair("BertModel")
     for model in (stock, fast):
-        model.blocks[1].attention.earlier.triu_(-15)  # no small sample reaches that far
-    assert_same(fast(tokens), stock(tokens))
+        del model.encoder.layer[0].intermediate.intermediate_act_fn
+        model.encoder.layer[0].intermediate.intermediate_act_fn = scope["activate"]
+    inputs = batch()
+    assert_same(fast(**inputs)[0], stock(**inputs)[0])
+    assert len(scope["seen"]) == 2
+
+
+def test_code_that_was_put_into_a_librarys_module_is_a_users(monkeypatch):
+    """Patching tools run their own source in the library's globals."""
+    seen = []
+    monkeypatch.setattr(modeling_llama, "rotate_half", None)
+    monkeypatch.setattr(modeling_llama, "seen", seen, raising=False)
+    exec("def rotate_half(x):\n    seen.append(x)\n    return x.flip(-1)", vars(modeling_llama))
+    stock, fast = pair("LlamaModel")
+    inputs = batch()
+    assert_same(fast(**inputs)[0], stock(**inputs)[0])
+    assert len(seen) == 2 * 2 * 2
+
+
+def test_a_model_that_keeps_a_closure_over_itself_is_freed():
+    model = pair("BertModel")[1]
+    part = model.encoder.layer[0].intermediate
+    del part.intermediate_act_fn
+    part.intermediate_act_fn = lambda x, part=part: F.relu(x)
+    model(**batch())
+    weight = weakref.ref(part.dense.weight)
+    del model, part
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_window_in_the_place_of_the_causal_buffer_is_not_taken_for_it(through_data):
+    stock, fast = pair("OpenAIGPTModel", attention="eager", n_positions=LONGEST)
+    tokens = torch.randint(50, (3, LONGEST))
+    with plans_run() as ran:
+        fast(tokens)
+    for buffer in (model.h[1].attn.bias for model in (stock, fast)):
+        (buffer.data if through_data else buffer).triu_(-15)  # no small sample reaches that far
+    assert_same(fast(tokens)[0], stock(tokens)[0])
+    assert whole_layers(ran) == 2
 
 
 @pytest.mark.parametrize("attention", [TorchsAttention, lambda: ShiftedAttention(True, 0.0)])
@@ -162,3 +231,45 @@ def test_an_error_leaves_no_mode_behind():
     with pytest.raises(IndexError):
         fast(torch.tensor([[50]]))
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+class Registered(Plain):
+    def __init_subclass__(cls, *, name):
+        raise AssertionError("a subclass was made")
+
+
+class OldStyle(Plain):
+    def forward(self, x):
+        return self.layer(super(self.__class__, self).forward(x))
+
+
+class Named(Plain):
+    def forward(self, x):
+        return super().forward(x) * len(type(self).__name__ + self.__class__.__name__)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing to swap")
+@pytest.mark.parametrize(
+    ("cls", "kernels"), [(Plain, 1), (Named, 1), (Registered, 0), (OldStyle, 0)]
+)
+def test_classes_that_cannot_take_a_subclass_are_left(cls, kernels):
+    assert fused_kernels(cls(), torch.randn(5, 8))["linear_forward"] == kernels
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "convert", [torch.fx.symbolic_trace, torch.jit.script], ids=["fx", "script"]
+)
+def test_tracers_still_work(convert):
+    stock = nn.Sequential(Plain(), nn.LayerNorm(8), nn.Dropout()).eval()
+    x = torch.randn(5, 8)
+    assert_same(convert(tk.accelerate(copy.deepcopy(stock)))(x), stock(x))

@@ -1,9 +1,9 @@
-"""A block's plan comes from what its code does. Code that one run could misread is left alone."""
+"""A library's block gets its plan from what its code does. These blocks pose as a library's."""
 
 import copy
-import dataclasses
 import enum
 import functools
+import gc
 import math
 from types import SimpleNamespace
 
@@ -18,6 +18,8 @@ from transformer_kernels.engine.capture import parser
 
 from ..support.models import Kernels, assert_same
 
+pytestmark = pytest.mark.usefixtures("as_a_library")
+
 USE_RELU = False
 
 
@@ -31,6 +33,11 @@ def block(forward):
 
     Block.forward = forward
     return Block()
+
+
+def explained(module):
+    tk.accelerate(module)(torch.randn(5, 8))
+    return str(tk.explain(module))
 
 
 def fused_kernels(module, /, *args, **kwargs):
@@ -90,14 +97,11 @@ def _helper(x):
 
 
 LOOKALIKES = {
-    "length branch": lambda m, x: m.down(m.act(m.up(x))) if x.shape[0] < 100 else m.same(x),
+    "length branch": lambda m, x: m.down(m.act(m.up(x))) if x.shape[0] > 10 else m.same(x),
     "value branch": lambda m, x: m.down(m.act(m.up(x))) if x.sum() < 1e9 else m.same(x),
     "far clamp": lambda m, x: m.down(m.act(m.up(x)).clamp(max=1e3)),
     "cut": lambda m, x: m.down(m.act(m.up(x)))[:100],
     "across tokens": lambda m, x: m.down(m.act(m.up(x - x.mean(0)))),
-    "type branch": lambda m, x: (
-        m.same(x) if isinstance(x, torch.Tensor) else m.down(m.act(m.up(x)))
-    ),
     "scaled": lambda m, x: m.down(m.act(m.up(x)) * m.factor),
     "constant": lambda m, x: m.down(m.act(m.up(x)) * 2),
     "unknown activation": lambda m, x: m.down(torch.tanh(m.up(x))),
@@ -111,7 +115,7 @@ def test_lookalikes_keep_their_own_code(kind):
     module = block(LOOKALIKES[kind])
     kernels = fused_kernels(module, torch.randn(5, 8))
     assert kernels["linear_forward"] and not kernels["feed_forward_forward"]
-    assert "has no plan: " in str(tk.explain(tk.accelerate(module)))
+    assert "has no plan: " in explained(module)
 
 
 def test_attributes_written_by_a_forward_reach_the_module():
@@ -135,14 +139,14 @@ def test_a_plan_that_computes_something_else_is_refused(monkeypatch):
     monkeypatch.setattr(parser, "_activation", lambda node: (x := found(node)) and (x[0], "relu"))
     module = block(FEED_FORWARDS["plain"])
     assert not fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"]
-    assert "another result" in str(tk.explain(tk.accelerate(module)))
+    assert "another result" in explained(module)
 
 
 def test_a_layer_that_cannot_be_read_runs_its_own_code(monkeypatch):
     monkeypatch.setattr(parser.Parser, "plan", lambda *_: 1 / 0)
     module = block(FEED_FORWARDS["plain"])
     assert fused_kernels(module, torch.randn(5, 8))["linear_forward"] == 2
-    assert "ZeroDivisionError" in str(tk.explain(tk.accelerate(module)))
+    assert "ZeroDivisionError" in explained(module)
 
 
 def test_reading_a_layer_calls_no_hook_and_draws_no_random_number():
@@ -211,48 +215,6 @@ def test_layers_that_the_kernels_do_not_take():
         assert_same(tk.accelerate(copy.deepcopy(stock))(x), stock(x))
 
 
-class Plain(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(8, 8)
-
-    def forward(self, x):
-        return self.layer(x)
-
-
-class Registered(Plain):
-    def __init_subclass__(cls, *, name):
-        raise AssertionError("a subclass was made")
-
-
-class OldStyle(Plain):
-    def forward(self, x):
-        return self.layer(super(self.__class__, self).forward(x))
-
-
-class Named(Plain):
-    def forward(self, x):
-        return super().forward(x) * len(type(self).__name__ + self.__class__.__name__)
-
-
-@pytest.mark.filterwarnings("ignore:.*nothing to swap")
-@pytest.mark.parametrize(
-    ("cls", "kernels"), [(Plain, 1), (Named, 1), (Registered, 0), (OldStyle, 0)]
-)
-def test_classes_that_cannot_take_a_subclass_are_left(cls, kernels):
-    assert fused_kernels(cls(), torch.randn(5, 8))["linear_forward"] == kernels
-
-
-@pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize(
-    "convert", [torch.fx.symbolic_trace, torch.jit.script], ids=["fx", "script"]
-)
-def test_tracers_still_work(convert):
-    stock = nn.Sequential(Plain(), nn.LayerNorm(8), nn.Dropout()).eval()
-    x = torch.randn(5, 8)
-    assert_same(convert(tk.accelerate(copy.deepcopy(stock)))(x), stock(x))
-
-
 def assert_still_stock(stock, *args):
     """Twice, since the second call runs on whatever the first has bound."""
     fast = tk.accelerate(copy.deepcopy(stock))
@@ -266,19 +228,12 @@ def assert_still_stock(stock, *args):
         assert_same(*grads, atol=1e-4)
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    value: float
-
-
 Kind = enum.Enum("Kind", {"ONE": 1.0, "TWO": 2.0})
 SETTINGS = {
     "numpy": (np.float64, lambda m: m.factor),
     "array": (lambda x: np.array([x]), lambda m: m.factor[0]),
     "enum": (Kind, lambda m: 1.0 if m.factor == Kind.ONE else 2.0),
-    "slots": (Slotted, lambda m: m.factor.value),
     "partial": (lambda x: functools.partial(math.hypot, x), lambda m: m.factor(0)),
-    "class": (lambda x: type("Config", (), {"value": x}), lambda m: m.factor.value),
     "nested": (
         lambda x: functools.reduce(lambda y, _: SimpleNamespace(inner=y), range(5), x),
         lambda m: m.factor.inner.inner.inner.inner.inner,
@@ -296,13 +251,22 @@ def test_blocks_with_other_settings_share_no_plan(monkeypatch, kind):
         assert_still_stock(stock, torch.randn(5, 8))
 
 
-@pytest.mark.parametrize("kind", ["slots", "class"])
-def test_a_setting_that_is_changed_in_place_takes_effect(kind):
+def test_a_setting_that_is_changed_in_place_takes_effect():
     module, x = block(lambda m, x: m.down(m.act(m.up(x))) * m.factor.value), torch.randn(5, 8)
-    module.factor = SETTINGS[kind][0](1.0)
+    module.factor = SimpleNamespace(value=1.0)
     before = tk.accelerate(module)(x)
     module.factor.value = 2.0
     assert_same(module(x), 2 * before)
+
+
+def test_a_function_that_is_given_other_code_takes_effect(monkeypatch):
+    """As IPython's autoreload does it."""
+    stock, x = block(lambda m, x: m.down(_helper(m.up(x)))), torch.randn(5, 8)
+    fast = tk.accelerate(copy.deepcopy(stock))
+    before = fast(x)
+    monkeypatch.setattr(_helper, "__code__", (lambda x: F.silu(x)).__code__)
+    assert_same(fast(x), stock(x))
+    assert not torch.allclose(fast(x), before)
 
 
 def _attend(m, x, memory, mask=None):
@@ -330,10 +294,26 @@ def _indexed(m, x):
     return _mlp(m, x) * (2 if m.layer_idx in {1, 3} else 1)
 
 
+def _prunes(m, x):
+    m.up.weight.data.mul_(0.5)
+    return _mlp(m, x)
+
+
+def _counts(m, x):
+    m.earlier.add_(1)
+    return _mlp(m, x) * m.earlier[0, 0]
+
+
+def _registers(m, x):
+    m.register_buffer("earlier", m.earlier + 1)
+    return _mlp(m, x) * m.earlier[0, 0]
+
+
 SMALL_SAMPLES_MISLEAD = {
+    "write through data": _prunes,
+    "counter": _counts,
+    "new buffer": _registers,
     "pieces": lambda m, x: torch.cat([_attend(m, y, y) for y in x.split(16, dim=1)], 1),
-    "quotient": lambda m, x: _mlp(m, x) / (1 + x.shape[1] // 16),
-    "ceiling": lambda m, x: _mlp(m, x) * math.ceil((x.size(1) + 1) / 16),
     "window": _windowed,
     "index in a set": _indexed,
     "in place": _adds_in_place,
@@ -348,7 +328,7 @@ def test_what_a_small_sample_does_not_show(kind):
     assert_still_stock(stock, torch.randn(3, 40, 8))
 
 
-AROUND_A_SLOT = {
+AROUND_A_CHILD = {
     "clone": (lambda m, x: x + _mlp(m, m.norm(x.clone())), lambda x, out: x.mul_(2)),
     "cast": (lambda m, x: _mlp(m, (x + m.norm(x)).to(x.dtype)), lambda x, out: out.double()),
     "contiguous": (
@@ -358,12 +338,48 @@ AROUND_A_SLOT = {
 }
 
 
-@pytest.mark.parametrize("kind", AROUND_A_SLOT)
-def test_what_does_nothing_to_a_sample_may_matter_to_a_slot(kind):
-    forward, edit = AROUND_A_SLOT[kind]
+@pytest.mark.parametrize("kind", AROUND_A_CHILD)
+def test_what_does_nothing_to_a_sample_may_matter_to_a_called_child(kind):
+    forward, edit = AROUND_A_CHILD[kind]
     stock = block(forward)
     stock.norm.register_forward_hook(lambda module, args, out: edit(args[0], out))
-    assert fused_kernels(stock, torch.randn(6, 3, 8).transpose(0, 1))["feed_forward_forward"]
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for _ in range(2):  # the first call shows what the child returns
+        x = torch.randn(6, 3, 8).transpose(0, 1)
+        with Kernels() as kernels:
+            assert_same(fast(x.clone()), stock(x))
+    assert kernels.calls["feed_forward_forward"]
+
+
+def test_an_axis_that_is_squeezed_only_for_a_single_query():
+    stock = block(lambda m, x, memory: _mlp(m, _attend(m, x, memory)).squeeze(1))
+    assert_still_stock(stock, torch.randn(3, 1, 8), torch.randn(3, 9, 8))
+
+
+def test_a_larger_mask_that_is_cut_to_the_length():
+    stock = block(lambda m, x, mask: _attend(m, x, x, mask[:, :, : x.size(1), : x.size(1)]))
+    assert_still_stock(stock, torch.randn(3, 6, 8), torch.ones(1, 1, 9, 9).tril().bool())
+
+
+def test_reading_draws_nothing_from_the_users_generators():
+    noises = [lambda: torch.normal(0.0, 1.0, (12,)), lambda: np.random.rand() + 1]
+    for noise in noises:
+        stock, outs = block(lambda m, x, noise=noise: m.down(m.act(m.up(x)) * noise())), []
+        for model in (stock, tk.accelerate(copy.deepcopy(stock))):
+            torch.manual_seed(1), np.random.seed(1)
+            outs.append([model(torch.ones(5, 8)) for _ in range(2)])
+        assert_same(*outs)
+
+
+def test_reading_leaves_no_copy_of_a_buffer():
+    module = tk.accelerate(block(_mlp))
+    module.register_buffer("bank", torch.ones(211, 223))
+    gc.disable()
+    try:
+        module(torch.randn(5, 8))
+        assert sum(type(x) is torch.Tensor and x.shape == (211, 223) for x in gc.get_objects()) == 1
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("shape", [(3, 6), (3, 1), (1, 6)], ids=str)

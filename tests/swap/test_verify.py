@@ -230,8 +230,35 @@ def test_a_compiled_forward_is_not_shared_with_the_copies():
     model.forward = torch.compile(model.forward, backend="eager")
     assert not tk.verify(model, features()).ok
     model.forward = lambda given: Planted.forward(model, given)
-    with pytest.raises(ValueError, match="holds on to the model"):
-        tk.verify(model, features())
+    assert not tk.verify(model, features()).ok
+
+
+def test_a_function_that_holds_the_models_layers_is_given_the_copies():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer = nn.Linear(8, 8)
+            self.branch = lambda x: layer(x).tanh()
+
+        def forward(self, x):
+            return x + self.branch(x)
+
+    model = Block()
+    result = tk.verify(model, torch.randn(3, 8), gradients=True)
+    assert result.ok and result.widened and model.layer.weight.grad is None
+    model.branch = eval("lambda x: layer(x)", {"layer": model.layer})
+    with pytest.raises(ValueError, match="holds on to the model through a global"):
+        tk.verify(model, torch.randn(3, 8))
+
+
+def test_a_model_that_insists_on_its_dtype_is_its_own_yardstick():
+    class Strict(nn.Linear):
+        def forward(self, x):
+            assert x.dtype == torch.float32
+            return super().forward(x)
+
+    result = tk.verify(Strict(8, 8), torch.randn(3, 8))
+    assert result.ok and not result.widened
 
 
 @pytest.mark.parametrize(("fault", "ok"), [(lambda x: x, True), (lambda x: x.flip(2), False)])

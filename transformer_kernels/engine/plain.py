@@ -61,8 +61,10 @@ def why_not_plain(module: nn.Module, weights: bool = True, sharding: bool = True
         if base in OWN_FORWARDS
     ):
         return "has a patched class"
-    if not weights:
-        return None
+    return why_unusual_weights(module, sharding) if weights else None
+
+
+def why_unusual_weights(module: nn.Module, sharding: bool = True) -> str | None:
     if parametrize.is_parametrized(module):
         return "is parametrized"
     for x in module.parameters(recurse=False):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -48,24 +49,44 @@ def _parameters(model: nn.Module, dtype: torch.dtype | None) -> dict[int, Tensor
     return found
 
 
-def _unbind_forwards(model: nn.Module, own: nn.Module) -> None:
-    """Functions are not copied, so one that stands in for a `forward` would run the original."""
-    originals = set(model.modules())
-    for (path, module), other in zip(model.named_modules(), own.modules(), strict=True):
-        forward = vars(module).get("forward")
-        if forward is not vars(other).get("forward") or not inspect.isfunction(forward):
-            continue
-        held = inspect.getclosurevars(forward)
-        owners = [
-            getattr(x, "__self__", x) for x in (*held.nonlocals.values(), *held.globals.values())
-        ]
-        if getattr(inspect.unwrap(forward), "__self__", None) is module:  # as torch.compile's does
-            del other.forward
-        elif any(isinstance(x, nn.Module) and x in originals for x in owners):
-            raise ValueError(
-                f"the forward of {path or 'the model'} is a function that holds on to the model, "
-                "so no copy can be run: bind it with types.MethodType, and use its self"
-            )
+def _rebound(x: Any, copies: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a function as it is, and its closure would run the original's modules."""
+    if id(x) in copies:
+        return copies[id(x)]
+    if inspect.ismethod(x):
+        return MethodType(x.__func__, _rebound(x.__self__, copies))
+    if not inspect.isfunction(x):
+        return x
+    held = inspect.getclosurevars(x)
+    owners = (getattr(y, "__self__", y) for y in held.globals.values() if callable(y))
+    if any(isinstance(y, nn.Module) and id(y) in copies for y in owners):
+        raise ValueError(
+            f"the model keeps {x.__qualname__}, which holds on to the model through a global, so "
+            "no copy can be run: bind it with types.MethodType, and use its self"
+        )
+    copies[id(x)] = x  # it may hold itself
+    cells = tuple(
+        cell if (new := _rebound(old, copies)) is old else CellType(new)
+        for cell, old in zip(x.__closure__ or (), held.nonlocals.values(), strict=True)
+    )
+    defaults = x.__defaults__ and tuple(_rebound(y, copies) for y in x.__defaults__)
+    own = FunctionType(x.__code__, x.__globals__, x.__name__, defaults, cells)
+    own.__kwdefaults__ = x.__kwdefaults__
+    vars(own).update(vars(x))
+    return own if cells or defaults else x
+
+
+def _rebind_functions(model: nn.Module, own: nn.Module, memo: dict[int, Any]) -> None:
+    parts = (*model.modules(), *model.parameters(), *model.buffers())
+    copies = {id(x): memo[id(x)] for x in parts if id(x) in memo}
+    for module, other in zip(model.modules(), own.modules(), strict=True):
+        for name, x in vars(module).items():
+            if not inspect.isfunction(x) or x is not vars(other).get(name):
+                continue
+            if name == "forward" and getattr(inspect.unwrap(x), "__self__", None) is module:
+                del other.forward  # it only wraps the class's own, as torch.compile's does
+            else:
+                vars(other)[name] = _rebound(x, dict(copies))
 
 
 def model_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -79,7 +100,7 @@ def model_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
             own = copy.deepcopy(model, memo)
     except TypeError as error:
         raise ValueError(f"model must be one that copy.deepcopy can copy: {error}") from error
-    _unbind_forwards(model, own)
+    _rebind_functions(model, own, memo)
     return own
 
 

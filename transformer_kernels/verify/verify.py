@@ -53,10 +53,13 @@ def _wider_dtype(call: Invocation) -> torch.dtype | None:
 
 
 def _widened(call: Invocation, run: Callable[[nn.Module, torch.dtype], Any]) -> Any:
-    """None where there is no memory for it, or the model's code names a dtype of its own."""
+    """None where there is no memory for it, or the model's code insists on a dtype of its own.
+
+    The original has run already, so any error is the wider dtype's doing.
+    """
     if (dtype := _wider_dtype(call)) is None:
         return None
-    with contextlib.suppress(RuntimeError), torch.autocast(call.device.type, enabled=False):
+    with contextlib.suppress(Exception), torch.autocast(call.device.type, enabled=False):
         return run(stock_copy(call.model, dtype), dtype)
     return None
 

@@ -10,6 +10,7 @@ from ...backends import torch_private
 from ...backends.torch_private import WithoutFunctionModes, tree_leaves
 from ..ir.children import ChildResult
 from ..ir.plan import Member
+from ..plain import is_dense
 from ..structure import is_projection
 from .dummy import Unfit, noise
 
@@ -43,9 +44,11 @@ class CalledChildren:
 def _likeliest_width(child: Any) -> int | None:
     """That of the child's last projection, if it has one."""
     last = child if is_projection(child) else [None, *filter(is_projection, child.modules())][-1]
-    weight: Any = last and torch_private.member_tables(last)[1].get("weight")
-    if hasattr(weight, "to_local"):  # under tensor parallelism, this rank's share of the outputs
+    weight: Any = torch_private.member_tables(child if last is None else last)[1].get("weight")
+    if hasattr(weight, "to_local") and weight.dim() == 2:  # a rank's share of the outputs
         return len(weight.to_local())
+    if last is None and is_dense(weight) and weight.dim() == 2:  # a user's own kind of projection
+        return len(weight)
     return getattr(last, "out_features", None) or getattr(last, "nf", None)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ..libraries import ORIGINAL_GLOBALS, is_library_code, module_of, own_code_at
+from ..libraries import ORIGINAL_GLOBALS, is_library_code, is_trusted_module, module_of, own_code_at
 from ..redirect import CALLED_BY_OUR_OPS
 from ..runtime.guard import NamesRead
 from .dummy import Unfit, is_real_module
@@ -30,7 +30,13 @@ _UNREADABLE = {
 # These, and all that they call, have no part in a result.
 _IGNORED = ("logging.", "warnings.", "importlib.", "_frozen_importlib.")
 _IGNORED += ("transformer_kernels.engine.", "transformer_kernels.huggingface.")
-_READS_SETTINGS = ("torch.nn.modules.", "transformers.", "peft.", "transformer_kernels.")
+
+
+def _reads_settings(home: str) -> bool:
+    """Of torch's code only the layers do. The rest is machinery, which names far too much."""
+    if home.startswith("torch."):
+        return home.startswith("torch.nn.modules.") and home != f"{nn.Module.__module__}."
+    return is_trusted_module(home)
 
 
 class CodeWatcher:
@@ -88,8 +94,7 @@ class CodeWatcher:
             self._refuse("it may draw NumPy's random numbers")
         if code is nn.Module.__call__.__code__ and is_real_module(frame.f_locals["self"]):
             self._refuse("it calls a module that is not among its children")
-        is_machinery = home == f"{nn.Module.__module__}."
-        if code not in self._seen and home.startswith(_READS_SETTINGS) and not is_machinery:
+        if code not in self._seen and _reads_settings(home):
             self._seen.add(code)
             texts = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
             names, scope = {*code.co_names, *texts}, frame.f_globals

@@ -418,7 +418,7 @@ class Parser:
             rank=given.ndim if merged else None,
             copies=views.name == "clone",
             is_saved=x.value in self._attended,
-            contiguous=given.value.is_contiguous() and not given.source,
+            contiguous=given.value.is_contiguous(),
         )
         others = [*map(self._argument_of_child, others, resized, [child] * len(others))]
         results = self.emitter.add(op, child, x.value, *others, at=node)

@@ -16,7 +16,7 @@ from ..ir import steps
 from ..ir.children import CallChild
 from ..ir.plan import Argument, Plan, Value
 from ..libraries import why_untrusted
-from ..plain import why_not_plain
+from ..plain import why_not_plain, why_unusual_weights
 from ..runtime.binding import run_traceable, traceable_program
 from ..runtime.bound_plan import Reading
 from ..runtime.guard import Guard, NamesRead
@@ -199,7 +199,8 @@ def _takes_masks(layer: nn.Module, signature: Signature, plan: Plan, sharding: b
 def _read_anew(layer: nn.Module, signature: Signature, sharding: bool) -> tuple[Reading, NamesRead]:
     reader, forward = _Reader(layer, signature, sharding), type(layer).forward
     try:
-        if reason := cache.why_unrecordable() or ((why := why_untrusted(forward)) and f"it {why}"):
+        own = why_untrusted(forward) or why_unusual_weights(layer, sharding)
+        if reason := cache.why_unrecordable() or (own and f"it {own}"):
             raise Unfit(reason, place="")
         plan = reader.read()
         reading = Reading(plan, takes_masks=_takes_masks(layer, signature, plan, sharding))

@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from ...backends import torch_private
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
-_CODE = (FunctionType, BuiltinFunctionType, type)
 # What comparing raises when, say, a tensor has taken a number's place.
 UNCOMPARABLE = (AttributeError, RuntimeError, TypeError, ValueError)
 _ABSENT = object()
-_LIBRARIES = ("torch", "transformers.", "builtins")
 
 
 def named(table: Iterable[Any], names: frozenset[str] | None) -> list[str]:
@@ -97,10 +95,15 @@ class GlobalsGuard:
 
     def watch_value(self, x: Any, names: frozenset[str] | None, depth: int) -> None:
         """What it cannot look into counts by its identity, so that no other passes for it."""
-        if type(x) in _PLAIN or isinstance(x, _CODE):
+        if type(x) is FunctionType:
+            # Its closure may hold the model. Autoreload gives the same function other code.
+            self._facts += weakref.ref(x), x.__code__
+            if self._is_new(x):
+                self._owners.append(x)
+                self._attributes.append("__code__")
+            return
+        if type(x) in _PLAIN or isinstance(x, (BuiltinFunctionType, type)):
             self._facts.append(x)
-            if isinstance(x, type) and not x.__module__.startswith(_LIBRARIES):
-                self.watch_class(x, x)  # a class may serve as a config
             return
         self._facts.append(type(x))
         if isinstance(x, (Tensor, logging.Logger)):
@@ -124,7 +127,7 @@ class GlobalsGuard:
                 self._whole.append(x)
             for item in x.items() if isinstance(x, dict) else x:
                 self.watch_value(item, names, depth - 1)
-        elif depth and (hasattr(x, "__dict__") or hasattr(type(x), "__slots__")):
+        elif depth and hasattr(x, "__dict__"):
             if self._is_new(id(x)):
                 self._watch_object(x, depth)
         else:
@@ -134,18 +137,11 @@ class GlobalsGuard:
         # Its methods may lie in any file, and transformers' configs answer to further names.
         aliases, names = getattr(type(x), "attribute_map", {}), self._names
         names = names and names.union(aliases[name] for name in names.intersection(aliases))
-        if hasattr(x, "__dict__"):
-            self._whole.append(vars(x))
-            attributes = {name: vars(x)[name] for name in named(vars(x), names)}
-        else:
-            slots = [name for name in named(type(x).__slots__, names) if hasattr(x, name)]
-            attributes = {name: getattr(x, name) for name in slots}
-            self._owners += [x] * len(slots)
-            self._attributes += slots
+        self._whole.append(vars(x))
         # Only the names that the code uses are followed, so a chain of them may be of any length.
-        for name, value in attributes.items():
+        for name in named(vars(x), names):
             self._facts.append(name)
-            self.watch_value(value, names, depth - (names is None))
+            self.watch_value(vars(x)[name], names, depth - (names is None))
         self.watch_class(type(x), type(x))
 
 

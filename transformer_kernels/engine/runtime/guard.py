@@ -1,5 +1,6 @@
 """One test, in loops that run in C, that nothing has changed which some code may have read."""
 
+import contextlib
 import operator
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -71,7 +72,7 @@ class Guard:
         self._rate_keys: list[str] = []
         self._tensor_tables: list[dict[str, Any]] = []
         self._tensor_keys: list[str] = []
-        self._has_form: list[bool] = []  # a lazy or a nested tensor raises if asked for its shape
+        self._has_form: list[bool] = []  # lazy tensors and some subclasses raise if asked for it
         self.patterns: list[tuple[dict[str, Any], str]] = []  # the buffers that are causal masks
         self._whole: list[Any] = []
         self._empty: list[Any] = []
@@ -206,8 +207,11 @@ class Guard:
             return
         self._tensor_tables.append(table)
         self._tensor_keys.append(name)
-        self._has_form.append(not (nn.parameter.is_lazy(x) or x.is_nested))
-        self.facts.append((name, self._has_form[-1] and _form_of(x)))
-        if names_read.names is not None and not x.requires_grad and is_causal_pattern(x):
+        form = None
+        with contextlib.suppress(*UNCOMPARABLE):
+            form = _form_of(x)
+        self._has_form.append(form is not None)
+        self.facts.append((name, form))
+        if names_read.names is not None and is_causal_pattern(x) and not x.requires_grad:
             self.facts.append("causal")
             self.patterns.append((table, name))
