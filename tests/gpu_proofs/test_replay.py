@@ -9,6 +9,7 @@ import pytest
 import torch
 from triton.runtime import driver
 
+from transformer_kernels.backends import cuda
 from transformer_kernels.backends.cuda import launch_triton
 from transformer_kernels.backends.triton import replay
 
@@ -65,6 +66,25 @@ def test_a_replay_launches_the_same_on_the_new_tensors(monkeypatch, name):
         count = len(compiled)
         assert first and _launches_of(CALLERS[name], monkeypatch) == first
         assert len(compiled) == count
+
+
+@pytest.mark.parametrize("name", ["attention", "norm"])
+def test_another_dropout_rate_is_replayed_with_its_own_numbers(monkeypatch, name):
+    def at(rate):
+        def launch(op, *args):
+            return cuda.launch_triton(
+                op, *(rate if type(x) is float and x == 0.1 else x for x in args)
+            )
+
+        monkeypatch.setitem(globals(), "launch_triton", launch)
+        return _launches_of(CALLERS[name], monkeypatch)
+
+    with compiling_for(90, replays=True) as compiled:
+        recorded, count = at(0.3), len(compiled)
+        assert at(0.2) != recorded and len(compiled) == count
+        replay.forget()
+        at(1.0)
+        assert at(0.3) == recorded and len(compiled) == 2 * count
 
 
 def _norm(x, residual):

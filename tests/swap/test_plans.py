@@ -1,15 +1,20 @@
-"""Plans that are built by hand: their named values, and dropout rates that follow a schedule."""
+"""The named values of a plan, its print, and dropout rates that follow a schedule."""
+
+import ast
 
 import pytest
 import torch
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.engine.ir import steps
 from transformer_kernels.engine.ir.plan import INPUT, Builder, Member, Plan, Rate, Step
 from transformer_kernels.engine.runtime.binding import Binding, run_traceable, traceable_program
 
+from ..support.models import plans_run
 from ..support.routes import leave_to_torch
+from .test_families import family_pair
 
 WIDTH = 32
 
@@ -56,6 +61,23 @@ def scheduled_plan():
     for index, rate in enumerate(rates):
         rate.source = Member(f"drops.{index}.p")
     return plan_with(rates)
+
+
+def test_a_plan_prints_as_python():
+    lines = str(scheduled_plan()).splitlines()
+    assert lines[0] == "def forward(self, x, *args):"
+    assert lines[1].startswith("    query, key, value = qkv(x, w_query=self.q.weight, b_query=")
+    assert lines[-2:] == ["    h4 = dropout(h3, dropout_p=self.drops[3].p)", "    return h4"]
+
+
+@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Qwen3", "T5"])
+def test_a_models_printed_plans_parse(name):
+    fast = family_pair(name, "cpu")[1]
+    with plans_run() as ran:
+        fast(**inputs_for(fast, 2, 9))
+    assert ran and all(
+        len(ast.parse(str(x.plan)).body[0].body) == len(x.plan.steps) + 1 for x in ran
+    )
 
 
 def results(run, layer, create_graph=False):

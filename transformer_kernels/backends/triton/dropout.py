@@ -1,5 +1,6 @@
 """The stream that reference/dropout.py defines, a block at a time."""
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -17,9 +18,16 @@ class Dropout(NamedTuple):
     scale: float
 
 
-def dropout_of(p: float, seed: Tensor | None) -> Dropout | None:
+@functools.lru_cache(maxsize=64)
+def numbers_of(p: float) -> tuple[float, float]:
+    """The threshold and the scale."""
     threshold, scale = threshold_and_scale(p)
-    return Dropout(seed, float(threshold), scale) if seed is not None and threshold else None
+    return float(threshold), scale
+
+
+def dropout_of(p: float, seed: Tensor | None) -> Dropout | None:
+    threshold, scale = numbers_of(p)
+    return Dropout(seed, threshold, scale) if seed is not None and threshold else None
 
 
 @triton.jit

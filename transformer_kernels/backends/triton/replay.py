@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .dropout import Dropout, numbers_of
 from .private import in_order, starter, with_scratch
 from .tile_choice import with_fallback
 
@@ -20,15 +21,17 @@ Launcher = Callable[[Any], tuple[Tensor, ...]]  # of an op's named arguments
 Picker = Callable[[list[Any]], tuple[Any, ...]]
 
 _MAX_PLANS = 4096  # each length of a growing cache has its own
+_NO_DROPOUT = (0.0, 1.0)
 MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis, the only one that we use
 # Triton compiles assertions only when it debugs, and would then also check each integer operation.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 class _Plan(NamedTuple):
-    """A replay makes a list of the addresses and the constants, and adds each tuple of arguments.
+    """A replay makes a list of the addresses, dropout's numbers and the constants.
 
-    Each tuple is picked from that list by an `itemgetter`, inner tuples first, so no Python runs.
+    It adds each tuple of arguments. That is picked from the list by an `itemgetter`, inner tuples
+    first, so no Python runs.
     """
 
     results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
@@ -94,8 +97,11 @@ def _pickers(
             return addresses.index(x.data_ptr())
         if not (isinstance(x, tuple) and x):
             constants.append(x)
-            return len(addresses) + len(constants) - 1
-        places = [place_of(item) for item in x]
+            return len(addresses) + len(_NO_DROPOUT) + len(constants) - 1
+        if type(x) is Dropout:
+            places = [place_of(x.seed), len(addresses), len(addresses) + 1]
+        else:
+            places = [place_of(item) for item in x]
         # When this picker runs, the tuples made so far are the last items of the list.
         first, *others = (place if place >= 0 else -place - 1 - len(pickers) for place in places)
         pickers.append(itemgetter(first, *others) if others else lambda values: (values[first],))
@@ -143,6 +149,10 @@ def replayed(launcher: Launcher) -> Launcher:
                 freed = address == x.storage_offset() * x.itemsize
                 x = (x.shape, x.stride(), x.dtype, x.device, address & 15, twin, freed)
             facts.append(x)
+        # A rate may follow a schedule, so all those that drop anything share one recording.
+        numbers = _NO_DROPOUT
+        if 0 < getattr(call, "dropout_p", 0) <= 1 and (numbers := numbers_of(call.dropout_p))[0]:
+            facts[1 + call._fields.index("dropout_p")] = Dropout
         if first.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
         key = tuple(facts)
@@ -158,7 +168,7 @@ def replayed(launcher: Launcher) -> Launcher:
         made = []
         for shape, strides, dtype in plan.results:
             made.append(first.new_empty_strided(shape, strides, dtype=dtype))
-        values: list[Any] = [*addresses, *map(Tensor.data_ptr, made), *plan.constants]
+        values: list[Any] = [*addresses, *map(Tensor.data_ptr, made), *numbers, *plan.constants]
         for start, pickers in plan.launches:
             for pick in pickers:
                 values.append(pick(values))

@@ -1,9 +1,12 @@
 """A plan: one layer's work as a straight line of steps. It holds paths and numbers, no tensors."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from .printing import source_of
 
 
 @dataclass(frozen=True)
@@ -12,12 +15,18 @@ class Argument:
 
     index: int
 
+    def __str__(self) -> str:
+        return f"args[{self.index - 1}]" if self.index else "x"
+
 
 @dataclass(frozen=True)
 class Member:
     """A weight, a child or an attribute of the layer, which is read on each call."""
 
     path: str
+
+    def __str__(self) -> str:
+        return re.sub(r"\.(\d+)\b", r"[\1]", f"self.{self.path}")
 
 
 class Rate(float):
@@ -32,6 +41,9 @@ class Rate(float):
 @dataclass(frozen=True, eq=False)
 class Constant:
     value: Any
+
+    def __str__(self) -> str:
+        return repr(self.value)
 
 
 # What a step reads. An int is an earlier step's result, and None an operand that is absent.
@@ -101,6 +113,9 @@ class Plan:
     mixes_tokens: str | None = None  # what, besides attention, lets one token affect another
     called: tuple[tuple[str, str], ...] = ()  # each child that is called as it is, and why
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)  # made from it so far
+
+    def __str__(self) -> str:
+        return source_of(self.steps, self.result)
 
     @functools.cached_property
     def rates(self) -> tuple[Member, ...]:
