@@ -73,7 +73,7 @@ def check(name, make, **settings):
     watched = [x for x in model.modules() if isinstance(x, torch.nn.Linear)][1]
     with watched.register_forward_hook(lambda *_: seen.append(1)), torch.no_grad():
         assert_same(model.eval()(**inputs).logits, expected.logits, atol=1e-4)
-    assert seen == [1] and "has no plan" not in str(tk.explain(model))
+    assert seen == [1] and "has no plan" not in str(tk.explain(model)), tk.explain(model)
     if stock.can_generate():
         prompts = batch(padding="left") | {"max_new_tokens": 5, "do_sample": False}
         assert torch.equal(model.generate(**prompts), stock.eval().generate(**prompts))

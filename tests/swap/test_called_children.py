@@ -193,3 +193,13 @@ def test_a_user_layer_between_library_layers_leaves_them_their_plans():
     with plans_run() as ran:
         assert_same(*(model(**inputs).logits for model in models))
     assert sum(x.is_whole_layer for x in ran) == 2
+
+
+def test_a_subclass_that_adds_no_code_keeps_its_plan():
+    models, inputs = family_pair("Llama", "cpu"), batch()
+    tk.restore(models[1])
+    for layer in models[1].model.layers:
+        layer.__class__ = type("Named", (type(layer),), {"__module__": __name__})
+    with plans_run() as ran:
+        assert_same(tk.accelerate(models[1])(**inputs).logits, models[0](**inputs).logits)
+    assert whole_layers(ran) == 2

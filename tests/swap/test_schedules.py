@@ -1,6 +1,7 @@
 """A setting that changes from step to step is followed, and the model is not read for each."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from transformer_kernels.engine.capture import cache
 from ..support.models import assert_same, batch, plans_run, whole_layers
 from .test_adapters import adapted
 from .test_families import family_pair
+from .test_recognition import block
 
 
 @contextlib.contextmanager
@@ -87,3 +89,14 @@ def test_an_adapter_that_is_turned_on_and_off_keeps_both_plans():
         for _ in range(10):
             step()
     assert not made.called and whole_layers(ran) == 2 * 2 * 10
+
+
+@pytest.mark.usefixtures("as_a_library")
+def test_a_rate_that_the_code_computes_with_is_part_of_its_plan():
+    stock, x = block(lambda m, x: m.down(m.act(m.up(x))) * (1 - m.drop.p)), torch.randn(5, 8)
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for rate in (0.1, 0.3):
+        fast.drop.p = stock.drop.p = rate
+        with plans_run() as ran:
+            assert_same(fast(x), stock(x))
+        assert ran

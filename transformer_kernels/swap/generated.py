@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from ..backends import torch_private
 from ..engine.capture import planner
 from ..engine.capture.recorder import leaves_of
-from ..engine.libraries import is_trusted_module, written_in
+from ..engine.libraries import is_trusted_module, why_untrusted, written_in
 from ..engine.plain import own_class
 from ..engine.redirect import is_observed, patched_function, without_redirect
 from ..engine.runtime import graphs
@@ -107,7 +107,7 @@ def _run_users_code(module: nn.Module, stock: Method, args: Any, kwargs: Any) ->
 def has_users_forward(cls: type) -> bool:
     """A library's class may be patched for a while, but a user's own never gets a plan."""
     owner = next(x for x in own_class(cls).__mro__ if "forward" in vars(x))
-    return not is_trusted_module(owner.__module__)
+    return not is_trusted_module(owner.__module__) and bool(why_untrusted(vars(owner)["forward"]))
 
 
 def _members_for(base: Any) -> tuple[Method, Method, dict[str, Method]]:

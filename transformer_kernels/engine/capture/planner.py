@@ -32,6 +32,10 @@ from .samples import OpaqueWasUsed, Sizes, sizes_for
 _MAX_ATTEMPTS = 32
 
 
+class _Differs(Unfit):
+    """The comparison of the plan with the layer has failed."""
+
+
 def _children_to_call(module: nn.Module, sharding: bool) -> Iterator[tuple[str, str]]:
     """A child that has two names is listed under each."""
     for name, child in torch_private.member_tables(module)[0].items():
@@ -56,7 +60,8 @@ class _Reader:
     def __init__(self, layer: nn.Module, signature: Signature, sharding: bool) -> None:
         self._layer, self._signature, self._sharding = layer, signature, sharding
         self.watcher = CodeWatcher()
-        self.opaque = frozenset({LAYER_INDEX})
+        # Until the code is found to compute with these, it is taken to hand them on.
+        self.opaque, self.has_rates = frozenset({LAYER_INDEX}), True
         reasons = dict(_children_to_call(layer, sharding))
         self._called = CalledChildren(reasons, dict(signature.child_results))
         self._memory: Any = None
@@ -73,6 +78,8 @@ class _Reader:
             except Unfit as unfit:
                 if isinstance(unfit, OpaqueWasUsed) and self.opaque:
                     self.opaque = frozenset()
+                elif isinstance(unfit, _Differs) and self.has_rates:
+                    self.has_rates = False
                 elif isinstance(unfit, NeedsChild) and unfit.items:
                     self._called.items[unfit.child] = unfit.items
                 elif unfit.path and unfit.path not in self._called.reasons:
@@ -103,7 +110,9 @@ class _Reader:
 
     @contextlib.contextmanager
     def _running(self, sizes: Sizes, wide: bool = False) -> Iterator[Recorder]:
-        recorder = Recorder(self._layer, self._signature, sizes, self._called, self.opaque, wide)
+        recorder = Recorder(
+            self._layer, self._signature, sizes, self._called, self.opaque, self.has_rates, wide
+        )
         recorder.samples.memory_shape = self._memory
         narrow = None if wide else self._signature.autocast
         try:
@@ -158,7 +167,7 @@ class _Reader:
         try:
             torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-5, check_dtype=False)
         except (AssertionError, TypeError):
-            raise Unfit("its plan gave another result on a small input", "") from None
+            raise _Differs("its plan gave another result on a small input", "") from None
 
 
 def _in_float64(plan: Plan) -> Plan:
@@ -208,7 +217,7 @@ def _read_anew(layer: nn.Module, signature: Signature, sharding: bool) -> tuple[
         reading = Reading(None, unfit.with_place(default=forward))
     except Exception as error:  # a layer that cannot be read must still run
         reading = Reading(None, f"reading it raised {error!r}")
-    return reading, reader.watcher.names_read(opaque=reader.opaque)
+    return reading, reader.watcher.names_read(opaque=reader.opaque, has_rates=reader.has_rates)
 
 
 def read(layer: nn.Module, signature: Signature, sharding: bool = True) -> tuple[Reading, Guard]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ir.plan import Argument, Member
+from ..ir.plan import Argument, Member, Rate
+from ..runtime.guard import is_rate
 from ..runtime.signature import Signature
 from .child_stub import CalledChildren, ChildStub
 from .dummy import CASTS, CheapOps, Dummies, Unfit, current_place, name_of, words
@@ -88,6 +89,7 @@ class Recorder(CheapOps):
         sizes: Sizes,
         called: CalledChildren,
         opaque: frozenset[str],
+        has_rates: bool,
         wide: bool = False,
     ) -> None:
         super().__init__(wide, signature.device.type == "cuda")
@@ -105,7 +107,7 @@ class Recorder(CheapOps):
         self.dummy = dummies.of(layer)
         self.samples = Samples(self.dummy, signature, sizes, wide, self.report)
         for path, module in dummies.modules.items():
-            self._prepare(path, module, opaque)
+            self._prepare(path, module, opaque, has_rates)
         for path, x in dummies.tensors.items():
             self._add("source", x, source=Member(path))
         for index, x in enumerate(self.samples.leaves):
@@ -114,8 +116,18 @@ class Recorder(CheapOps):
                     "source", x, source=Argument(index), has_tokens=index in self.samples.roles
                 )
 
-    def _prepare(self, path: str, module: nn.Module, opaque: frozenset[str]) -> None:
+    def _prepare(
+        self, path: str, module: nn.Module, opaque: frozenset[str], has_rates: bool
+    ) -> None:
         own = vars(module)
+        for name, x in own.items():
+            if has_rates and is_rate(name, x):
+                # The comparison takes another value, and so fails if the plan has kept this one.
+                own[name] = (
+                    x / 2 + 0.4 * (x < 0.5)
+                    if self.is_wide
+                    else Rate.of(x, f"{path}.{name}".lstrip("."))
+                )
         if own.get("gradient_checkpointing") and not path:
             own["gradient_checkpointing"] = False  # the checkpoint is around what a plan replaces
         for name in opaque.intersection(own):

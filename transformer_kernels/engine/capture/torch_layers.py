@@ -12,13 +12,13 @@ from ...backends import torch_private
 from ...reference.norm import default_rms_eps
 from ..ir import steps
 from ..ir.children import CallChild
-from ..ir.plan import INPUT, Argument, Builder, Constant, Member, Plan, Value
+from ..ir.plan import INPUT, Argument, Builder, Constant, Member, Plan, Rate, Value
 from ..libraries import why_untrusted, written_in
 from ..passes.fuse import fuse
 from ..plain import why_not_plain
 from ..redirect import CALLED_BY_OUR_OPS, patched_function
 from ..runtime.bound_plan import Reading
-from ..runtime.guard import Guard, NamesRead
+from ..runtime.guard import Guard, NamesRead, is_rate
 from ..runtime.signature import Signature
 from ..state import stock_type
 from . import cache
@@ -29,6 +29,7 @@ num_heads head_dim embed_dim bias_k add_zero_attn"""
 _NAMES_READ = NamesRead(
     names=frozenset([*_NAMES.split(), *torch_private.LAYER_BLOCKS]),
     scopes=((vars(F), frozenset(CALLED_BY_OUR_OPS)),),
+    has_rates=True,
 )
 _ACTIVATIONS: dict[Any, str] = {F.gelu: "gelu", F.relu: "relu", torch.relu: "relu", F.silu: "silu"}
 _ACTIVATIONS |= {nn.ReLU: "relu", nn.SiLU: "silu"}
@@ -36,6 +37,11 @@ _ACTIVATIONS |= {nn.ReLU: "relu", nn.SiLU: "silu"}
 # Each attention of a layer has so many arguments, which follow the input.
 ATTENTION_ARGUMENTS = 4  # the memory, two masks, and whether it is causal
 _ATTENTION_KEYWORDS = ("attn_mask", "key_padding_mask", "is_causal", "need_weights")
+
+
+def _rate(child: nn.Module, path: str, name: str) -> float:
+    value = getattr(child, name)
+    return Rate.of(value, f"{path}.{name}") if is_rate(name, value) else value
 
 
 class Writer:
@@ -84,7 +90,11 @@ class Writer:
         dropout = self._read(name, nn.Dropout, nn.Identity)
         if dropout is None:
             return self._call(name, x)
-        rate = dropout.p if dropout.training and isinstance(dropout, nn.Dropout) else 0.0
+        rate = (
+            _rate(dropout, name, "p")
+            if dropout.training and isinstance(dropout, nn.Dropout)
+            else 0.0
+        )
         return self._builder.add(steps.Dropout(rate), x) if rate else x
 
     def activation(self, x: Value) -> Value:
@@ -137,7 +147,7 @@ class Writer:
             heads=module.num_heads,
             key_heads=module.num_heads,
             dim=module.head_dim,
-            dropout_p=module.dropout if module.training else 0.0,
+            dropout_p=_rate(module, name, "dropout") if module.training else 0.0,
             cross=number > 0,
             batch_first=module.batch_first,
         )

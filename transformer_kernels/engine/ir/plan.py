@@ -37,6 +37,12 @@ class Rate(float):
 
     source: Member
 
+    @classmethod
+    def of(cls, value: float, path: str) -> "Rate":
+        rate = cls(value)
+        rate.source = Member(path)
+        return rate
+
 
 @dataclass(frozen=True, eq=False)
 class Constant:

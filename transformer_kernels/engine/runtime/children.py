@@ -53,7 +53,8 @@ def _with_children(module: nn.Module, replaced: dict[str, Any], prefix: str = ""
             children[name] = replaced[path]
         elif any(x.startswith(f"{path}.") for x in replaced):
             children[name] = _with_children(child, replaced, f"{path}.")
-    copy = object.__new__(own_class(module))
+    # The layer keeps its class, or transformers would put a second checkpoint around it.
+    copy = object.__new__(own_class(module) if prefix else type(module))
     vars(copy).update(vars(module) | {torch_private.CHILDREN: children})
     return copy
 
