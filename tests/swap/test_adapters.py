@@ -1,5 +1,7 @@
 """LoRA runs inside a layer's plan, and gives PEFT's result in each of its states."""
 
+import contextlib
+
 import peft
 import pytest
 import torch
@@ -10,6 +12,7 @@ from transformer_kernels.bench.memory import saved_bytes
 from transformer_kernels.engine.ir.steps import AddProduct
 
 from ..support.models import assert_same, plans_run, whole_layers
+from ..support.routes import leave_to_torch
 from .test_families import family_pair, layer_count
 from .test_training import step
 
@@ -121,3 +124,41 @@ def test_frozen_weights_keep_no_input():
     stock, fast, inputs = adapted(target_modules=["q_proj"])
     ours, theirs = (saved_bytes(lambda m=m: m(**inputs), m.parameters()) for m in (fast, stock))
     assert ours < theirs and tk.verify(fast, **inputs).ok
+
+
+def four_runs(name, targets, precision, batch, length, padded=True, **settings):
+    """The logits with a new adapter and with a disabled one, each with and without gradients."""
+    model = family_pair(name, "cpu", **settings)[1]
+    model = model.bfloat16() if precision == "bf16" else model
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets)).eval()
+    inputs = inputs_for(model.base_model.model, batch, length)
+    inputs = inputs if padded else {"input_ids": inputs["input_ids"]}
+    found = []
+    for state in (contextlib.nullcontext, model.disable_adapter):
+        for has_gradients in (True, False):
+            autocast = torch.autocast("cpu", enabled=precision == "autocast")
+            with state(), torch.set_grad_enabled(has_gradients), autocast, plans_run() as ran:
+                found.append(model(**inputs).logits.detach())
+            assert ran and all(x.is_whole_layer for x in ran)
+    return found
+
+
+QUERY_AND_VALUE = {"GPT-2": ["c_attn"], "BERT": ["query", "value"]}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "autocast": torch.bfloat16}
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("routes", ["ours", "torch's products", "torch"])
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("everywhere", [True, False], ids=["all-linear", "query and value"])
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma 2", "GPT-2", "BERT"])
+def test_a_new_or_disabled_adapter_changes_no_bit(name, everywhere, precision, routes, monkeypatch):
+    """DPO and GRPO train on the difference, which stock gives as exactly zero at the first step."""
+    if routes != "ours":
+        ops = ["linear"] + ["attention", "feed_forward"] * (routes == "torch")
+        leave_to_torch(monkeypatch, DTYPES[precision], ops)
+    targets = "all-linear" if everywhere else QUERY_AND_VALUE.get(name, ["q_proj", "v_proj"])
+    # Few tokens take other kernels, and from 2^16 elements on a lone norm is no longer torch's.
+    for batch, length, padded in ((1, 5, False), (3, 14, True), (64, 40, True)):
+        first, *others = four_runs(name, targets, precision, batch, length, padded)
+        assert [torch.equal(first, x) for x in others] == [True] * 3, (batch, length)

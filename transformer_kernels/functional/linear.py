@@ -23,7 +23,8 @@ def route_of(kind: str, tensors: Sequence[Any]) -> routing.Route:
         return route
     tokens = math.prod(input.shape[:-1])
     if input.is_cpu:
-        use = "training" if gradients.are_needed(*tensors) else "inference"
+        # As in `layer_norm`, frozen weights take one route with gradients and without.
+        use = "training" if gradients.are_needed(*(tensors[1:] or tensors)) else "inference"
         return "native" if routing.pays_on_cpu("linear", input, use, tokens) else "torch"
     if not routing.pays_on_gpu("linear", input, kind, tokens):
         return "torch"

@@ -101,11 +101,13 @@ def layer_norm(
 ) -> Tensor:
     """A drop-in for `F.layer_norm`."""
     checks.are_tensors(input=input)
+    # Frozen weights take one route with gradients and without, so that adapters can be compared.
+    learns = gradients.are_needed(input if weight is None else weight, bias)
     # A backward pass through Python costs several times what the way into the forward pass does.
-    times = 8 if input.requires_grad and input.is_cpu else 1
+    times = 8 if learns and input.is_cpu else 1
     # torch's 16-bit gradients are less exact than ours, and refuse some mixes of dtypes.
-    if routing.is_small("layer_norm", input, times) and not (
-        input.dtype != torch.float32 and gradients.are_needed(input, weight, bias)
+    if routing.is_small("layer_norm", input, times) and (
+        input.dtype == torch.float32 or not learns
     ):
         # Anything that torch refuses gets our own checks, and perhaps our kernel.
         try:

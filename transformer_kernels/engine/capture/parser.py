@@ -84,6 +84,9 @@ class Parser:
     def __init__(self, first: Recorder, second: Recorder, called: Mapping[str, str]) -> None:
         self.emitter, self._facts = Emitter(), Facts(autocast=first.autocast)
         self._first, self._called = first, called
+        for path, module in first.dummy.named_modules():  # PEFT's layers
+            if hasattr(module, "base_layer") and not getattr(module, "merged", False):
+                self._facts.adapted.add(Member(f"{path}.base_layer.weight".lstrip(".")))
         self._tokens: dict[Node, Tokens] = {}
         self._others: dict[Any, Any] = {}
         self._attended: set[Value] = set()
@@ -115,6 +118,7 @@ class Parser:
             memories=tuple(Argument(i) for i, role in roles.items() if role == "memory"),
             mixes_tokens=self._mixes_tokens,
             called=tuple(self._called.items()),
+            has_adapters=bool(self._facts.adapted),
         )
 
     def _result(self, x: Any, hidden: list[Value]) -> Value:

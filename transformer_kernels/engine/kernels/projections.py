@@ -139,6 +139,7 @@ def feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
     others = [site.stand_in(name, 1) for name in op.input_names if name != "x"]
     constants = (op.activation, op.dropout_p, setting.training)
     call = arguments.FeedForward._make([x, *others, None, *constants])
+    call = call._replace(keep_products=setting.routes_as_training)
     if feed_forward_route(call) != "native":
         return general_kernel(op, True) if op.dropout_p else _feed_forward_on_torch(op, site)
     adds_after = call.residual is not None and not takes_residual(call)

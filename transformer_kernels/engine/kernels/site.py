@@ -57,6 +57,7 @@ class Setting(NamedTuple):
     batch: int
     queries: int
     mask: str  # "dense", "padded", "scored" or "packed"
+    routes_as_training: bool = False
 
 
 class Site(NamedTuple):
@@ -79,7 +80,7 @@ class Site(NamedTuple):
         if (dtype := getattr(self.dtypes, name)) is None:
             return None
         one = torch.empty((), dtype=dtype, device=self.setting.device)
-        return one.expand(shape).requires_grad_(self.setting.training)
+        return one.expand(shape).requires_grad_(self.setting.routes_as_training)
 
 
 class Kernel(NamedTuple):

@@ -17,6 +17,7 @@ class Facts:
     widths: dict[Value, int] = dataclasses.field(default_factory=dict)
     vectors: set[Value] = dataclasses.field(default_factory=set)  # as wide as what they multiply
     autocast: torch.dtype | None = None
+    adapted: set[Value] = dataclasses.field(default_factory=set)  # weights with an adapter
 
 
 class Flow:

@@ -100,8 +100,14 @@ def _query_scale(flow: Flow, step: Step) -> Step | None:
     return Step(op, step.inputs.replace(query=scaled.inputs.x), step.outputs)
 
 
+def _has_adapter(flow: Flow, linear: Step) -> bool:
+    """A new adapter adds exact zeros. A disabled one must round alike, and so stays apart."""
+    transpose = flow.made_by(linear.inputs.weight, Torch)
+    return (transpose.inputs[0] if transpose else linear.inputs.weight) in flow.facts.adapted
+
+
 def _feed_forward(flow: Flow, step: Step) -> Step | None:
-    if not isinstance(step.op, Linear):
+    if not isinstance(step.op, Linear) or _has_adapter(flow, step):
         return None
     hidden, rate = _past_dropout(flow, step.inputs.x)
     gated = flow.only(hidden, Multiply)
@@ -118,6 +124,8 @@ def _feed_forward(flow: Flow, step: Step) -> Step | None:
 def _first_layers(flow: Flow, active: Value, other: Value) -> tuple[Value, ...] | None:
     """The input, then the weight and bias of the plain projection and of the gate."""
     first, second = flow.only(active, Linear), flow.only(other, Linear)
+    if any(_has_adapter(flow, linear) for linear in (first, second) if linear):
+        return None
     if other is None:
         return first and (*first.inputs, None, None)
     if first and second and first.inputs.x == second.inputs.x:
@@ -125,7 +133,7 @@ def _first_layers(flow: Flow, active: Value, other: Value) -> tuple[Value, ...] 
     # One projection may give both, as two halves.
     gate, value = flow.only(active, Columns), flow.only(other, Columns)
     both = gate and flow.made_by(gate.inputs.x, Linear)
-    if not (gate and value and both):
+    if not (gate and value and both) or _has_adapter(flow, both):
         return None
     half = gate.op.count
     halves = {gate.op.start, value.op.start} == {0, half} and gate.op.width == 2 * half
@@ -202,7 +210,7 @@ def fuse(
     flow = Flow(steps, kept, facts or Facts())
     # Gemma's weight comes before the cast back, and Llama's after it.
     flow.apply(_norm_weight, _norm_casts, _norm_weight)
-    flow.apply(residual_norm, _query_scale, _feed_forward, _low_rank, _branch_scale, _last_residual)
+    flow.apply(_low_rank, residual_norm, _query_scale, _feed_forward, _branch_scale, _last_residual)
     fuse_rotary(flow)
     fuse_qkv(flow)
     _sections(flow)

@@ -8,7 +8,7 @@ from .flow import Flow
 
 _ON_THE_WAY = (
     *(steps.SplitHeads, steps.MergeHeads, steps.Cast, steps.Norm, steps.Multiply, steps.AddProduct),
-    steps.Rotary,
+    *(steps.Rotary, steps.Add),  # an adapter of another dtype is a sum
 )
 
 

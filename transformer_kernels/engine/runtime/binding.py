@@ -133,9 +133,13 @@ class Binding:
 
     def _prepare(self, key: Any, values: list[Any], count: int, variant: Variant) -> Program:
         x, (training, trains_all, _, routes, *sizes) = values[0], key
-        sizes = sizes or [False, 1, 1, "packed" if variant.packed else "dense"]
-        autocast = autocast_dtype(x)
-        setting = Setting(x.device, autocast, routing.current_mode(), training, *sizes)
+        mask = "packed" if variant.packed else "dense"
+        deterministic, batch, queries, mask = sizes or (False, 1, 1, mask)
+        # DPO and GRPO compare a pass that has gradients with one that has none, so with adapters
+        # both take the same kernels. Only a step of generation is never compared.
+        as_training = training or (self.plan.has_adapters and queries > 1)
+        known = (x.device, autocast_dtype(x), routing.current_mode(), training, deterministic)
+        setting = Setting(*known, batch, queries, mask, as_training)
         operands = tuple(y.dtype if isinstance(y, Tensor) else None for y in values)
         shared = (setting, variant, trains_all, operands, routes)
         program = self.plan.programs.get(shared)

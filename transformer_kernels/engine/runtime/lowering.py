@@ -77,7 +77,9 @@ class _Lowering:
         self._inputs: list[Value] = [INPUT, *(step.outputs.out for step in packs)]
         narrowing = plan.steps if setting.autocast else ()
         self._narrowed = [x for op, inputs, _ in narrowing for x in inputs.pick(*op.narrowed)]
-        fresh = [x for step in plan.steps_of(_PROJECTIONS) for x in step.outputs]
+        fresh = [
+            x for step in plan.steps_of((*_PROJECTIONS, steps.AddProduct)) for x in step.outputs
+        ]
         norms = plan.steps_of(steps.Norm)
         fresh += [step.outputs.total for step in norms if step.inputs.residual is not None]
         self._temporary = {x for x in fresh if self._reads[x] == 1}
@@ -110,7 +112,8 @@ class _Lowering:
 
     def _site(self, step: Step, entries: OpFunctions, triples: Sequence[Sequence[Value]]) -> Site:
         op, inputs, outputs = step
-        is_qkv = isinstance(op, steps.Qkv)
+        # One product for all three may sum in another order than the three of a training pass.
+        may_join = isinstance(op, steps.Qkv) and not self._plan.has_adapters
         return Site(
             setting=self._setting,
             entries=entries,
@@ -120,7 +123,7 @@ class _Lowering:
             unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
             temporary=[name for name in inputs.names if getattr(inputs, name) in self._temporary],
             needs=inputs.map(lambda x: x is not None),
-            has_adjacent_weights=is_qkv and inputs.pick(*_WEIGHTS) in triples,
+            has_adjacent_weights=may_join and inputs.pick(*_WEIGHTS) in triples,
         )
 
     def _early_casts(self) -> tuple[list[Value], list[tuple[Value, ...]]]:
@@ -248,6 +251,7 @@ def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
     return len(rows), len(rows)
 
 
+@torch.enable_grad()  # so that the stand-ins alone tell the routes whether to expect gradients
 def kernel_program(
     plan: Plan,
     setting: Setting,
