@@ -12,6 +12,7 @@ from . import generation_cases as generation
 from . import interface_cases as interfaces
 from . import model_cases as models
 from . import op_cases as ops
+from . import own_code_cases as own_code
 from .workload import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
 
 PASSES = {False: "forward", True: "forward and backward"}
@@ -182,6 +183,25 @@ def _fine_tuning() -> Iterator[Case]:
     yield Case("inference", work, build)
 
 
+def _own_code() -> Iterator[Case]:
+    dtype, llama = DTYPES[MAIN], "Llama of 1B" if ON_GPU else "SmolLM2-135M"
+    tokens = "2x2048" if ON_GPU else "2x256"
+    for step, batch in (("inference", tokens), ("training", tokens), ("generation", "1x32")):
+        size = "32 + 64 tokens" if step == "generation" else Shape.parse(batch)
+        build = partial(own_code.subclassed_mlp, llama, dtype, batch, step)
+        yield Case("own_code", f"{llama} with a subclassed MLP, {size}, {MAIN}, {step}", build)
+    batch = "32x102-512" if ON_GPU else "8x16-256"
+    for option in ("auto", True):
+        work = f"BERT-base under a mean of its tokens, {Shape.parse(batch)}, {MAIN}"
+        build = partial(own_code.own_head, dtype, batch, option)
+        yield Case("own_code", f"{work}, skip_padding={option}", build)
+    sizes = (32, 512) if ON_GPU else (2, 256)
+    for spelled_out, train in itertools.product((False, True), STEPS):
+        kind = "attention written out" if spelled_out else "SDPA"
+        work = f"A GPT written by hand, {kind}, {_sizes(*sizes)}, {MAIN}, {STEPS[train]}"
+        yield Case("own_code", work, partial(own_code.own_gpt, dtype, train, *sizes, spelled_out))
+
+
 def _interfaces() -> Iterator[Case]:
     shapes = [(3, 7, 200), (37, 333, 1000) if ON_GPU else (5, 333, 600)]
     every = (interfaces.FEATURES, shapes, STEPS, interfaces.INTERFACES)
@@ -271,4 +291,4 @@ def _models() -> Iterator[Case]:
 
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
-CASES += [*_fine_tuning(), *_interfaces()]
+CASES += [*_fine_tuning(), *_own_code(), *_interfaces()]

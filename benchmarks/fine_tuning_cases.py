@@ -1,4 +1,4 @@
-"""Contests of whole steps of fine-tuning, as a training loop makes them."""
+"""Workloads of whole steps of fine-tuning, as a training loop makes them."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Contests of greedy generation, in which every rival makes the same count of tokens."""
+"""Workloads of greedy generation, in which every rival makes the same count of tokens."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def _weights_of_a_step(model: Any) -> int:
     return sum(x.nbytes for x in model.parameters() if id(x) not in tables)
 
 
-def _contest(
+def _workload(
     stock: Any, entry: Callable[..., Rival], peer: Callable[[], Rival], tokens: int, **facts: Any
 ) -> Workload:
     rivals = {EAGER: lambda: entry(stock)}
@@ -75,7 +75,7 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Worklo
     if (shape.batch, shape.length) == (1, 32) and not stock.config.is_encoder_decoder:
         facts = {"bytes": new_tokens * _weights_of_a_step(stock), "only_reads": True, "rounds": 7}
     tokens = shape.batch * new_tokens
-    return _contest(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
+    return _workload(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
 
 
 def transcription(new_tokens: int) -> Workload:
@@ -91,4 +91,4 @@ def transcription(new_tokens: int) -> Workload:
         return Rival(torch.inference_mode()(run), lambda tokens: tokens[:, -new_tokens:])
 
     peer = functools.partial(runtimes.transcriber, _WHISPER, features, config, new_tokens)
-    return _contest(stock, entry, peer, new_tokens)
+    return _workload(stock, entry, peer, new_tokens)

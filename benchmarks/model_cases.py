@@ -1,4 +1,4 @@
-"""Contests of whole models. A CPU loads real checkpoints, and a GPU needs no network."""
+"""Workloads of whole models. A CPU loads real checkpoints, and a GPU needs no network."""
 
 import functools
 import random
@@ -40,7 +40,7 @@ MODELS = {
     "all-MiniLM-L6-v2": ("sentence-transformers/all-MiniLM-L6-v2", "BERT", _MINI_LM),
     "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "Llama", _SMOL),
 }
-_DEPTH = 10  # a model's results may be this many times as far apart as one op's
+DEPTH = 10  # a model's results may be this many times as far apart as one op's
 
 
 def load(name: str, dtype: torch.dtype) -> Any:
@@ -132,7 +132,7 @@ def inference(name: str, dtype: torch.dtype, batch: str, **options: Any) -> Work
         # compile would start again for each length, and CTranslate2 drops the padding itself.
         for rival in [k for k in makers if not k.startswith((OURS, "compile", "CTranslate2"))]:
             rivals[f"{rival}, unpadded"] = lambda k=rival: _one_by_one(makers[k](), inputs, shape)
-    return Workload(rivals, dtype, tolerance=_DEPTH, weighed=(EAGER, OURS), **facts)
+    return Workload(rivals, dtype, tolerance=DEPTH, weighed=(EAGER, OURS), **facts)
 
 
 def as_on_intel(name: str, batch: str) -> Workload:
@@ -189,10 +189,13 @@ def training(
     return Workload(rivals, dtype, random=True, saved=saved, **facts)
 
 
-def _eager_and_ours(stock: nn.Module, step: Callable[..., Any], inputs: Any) -> dict[str, Any]:
+def eager_and_ours(
+    stock: nn.Module, step: Callable[..., Any], inputs: Any, **options: Any
+) -> dict[str, Any]:
+    ours = lambda: tk.accelerate(model_copy(stock), **options)  # noqa: E731
     return {
         EAGER: lambda: Rival(functools.partial(step, stock, inputs)),
-        OURS: lambda: Rival(functools.partial(step, tk.accelerate(model_copy(stock)), inputs)),
+        OURS: lambda: Rival(functools.partial(step, ours(), inputs)),
     }
 
 
@@ -208,16 +211,16 @@ def packed_documents(dtype: torch.dtype, documents: int, length: int) -> Workloa
     positions = torch.arange(length, device=DEVICE).repeat(1, documents)
     ids = torch.randint_like(positions, stock.config.vocab_size)
     inputs = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
-    rivals = _eager_and_ours(stock, gradients, inputs)
-    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+    rivals = eager_and_ours(stock, gradients, inputs)
+    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=DEPTH)
 
 
 def lora(dtype: torch.dtype, batch: int, length: int) -> Workload:
     stock = with_lora(_decoder("Llama", dtype))
     ids = torch.randint(stock.config.vocab_size, (batch, length), device=DEVICE)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-    rivals = _eager_and_ours(stock, gradients, inputs)
-    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=_DEPTH)
+    rivals = eager_and_ours(stock, gradients, inputs)
+    return Workload(rivals, dtype, items=(ids.numel(), "tokens"), tolerance=DEPTH)
 
 
 def sentences(count: int) -> Workload:
@@ -230,8 +233,8 @@ def sentences(count: int) -> Workload:
         ["a", "quick", "search", "for", "understandable", "documentation"],
     )
     texts = [" ".join(rng.choices(words, k=rng.randint(3, 60))) for _ in range(count)]
-    rivals = _eager_and_ours(stock, lambda model, given: model.encode(given), texts)
-    return Workload(rivals, torch.float32, items=(count, "texts"), tolerance=_DEPTH)
+    rivals = eager_and_ours(stock, lambda model, given: model.encode(given), texts)
+    return Workload(rivals, torch.float32, items=(count, "texts"), tolerance=DEPTH)
 
 
 def host_time(name: str, train: bool) -> Workload:
@@ -243,8 +246,8 @@ def host_time(name: str, train: bool) -> Workload:
     inputs = families.inputs_for(stock, 1, 8)
     inputs = {key: inputs[key] for key in ("input_ids", *["labels"] * train)}
     step = gradients if train else lambda *args: infer(*args).logits
-    rivals = _eager_and_ours(stock, step, inputs)
-    return Workload(rivals, torch.float32, tolerance=_DEPTH, random=train, weighed=())
+    rivals = eager_and_ours(stock, step, inputs)
+    return Workload(rivals, torch.float32, tolerance=DEPTH, random=train, weighed=())
 
 
 def _step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Rival:
@@ -266,7 +269,7 @@ def reference_transformer(dtype: torch.dtype, train: bool, batch: int, length: i
         return Rival(torch.no_grad()(functools.partial(wrap(model), tokens, tokens)))
 
     rivals = {"plain PyTorch": lambda: entry(None), OURS: lambda: entry(tk.functional)}
-    return Workload(rivals, dtype, items=(tokens.numel(), "tokens"), tolerance=_DEPTH, random=train)
+    return Workload(rivals, dtype, items=(tokens.numel(), "tokens"), tolerance=DEPTH, random=train)
 
 
 def torch_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) -> Workload:
@@ -282,7 +285,7 @@ def torch_transformer(dtype: torch.dtype, train: bool, batch: int, length: int) 
 
     makers = {EAGER: lambda: stock, OURS: lambda: tk.accelerate(model_copy(stock))}
     rivals = {name: functools.partial(entry, make) for name, make in makers.items()}
-    return Workload(rivals, dtype, items=(batch * length, "tokens"), tolerance=_DEPTH, random=train)
+    return Workload(rivals, dtype, items=(batch * length, "tokens"), tolerance=DEPTH, random=train)
 
 
 def beside_lstm(dtype: torch.dtype, tokens: int, length: int) -> Workload:
@@ -315,4 +318,4 @@ def family(name: str, dtype: torch.dtype, train: bool, batch: int, length: int) 
 
     rivals = {EAGER: lambda: entry(stock), OURS: lambda: entry(tk.accelerate(model_copy(stock)))}
     weighed = (EAGER, OURS) if (batch > 1 and dtype == torch.float32) or ON_GPU else ()
-    return Workload(rivals, dtype, tolerance=_DEPTH, random=train, weighed=weighed)
+    return Workload(rivals, dtype, tolerance=DEPTH, random=train, weighed=weighed)

@@ -17,6 +17,7 @@ TITLES = {
     "training": "Models: forward and backward",
     "fine_tuning": "Fine-tuning: forward, backward and AdamW's step",
     "generation": "Greedy generation",
+    "own_code": "Models with code of a user's own",
     "attention": "Attention (batch x heads x length x head size)",
     "decode": "Decode attention (batch x heads x queries x head size)",
     "few_rows": "Products of few rows (rows x features x units)",

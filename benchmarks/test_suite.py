@@ -6,21 +6,21 @@ import json
 import pytest
 
 from .cases import CASES
-from .workload import ON_GPU, OURS, TimedRound
+from .workload import ON_GPU, OURS, Timing
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.group}: {case.work}")
 def test_case(benchmark, case, field, pytestconfig):
     assert {OURS, next(iter(field.workload.rivals))} <= field.entries.keys(), field.absent
-    heat = TimedRound(field)
+    timed = Timing(field)
     benchmark.group = case.group
     # pytest-benchmark's own figures are for one lap of ours. The others run between those.
     benchmark.pedantic(
-        functools.partial(heat.race.lap, OURS),
-        setup=heat.run_others,
-        rounds=max(heat.race.rounds_in(0.2 if ON_GPU else 1.5), field.workload.rounds),
+        functools.partial(timed.race.lap, OURS),
+        setup=timed.run_others,
+        rounds=max(timed.race.rounds_in(0.2 if ON_GPU else 1.5), field.workload.rounds),
     )
-    benchmark.extra_info.update(work=case.work, **heat.row())
+    benchmark.extra_info.update(work=case.work, **timed.row())
     if path := pytestconfig.getoption("rows"):
         with path.open("a") as rows:
             print(json.dumps({"group": case.group, **benchmark.extra_info}), file=rows)

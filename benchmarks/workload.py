@@ -110,7 +110,7 @@ class ReadyRivals:
         return bool((result - expected).norm() <= limit * expected.norm())
 
 
-class TimedRound:
+class Timing:
     """Times a field beside the machine's peak, and makes its row of results."""
 
     def __init__(self, field: ReadyRivals) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import cases, report, targets
-from benchmarks.workload import OURS, ReadyRivals, Rival, TimedRound, Unsupported, Workload
+from benchmarks.workload import OURS, ReadyRivals, Rival, Timing, Unsupported, Workload
 
 from .support.servers import ROOT
 
@@ -31,7 +31,7 @@ def test_a_rival_is_timed_only_if_it_runs_and_agrees():
         "greedy": raising(torch.OutOfMemoryError()),
         "narrow": raising(Unsupported()),
     }
-    heat = TimedRound(ReadyRivals(Workload(rivals, torch.float32, items=(100, "numbers"))))
+    heat = Timing(ReadyRivals(Workload(rivals, torch.float32, items=(100, "numbers"))))
     heat.run_others()
     heat.race.lap(OURS)
     ms = heat.row()["ms"]

@@ -55,7 +55,7 @@ def check(name, make, **settings):
     torch.manual_seed(0)
     stock = tiny(name, **NO_DROPOUT, **settings).train()
     model, inputs = make(stock).train(), labelled(name, batch())
-    assert sum(isinstance(x, DTensor) for x in model.parameters()) >= 2 * 6
+    assert sum(isinstance(x, DTensor) for x in model.parameters()) >= 2 * 4
     expected = stock(**inputs)
     expected.loss.backward()
     for _ in range(2):

@@ -1,5 +1,6 @@
-"""Pickles of accelerated models: today's, and those of format version 1."""
+"""Pickles of accelerated models: today's, and stored ones of format versions 1 and 2."""
 
+import functools
 import gzip
 import io
 import pickle
@@ -16,14 +17,18 @@ from transformer_kernels.engine.state import Options, options_of
 
 from ..support.models import assert_same, batch, pair, plans_run, run, whole_layers
 
-# By name: a tiny model that commit 6134d9d accelerated, its options, inputs and first output.
-VERSION_1 = Path(__file__).with_name("pickles") / "version_1.pt.gz"
-NAMES = ["classifier", "zeroed", "loss", "T5", "GPT-1", "BART", "torch"]
+# By name: a tiny model that an earlier release accelerated, its options, inputs and first output.
+# Commit 6134d9d wrote version 1, and c07ef54 version 2.
+FILES = {x: Path(__file__).with_name("pickles") / f"version_{x}.pt.gz" for x in (1, 2)}
+NAMES = {
+    1: ["classifier", "zeroed", "loss", "T5", "GPT-1", "BART", "torch"],
+    2: ["classifier", "zeroed", "loss", "T5", "torch", "tk.nn"],
+}
 
 
-@pytest.fixture(scope="module")
-def stored():
-    return torch.load(io.BytesIO(gzip.decompress(VERSION_1.read_bytes())), weights_only=False)
+@functools.cache
+def stored(version):
+    return torch.load(io.BytesIO(gzip.decompress(FILES[version].read_bytes())), weights_only=False)
 
 
 def names_of_ours(model):
@@ -31,15 +36,16 @@ def names_of_ours(model):
     return {text for text in texts if "transformer_kernels" in text}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_version_1_opens_whole_and_accelerated(stored, name):
-    model, options, inputs, expected = stored[name]
-    assert stored.keys() == set(NAMES) and options_of(model) == Options(**options)
+@pytest.mark.parametrize(("version", "name"), [(x, y) for x in NAMES for y in NAMES[x]])
+def test_a_stored_model_opens_whole_and_accelerated(version, name):
+    model, options, inputs, expected = stored(version)[name]
+    assert stored(version).keys() == set(NAMES[version]) and options_of(model) == Options(**options)
     with plans_run() as ran, torch.no_grad():
         assert_same(model(**inputs)[0], expected)
     assert whole_layers(ran) and "has no plan" not in str(tk.explain(model))
-    assert names_of_ours(model) == {"transformer_kernels.swap.generated"}
-    assert names_of_ours(tk.restore(pickle.loads(pickle.dumps(model)))) == set()
+    if name != "tk.nn":
+        assert names_of_ours(model) == {"transformer_kernels.swap.generated"}
+        assert names_of_ours(tk.restore(pickle.loads(pickle.dumps(model)))) == set()
 
 
 def test_a_pickle_names_only_stock_classes_and_the_options():
@@ -54,13 +60,12 @@ def test_pickles_load_in_a_process_that_has_imported_nothing(tmp_path):
     stock, fast = pair("BertModel")
     inputs = batch()
     torch.save({"now": (fast, {}, inputs, stock(**inputs)[0])}, tmp_path / "now.pt")
-    (tmp_path / "old.pt").write_bytes(gzip.decompress(VERSION_1.read_bytes()))
+    for version, file in FILES.items():
+        (tmp_path / f"{version}.pt").write_bytes(gzip.decompress(file.read_bytes()))
     code = """import sys, torch
 for path in sys.argv[1:]:
     for model, _, inputs, expected in torch.load(path, weights_only=False).values():
         with torch.no_grad():
             torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=2e-5)
 """
-    subprocess.run(
-        [sys.executable, "-c", code, tmp_path / "old.pt", tmp_path / "now.pt"], check=True
-    )
+    subprocess.run([sys.executable, "-c", code, *sorted(tmp_path.iterdir())], check=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..swap import accelerate, explain
+from ..swap import Report, accelerate, explain
+from ..verify.invocation import Invocation
 from ..verify.verify import verify_call
 from . import benchmark, checkpoints, loading, machine, progress, result, workloads
 from .batches import Shape
@@ -44,6 +45,7 @@ def add_options(parser: argparse.ArgumentParser, command: str) -> None:
     add("--fused-loss", action="store_true")
     add("--cuda-graphs", action="store_true")
     if command == "info":
+        parser.set_defaults(batch=None, train=False, generate=False)
         return
     add("--batch", type=_shape, action="append", help="8x128, ragged as 8x16-256, or 8 images")
     either = parser.add_mutually_exclusive_group().add_argument
@@ -144,11 +146,18 @@ def bench(arguments: argparse.Namespace) -> int:
     return 0 if all(x.ok for x in results) else 1
 
 
+def _explained(call: Invocation, autocast: torch.dtype | None) -> Report:
+    """`explain` reports what ran, and the checks run only copies of the model."""
+    workloads.run_briefly(call, autocast)
+    return explain(call.model)
+
+
 def verify(arguments: argparse.Namespace) -> int:
     loaded, autocast = _load(arguments), _autocast(arguments)
     calls = _calls(arguments, loaded, "verify")
     hardware = machine.hardware(_device(arguments.device))
-    print(f"{arguments.model}: {type(loaded.model).__name__}, {hardware}\n{explain(loaded.model)}")
+    print(f"{arguments.model}: {type(loaded.model).__name__}, {hardware}")
+    print(_explained(calls[0][0], autocast))
     ok = True
     for call, amount in calls:
         with (
@@ -166,6 +175,8 @@ def info(arguments: argparse.Namespace) -> int:
     for name, fact in machine.facts().items():
         print(f"{name:21}{fact}")
     if arguments.model:
-        model = _load(arguments).model
-        print(f"{arguments.model}: {type(model).__name__}\n{explain(model)}")
+        loaded = _load(arguments)
+        (call, _), *_ = _calls(arguments, loaded, "verify")
+        print(f"{arguments.model}: {type(loaded.model).__name__}")
+        print(_explained(call, _autocast(arguments)))
     return 0

@@ -140,13 +140,18 @@ def fitting(what: str, device: torch.device, advice: str) -> Iterator[None]:
         raise LoadError(f"{what} does not fit in {where}: {advice}") from error
 
 
+def run_briefly(call: Invocation, autocast: torch.dtype | None, new_tokens: int = 4) -> None:
+    args, kwargs = copied((call.args, call.kwargs))
+    kwargs |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens} if call.generates else {}
+    with torch.no_grad(), torch.autocast(call.device.type, autocast, autocast is not None):
+        getattr(call.model, call.method)(*args, **kwargs)
+
+
 def try_out(call: Invocation, batch: str, autocast: torch.dtype | None) -> None:
     """On the stock model, so that a batch which does not suit it is not taken for our fault."""
-    method, (args, kwargs) = getattr(stock_copy(call.model), call.method), copied(call[2:])
-    kwargs |= {"max_new_tokens": 1} if call.generates else {}
+    stock = call._replace(model=stock_copy(call.model))
     try:
-        with torch.no_grad(), torch.autocast(call.device.type, autocast, autocast is not None):
-            method(*args, **kwargs)
+        run_briefly(stock, autocast, new_tokens=1)
     except Exception as error:
         if out_of_memory.is_out_of_memory(error):
             raise

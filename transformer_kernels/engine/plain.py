@@ -49,7 +49,7 @@ def why_not_plain(module: nn.Module, weights: bool = True, sharding: bool = True
     if torch_private.has_hooks_besides(module, harmless):
         return "has hooks"
     if "forward" in vars(module):
-        return "has its forward replaced, as offloading does"
+        return "has its forward replaced, as offloading and sharding do"
     if torch_private.is_compiled(module):
         return "is compiled"
     cls = type(module)

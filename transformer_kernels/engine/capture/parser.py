@@ -254,7 +254,9 @@ class Parser:
             return self._cached(node)
         if node.name == "child":
             given, results = self._call_child(node)
-            return self._like(given, results[0], node)
+            is_lone_head = given.heads == 1 and node.ndim > self.input.ndim
+            out = add(steps.MergeHeads(1), results[0]) if is_lone_head else results[0]
+            return self._like(given, out, node)
         if (found := as_product(node.name, node.args, node.kwargs)) and not found[1].has_tokens:
             x, weight, bias = self.operand(found[0]), self._weight(found[1]), self._weight(found[2])
             if x.heads > 1 or (found[2] is not None and found[2].value.shape != shape[-1:]):
@@ -380,7 +382,9 @@ class Parser:
     def _for_child(self, node: Node, child: Member) -> tuple[Tokens, int]:
         """Its tokens, and how many of their leading dimensions the recorded tensor has merged."""
         x, shape = self.operand(node), node.value.shape
-        natural = (*self.input.value.shape[:-1], *([x.heads] * (x.heads > 1)), x.dim)
+        if is_lone_head := x.heads == 1 and node.ndim > self.input.ndim:
+            x = dataclasses.replace(x, value=self.emitter.view(steps.SplitHeads(1, x.dim), x.value))
+        natural = (*self.input.value.shape[:-1], *[x.heads] * (x.heads > 1 or is_lone_head), x.dim)
         if x.space != "input":
             natural = (*shape[:2], *natural[self.input.ndim - 1 :])
         merged = len(natural) - len(shape)
