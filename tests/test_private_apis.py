@@ -145,6 +145,13 @@ def test_an_ops_entry_below_autograd():
     assert tensors == 4 and entry(x, x, None, None).requires_grad
 
 
+def test_an_untracked_view_counts_its_own_writes():
+    with torch_private.BelowViewTracking():
+        first, second = torch.ones(2, 2).unbind()
+    first.add_(1)
+    assert (torch_private.version_of(first), torch_private.version_of(second)) == (1, 0)
+
+
 def test_writes_are_counted_in_inference_mode_too():
     x = torch.ones(1)
     with torch.inference_mode():

@@ -9,7 +9,7 @@ import torch
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.bench.memory import saved_bytes
-from transformer_kernels.engine.ir.steps import AddProduct
+from transformer_kernels.engine.ir.steps import AddProduct, FeedForward
 
 from ..support.models import assert_same, plans_run, whole_layers
 from ..support.routes import leave_to_torch
@@ -126,39 +126,61 @@ def test_frozen_weights_keep_no_input():
     assert ours < theirs and tk.verify(fast, **inputs).ok
 
 
-def four_runs(name, targets, precision, batch, length, padded=True, **settings):
-    """The logits with a new adapter and with a disabled one, each with and without gradients."""
-    model = family_pair(name, "cpu", **settings)[1]
-    model = model.bfloat16() if precision == "bf16" else model
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets)).eval()
-    inputs = inputs_for(model.base_model.model, batch, length)
-    inputs = inputs if padded else {"input_ids": inputs["input_ids"]}
-    found = []
-    for state in (contextlib.nullcontext, model.disable_adapter):
-        for has_gradients in (True, False):
-            autocast = torch.autocast("cpu", enabled=precision == "autocast")
-            with state(), torch.set_grad_enabled(has_gradients), autocast, plans_run() as ran:
-                found.append(model(**inputs).logits.detach())
-            assert ran and all(x.is_whole_layer for x in ran)
-    return found
+def assert_four_runs_agree(name, everywhere, precision, sizes, **settings):
+    """A new adapter and a disabled one, each with gradients and without."""
+    base = family_pair(name, "cpu", **settings)[1]
+    base = base.bfloat16() if precision == "bf16" else base
+    targets = "all-linear" if everywhere else QUERY_AND_VALUE.get(name, ["q_proj", "v_proj"])
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets)).eval()
+    for batch, length in sizes:
+        inputs, logits = inputs_for(base, batch, length), []
+        inputs = inputs if batch > 1 else {"input_ids": inputs["input_ids"]}
+        for state in (contextlib.nullcontext, model.disable_adapter):
+            for has_gradients in (True, False):
+                autocast = torch.autocast("cpu", enabled=precision == "autocast")
+                with state(), torch.set_grad_enabled(has_gradients), autocast, plans_run() as ran:
+                    logits.append(model(**inputs).logits.detach())
+                assert ran and all(x.is_whole_layer for x in ran)
+        assert [torch.equal(logits[0], x) for x in logits] == [True] * 4, (batch, length)
 
 
 QUERY_AND_VALUE = {"GPT-2": ["c_attn"], "BERT": ["query", "value"]}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "autocast": torch.bfloat16}
 
 
+ON_TORCH = {"ours": [], "cuBLAS's": ["linear"], "torch's": ["linear", "attention", "feed_forward"]}
+OTHER_FAMILIES = [pytest.param(x, marks=pytest.mark.slow) for x in ("Qwen3", "Gemma 2", "GPT-2")]
+
+
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("routes", ["ours", "torch's products", "torch"])
+@pytest.mark.parametrize("routes", ON_TORCH)
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("everywhere", [True, False], ids=["all-linear", "query and value"])
-@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma 2", "GPT-2", "BERT"])
+@pytest.mark.parametrize("name", ["Llama", "BERT", *OTHER_FAMILIES])
 def test_a_new_or_disabled_adapter_changes_no_bit(name, everywhere, precision, routes, monkeypatch):
     """DPO and GRPO train on the difference, which stock gives as exactly zero at the first step."""
-    if routes != "ours":
-        ops = ["linear"] + ["attention", "feed_forward"] * (routes == "torch")
-        leave_to_torch(monkeypatch, DTYPES[precision], ops)
-    targets = "all-linear" if everywhere else QUERY_AND_VALUE.get(name, ["q_proj", "v_proj"])
+    leave_to_torch(monkeypatch, DTYPES[precision], ON_TORCH[routes])
     # Few tokens take other kernels, and from 2^16 elements on a lone norm is no longer torch's.
-    for batch, length, padded in ((1, 5, False), (3, 14, True), (64, 40, True)):
-        first, *others = four_runs(name, targets, precision, batch, length, padded)
-        assert [torch.equal(first, x) for x in others] == [True] * 3, (batch, length)
+    assert_four_runs_agree(name, everywhere, precision, [(1, 5), (3, 14), (64, 40)])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("routes", ["ours", "torch's"])
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize(
+    ("name", "everywhere"), [("Llama", False), ("GPT-2", True), ("BERT", True)]
+)
+def test_no_bit_changes_at_a_real_width(name, everywhere, precision, routes, monkeypatch):
+    """Long sums are split into blocks."""
+    leave_to_torch(monkeypatch, DTYPES[precision], ON_TORCH[routes])
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "initializer_range": 0.02}
+    assert_four_runs_agree(name, everywhere, precision, [(1, 5), (2, 100)], layers=1, **sizes)
+
+
+def test_a_merged_adapter_leaves_the_feed_forward_fused():
+    _, fast, inputs = adapted()
+    fast.merge_adapter()
+    with plans_run() as ran:
+        fast(**inputs)
+    assert ran and all(x.plan.steps_of(FeedForward) for x in ran)

@@ -124,3 +124,39 @@ def test_a_compiled_plan_follows_its_rates():
         ours = results(run, layer)
         expected = results(lambda x, p=constant: run_traceable(p, layer, x), layer)
         torch.testing.assert_close(ours, expected)
+
+
+class EagerAttention(nn.Module):
+    def __init__(self, scores, weights, values):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.scores, self.weights, self.values = scores, weights, values
+
+    def forward(self, x):
+        q, k, v = (f(x).view(*x.shape[:2], 2, 16).transpose(1, 2) for f in (self.q, self.k, self.v))
+        weights = (q.to(self.scores) @ k.to(self.scores).mT).softmax(-1).to(self.weights)
+        mixed = weights.to(self.values) @ v.to(self.values)
+        return self.o(mixed.to(x.dtype).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("wide", ["scores", "values"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_attention_with_scores_and_values_of_two_dtypes(wide, has_gradients):
+    dtypes = dict.fromkeys(["scores", "weights", "values"], torch.bfloat16) | {wide: torch.float32}
+    layer, x = EagerAttention(**dtypes).bfloat16(), torch.randn(2, 20, WIDTH).bfloat16()
+    expected = layer(x)
+    with plans_run() as ran, torch.set_grad_enabled(has_gradients):
+        out = tk.accelerate(layer)(x)
+    assert ran and (out - expected).norm() < 0.02 * expected.norm()
+    if has_gradients:
+        ours, stock = (torch.autograd.grad(y.sum(), layer.q.weight)[0] for y in (out, expected))
+        assert (ours - stock).norm() < 0.03 * stock.norm()
+
+
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("rounded", [torch.float8_e4m3fn, torch.int8], ids=str)
+def test_coarsely_rounded_attention_weights_stay_so(rounded):
+    layer, x = EagerAttention(torch.float32, rounded, torch.float32), torch.randn(2, 20, WIDTH)
+    expected = layer(x)
+    torch.testing.assert_close(tk.accelerate(layer)(x), expected)

@@ -33,6 +33,8 @@ COMPILED_CALL = "_compiled_call_impl"  # what a module's `compile` method sets
 LAYER_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
 
 BelowAutograd = torch._C._AutoDispatchBelowAutograd  # a context in which ops skip autograd's layer
+# The same, and a view gets a version counter of its own, as a new tensor does.
+BelowViewTracking = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def entry_of(op: Any) -> tuple[Callable[..., Any], int]:

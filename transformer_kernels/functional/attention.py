@@ -12,6 +12,7 @@ from . import autocast, gradients, routing, sdpa, self_check, trials
 from .attention_gradients import with_kernel, with_reference
 from .attention_operands import are_plain_heads, broadcast, slopes_for_op, sort_masks
 from .attention_options import Masks, head_size_limit, options_in, options_of, sdpa_is_better
+from .mask_copies import kept
 
 
 def _settle(call: Attention) -> routing.Route:
@@ -103,9 +104,14 @@ def attention(
     options = options_of(dim, scale, is_causal, window, align, dropout_p, softcap)
     scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
     masks: Masks = (None, None, None)
+    mask_may_change = False
     if attn_mask is not None or key_mask is not None or bias is not None:
         checks.are_tensors_or_none(attn_mask=attn_mask, key_mask=key_mask, bias=bias)
         masks = sort_masks(query, scores, attn_mask, key_mask, bias)
+        # SDPA saves a caller's own mask only in its fused kernels, and only if it needs no cast.
+        is_fused = not dropout_p and leading is None and dim == value.shape[3]
+        is_saved = is_fused and attn_mask is not None and attn_mask.dtype == query.dtype
+        mask_may_change = bias is None and not is_saved and gradients.are_needed(query, key, value)
     bias, attn_mask, key_mask = masks
     slopes = None if alibi_slopes is None else slopes_for_op(alibi_slopes, query, scores[:-2])
     call = Attention(query, key, value, bias, slopes, attn_mask, None, key_mask, None, *options)
@@ -118,6 +124,9 @@ def attention(
         call = call._replace(alibi_slopes=slopes.float())
 
     if route == "native":
+        if mask_may_change:
+            call = call._replace(attn_mask=kept(attn_mask), key_mask=kept(key_mask))
+            call = call._replace(bias=kept(bias)) if call.bias is bias else call
         out = with_kernel(
             call._replace(seed=draw_seed(dropout_p, query.device)) if dropout_p else call
         )

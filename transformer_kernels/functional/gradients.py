@@ -9,7 +9,13 @@ from torch import Tensor
 
 from ..backends import ops
 from ..backends.arguments import ARGUMENTS
-from ..backends.torch_private import BelowAutograd, bare_apply, entry_of, under_transform
+from ..backends.torch_private import (
+    BelowAutograd,
+    BelowViewTracking,
+    bare_apply,
+    entry_of,
+    under_transform,
+)
 
 Op = Callable[..., Any]
 
@@ -96,7 +102,13 @@ def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -
         setup_context(ctx, args, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    def eager_backward(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return backward(ctx, *grads)
+        with BelowViewTracking():  # gradients share buffers, and each may be edited by itself
+            return backward(ctx, *grads)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
     formula: Any = type(name, (torch.autograd.Function,), methods)
     apply = bare_apply(formula)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..engine.plain import is_dense
+from ..functional.mask_copies import kept, own
 from ..reference.attention import band_mask, softmax_or_zeros
 from .drop_in import drop_in
 
@@ -69,8 +70,8 @@ def sorted_masks(
         if mask.dtype == torch.bool:
             visible = ~mask if visible is None else visible & ~mask
         else:
-            added = mask if added is None else added + mask
-    return visible, added, is_causal
+            added = kept(mask) if added is None else own(added + mask)
+    return own(visible), added, is_causal
 
 
 def _weights(query: Tensor, key: Tensor, visible: Tensor | None, added: Tensor | None) -> Tensor:

@@ -97,6 +97,8 @@ class Parser:
             node.resized = resized
             if node.name == "split" and _cuts_a_varying_axis(node):
                 raise Unfit("it cuts its input into pieces of a fixed length", node.path)
+            if node.has_tokens and str(getattr(node.value, "dtype", "")).startswith("torch.float8"):
+                raise Unfit("it rounds its tokens to float8", node.path)
         self.input = next(x for x in first.nodes if x.source == INPUT)
 
     def plan(self, returned: Any) -> Plan:

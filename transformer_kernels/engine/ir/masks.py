@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...functional.mask_copies import kept
 from ...functional.routing import can_read
 from .packing import Packing, Padding
 
@@ -153,7 +154,7 @@ def _four_dimensional(x: Tensor) -> Tensor:
 def _of_boolean(mask: Tensor | None, band: Band) -> Visibility:
     if mask is None:
         return Visibility(band=band)
-    mask = _four_dimensional(mask)
+    mask = kept(_four_dimensional(mask))
     if mask.shape[1] == 1 and mask.shape[2] == 1:
         return Visibility(key_mask=mask, band=band)
     return Visibility(attn_mask=mask, band=band)
@@ -163,7 +164,7 @@ def visibility_of(
     mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool
 ) -> Visibility:
     """`causal` is the layer's own, and counts from the top left."""
-    bias = bias if bias is None or bias.dim() == 4 else _four_dimensional(bias)
+    bias = None if bias is None else kept(_four_dimensional(bias))
     if isinstance(mask, Mask):
         finite = finite or mask.dtype != torch.bool
         found = mask.compact(causal, finite, bias is not None)
@@ -175,14 +176,12 @@ def visibility_of(
     band = _CAUSAL if causal else _ENDLESS
     if mask is None:
         return Visibility(bias, None, None, band)
-    mask = mask if mask.dim() == 4 else _four_dimensional(mask)
+    mask = _four_dimensional(mask)
     if mask.dtype != torch.bool:
-        return Visibility(mask if bias is None else bias + mask, None, None, band)
+        return Visibility(kept(mask) if bias is None else bias + mask, None, None, band)
     if finite:
         lowest = torch.finfo(torch.float32 if bias is None else bias.dtype).min
-        return Visibility(
-            torch.where(mask, 0.0 if bias is None else bias, lowest), None, None, band
-        )
+        return Visibility(torch.where(mask, 0.0 if bias is None else bias, lowest), band=band)
     return Visibility(bias, *_of_boolean(mask, band)[1:])
 
 

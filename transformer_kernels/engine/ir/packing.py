@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...functional.mask_copies import kept
 from ...functional.routing import can_read
 
 # In a fuller batch, moving the tokens costs what skipping the rest saves.
@@ -16,7 +17,7 @@ class Padding:
     """Which tokens of a batch are real. All that is asked about them takes one sync together."""
 
     def __init__(self, real: Tensor) -> None:
-        self.real = real  # [batch, length]
+        self.real: Tensor = kept(real)  # [batch, length]
         self._starts_real: bool | None = None
 
     @functools.cached_property

@@ -287,6 +287,11 @@ class Attend(Op):
         band: Band,
         dropout_p: float,
     ) -> Tensor:
+        if not (query.dtype == key.dtype == value.dtype or autocast.is_on(query)):
+            # Eager code may take its scores in another dtype than its values.
+            wide = torch.promote_types(query.dtype, value.dtype)
+            operands = (query.to(wide), key.to(wide), value.to(wide))
+            return self(*operands, bias, attn_mask, key_mask, band, dropout_p).to(value.dtype)
         if band.offsets is not None:
             q, k, v = autocast.narrow(
                 *(x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))

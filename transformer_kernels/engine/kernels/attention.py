@@ -20,7 +20,8 @@ _OF_HEADS, _OF_BIAS = 0b0111, 0b1000  # bits of the backward ops' `needs`
 
 
 def attention_kernel(op: Attend, site: Site) -> Kernel:
-    route = "reference" if op.cuts_keys else _route(op, site)
+    is_mixed = len({*site.dtypes.pick("query", "key", "value")} - {None}) > 1
+    route = "reference" if op.cuts_keys or is_mixed else _route(op, site)
     if route == "native":
         return _native(op, site)
     is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes.bias))

@@ -106,8 +106,8 @@ class _Lowering:
             return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
         if isinstance(op, steps.UpdateCache):
             return dtypes.key, dtypes.value
-        if isinstance(op, steps.ReadCache):
-            return [self._input.dtype] * 2
+        if isinstance(op, steps.Attend):
+            return [dtypes.value or dtypes.query]  # that of a cache's contents is not known
         return [getattr(op, "dtype", None) or next(iter(dtypes), None)] * op.results
 
     def _site(self, step: Step, entries: OpFunctions, triples: Sequence[Sequence[Value]]) -> Site:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.torch_private import BelowAutograd, bare_apply
+from ...backends.torch_private import BelowAutograd, BelowViewTracking, bare_apply
 from ...functional import gradients
 from ..ir.plan import Argument, Call, Constant, Value
 from ..kernels.site import Row
@@ -94,7 +94,7 @@ class Node:
         for place, x in zip(self._outputs, grad_outputs, strict=True):
             grads[place] = x
         read, read_grad = values.__getitem__, grads.__getitem__
-        with BelowAutograd():
+        with BelowViewTracking():  # gradients share buffers, and each may be edited by itself
             for backward, saves, outputs, targets in self._backward:
                 results = backward(*map(read, saves), *map(read_grad, outputs))
                 for place in outputs:

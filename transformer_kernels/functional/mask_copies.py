@@ -1,0 +1,46 @@
+"""Copies of a caller's masks, which the kernels may save for the backward pass.
+
+torch keeps a converted copy of a mask, or nothing, so a caller may edit it before that pass.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.torch_private import version_of
+from .routing import can_read
+
+# By a mask's storage: how it was viewed and its copy, which lives only while a graph holds it.
+# None marks a storage that no caller can reach.
+_copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _may_be_saved(mask: Tensor | None) -> bool:
+    """A learned mask is saved as a weight is."""
+    if mask is None or not torch.is_grad_enabled():
+        return False
+    return can_read(mask) and not mask.requires_grad
+
+
+def own(mask: Any) -> Any:
+    """Notes that we have made this mask, so that `kept` will not copy it."""
+    if _may_be_saved(mask):
+        _copies[mask.untyped_storage()] = None
+    return mask
+
+
+def kept(mask: Any) -> Any:
+    """All the layers that are given one mask get one copy, for as long as it is not edited."""
+    if not _may_be_saved(mask) or (known := _copies.get(mask.untyped_storage(), ())) is None:
+        return mask
+    # What broadcasts is copied once.
+    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    view = (version_of(mask), mask.dtype, mask.storage_offset(), distinct.shape, mask.stride())
+    copy = known[1]() if known and known[0] == view else None
+    # An edit through numpy leaves the version as it was.
+    if copy is None or (mask.is_cpu and not torch.equal(copy, distinct)):
+        copy = own(distinct.clone())
+        _copies[mask.untyped_storage()] = view, weakref.ref(copy)
+    return copy.expand(mask.shape)
