@@ -31,10 +31,10 @@ def test_a_rival_is_timed_only_if_it_runs_and_agrees():
         "greedy": raising(torch.OutOfMemoryError()),
         "narrow": raising(Unsupported()),
     }
-    heat = Timing(ReadyRivals(Workload(rivals, torch.float32, items=(100, "numbers"))))
-    heat.run_others()
-    heat.race.lap(OURS)
-    ms = heat.row()["ms"]
+    timed = Timing(ReadyRivals(Workload(rivals, torch.float32, items=(100, "numbers"))))
+    timed.run_others()
+    timed.race.lap(OURS)
+    ms = timed.row()["ms"]
     assert ms.pop("eager") > 0 and ms.pop(OURS) > 0
     assert ms == {
         "careless": "wrong answer",

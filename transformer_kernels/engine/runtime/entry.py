@@ -67,7 +67,7 @@ class LayerPlans:
         sharding: bool = True,
     ) -> BoundPlan | None:
         """Without `sharding`, as the layer will be once FSDP has gathered its weights."""
-        results = self.child_results and self.child_results.get(signature)
+        results = self.child_results.get(signature) if self.child_results else None
         key = (signature, results, sharding) if results or not sharding else signature
         return self.cache.get(
             module, key, _bind, module, read, signature, results, sharding, unchanged=unchanged
