@@ -9,8 +9,8 @@ import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
-from transformer_kernels.engine.runtime.graphs import padding
-from transformer_kernels.engine.runtime.graphs.cache import CALLS_BEFORE_RETRY
+from transformer_kernels.engine.runtime.graphs.calls import CALLS_BEFORE_RETRY
+from transformer_kernels.huggingface import graph_padding as padding
 
 from .gpu_proofs import calls
 from .support import tape

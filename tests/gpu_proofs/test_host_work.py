@@ -204,7 +204,7 @@ def test_a_step_of_generation_on_a_gpu(name, launches):
         inputs, options = prompts_for(fast), {"eos_token_id": None}
         generate = functools.partial(hf.GenerationMixin.generate, fast, **inputs, **options)
         few, many = (host_work.counts(lambda n=n: generate(max_new_tokens=n)) for n in (4, 6))
-        assert state_of(fast).generated == (None,)
+        assert state_of(fast).notes["decoding loop"].is_swapped
         return host_work.for_each_layer(few, many, 2)
 
     with host_work.gpu_routes():

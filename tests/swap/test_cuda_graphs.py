@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
-from transformer_kernels.engine.runtime.graphs.cache import MAX_GRAPHS
+from transformer_kernels.engine.runtime.graphs.calls import MAX_GRAPHS
 from transformer_kernels.engine.state import state_of
 
 from ..support import tape
@@ -36,14 +36,14 @@ def _graphs(device):
 
 
 def graphs_of(model):
-    return len(held.graphs) if (held := state_of(model).graphs) else 0
+    return len(held.kept) if (held := state_of(model).graphs) else 0
 
 
 def captured(model, *args, **kwargs):
     """transformers adds its hooks on a first call, so it may take a third."""
     for _ in range(3):
         model(*args, **kwargs)
-    assert graphs_of(model), state_of(model).graphs.last_refusal
+    assert graphs_of(model), state_of(model).notes
     return model
 
 
@@ -115,7 +115,7 @@ def test_an_encoders_short_calls_share_the_graphs_of_a_few_sizes(device, name):
         ours = fast(**inputs)
         assert_same(ours, stock(**inputs), atol=1e-4)
         assert all(x.is_contiguous() for x in ours.values())
-    assert graphs_of(fast) == 2 and state_of(fast).graphs.last_refusal is None
+    assert graphs_of(fast) == 2 and state_of(fast).notes["CUDA graphs"].is_swapped
 
 
 class MeanPooled(transformers.BertModel):
@@ -177,7 +177,7 @@ def test_generation_with_a_static_cache(device, name, beams):
         ours = fast.generate(**inputs, **options, cache_implementation="static")
         assert torch.equal(ours, stock.generate(**inputs, **options))
     # Beams move their cache at every step. BART's code reads its length in transformers 5.17.
-    assert graphs_of(fast) or beams > 1 or name == "BART", state_of(fast).graphs.last_refusal
+    assert graphs_of(fast) or beams > 1 or name == "BART", state_of(fast).notes
 
 
 def test_a_graph_keeps_no_cache_alive(device):

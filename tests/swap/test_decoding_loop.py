@@ -16,7 +16,7 @@ import transformer_kernels as tk
 from transformer_kernels.bench import memory
 from transformer_kernels.engine.runtime import tapes
 from transformer_kernels.engine.state import state_of
-from transformer_kernels.huggingface.decoding import steps
+from transformer_kernels.huggingface.decoding import runner
 from transformer_kernels.huggingface.decoding.cache import parts_of
 from transformer_kernels.huggingface.decoding.stepper import Stepper
 
@@ -46,8 +46,8 @@ def generated(model, inputs, **options):
 
 
 def refusal(model):
-    (reason,) = state_of(model).generated
-    return reason
+    text, is_swapped = state_of(model).notes["decoding loop"]
+    return None if is_swapped else text
 
 
 def check_tokens(stock, fast, inputs, reason=None, **options):
@@ -93,7 +93,7 @@ def test_the_same_tokens(device, name, options, batch):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("attention", [None, pytest.param("eager", marks=SLOW)])
 def test_the_same_logits_and_cache_while_the_cache_grows(device, monkeypatch, name, attention):
-    monkeypatch.setattr(steps, "_LEAST_ROOM", 2)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", 2)
     stock, fast = family_pair(name, device, attention)
     inputs = prompts_for(stock, length=5)
     ours, expected = (generated(x, inputs, **TWELVE, **EVERYTHING) for x in (fast, stock))
@@ -108,6 +108,8 @@ def test_the_same_logits_and_cache_while_the_cache_grows(device, monkeypatch, na
 def test_a_layer_is_five_kernels(device, name):
     _, fast = family_pair(name, device)
     inputs, counts = prompts_for(fast), []
+    with tk.backend("native"):
+        generated(fast, inputs, **TWELVE)  # the first call of a kind is checked
     for new_tokens in (1, 2):
         with tk.backend("native"), Kernels() as kernels:
             generated(fast, inputs, min_new_tokens=new_tokens, max_new_tokens=new_tokens)
@@ -123,7 +125,7 @@ def test_a_layer_is_five_kernels(device, name):
 def test_the_gpus_kernels_give_the_same_logits_in_the_interpreter(name):
     stock, fast = family_pair(name, "cpu")
     inputs, options = prompts_for(stock, 2, 4), {"max_new_tokens": 4, **EVERYTHING}
-    untaped = mock.patch.object(Stepper, "drops_rows", False)
+    untaped = mock.patch.object(Stepper, "_has_tapes", False)
     with BACKENDS["triton_interpreter"].active(), untaped:
         ours = generated(fast, inputs, **options)
     assert refusal(fast) is None
@@ -175,7 +177,7 @@ def test_sixteen_bits_are_as_accurate_as_stock(device, name, narrow):
 @pytest.mark.parametrize("name", ["GPT-2", "Gemma 3", "T5", pytest.param("Whisper", marks=SLOW)])
 @pytest.mark.parametrize("room", [256, 3])
 def test_finished_sequences_are_left_out(monkeypatch, name, room):
-    monkeypatch.setattr(steps, "_LEAST_ROOM", room)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", room)
     stock, fast = family_pair(name, "cpu")
     options = {"eos_token_id": [2, 5, 8, 11, 14], "max_new_tokens": 25, **SAMPLING}
     with mock.patch.object(tapes, "_replay", side_effect=tapes._replay) as replay:
@@ -314,12 +316,12 @@ class Own(torch.nn.Embedding):
 def test_hooks_and_a_users_modules_run_for_each_token(device):
     stock, fast = family_pair("Llama", device)
     inputs, hook = prompts_for(stock), mock.Mock(return_value=None)
-    with fast.model.layers[0].mlp.register_forward_hook(hook):
-        check_tokens(stock, fast, inputs, "model.layers.0.mlp has hooks", **TWELVE)
+    with fast.model.layers[0].register_forward_hook(hook):
+        check_tokens(stock, fast, inputs, "model.layers.0 has hooks", **TWELVE)
     assert hook.call_count == 12
     check_tokens(stock, fast, inputs, **TWELVE)
     fast.model.embed_tokens.__class__ = Own
-    check_tokens(stock, fast, inputs, "model.embed_tokens is not from torch", **TWELVE)
+    check_tokens(stock, fast, inputs, f"model.embed_tokens runs forward ({__file__}:", **TWELVE)
 
 
 @pytest.mark.parametrize(
@@ -327,8 +329,8 @@ def test_hooks_and_a_users_modules_run_for_each_token(device):
     [
         ("bert", None),  # its head is a block with no plan
         ("m2m_100", "reads a tensor's value, in bool"),  # and not in its `torch.no_grad`
-        ("mixtral", "its plan calls mlp"),
-        ("gptj", "has no plan"),
+        ("mixtral", None),
+        ("gptj", "gives more than tokens to attn"),
         ("bloom", "reads the size of attention_mask"),
         ("openai-gpt", "a step is more than a token and a cache"),
         *(
@@ -438,7 +440,7 @@ def test_with_graphs_later_calls_replay_the_first_ones(device, name):
                 check_tokens(stock, fast, inputs, **options)
             assert execute.call_count == (0 if kept else 2)
             kept.append([generated(x, inputs, **options, **EVERYTHING) for x in (fast, stock)])
-        assert len(state_of(fast).decoding.steppers) == 1
+        assert len(state_of(fast).decoding.graphs.kept) == 1
         assert "a graph for each step" in str(tk.explain(fast)).partition("Left alone")[0]
     for ours, expected in kept:  # no later call has written to what an earlier one returned
         assert_same(ours.logits, expected.logits, atol=1e-4)
@@ -453,8 +455,8 @@ def test_a_step_that_ran_ahead_leaves_no_mark(device):
     options |= {"eos_token_id": end, **EVERYTHING}
     with graphs_on(device), spying_on(Stepper, "run") as run:
         ours, expected = (generated(x, inputs, **options) for x in (fast, stock))
-    # The prompt and the traced step gave the first two tokens, and one more step was thrown away.
-    assert run.call_count == len(ours.logits) - 1 and 3 < len(ours.logits) < 12
+    # The prompt gave the first token, and one more step was thrown away.
+    assert run.call_count == len(ours.logits) and 3 < len(ours.logits) < 12
     assert_same_cache(cache_of(ours), cache_of(expected))
 
 
@@ -528,7 +530,7 @@ def test_a_callback_may_turn_autocast_on():
 
 
 def test_graphs_keep_one_cache_for_a_kind_of_call_and_no_weight(device, monkeypatch):
-    monkeypatch.setattr(steps, "_LEAST_ROOM", 2)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", 2)
     stock, fast = family_pair("Llama", device, options=GRAPHS)
     inputs = prompts_for(stock, length=4)
     with graphs_on(device):
@@ -537,10 +539,10 @@ def test_graphs_keep_one_cache_for_a_kind_of_call_and_no_weight(device, monkeypa
         check_tokens(stock, fast, inputs, min_new_tokens=28, max_new_tokens=28)
         with spying_on(Stepper, "trace") as trace:
             check_tokens(stock, fast, inputs, min_new_tokens=28, max_new_tokens=28)
-        (stepper,) = state_of(fast).decoding.steppers.values()
+        (stepper,) = state_of(fast).decoding.graphs.kept.values()
         assert not trace.called and stepper.sizes.capacity == 32
         if device == "cpu":
-            stepper._graph = None  # a tape holds its tensors, and a graph does not
+            stepper.graph = None  # a tape holds its tensors, and a graph does not
         weight = weakref.ref(fast.lm_head.weight.untyped_storage())
         fast.load_state_dict(copy.deepcopy(fast.state_dict()), assign=True)
         gc.collect()

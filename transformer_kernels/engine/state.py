@@ -38,8 +38,10 @@ class State:
         self.notes: dict[str, Note] = {}  # by topic: the other decisions of its latest calls
         self.graphs: Any = None
         self.decoding: Any = None
-        # Of the latest call of `generate`: why it did not take our loop, or None if it did.
-        self.generated: tuple[str | None] | None = None
+
+    def note(self, topic: str, refusal: str | None) -> None:
+        """Stores that what `topic` names has run, or else the sentence that says why not."""
+        self.notes[topic] = Note(refusal or topic, not refusal)
 
     def __deepcopy__(self, memo: Any) -> "State":
         return State(0, self.options)

@@ -12,6 +12,7 @@ from ..backends import cuda
 from ..backends.out_of_memory import is_out_of_memory
 from ..backends.torch_private import constant_when_compiling
 from . import routing
+from .agreement import agree
 from .problems import Samples, Trial, Variant, copy_of
 from .threads import in_own_thread
 
@@ -31,9 +32,8 @@ def _fault(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str 
             for problem in trial(Samples(device), *variant):
                 ours = problem.solve(copy_of(problem.call))
                 for name, expected in problem.solve(copy_of(problem.call), reference).items():
-                    difference = (ours[name].float() - expected.float()).abs().max()
-                    if not (ratio := difference / expected.float().abs().max()) <= _TOLERANCE:
-                        return f"the relative error of its {name} was {ratio:.2g}"
+                    if not agree([ours[name].float()], [expected.float()], _TOLERANCE):
+                        return f"the relative error of its {name} was over {_TOLERANCE}"
     except Exception as error:  # a compiler or driver fault of any kind
         if is_out_of_memory(error):  # no fault of the kernel's, so it must leave no verdict
             raise

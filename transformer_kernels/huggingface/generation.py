@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.libraries import written_in
+from ..engine.libraries import why_untrusted
 from ..engine.plain import own_class, why_not_plain
-from ..engine.runtime import graphs
 from ..engine.runtime.current import OutputsUsed, using_outputs
-from ..engine.state import options_of, state_of
+from ..engine.runtime.graphs import calls as graphs
+from ..engine.state import options_of
 from . import private
 from .decoding import loop
-from .decoding.readiness import readiness_of, why_not_call
+from .decoding.readiness import OWN_STEP, kind_of, note_refusal, readiness_of, why_not_call
 
 Method = Callable[..., Any]
 
@@ -47,10 +47,7 @@ def _outputs_used(model: Any, args: Any, kwargs: dict[str, Any]) -> OutputsUsed 
     if not model.config.is_encoder_decoder:
         return OutputsUsed(root=id(model))
     for part in model.modules():
-        code = inspect.unwrap(own_class(part).forward)
-        if why_not_plain(part, weights=False) or not written_in(code).startswith(
-            ("torch.", "transformers.", "peft.")
-        ):
+        if why_not_plain(part, weights=False) or why_untrusted(own_class(part).forward):
             return None
     return OutputsUsed(root=id(model), body=id(model.get_encoder()))
 
@@ -59,7 +56,7 @@ def _generate(base: Any) -> Method:
     @functools.wraps(base.generate)
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         stock = inspect.unwrap(base.generate).__module__ == "transformers.generation.utils"
-        state_of(self).generated = ("it was neither greedy search nor sampling",)
+        note_refusal(self, "it was neither greedy search nor sampling")
         with using_outputs(_outputs_used(self, args, kwargs) if stock else None):
             return base.generate(self, *args, **kwargs)
 
@@ -71,22 +68,16 @@ def _sample(base: Any) -> Method:
 
     @functools.wraps(getattr(base, private.SAMPLE))
     def sample(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state, stock = state_of(self), getattr(base, private.SAMPLE)
         given = dict(kwargs)
         names = ("logits_processor", "stopping_criteria", "generation_config", "streamer")
         processors, criteria, config, streamer = (given.pop(name, None) for name in names)
-        reason: str | None = "it has its own code for a step of generation"
+        reason: str | None = OWN_STEP
         if len(args) == 1 and config is not None:
             callbacks = [*processors, *criteria, streamer]
             reason = why_not_call(self, config, given.pop("synced_gpus", False), callbacks, given)
-        if reason or (reason := (readiness := readiness_of(self)).why_not(given)):
-            state.generated = (reason,)
-            return stock(self, *args, **kwargs)
-        state.generated = (None,)
-        result, refusal = loop.generate(
-            self, readiness, args[0], processors, criteria, config, streamer, given
-        )
-        state.generated = (refusal,)
-        return result
+        if reason or (reason := readiness_of(self).why_not(kind := kind_of(self, args[0], given))):
+            note_refusal(self, reason)
+            return getattr(base, private.SAMPLE)(self, *args, **kwargs)
+        return loop.generate(self, kind, args[0], processors, criteria, config, streamer, given)
 
     return sample

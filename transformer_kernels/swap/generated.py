@@ -17,9 +17,9 @@ from ..engine.capture.recorder import leaves_of
 from ..engine.libraries import is_trusted_module, why_untrusted, written_in
 from ..engine.plain import own_class
 from ..engine.redirect import is_observed, patched_function, without_redirect
-from ..engine.runtime import graphs
 from ..engine.runtime.current import current
 from ..engine.runtime.entry import ALONE, run_redirected, trace_layer
+from ..engine.runtime.graphs import calls as graphs
 from ..engine.state import OWN_FORWARDS, STATE, STOCK, Options, State, options_of, state_of
 from ..engine.structure import is_pretrained
 from ..functional import routing
@@ -124,6 +124,14 @@ def _members_for(base: Any) -> tuple[Method, Method, dict[str, Method]]:
     return _run_block, _trace_block, sentences.members_for(base)
 
 
+def _padder_for(model: nn.Module) -> Any:
+    if not is_pretrained(model):
+        return None
+    from ..huggingface.graph_padding import Padder
+
+    return Padder(model)
+
+
 def rebuild(base: type, options: dict[str, Any]) -> Any:
     """Pickles of accelerated modules call this function by name."""
     module = object.__new__(generated_class(base))
@@ -143,7 +151,8 @@ def generated_class(base: Any) -> Any:
         if state is None and not is_accelerated(self):  # a wrapper has kept this since `restore`
             return base.forward(self, *args, **kwargs)
         if state is not None and state.options and state.options.cuda_graphs:
-            return graphs.run(self, lambda *a, **k: run(self, base.forward, a, k), args, kwargs)
+            normally = lambda *a, **k: run(self, base.forward, a, k)  # noqa: E731
+            return graphs.run(self, normally, args, kwargs, _padder_for)
         return run(self, base.forward, args, kwargs)
 
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:

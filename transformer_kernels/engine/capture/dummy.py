@@ -142,6 +142,10 @@ class Dummies:
         return made
 
 
+def draws_random_numbers(name: str) -> bool:
+    return name in _DRAWS or any(word in name for word in _RANDOM)
+
+
 def name_of(function: Any) -> str:
     """`x.shape` reaches a mode as its descriptor's `__get__`."""
     name = getattr(function, "__name__", str(function))
@@ -205,7 +209,7 @@ class CheapOps(TorchFunctionMode):
             args = (*args[:4], *[0.0] * len(args[4:5]), *args[5:])
             kwargs = {key: x for key, x in kwargs.items() if key != "dropout_p"}
             return function(*args, **kwargs) * (1 - rate / 2)
-        if name in _DRAWS or any(word in name for word in _RANDOM):
+        if draws_random_numbers(name):
             raise Unfit(f"it draws random numbers in {name}")
         if name in CASTS and self.is_wide:
             result = function(*args, **kwargs)

@@ -62,6 +62,10 @@ class CallChild(Op):
     def results(self) -> int:
         return 1 + len(self.expected.others or ()) if self.expected else 1
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.expected and self.expected.dtype
+
     def merged(self, x: Tensor) -> Tensor:
         return x if self.rank is None else x.flatten(0, x.dim() - self.rank)
 

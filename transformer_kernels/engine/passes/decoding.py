@@ -1,26 +1,27 @@
 """Rewrites a layer's plan for one new token in each sequence. A usual layer becomes five steps."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...backends.arguments import DecodeAttention, DecodeLinear
 from ..ir import steps
-from ..ir.plan import INPUT, Argument, Constant, Plan, Step, Value
+from ..ir.plan import INPUT, Constant, Member, Plan, Step, Value, in_order
 from .flow import Facts, Flow
 from .fuse import residual_norm
 
-WEIGHTS, _RESIDUAL = slice(3, 9), 9  # their places among a `Project`'s inputs
-
-
-Tail = tuple[Step, ...]  # its operands are the arguments -1, -2 and so on
+Tail = tuple[Step, ...]  # the end of a layer, which reads the members `tail_operand(0)` and so on
+KEY_COUNT = Member("the count of keys")
+LENGTH_AFTER_WRITE = "it reads the length of a cache that the step has already written to"
 
 
 class Decoding(NamedTuple):
-    steps: tuple[Step, ...]
+    plan: Plan  # it returns the layer's result, its hidden states and the operands of its tail
     tail: Tail
-    tail_operands: tuple[Value, ...]
+    biases: Plan | None  # returns the position biases that are computed from `KEY_COUNT`
 
 
 class Unsuited(Exception):
@@ -31,6 +32,9 @@ class Unsuited(Exception):
 class Project(steps.Op):
     """The op `decode_linear`. These are its options, and its tensors are the step's inputs."""
 
+    input_names = DecodeLinear._fields[: DecodeLinear._fields.index("norm")]
+    result_names = ("out", "stream")
+
     norm: str = ""
     eps: float = 0.0
     weight_offset: float = 0.0
@@ -38,15 +42,12 @@ class Project(steps.Op):
     keep_stream: bool = False
     activation: str = ""
 
-    @property
-    def results(self) -> int:
-        return 2
-
 
 @dataclass(frozen=True)
 class AttendCached(steps.Op):
     """The op `decode_attention`, in the same way."""
 
+    input_names = DecodeAttention._fields[: DecodeAttention._fields.index("scale")]
     has_effects = True
 
     scale: float
@@ -58,163 +59,195 @@ class AttendCached(steps.Op):
 
 @dataclass(frozen=True)
 class CacheOperands(steps.Op):
-    """Asks the loop's cache for a layer's keys, values, position and key mask."""
+    """Asks the loop's cache for a layer's buffers."""
+
+    result_names = ("keys", "values", "position", "key_mask")
 
     writes: bool
-
-    @property
-    def results(self) -> int:
-        return 4
+    has_bias: bool
 
     def __call__(self, cache: Any, index: int, mask: Any) -> Any:
-        return cache.layers[index].operands(mask, self.writes)
+        return cache.layers[index].operands(mask, self.writes, self.has_bias)
 
 
 @dataclass(frozen=True)
 class Thirds(steps.Op):
-    @property
-    def results(self) -> int:
-        return 3
+    result_names = ("query", "key", "value")
 
     def __call__(self, x: Tensor, *widths: int) -> Any:
         return x.split_with_sizes(widths, -1)
 
 
 def _project(
-    flow: Flow, x: Value, *layers: Value, residual: Value, out: int, **options: Any
+    flow: Flow, out: int, x: Value, *layers: Value, residual: Value = None, activation: str = ""
 ) -> Step:
-    inputs = (x, None, None, *layers, *[None] * (6 - len(layers)), residual, None, None)
-    return Step(Project(**options), inputs, (out, *flow.builder.new_values(1)))
+    """`layers` are up to three weights, each with its bias."""
+    step = Step(Project(activation=activation), (x, None, None, *layers), (out, flow.new_value()))
+    return step._replace(inputs=step.inputs.replace(residual=residual))
 
 
 def _products(flow: Flow, step: Step) -> Step | None:
-    op, add, out = step.op, flow.builder.add, step.outputs[0]
+    (op, inputs, (out, *_)), add = step, flow.builder.add
     if isinstance(op, steps.Linear):
-        return _project(flow, *step.inputs, residual=None, out=out)
+        return _project(flow, out, *inputs)
     if isinstance(op, steps.AddProduct):
-        start, x, weight = step.inputs
-        x = x if op.scale == 1 else add(steps.Multiply(), x, Constant(op.scale))
-        return _project(flow, x, weight, residual=start, out=out)
-    if not isinstance(op, (steps.Qkv, steps.FeedForward)):
-        return None
-    (first,), new = flow.builder.new_values(1), flow.builder.steps
+        x = inputs.x if op.scale == 1 else add(steps.Multiply(), inputs.x, Constant(op.scale))
+        return _project(flow, out, x, inputs.weight, residual=inputs.start)
     if isinstance(op, steps.Qkv):
-        new.append(_project(flow, *step.inputs, residual=None, out=first))
-        widths = [add(steps.Size(0), weight) for weight in step.inputs[1::2]]
-        return Step(Thirds(), (first, *widths), step.outputs)
-    *hidden, w_out, b_out, residual = step.inputs
-    new.append(_project(flow, *hidden, residual=None, out=first, activation=op.activation))
-    return _project(flow, first, w_out, b_out, residual=residual, out=out)
+        flow.builder.steps.append(_project(flow, joined := flow.new_value(), *inputs))
+        widths = [add(steps.Size(0), x) for x in inputs.pick("w_query", "w_key", "w_value")]
+        return Step(Thirds(), (joined, *widths), step.outputs)
+    if isinstance(op, steps.FeedForward):
+        first, hidden = inputs.pick("x", "w_in", "b_in", "w_gate", "b_gate"), flow.new_value()
+        flow.builder.steps.append(_project(flow, hidden, *first, activation=op.activation))
+        return _project(flow, out, hidden, inputs.w_out, inputs.b_out, residual=inputs.residual)
+    return None
 
 
 def _with_residual(flow: Flow, terms: tuple[Value, ...], total: int) -> Step | None:
     for branch, residual in (terms, terms[::-1]):
         product = flow.only(branch, Project)
-        if product is not None and product.inputs[_RESIDUAL] is None:
-            inputs = (*product.inputs[:_RESIDUAL], residual, None, None)
-            return Step(product.op, inputs, (total, *flow.builder.new_values(1)))
+        if product is not None and product.inputs.residual is None:
+            inputs = product.inputs.replace(residual=residual)
+            return Step(product.op, inputs, (total, flow.new_value()))
     return None
+
+
+def _is_scaled(norm: Step) -> bool:
+    return norm.op.input_factor != 1 or norm.inputs.scale is not None
 
 
 def _sums(flow: Flow, step: Step) -> Step | None:
     """A residual is added by the product before it, which leaves a norm nothing to write back."""
-    op = step.op
+    op, inputs, outputs = step
     if isinstance(op, steps.Add):
-        return _with_residual(flow, step.inputs, step.outputs[0])
-    if not isinstance(op, steps.Norm) or step.inputs[1] is None:
+        return _with_residual(flow, inputs, outputs.out)
+    if not isinstance(op, steps.Norm) or inputs.residual is None or _is_scaled(step):
         return None
-    is_scaled = op.input_factor != 1 or step.inputs[4] is not None
-    product = None if is_scaled else _with_residual(flow, step.inputs[:2], step.outputs[1])
-    if product is None:
+    if (product := _with_residual(flow, (inputs.x, inputs.residual), outputs.total)) is None:
         return None
     flow.builder.steps.append(product)
-    outputs = (step.outputs[0], *flow.builder.new_values(1))
-    return Step(op, (step.outputs[1], None, *step.inputs[2:]), outputs)
+    return Step(op, inputs.replace(x=outputs.total, residual=None), (outputs.out, flow.new_value()))
 
 
-def _as_branch(flow: Flow, norm: Step) -> tuple[Value, Value, Value] | None:
-    """Of a norm of `residual + norm(x)`, if the two are alike: x, its weight and the residual."""
-    if not norm.op.rms or norm.op.input_factor != 1 or norm.inputs[4] is not None:
-        return None
-    for branch, residual in (norm.inputs[:2], norm.inputs[1::-1]):
+def _as_branch(flow: Flow, norm: Step) -> dict[str, Value] | None:
+    """A product's inputs for a norm of `residual + norm(x)`, if the two norms are alike."""
+    terms = norm.inputs.pick("x", "residual")
+    for branch, residual in (terms, terms[::-1]) if norm.op.rms and not _is_scaled(norm) else ():
         inner = flow.only(branch, steps.Norm)
         if inner is not None and inner.op == norm.op:
-            x, *others = inner.inputs
-            if [y is None for y in others] == [True, False, True, True]:
-                return x, inner.inputs[2], residual
+            x, weight, *others = inner.inputs.pick("x", "weight", "residual", "bias", "scale")
+            if weight is not None and set(others) == {None}:
+                return {"input": x, "branch_weight": weight, "branch_residual": residual}
     return None
 
 
 def _norms(flow: Flow, step: Step) -> Step | None:
     """A norm goes into the first product that reads it, which writes what else is read of it."""
-    normed = step.inputs[0] if isinstance(step.op, Project) else None
+    normed = step.inputs.input if isinstance(step.op, Project) else None
     norm = flow.made_by(normed, steps.Norm)
-    if norm is None or normed != norm.outputs[0] or step.inputs[_RESIDUAL] is not None:
+    if norm is None or normed != norm.outputs.out or step.inputs.residual is not None:
         return None
     if step is not next(x for x in flow.readers(normed) if isinstance(x.op, Project)):
         return None
-    x, (stream, total) = norm.inputs[0], norm.outputs
-    weight: Value = None
-    residual: Value = None
-    keeps = flow.uses[normed] > 1
-    if norm.inputs[1] is not None:
+    source, stream, keeps = {"input": norm.inputs.x}, norm.outputs.out, flow.uses[normed] > 1
+    if norm.inputs.residual is not None:
         if keeps or (branch := _as_branch(flow, norm)) is None:
             return None
-        (x, weight, residual), stream, keeps = branch, total, flow.uses[total] > 0
-    op = dataclasses.replace(
-        step.op,
-        norm="rms" if norm.op.rms else "layer",
-        eps=norm.op.eps,
-        weight_offset=norm.op.weight_offset,
-        round_first=norm.op.round_first,
-        keep_stream=keeps,
-    )
-    inputs = (x, *norm.inputs[2:4], *step.inputs[WEIGHTS], None, weight, residual)
-    return Step(op, inputs, (step.outputs[0], stream))
+        source, stream, keeps = branch, norm.outputs.total, flow.uses[norm.outputs.total] > 0
+    kind, options = "rms" if norm.op.rms else "layer", _norm_options(norm.op)
+    op = dataclasses.replace(step.op, norm=kind, keep_stream=keeps, **options)
+    source |= {"norm_weight": norm.inputs.weight, "norm_bias": norm.inputs.bias}
+    return Step(op, step.inputs.replace(**source), (step.outputs.out, stream))
+
+
+def _norm_options(op: Any) -> dict[str, Any]:
+    return {name: getattr(op, name) for name in ("eps", "weight_offset", "round_first")}
+
+
+def _plain_products(flow: Flow, step: Step) -> Step | None:
+    """On a GPU, a product that has nothing fused into it takes its usual route."""
+    op, inputs, outputs = step
+    if op != Project() or not inputs.w_second is inputs.residual is None:
+        return None
+    return Step(steps.Linear(), inputs.pick("input", "w_first", "b_first"), [outputs.out])
 
 
 def _heads(flow: Flow, x: Value, heads: int, dim: int) -> Value:
     merge = flow.made_by(x, steps.MergeHeads)
     if merge is not None and merge.op.heads == heads:
-        return merge.inputs[0]
+        return merge.inputs.x
     return flow.builder.add(steps.SplitHeads(heads, dim), x)
 
 
 def _attention(flow: Flow, step: Step) -> Step | None:
-    op = step.op
+    op, inputs, _ = step
     if not isinstance(op, steps.Attend):
         return None
-    masks, source = flow.made_by(step.inputs[-1], steps.Masks), flow.producers.get(step.inputs[1])
-    is_cached = source is not None and isinstance(source.op, (steps.UpdateCache, steps.ReadCache))
-    if not (source and is_cached and source.outputs == step.inputs[1:3]):
+    masks = flow.made_by(inputs.band, steps.Masks)
+    source = flow.made_by(inputs.key, (steps.UpdateCache, steps.ReadCache))
+    if source is None or source.outputs != (inputs.key, inputs.value):
         raise Unsuited("its attention does not take its keys straight from the cache")
     if masks is None or masks.op.causal or masks.op.finite_causal or op.cuts_keys:
         raise Unsuited("its layers make a mask of their own")
-    query, key, value = _heads(flow, step.inputs[0], op.heads, op.dim), None, None
-    cache, index = source.inputs[:2]
+    query, key, value = _heads(flow, inputs.query, op.heads, op.dim), None, None
     if writes := isinstance(source.op, steps.UpdateCache):
-        key, value = (_heads(flow, x, op.key_heads, op.dim) for x in source.inputs[1:3])
+        key, value = (
+            _heads(flow, x, op.key_heads, op.dim) for x in source.inputs.pick("key", "value")
+        )
         named = dict(zip(source.op.keywords[::-1], source.inputs[::-1], strict=False))
-        index = named.get("layer_idx", source.inputs[3])
-    # It takes over the keys and the values, whose length the code of a position bias reads.
-    operands = (*source.outputs, *flow.builder.new_values(2))
-    flow.builder.steps.append(
-        Step(CacheOperands(writes), (cache, index, masks.inputs[0]), operands)
-    )
+        index = named.get("layer_idx", source.inputs.others[0])
+    else:
+        index = source.inputs.layer
+    # It takes over the keys and the values, whose sizes the code of a position bias reads.
+    position, key_mask, bias = *flow.builder.new_values(2), masks.inputs.bias
+    asked = CacheOperands(writes, bias is not None), (source.inputs.cache, index, masks.inputs.mask)
+    flow.builder.steps.append(Step(*asked, (*source.outputs, position, key_mask)))
     fused = AttendCached(op.scale, op.softcap or 0.0)
-    tables: tuple[Value, ...] = (None,) * 4
+    turned = (query, key, value, None, None, None, None)
     rotary = flow.made_by(query, steps.Rotary)
     if rotary is not None and rotary.outputs == (query, key) and rotary.op.dtype is None:
-        query, key, tables = rotary.inputs[0], rotary.inputs[1], rotary.inputs[2:]
-        norm = {x: getattr(rotary.op, x) for x in ("eps", "weight_offset", "round_first")}
-        fused = dataclasses.replace(fused, **norm)
-    inputs = (query, key, value, *tables, *operands[:3], masks.inputs[1], operands[3])
-    return Step(fused, inputs, step.outputs)
+        query, key, *tables = rotary.inputs
+        turned = (query, key, value, *tables)
+        fused = dataclasses.replace(fused, **_norm_options(rotary.op))
+    return Step(fused, (*turned, *source.outputs, position, bias, key_mask), step.outputs)
+
+
+def _biases(flow: Flow, hidden: Value) -> Plan | None:
+    """The count of keys becomes that of the cache's slots, which only a bias may then read."""
+    sizes = [x for x in flow.steps if x.op == steps.Size(2)]
+    counts = {x.outputs.out for x in sizes if flow.made_by(x.inputs.x, CacheOperands)}
+    if not counts:
+        return None
+    counted = [
+        x._replace(inputs=[KEY_COUNT if y in counts else y for y in x.inputs]) for x in flow.steps
+    ]
+    attentions = [x for x in counted if isinstance(x.op, AttendCached)]
+    unbiased = [
+        x._replace(inputs=x.inputs.replace(bias=None)) if x in attentions else x for x in counted
+    ]
+    if any(KEY_COUNT in x.inputs for x in in_order(unbiased, [hidden])):
+        raise Unsuited("its layers compute with the count of their keys")
+    return _returning(
+        flow,
+        counted,
+        [x.inputs.bias for x in attentions if x.inputs.bias is not None],
+        with_effects=False,
+    )
+
+
+def _returning(flow: Flow, among: Any, results: list[Value], with_effects: bool = True) -> Plan:
+    last = Step(steps.Collect(tuple), results, [flow.new_value()])
+    return Plan(in_order([*among, last], last.outputs, with_effects), last.outputs.out, None)
+
+
+def tail_operand(index: int) -> Member:
+    return Member(f"operand {index} of the tail")
 
 
 def _after(tail: Tail, plan: Plan) -> list[Step]:
     """The plan's steps, on the result of the tail. Its input serves only for sizes."""
-    result, joined = tail[-1].outputs[0], list(tail)
+    result, joined = tail[-1].outputs.out, list(tail)
     for step in plan.steps:
         reads_values = not isinstance(step.op, (steps.Size, steps.Get))
         inputs = tuple(result if x == INPUT and reads_values else x for x in step.inputs)
@@ -224,12 +257,8 @@ def _after(tail: Tail, plan: Plan) -> list[Step]:
 
 def _tail_of(flow: Flow, hidden: Value) -> tuple[Tail, tuple[Value, ...]]:
     """The norm or the sum that a layer ends on, and the values that it reads."""
-    last = flow.producers.get(hidden)
-    if (
-        last is None
-        or not isinstance(last.op, (steps.Norm, steps.Add))
-        or hidden != last.outputs[0]
-    ):
+    last = flow.made_by(hidden, (steps.Norm, steps.Add))
+    if last is None or hidden != last.outputs.out:
         return (), ()
     norms = [flow.only(x, steps.Norm) for x in last.inputs if isinstance(last.op, steps.Add)]
     own = [*filter(None, norms), last]
@@ -238,33 +267,33 @@ def _tail_of(flow: Flow, hidden: Value) -> tuple[Tail, tuple[Value, ...]]:
     read = tuple(x for step in own for x in step.inputs if x is not None and x not in made)
     names: dict[Value, Any] = {None: None}
     names |= {x: -1 - at for at, x in enumerate(made)}
-    names |= {x: Argument(-1 - at) for at, x in enumerate(read)}
+    names |= {x: tail_operand(at) for at, x in enumerate(read)}
     renamed = lambda values: tuple(names[x] for x in values)  # noqa: E731
     return tuple(Step(op, renamed(inputs), renamed(outputs)) for op, inputs, outputs in own), read
 
 
-def _rewritten(plan: Plan, fuses_products: bool, tail: Tail) -> Decoding:
-    if plan.called:
-        raise Unsuited("its plan calls {}, which {}".format(*plan.called[0]))
+def _rewritten(plan: Plan, fuses_products: bool, on_cpu: bool, tail: Tail) -> Decoding:
     if plan.mixes_tokens:
         raise Unsuited(plan.mixes_tokens)
+    for first, second in itertools.pairwise(plan.steps_of((steps.UpdateCache, steps.CacheLength))):
+        if (type(first.op), type(second.op)) == (steps.UpdateCache, steps.CacheLength):
+            raise Unsuited(LENGTH_AFTER_WRITE)
     # The fused products take one dtype for all, which a layer with casts may not have.
     fuses_products = fuses_products and not plan.steps_of(steps.Cast)
-    flow = Flow(
-        _after(tail, plan) if tail and fuses_products else plan.steps, [plan.result], Facts()
-    )
+    joined = _after(tail, plan) if tail and fuses_products else plan.steps
+    flow = Flow(joined, [plan.result], Facts())
     rewritten = [_attention(flow, step) or step for step in flow.steps]
     replaced = {x for step in flow.builder.steps for x in step.outputs}
     flow.settle([step for step in rewritten if replaced.isdisjoint(step.outputs)])
-    if not fuses_products:
-        return Decoding(flow.steps, (), ())
-    for rule in (residual_norm, _products, _sums, _norms):
-        flow.apply(rule)
-    return Decoding(flow.steps, *_tail_of(flow, plan.hidden))
+    if fuses_products:
+        flow.apply(residual_norm, _products, _sums, _norms, *[] if on_cpu else [_plain_products])
+    tail, operands = _tail_of(flow, plan.hidden) if fuses_products else ((), ())
+    whole = _returning(flow, flow.steps, [plan.result, plan.hidden, *operands])
+    return Decoding(whole, tail, _biases(flow, plan.hidden))
 
 
-def for_decoding(plan: Plan, fuses_products: bool, tail: Tail) -> Decoding:
+def for_decoding(plan: Plan, fuses_products: bool, on_cpu: bool, tail: Tail) -> Decoding:
     """`tail` is that of the layer before, which this one's first product may then take in."""
-    if (key := ("decoding", fuses_products, tail)) not in plan.programs:
-        plan.programs[key] = _rewritten(plan, fuses_products, tail)
+    if (key := ("decoding", fuses_products, on_cpu, tail)) not in plan.programs:
+        plan.programs[key] = _rewritten(plan, fuses_products, on_cpu, tail)
     return plan.programs[key]

@@ -45,6 +45,9 @@ class Flow:
             taken = {x: step for step in steps for x in step.outputs}
             self.settle([step for step in steps if all(taken[x] is step for x in step.outputs)])
 
+    def new_value(self) -> int:
+        return self.builder.new_values(1)[0]
+
     def made_by(self, x: Value, kind: type | tuple[type, ...]) -> Step | None:
         step = self.producers.get(x)
         return step if step is not None and isinstance(step.op, kind) else None

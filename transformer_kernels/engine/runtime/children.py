@@ -13,6 +13,7 @@ from ..ir import steps
 from ..ir.children import CallChild, ChildResult, UnexpectedResult, arrived
 from ..ir.plan import Plan
 from ..plain import is_token_wise, own_class
+from .current import current
 from .program import Code
 
 _CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
@@ -20,10 +21,13 @@ _CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_lengt
 
 def execute_with_children(code: Code, values: list[Any]) -> None:
     """As `execute`, and it keeps what `resume` must not do a second time."""
-    done = []
+    done, log = [], current.child_log
     try:
         for op, inputs, outputs, last_reads in code:
-            values[outputs] = result = op(*map(values.__getitem__, inputs))
+            operands = [*map(values.__getitem__, inputs)]
+            if log is not None and isinstance(op, CallChild):
+                operands[0] = functools.partial(log.call, operands[0])
+            values[outputs] = result = op(*operands)
             if isinstance(op, CallChild) or type(op) in _CACHE_METHODS:
                 done.append((op, values[inputs[0]], result))
             for place in last_reads:

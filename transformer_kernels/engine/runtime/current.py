@@ -19,6 +19,7 @@ class Current(threading.local):
         # Not defaults of the class: after a graph break, torch 2.11's Dynamo would read those.
         self.call: Any = None  # the `LayerRunner` of the model that is running
         self.outputs_used: OutputsUsed | None = None
+        self.child_log: Any = None  # a `ChildLog`, in a step of generation that may run twice
 
 
 current = Current()

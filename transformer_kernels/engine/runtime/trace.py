@@ -12,20 +12,18 @@ import torch
 from torch import Tensor
 
 from ...backends import arguments
+from ...backends.checks import KERNEL_DTYPES
 from ...functional import decode, routing
 from ..ir import steps
-from ..ir.plan import Argument, Builder, Call, Constant, Member, Named, Plan, Value
-from ..kernels.choice import kernel_for
-from ..kernels.site import BARE, Setting, Site, bare
-from ..passes.decoding import (
-    WEIGHTS,
-    AttendCached,
-    CacheOperands,
-    Project,
-    Tail,
-    Unsuited,
-    for_decoding,
-)
+from ..ir.children import CallChild
+from ..ir.plan import Builder, Call, Constant, Member, Plan, Value
+from ..kernels.site import BARE, Setting, bare
+from ..passes import decoding
+from ..passes.decoding import AttendCached, CacheOperands, Project, Unsuited
+from .current import current
+from .lowering import general_program, kernel_program
+from .program import Program, execute
+from .signature import BY_VALUE
 
 # A kernel can go on a CPU's tape. A view's results share its only tensor's memory.
 Kind = Literal["kernel", "view", "in place", "other"]
@@ -33,7 +31,8 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
     Project: (arguments.DecodeLinear, bare("decode_linear")),
     AttendCached: (arguments.DecodeAttention, bare("decode_attention")),
 }
-_LOOK_UPS = (steps.Get, steps.Size, steps.Collect, steps.CacheLength, CacheOperands)
+_LOOK_UPS = (steps.Collect, steps.CacheLength, CacheOperands)
+_NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
 _CONTAINERS = (tuple, list, slice)
 
 
@@ -58,14 +57,22 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 class Trace:
-    def __init__(self, layers: Container[int]) -> None:
+    def __init__(self, layers: Container[int], place: Callable[[], str]) -> None:
         self.layers = layers  # the ids of the modules that have to run from a plan
+        self._place = place  # gives the file and line of the model's code that is running
+        self.called: str | None = None  # the first child that a layer calls, and why
+        self.kernel_rows: set[tuple[int, ...]] = set()  # the first two sizes of their inputs
         self._traced: list[Traced] = []
         self._new_values = Builder().new_values
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.
         self._made: dict[int, tuple[Tensor, int]] = {}
         self._stale: dict[int, tuple[Tensor, str]] = {}
-        self._tails: dict[int, tuple[Tail, Sequence[Any]]] = {}  # of the layer that made it
+        self._tails: dict[
+            int, tuple[decoding.Tail, Sequence[Any]]
+        ] = {}  # of the layer that made it
+
+    def has_made(self, x: Tensor) -> bool:
+        return id(x) in self._made
 
     def mark_stale(self, x: Tensor, name: str) -> None:
         self._stale[id(x)] = x, name
@@ -90,12 +97,11 @@ class Trace:
         if stale := self._stale and self.stale_among(tensors):
             for x in tensors_in([*results, *tensors[: kind == "in place"]]):
                 self.mark_stale(x, stale)
-        if kind == "other" and any(result is x for x in tensors):
-            return
+            stale = f"{stale} ({self._place()})"
         if kind == "other" and len(tensors) == 1:
             storage = tensors[0].untyped_storage()
             if all(x.untyped_storage() is storage for x in results):
-                if id(tensors[0]) not in self._made:
+                if result is tensors[0] or not self.has_made(tensors[0]):
                     return
                 kind = "view"
         call = Call(run, tuple(map(self._value_of, args)), self._new_values(len(results)))
@@ -104,91 +110,111 @@ class Trace:
         self._traced.append(Traced(call, kind, stale or None))
         if kind == "in place":
             self._tails.clear()
-        else:
-            self._made |= {id(x): (x, at) for x, at in zip(results, call.outputs, strict=True)}
+        for x, at in zip(results, call.outputs, strict=True):
+            if isinstance(x, Tensor) and not (kind == "in place" and self.has_made(x)):
+                self._made[id(x)] = x, at
 
-    def run_step(self, op: Any, args: Sequence[Any]) -> Any:
-        """Runs a step of a plan."""
-        if isinstance(op, _LOOK_UPS) and not (isinstance(op, steps.Get) and op.name in ("T", "mT")):
-            return op(*args)
-        kind: Kind = "other"
-        if type(op) in _KERNELS:
-            (named, run), lead = _KERNELS[type(op)], args[0]
-            early = decode.may_start_early(lead) and not self._makes_weights(op, args)
-            args = call = named(*args, **vars(op), starts_early=early)
-            if not lead.is_cpu and _is_plain_product(call):
-                return self.run_step(steps.Linear(), (lead, call.w_first, call.b_first)), None
+    def run_call(self, run: Any, *args: Any) -> Any:
+        """Makes one call of a layer's program, and notes it."""
+        if isinstance(run, CallChild):
+            return self._leave_out(run, *args)
+        if type(run) in _KERNELS:
+            named, kernel = _KERNELS[type(run)]
+            args = call = named(*args, **vars(run), starts_early=decode.may_start_early(args[0]))
             if decode.route_of(call) != "native":
-                raise Unsuited("its kernels cannot run on this device, or in this dtype")
-            kind = "kernel"
-        else:
-            kernel = kernel_for(op, _site_of(op, args))
-            run, args = kernel.run, (*args, *[None] * kernel.takes_seed, *kernel.constants)
-            kind = "kernel" if run is BARE.add_norm else kind
-            if kernel.extras:
-                run = functools.partial(_without_extras, run)
+                raise Unsuited(_NO_KERNELS)
+            # A kernel that starts early must not read a weight that this very step computes.
+            if call.starts_early and self._makes_weights(call):
+                args = call._replace(starts_early=False)
+            run = kernel
+        is_kernel = run is BARE.add_norm or type(args) is not tuple
+        if is_kernel:
+            self.kernel_rows.add(args[0].shape[:2])
         result = run(*args)
-        if tensors_in([result]):
-            self.add(run, args, result, kind)
+        if not isinstance(run, _LOOK_UPS) and tensors_in([result]):
+            self.add(run, args, result, "kernel" if is_kernel else "other")
         return result
 
-    def _makes_weights(self, op: Any, args: Sequence[Any]) -> bool:
-        """A kernel that starts early must not read a weight that this very step computes."""
-        return isinstance(op, Project) and any(id(x) in self._made for x in args[WEIGHTS])
+    def _makes_weights(self, call: Any) -> bool:
+        return any(self.has_made(x) for k, x in call._asdict().items() if k[:2] in ("w_", "b_"))
+
+    def _leave_out(self, op: CallChild, child: Any, x: Tensor, *others: Any) -> Any:
+        """Notes a child's call without making it, since the trace may yet be refused."""
+        for y in (x, *others):
+            is_tokens = isinstance(y, Tensor) and self.has_made(y) and y.shape[:2] == x.shape[:2]
+            if op.expected is None or not (is_tokens or type(y) in BY_VALUE or type(y) is int):
+                raise Unsuited(f"its plan gives more than tokens to {op.path}")
+        assert op.expected is not None
+        out = x.new_zeros(*x.shape[:-1], op.expected.width, dtype=op.expected.dtype)
+        rest = [x.new_zeros(()) if is_there else None for is_there in op.expected.others or ()]
+        result = (out, *rest) if rest else out
+        self.add(functools.partial(_call_child, op, child), (x, *others), result, "in place")
+        return result
 
     def run_layer(self, plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Any:
         x = leaves[0]
         if x.dim() != 3 or x.shape[1] != 1:
             raise Unsuited("its layers get more than one token of each sequence")
+        if x.dtype not in KERNEL_DTYPES:
+            raise Unsuited(_NO_KERNELS)
+        if plan.called and not self.called:
+            self.called = "its plan calls {}, which {}".format(*plan.called[0])
         dtypes = {y.dtype for y in members.values() if isinstance(y, Tensor) and y.dim() == 2}
+        dtypes |= {step.op.dtype for step in plan.steps_of(CallChild)}
         # The last layer's tail has run already. It is dropped if only this layer read its result.
         tail, operands = self._tails.get(id(x), ((), ()))
-        decoding = for_decoding(plan, dtypes == {x.dtype} and decode.fuses_products(x), tail)
-        values: dict[Any, Any] = {None: None}
-        values |= {Argument(at): y for at, y in enumerate(leaves)} | members
-        values |= {Argument(-1 - at): y for at, y in enumerate(operands)}
-        for op, inputs, outputs in decoding.steps:
-            args = [y.value if type(y) is Constant else values[y] for y in inputs]
-            result = self.run_step(op, args)
-            values.update(zip(outputs, result if op.results > 1 else [result], strict=True))
-        if decoding.tail:
-            operands = [values[y] for y in decoding.tail_operands]
-            self._tails[id(values[plan.hidden])] = decoding.tail, operands
-        return values[plan.result]
+        fuses_products = dtypes <= {x.dtype} and decode.fuses_products(x)
+        plan, tail, biases = decoding.for_decoding(plan, fuses_products, x.is_cpu, tail)
+        members = members | {decoding.tail_operand(at): y for at, y in enumerate(operands)}
+        if biases is not None:
+            _check_biases(biases, leaves, members)
+        members = {key: members[key] for key in plan.members}
+        program = _program_for(plan, leaves, members)
+        code = tuple((functools.partial(self.run_call, run), *rest) for run, *rest in program.code)
+        result, hidden, *operands = _run(program._replace(code=code), *leaves, *members.values())
+        if tail:
+            self._tails[id(hidden)] = tail, operands
+        return result
 
     def calls_for(self, result: Tensor) -> tuple[list[Traced], Value]:
         """In their order, less those that nothing needs."""
         needed, kept = {value := self._value_of(result)}, []
         for traced in reversed(self._traced):
             if traced.kind == "in place" or not needed.isdisjoint(traced.call.outputs):
-                if traced.stale:
-                    raise Unsuited(f"its own code computes with {traced.stale}")
                 needed.update(traced.call.inputs)
                 kept.append(traced)
+        if stale := next((x.stale for x in reversed(kept) if x.stale), None):
+            raise Unsuited(f"its own code computes with {stale}")
         return kept[::-1], value
 
 
-def _is_plain_product(call: Any) -> bool:
-    if not isinstance(call, arguments.DecodeLinear):
-        return False
-    return not (call.norm or call.activation) and call.w_second is call.residual is None
+def _run(program: Program, *given: Any) -> Any:
+    execute(program.code, values := [*given, *program.blank])
+    return values[program.result]
 
 
-def _without_extras(run: Callable[..., Any], *args: Any) -> Any:
-    return run(*args)[0]
+def _program_for(plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Program:
+    x, mode = leaves[0], routing.current_mode()
+    setting = Setting(x.device, None, mode, False, False, len(x), 1, "dense")
+    dtypes = tuple(getattr(y, "dtype", None) for y in (*leaves, *members.values()))
+    if (key := (setting, dtypes, routing.CPU_ROUTES)) not in plan.programs:
+        plan.programs[key] = kernel_program(plan, setting, leaves, members, trains_all=False)
+    return plan.programs[key]
 
 
-def _site_of(op: Any, args: Sequence[Any]) -> Any:
-    """Only the steps that have a route read it."""
-    products = (steps.Linear, steps.Qkv, steps.AddProduct, steps.FeedForward)
-    if not isinstance(op, (steps.Norm, steps.Rotary, *products)):
-        return None
-    x, dtypes = args[0], [y.dtype if isinstance(y, Tensor) else None for y in args]
-    mode = routing.current_mode()
-    return Site(
-        setting=Setting(x.device, None, mode, False, False, x.shape[:-1].numel(), 1, "dense"),
-        entries=BARE,
-        dtypes=Named(dtypes, op.input_names),
-        result_dtype=torch.promote_types(x.dtype, dtypes[1] or x.dtype),
-        width=x.shape[-1],
-    )
+def _check_biases(biases: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> None:
+    """A bias is made for all of the cache's slots, so later slots must not change a key's."""
+    names = [*members, decoding.KEY_COUNT]
+    program = general_program(biases, len(leaves), names)
+    few, more = (_run(program, *leaves, *members.values(), count) for count in (2, 3))
+    if not all(torch.equal(x[..., :2], y[..., :2]) for x, y in zip(few, more, strict=True)):
+        raise Unsuited("its position bias depends on the count of keys")
+
+
+def _call_child(op: CallChild, child: Any, *args: Any) -> Any:
+    """The child gets copies, which it may keep. What it writes to them reaches the layer."""
+    copies = [x.clone() if isinstance(x, Tensor) else x for x in args]
+    result = op(functools.partial(current.child_log.call, child), *copies)
+    for x, edited in zip(tensors_in(args), tensors_in(copies), strict=True):
+        x.copy_(edited)
+    return result

@@ -10,7 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...engine.ir.masks import Mask
-from ...engine.passes.decoding import Unsuited
+from ...engine.passes.decoding import LENGTH_AFTER_WRITE, Unsuited
 
 
 def parts_of(cache: Any) -> list[Any]:
@@ -18,6 +18,32 @@ def parts_of(cache: Any) -> list[Any]:
     if type(cache) is EncoderDecoderCache:
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [cache]
+
+
+def with_parts(cache: Any, parts: list[Any]) -> Any:
+    if type(cache) is not EncoderDecoderCache:
+        return parts[0]
+    cache = copy.copy(cache)
+    cache.self_attention_cache, cache.cross_attention_cache = parts
+    return cache
+
+
+def stand_in_that_forgets(cache: Any) -> tuple[Any, dict[int, tuple[Tensor, Tensor]]]:
+    """A cache for one step of the model's own, and the new keys and values that it is given.
+
+    It shares the earlier ones, and drops each layer's longer copy once attention has read it.
+    """
+    (own, *memory), written = parts_of(cache), {}
+    part, layers = copy.copy(own), [*map(copy.copy, own.layers)]
+
+    def update(key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        written[layer_idx], layer = (key, value), layers[layer_idx]
+        both = layer.update(key, value)
+        layer.keys = layer.values = key.new_zeros(()).expand_as(layer.keys)
+        return both
+
+    part.layers, part.update = layers, update
+    return with_parts(cache, [part, *memory]), written
 
 
 def why_not_growable(cache: Any) -> str | None:
@@ -54,12 +80,15 @@ def _window_of(layer: Any) -> int | None:
 class _StandIn(DynamicLayer):
     """A layer of the cache, as the model's code and its plans meet it while a step is traced."""
 
-    def __init__(self, slots: "Slots", index: int, is_sliding: bool) -> None:
+    def __init__(self, part: "Buffers", index: int, is_sliding: bool) -> None:
         super().__init__()
-        self._slots, self._index, self.is_sliding = slots, index, is_sliding
+        self._part, self._index, self.is_sliding = part, index, is_sliding
+        self._is_written = False
 
     def get_seq_length(self) -> Any:
-        return self._slots.position
+        if self._is_written:
+            raise Unsuited(LENGTH_AFTER_WRITE)
+        return self._part.position
 
     def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
         return 1, 0
@@ -67,15 +96,17 @@ class _StandIn(DynamicLayer):
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise Unsuited("code with no plan writes to its cache")
 
-    def operands(self, mask: Any, writes: bool) -> tuple[Any, ...]:
-        slots = self._slots
-        if writes != (slots.position is not None):
+    def operands(self, mask: Any, writes: bool, has_bias: bool) -> tuple[Any, ...]:
+        part, self._is_written = self._part, writes
+        if has_bias and self.is_sliding:  # a ring's slots are not in the order of the positions
+            raise Unsuited("its layers add a position bias within a sliding window")
+        if writes != (part.position is not None):
             raise Unsuited("its layers share keys, or write to their cross-attention cache")
-        keys, values = slots.buffers[self._index]
-        return keys, values, slots.position, slots.key_mask_for(mask, keys.shape[2])
+        keys, values = part.layers[self._index]
+        return keys, values, part.position, part.key_mask_for(mask, keys.shape[2])
 
 
-class Slots:
+class Buffers:
     """For one part of a cache. With a position, it is self-attention's.
 
     A layer with a sliding window has no more slots than that, and uses them as a ring.
@@ -83,7 +114,7 @@ class Slots:
 
     def __init__(self, capacity: int, position: Tensor | None, is_masked: bool) -> None:
         self.capacity, self.position, self._is_masked = capacity, position, is_masked
-        self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # by layer
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # by layer
         self._key_masks: dict[int, Tensor] = {}  # by the count of slots
         self._probe: Tensor | None = None
         self._handed_on: dict[Any, bool] = {}  # whether each `Mask` has the probe's padding
@@ -102,17 +133,17 @@ class Slots:
             count = min(self.capacity, window or self.capacity)
             given = (layer.keys, layer.values)
             if borrows:
-                self.buffers[index] = given
+                self.layers[index] = given
                 continue
-            if index not in self.buffers:
+            if index not in self.layers:
                 shape = (*layer.keys.shape[:2], count, layer.keys.shape[3])
-                self.buffers[index] = layer.keys.new_empty(shape), layer.values.new_empty(shape)
-            for buffer, x in zip(self.buffers[index], given, strict=True):
+                self.layers[index] = layer.keys.new_empty(shape), layer.values.new_empty(shape)
+            for buffer, x in zip(self.layers[index], given, strict=True):
                 _write_ring(buffer, x, length)
             if length <= count and held == length:  # so that the memory is not held twice
-                layer.keys, layer.values = (x[:, :, :length] for x in self.buffers[index])
+                layer.keys, layer.values = (x[:, :, :length] for x in self.layers[index])
         self._has_unused_slots = self.position is None and self._is_masked and not borrows
-        counts = {keys.shape[2] for keys, _ in self.buffers.values()}
+        counts = {keys.shape[2] for keys, _ in self.layers.values()}
         for count in counts if self._is_masked and real is not None else ():
             assert real is not None
             if count not in self._key_masks:
@@ -123,11 +154,11 @@ class Slots:
 
     def store(self, part: Any, length: int, rows: Tensor | None, copies: bool) -> None:
         """Makes the cache what the model's own steps would have left. `rows` picks sequences."""
-        for index in list(self.buffers):
+        for index in list(self.layers):
             layer = part.layers[index]
             window = _window_of(layer)
             held = min(length, window - 1) if window else length
-            both = [_read_ring(x, held, length) for x in self.buffers[index]]
+            both = [_read_ring(x, held, length) for x in self.layers[index]]
             if rows is not None:
                 both = [x.index_select(0, rows) for x in both]
             elif copies:
@@ -143,7 +174,7 @@ class Slots:
                 key_mask[..., length % count] = True
 
     def by_sequence(self, length: int) -> Iterator[Tensor]:
-        for pair in self.buffers.values():
+        for pair in self.layers.values():
             yield from (x[:, :, :length] for x in pair)
         yield from self._key_masks.values()
 

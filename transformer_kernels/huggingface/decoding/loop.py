@@ -8,8 +8,8 @@ from transformers import MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from .. import private
-from .readiness import Readiness, cache_name, has_users_code
-from .steps import Steps
+from .readiness import cache_name, has_users_code, note_refusal, readiness_of
+from .runner import StepRunner
 
 
 class _OnItsWay:
@@ -36,15 +36,14 @@ def _chosen(scores: Tensor, samples: bool) -> Tensor:
 
 def generate(
     model: Any,
-    readiness: Readiness,
+    kind: Any,
     input_ids: Tensor,
     processors: Any,
     criteria: Any,
     config: Any,
     streamer: Any,
     kwargs: dict[str, Any],
-) -> tuple[Any, str | None]:
-    """What `generate` returns, and why the steps were the model's own, if they were."""
+) -> Any:
     returns_all = config.return_dict_in_generate
     limits = [x for x in criteria if type(x) is MaxLengthCriteria]
     max_length = min((x.max_length for x in limits), default=None)
@@ -57,10 +56,10 @@ def generate(
     ends_by_length = streamer is None and len(limits) == len(criteria)
     going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
-    kind = readiness.kind_of(kwargs)
     outputs = private.prefill(model, input_ids, config, kwargs)
     logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
-    steps = Steps(model, readiness, kwargs, max_length, keeps_cache, kind)
+    readiness = readiness_of(model)  # a layer's child may have changed the model for the prompt
+    runner = StepRunner(model, readiness, kwargs, max_length, kind)
     del outputs
     # With a pad token that the model lacks, the step after a sequence's end raises in stock.
     knows_pad = pad is None or 0 <= int(pad) < logits.shape[-1]
@@ -82,25 +81,24 @@ def generate(
             if not ends_by_length:
                 copies = _OnItsWay(tokens, going)
                 if runs_ahead and not is_last:
-                    steps.run_ahead(input_ids)
+                    runner.run_ahead(input_ids)
                 tokens, going_on_host = copies.arrived()
                 if streamer is not None:
                     streamer.put(tokens)
                 is_last = is_last or not going_on_host.any()
                 if skips and not is_last:
-                    steps.skip_finished(going_on_host)
+                    runner.skip_finished(going_on_host)
             if is_last:
                 break
-            if runs_users_code:
-                steps.check_model()
-            logits = steps.next_logits(input_ids)
+            logits = runner.next_logits(input_ids, runs_users_code)
     finally:
-        steps.leave(is_final=True)
+        runner.end(keeps_cache)
+        note_refusal(model, runner.refusal, readiness)
     if streamer is not None:
         streamer.end()
     if not returns_all:
-        return input_ids, steps.refusal
-    fields = {"scores": all_scores, "logits": all_logits, cache_name(kwargs): steps.cache}
+        return input_ids
+    fields = {"scores": all_scores, "logits": all_logits, cache_name(kwargs): runner.cache}
     if model.config.is_encoder_decoder:
-        return GenerateEncoderDecoderOutput(sequences=input_ids, **fields), steps.refusal
-    return GenerateDecoderOnlyOutput(sequences=input_ids, **fields), steps.refusal
+        return GenerateEncoderDecoderOutput(sequences=input_ids, **fields)
+    return GenerateDecoderOnlyOutput(sequences=input_ids, **fields)

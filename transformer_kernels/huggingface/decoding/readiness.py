@@ -1,7 +1,7 @@
 """Whether the decoding loop can take a model and a call, and what it keeps between calls."""
 
 import inspect
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,18 +9,21 @@ import torch
 from transformers import Cache, PrefixConstrainedLogitsProcessor
 
 from ...backends import capture, torch_private
-from ...engine.libraries import written_in
+from ...engine.libraries import why_untrusted, written_in
 from ...engine.plain import own_class, why_not_plain
 from ...engine.redirect import is_observed, patched_function
-from ...engine.runtime.graphs.state import Snapshot, has_address
-from ...engine.state import options_of, state_of
+from ...engine.runtime.graphs.cache import GraphCache
+from ...engine.runtime.graphs.state import Snapshot, has_address, settings_of
+from ...engine.runtime.signature import BY_VALUE
+from ...engine.state import STOCK, options_of, state_of
 from ...engine.structure import layers_of
-from ...functional import routing
+from ...functional import decode, routing
 from .. import private
 from .cache import parts_of, why_not_growable
 
 MAX_STEPPERS = 4  # with graphs. Each holds a whole cache.
-_LIBRARIES = ("torch.", "transformers.", "peft.")
+OWN_STEP = "it has its own code for a step of generation"
+_GRAPH = "a graph for each step"
 _GENERATION = "transformers.generation.utils"
 _PREPARE = "prepare_inputs_for_generation"
 
@@ -49,21 +52,37 @@ def cache_name(kwargs: dict[str, Any]) -> Any:
     return next((name for name, x in kwargs.items() if isinstance(x, Cache)), None)
 
 
+def kind_of(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+    """Calls of one kind trace the same kernels, unless the model has changed."""
+    given = tuple((k, x if type(x) in (*BY_VALUE, int) else type(x)) for k, x in kwargs.items())
+    masks = [x for name, x in kwargs.items() if "attention_mask" in name and torch.is_tensor(x)]
+    layers = parts_of(kwargs[cache_name(kwargs)])[0].layers
+    tokens = torch.empty(len(input_ids), 1, 1, dtype=model.dtype, device=model.device)
+    rows = (len(input_ids) > 1, decode.fuses_products(tokens), *(bool(x.all()) for x in masks))
+    return given, tuple(map(type, layers)), rows, settings_of(model.device)
+
+
+def _why_called(module: Any) -> str | None:
+    """A trace sees no state that Python keeps, and only the libraries are known to keep none."""
+    forwards = (vars(x).get("forward") for x in own_class(module).__mro__)
+    return why_not_plain(module) or next(filter(None, map(why_untrusted, forwards)), None)
+
+
 def _why_not_model(model: Any, planned: set[int]) -> str | None:
-    if not _home_of(model, _PREPARE).startswith("transformers.") or any(
+    """`planned` are the modules inside its layers. Their plans call whatever they cannot read."""
+    if why_untrusted(getattr(model, _PREPARE)) or any(
         _home_of(model, name) != _GENERATION for name in (private.SAMPLE, private.NEXT_KWARGS)
     ):
-        return "it has its own code for a step of generation"
+        return OWN_STEP
+    tensors = []
     for path, module in model.named_modules():
         if module.training:
             return f"{path or 'it'} is in training mode"
-        if reason := why_not_plain(module):
-            return f"{path or 'it'} {reason}"
-        # A trace sees no state that Python keeps, and only these libraries are known to keep none.
-        if id(module) not in planned and not _home_of(module, "forward").startswith(_LIBRARIES):
-            return f"{path or 'it'} is not from torch, transformers or PEFT"
-    tensors = [*model.parameters(), *model.buffers()]
-    if not all(map(has_address, tensors)) or len({x.device for x in tensors}) != 1:
+        if id(module) not in planned:
+            if reason := _why_called(module):
+                return f"{path or 'it'} {reason}"
+            tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if not all(map(has_address, tensors)) or len({x.device for x in model.parameters()}) != 1:
         return "its weights are not ordinary tensors on one device"
     return None
 
@@ -72,34 +91,38 @@ class Readiness:
     """For as long as the model stays as it is."""
 
     def __init__(self, model: Any) -> None:
-        self.layers = {id(x) for layer in layers_of(model).values() for x in layer.modules()}
-        self.snapshot, self._obstacle = Snapshot(model), _why_not_model(model, self.layers)
+        layers = layers_of(model).values()
+        self.layers = {id(x) for layer in layers for x in layer.modules()}
+        inner = [x for layer in layers if type(layer) in STOCK for x in [*layer.modules()][1:]]
+        self.snapshot = Snapshot(model, closed=set(filter(_why_called, inner)))
+        self._obstacle = _why_not_model(model, set(map(id, inner)))
         self.device = next(model.parameters()).device
-        self.may_have_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
-        self.has_graphs = self.may_have_graphs  # until a capture fails with memory to spare
-        self.steppers: OrderedDict[Any, Any] = OrderedDict()
-        self.refusals: dict[Any, str] = {}  # by the kind of call, whose trace has failed
+        has_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
+        self.graphs = GraphCache(MAX_STEPPERS) if has_graphs else None
         self.why_no_graph: str | None = "no call has made enough tokens"
+        self.refusals: dict[Any, str] = {}  # by the kind of call
+        self.checked: Counter[Any] = Counter()  # the stages at which each kind has been right
 
-    @staticmethod
-    def kind_of(kwargs: dict[str, Any]) -> Any:
-        layers = parts_of(kwargs[cache_name(kwargs)])[0].layers
-        given = tuple(name for name, x in kwargs.items() if x is not None)
-        return given, tuple(map(type, layers)), routing.current_mode()
+    def why_not(self, kind: Any) -> str | None:
+        return self._obstacle or self.refusals.get(kind)
 
-    def why_not(self, kwargs: dict[str, Any]) -> str | None:
-        return self._obstacle or self.refusals.get(self.kind_of(kwargs))
-
-    def shelve(self, key: Any, stepper: Any) -> None:
+    def shelve(self, stepper: Any) -> None:
         """Keeps a stepper that has a graph for later calls."""
-        if stepper.why_no_graph:
-            self.why_no_graph = stepper.why_no_graph
-            self.has_graphs = self.has_graphs and stepper.lacked_memory
-        elif stepper.has_graph:
+        self.why_no_graph = stepper.why_no_graph or self.why_no_graph
+        if self.graphs is not None and stepper.graph is not None:
             stepper.forget_weights(self.snapshot.storages())
-            self.steppers[key], self.why_no_graph = stepper, None
-            if len(self.steppers) > MAX_STEPPERS:
-                self.steppers.popitem(last=False)
+            self.graphs.put(self.graphs.kept, stepper.key, stepper)
+            self.why_no_graph = None
+
+
+def note_refusal(model: Any, reason: str | None, readiness: Readiness | None = None) -> None:
+    """Stores for `explain` why the steps were transformers', or with None that they were ours."""
+    state = state_of(model)
+    state.note("decoding loop", reason and f"generate took transformers' steps, since {reason}")
+    state.notes.pop(_GRAPH, None)
+    if not reason and readiness is not None and readiness.graphs is not None:
+        reason = readiness.why_no_graph
+        state.note(_GRAPH, reason and f"a step has no graph, since {reason}")
 
 
 def readiness_of(model: Any) -> Readiness:

@@ -1,20 +1,22 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
-import copy
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...backends import capture, torch_private
-from ...backends.out_of_memory import is_out_of_memory
 from ...engine.passes.decoding import Unsuited
 from ...engine.runtime import tapes
-from ...engine.runtime.graphs.trust import agree
+from ...engine.runtime.child_log import ChildLog
+from ...engine.runtime.graphs.cache import GraphCache
 from ...engine.runtime.program import Program, assemble, execute
-from .cache import Slots, parts_of
+from .cache import Buffers, parts_of, with_parts
 from .tracing import trace_step
+
+# A stepper's first step is traced. Its second is recorded, on a tape or in a graph.
+TRACE, RECORD, REPLAY = range(3)
 
 
 class Names(NamedTuple):
@@ -32,7 +34,7 @@ class Names(NamedTuple):
         return cls(cache, "input_ids", "attention_mask", "encoder_attention_mask")
 
 
-class Sizes(NamedTuple):
+class BufferSizes(NamedTuple):
     capacity: int
     is_padded: bool
     memory: int  # the slots for cross-attention
@@ -57,18 +59,25 @@ def _stretched(x: Any, tokens: tuple[int, int], slots: int) -> Any:
 class Stepper:
     """It never holds the model. With a graph, it serves call after call."""
 
-    def __init__(self, names: Names, sizes: Sizes, device: torch.device, captures: bool) -> None:
+    def __init__(
+        self,
+        names: Names,
+        sizes: BufferSizes,
+        device: torch.device,
+        graphs: GraphCache | None,
+        key: Any,
+    ) -> None:
         self.names, self.sizes, self._device = names, sizes, device
+        self._graphs, self.key = graphs, key
+        self.stage = TRACE  # of its next step
         self.length = 0  # of the tokens in the cache
-        self.why_no_graph: str | None = None
-        self.lacked_memory = False  # for its graph, which a later call may have
         self._position = torch.zeros((), dtype=torch.long, device=device)
-        self._slots = [
-            Slots(sizes.capacity, self._position, sizes.is_padded),
-            Slots(sizes.memory, None, sizes.memory_is_masked),
-        ]
-        self._recorder = capture.Recorder(device) if captures else None
-        self._graph: Any = None
+        self._own = Buffers(sizes.capacity, self._position, sizes.is_padded)
+        self._memory = Buffers(sizes.memory, None, sizes.memory_is_masked)
+        self.called: str | None = None  # the first child that its layers call, and why
+        self.drops_rows = False  # whether finished sequences can be left out
+        self.graph: Any = None
+        self.why_no_graph: str | None = None
         self._constants: list[Tensor] = []  # that the graph reads, and the model does not hold
         self.position_offset = 0  # by which the highest of `position_ids` is ahead of the length
         self._inputs: dict[str, Tensor] = {}
@@ -84,10 +93,10 @@ class Stepper:
         names, (own, *memory) = self.names, parts_of(inputs[self.names.cache])
         self.length = own.get_seq_length()
         self._position.fill_(self.length)
-        self._slots[0].load(own, self.length, inputs.get(names.mask))
+        self._own.load(own, self.length, inputs.get(names.mask))
         for part in memory:
             real = inputs.get(names.memory_mask) if self.sizes.memory_is_masked else None
-            self._slots[1].load(part, part.get_seq_length(), real, borrows=self._recorder is None)
+            self._memory.load(part, part.get_seq_length(), real, borrows=self._graphs is None)
         for name, x in renewed_among(inputs).items():
             self._inputs.setdefault(name, torch.empty_like(x, device=self._device)).copy_(x)
         self._going = list(range(len(self._inputs[names.tokens])))
@@ -97,37 +106,36 @@ class Stepper:
     def store(self, cache: Any, copies: bool) -> None:
         """A sequence that has finished gets the keys of another, since nothing will read them."""
         own, *memory = parts_of(cache)
-        self._slots[0].store(own, self.length, self._rows, copies)
-        for part in memory if self._rows is not None or self._recorder is not None else ():
-            self._slots[1].store(part, part.get_seq_length(), self._rows, copies)
+        self._own.store(own, self.length, self._rows, copies)
+        for part in memory if self._rows is not None or self._graphs is not None else ():
+            self._memory.store(part, part.get_seq_length(), self._rows, copies)
 
-    def trace(self, model: Any, layers: Container[int], inputs: dict[str, Any]) -> Tensor:
+    def trace(self, model: Any, layers: Container[int], inputs: dict[str, Any]) -> None:
         names, cache = self.names, inputs[self.names.cache]
-        stand_ins = [
-            x.stand_in(part) for x, part in zip(self._slots, parts_of(cache), strict=False)
-        ]
-        if len(stand_ins) > 1:
-            cache = copy.copy(cache)
-            cache.self_attention_cache, cache.cross_attention_cache = stand_ins
-        given = inputs | self._inputs | {names.cache: cache if stand_ins[1:] else stand_ins[0]}
+        parts = [*map(Buffers.stand_in, (self._own, self._memory), parts_of(cache))]
+        given = inputs | self._inputs | {names.cache: with_parts(cache, parts)}
         batch = len(self._going)
         # With no mask at all, some models look for padding among the tokens.
         if inputs.get(names.mask) is not None or names.mask == "attention_mask":
-            given[names.mask] = self._slots[0].probe(batch, self.length + 1, self._device)
+            given[names.mask] = self._own.probe(batch, self.length + 1, self._device)
         if self.sizes.memory_is_masked:
             length, slots = inputs[names.memory_mask].shape[1], self.sizes.memory
             given = {name: _stretched(x, (batch, length), slots) for name, x in given.items()}
-            given[names.memory_mask] = self._slots[1].probe(batch, slots, self._device)
-        self._slots[0].open_slot(self.length)
-        traced, result, logits = trace_step(model, layers, given, [*self._inputs.values()])
+            given[names.memory_mask] = self._memory.probe(batch, slots, self._device)
+        self._own.open_slot(self.length)
+        trace, logits = trace_step(model, layers, given, [*self._inputs.values()])
         if logits.shape[:-1] != (batch, 1):
             raise Unsuited("it returns more than one row of logits for each sequence")
-        self._traced = traced, result
-        return logits
+        self._traced, self.called = (*trace.calls_for(logits), logits), trace.called
+        # On a GPU a few more rows cost next to nothing, and leaving them out would take a sync.
+        # A tape cuts a kernel's rows along the first axis, which must then be the batch.
+        self.drops_rows = self._has_tapes and not self.called and trace.kernel_rows == {(batch, 1)}
+        if self.called:  # the trace has left the child out, so its logits mean nothing
+            self.stage, self.why_no_graph = RECORD, self.called
 
     @property
-    def has_graph(self) -> bool:
-        return self._graph is not None
+    def _has_tapes(self) -> bool:
+        return self._position.is_cpu and (self._graphs is None or self.called is not None)
 
     def forget_weights(self, storages: set[int]) -> None:
         """A graph needs only their addresses, and must not keep weights that have been replaced."""
@@ -136,19 +144,27 @@ class Stepper:
             self._constants = [x for x in tensors if x.untyped_storage().data_ptr() not in storages]
             self._traced = self._program = None
 
-    def run(self, given: dict[str, Tensor]) -> Tensor:
+    def run(self, given: dict[str, Tensor], log: ChildLog | None) -> Tensor:
         """The logits, which the next step overwrites. Until `advance`, the step leaves no mark."""
         for name, x in given.items():
             moved = self._picks is not None and len(x) == len(self._picks)
             self._inputs[name].copy_(x[self._picks] if moved else x)
-        self._slots[0].open_slot(self.length)
-        if self._graph is not None:
-            graph, logits = self._graph
+        self._own.open_slot(self.length)
+        if self.graph is not None:
+            graph, logits = self.graph
             graph.replay()
             return logits
+        step = self._execute if self.stage == REPLAY else self._early_step
+        if log is not None and self.called:  # a child must meet the dispatcher as it was
+            return log.around(step)
         with torch_private.BelowAutograd():
-            logits = self._execute() if self._program is not None else self._second_step()
+            logits = step()
         return logits if self._rows is None else logits.index_select(0, self._rows)
+
+    def written_to(self, layers: Iterable[int]) -> list[Tensor]:
+        """The keys and values that the step has made."""
+        rings = [x for index in layers for x in self._own.layers[index]]
+        return [x.narrow(2, self.length % x.shape[2], 1) for x in rings]
 
     def advance(self) -> None:
         self.length += 1
@@ -159,35 +175,29 @@ class Stepper:
 
     def _execute(self) -> Tensor:
         assert self._program is not None
-        values: list[Any] = [len(self._going), *self._program.blank]
-        execute(self._program.code, values)
+        execute(self._program.code, values := [len(self._going), *self._program.blank])
         return values[self._program.result]
 
-    def _second_step(self) -> Tensor:
-        traced, result = self._traced
-        if self.drops_rows:
-            batch = len(self._inputs[self.names.tokens])
-            self._program, logits = tapes.record(traced, result, batch)
+    def _early_step(self) -> Tensor:
+        calls, result, logits = self._traced
+        self.stage += 1
+        if self.stage == RECORD:
             return logits
-        self._program = assemble([x.call for x in traced], result, 1, ())
-        expected = self._execute()
-        if self._recorder is not None:
-            try:
-                graph, logits = self._recorder.capture(self._execute)
-                graph.replay()  # it writes the same keys to the same slots again
-            except Exception as error:  # the normal run has shown that the step itself is sound
-                self.why_no_graph = f"its capture failed: {error!r}".splitlines()[0]
-                self.lacked_memory = is_out_of_memory(error)
-            else:
-                is_trusted = agree([logits], [expected])
-                self._graph = (graph, logits) if is_trusted else None
-                self.why_no_graph = None if is_trusted else "its replay gave another result"
-        return expected
+        if self._has_tapes:
+            self._program, logits = tapes.record(calls, result, len(logits))
+            return logits
+        self._program = assemble([x.call for x in calls], result, 1, ())
+        if self._graphs is None or self.called:
+            return self._execute()
+        logits, graph = self._graphs.attempt(self.key, self._capture, self._execute, lambda x: [x])
+        self.graph, self.why_no_graph = (None, graph) if isinstance(graph, str) else (graph, None)
+        return logits
 
-    @property
-    def drops_rows(self) -> bool:
-        """On a GPU a few more rows cost next to nothing, and leaving them out would take a sync."""
-        return self._position.is_cpu and self._recorder is None
+    def _capture(self) -> tuple[Any, list[Tensor]]:
+        """Each graph has its own pool of memory, so that threads can generate side by side."""
+        graph, logits = capture.Recorder(self._device).capture(self._execute)
+        graph.replay()  # the normal run writes its keys to the same slots again
+        return (graph, logits), [logits]
 
     def keep(self, going: list[bool]) -> None:
         """Moves the sequences that are still going to the first rows, which are all that runs."""
@@ -197,8 +207,8 @@ class Stepper:
         holes = [row for row in range(count) if not going[order[row]]]
         moved = [row for row in range(count, len(order)) if going[order[row]]]
         tensors = [
-            *self._slots[0].by_sequence(self.length),
-            *self._slots[1].by_sequence(self.sizes.memory),
+            *self._own.by_sequence(self.length),
+            *self._memory.by_sequence(self.sizes.memory),
             *(x for x in self._inputs.values() if len(x) == len(going)),
         ]
         for hole, row in zip(holes, moved, strict=True):

@@ -6,36 +6,45 @@ later step, and is refused.
 """
 
 import functools
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...backends import torch_private
-from ...engine.capture.dummy import name_of, words
-from ...engine.capture.recorder import leaves_of
+from ...engine.capture.dummy import current_place, draws_random_numbers, name_of, words
 from ...engine.ir import steps
-from ...engine.ir.plan import Value
+from ...engine.ir.children import CallChild
+from ...engine.ir.plan import Argument, Step
 from ...engine.passes.decoding import Project, Unsuited
-from ...engine.plain import own_class
-from ...engine.redirect import OwnMode
+from ...engine.plain import own_class, why_not_plain
+from ...engine.redirect import OwnMode, is_observed
+from ...engine.runtime.child_log import Interrupted
 from ...engine.runtime.current import current
-from ...engine.runtime.trace import Trace, Traced, tensors_in
-from ...engine.state import options_of
+from ...engine.runtime.graphs.state import Snapshot, settings_of
+from ...engine.runtime.trace import Trace, tensors_in
+from ...engine.state import options_of, state_of
 from ...engine.structure import is_pretrained
 from ...functional import autocast, decode
 from ..analysis import ModelPlan
 from ..calls import ModelCall
 from ..method_copies import copies_for
 
+CHANGED = "the model or a setting was changed while it generated"
 _SIZES = words("shape size numel __len__")
 _FACTS = _SIZES | words("""dim ndim dtype device is_floating_point is_nested is_cpu is_cuda is_meta
 requires_grad layout is_contiguous""")
 _SIZED_BY_NUMBERS = words(
     "ones zeros empty full arange new_ones new_zeros new_empty new_full narrow"
 )
+_SIZED_BY_VALUES = words("nonzero argwhere masked_select unique unique_consecutive bincount")
 _AUGMENTED = words("__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior__ __setitem__")
+
+
+def _refusal(deed: str) -> Unsuited:
+    return Unsuited(f"its own code {deed} ({current_place()})")
 
 
 class _OwnCode(OwnMode):
@@ -52,27 +61,32 @@ class _OwnCode(OwnMode):
         operands = (*args, *kwargs.values())
         if name in _FACTS:
             if name in _SIZES and (stale := trace.stale_among(args[:1])):
-                raise Unsuited(f"its own code reads the size of {stale}")
+                raise _refusal(f"reads the size of {stale}")
             return function(*args, **kwargs)
         if function is F.linear and not kwargs and _is_few_rows(*args):
-            layers = (*args[1:], *[None] * (7 - len(args)))
-            return trace.run_step(Project(), (args[0], None, None, *layers, None, None, None))[0]
+            product = Step(Project(), (args[0], None, None, *args[1:]), ())
+            return trace.run_call(product.op, *product.inputs)[0]
+        # These are refused before they happen, or the model's own step would do them again.
+        writes = name in _AUGMENTED or name[-1] == "_" != name[-2]
+        writes = writes or "out" in kwargs or bool(kwargs.get("inplace"))
+        if writes and not all(map(trace.has_made, tensors_in([kwargs.get("out", args[:1])]))):
+            raise _refusal("writes to a tensor that outlives the step")
+        if draws_random_numbers(name) and kwargs.get("training", True):
+            raise _refusal(f"draws random numbers in {name}")
         result, tensors = function(*args, **kwargs), tensors_in([*operands])
         if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`
             return result
         if tensors and autocast.is_on(tensors[0]):
-            raise Unsuited("its own code turns autocast on")
-        writes = name in _AUGMENTED or name[-1] == "_" != name[-2]
-        writes = writes or "out" in kwargs or bool(kwargs.get("inplace"))
-        if not (writes or all(isinstance(x, Tensor) for x in leaves_of(result))):
-            raise Unsuited(f"its own code reads a tensor's value, in {name.strip('_')}")
+            raise _refusal("turns autocast on")
+        if not (writes or all(isinstance(x, Tensor) for x in torch_private.tree_leaves(result))):
+            raise _refusal(f"reads a tensor's value, in {name.strip('_')}")
         if tensors_in([*kwargs.values()]):
             run, given = steps.Torch(function, tuple(kwargs)), operands
         else:
             run, given = functools.partial(function, **kwargs), args  # type: ignore[assignment]
         trace.add(run, given, result, "in place" if writes else "other")
-        if _has_varying_size(name, args):
-            trace.mark_stale(result, "the cache's length")
+        for x in tensors_in([result]) if _has_varying_size(name, args) else ():
+            trace.mark_stale(x, "a size that changes from step to step")
         return result
 
 
@@ -81,12 +95,34 @@ def _is_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 
 def _has_varying_size(name: str, args: Any) -> bool:
-    """Whether a tensor stands where a size does."""
+    """Whether a tensor stands where a size does, or its values decide one."""
     if name == "__getitem__":
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return bool(tensors_in([x for x in parts if isinstance(x, slice)]))
+        selects = any(x.dtype == torch.bool for x in tensors_in(parts))
+        return selects or bool(tensors_in([x for x in parts if isinstance(x, slice)]))
+    if name in _SIZED_BY_VALUES or (name == "where" and len(args) == 1):
+        return True
     is_method = name.startswith(("new_", "narrow"))
     return name in _SIZED_BY_NUMBERS and bool(tensors_in(args[is_method:]))
+
+
+def _guard_of(holds: Callable[[], bool], device: torch.device) -> Callable[[], None]:
+    """A child may change what comes after it in the step, and stock would follow that at once."""
+    settings = settings_of(device)
+
+    def guard() -> None:
+        if not holds() or settings_of(device) != settings or is_observed():
+            raise Interrupted(CHANGED)
+
+    return guard
+
+
+def _layer_guard(layer: nn.Module, guard: Any, x: Tensor) -> Callable[[], None]:
+    def outside() -> Any:
+        return why_not_plain(layer, weights=False), *map(Tensor.data_ptr, guard.tensors())
+
+    before = outside()
+    return _guard_of(lambda: guard.holds(layer) and outside() == before, x.device)
 
 
 class _TracedCall(ModelCall):
@@ -99,25 +135,35 @@ class _TracedCall(ModelCall):
     ) -> Any:
         if id(module) not in self.trace.layers:  # a head is traced as the model's own code is
             return own_code(module, *args, **kwargs)
-        return super().run(module, read, own_code, args, kwargs)
+        try:
+            return super().run(module, read, own_code, args, kwargs)
+        except Unsuited:  # a child that takes the mask or the cache is the deciding cause
+            plan = getattr(state_of(module).latest, "plan", None)
+            for op, inputs, _ in plan.steps_of(CallChild) if plan else ():
+                if any(isinstance(x, Argument) for x in inputs.others):
+                    why = dict(plan.called)[op.path]  # type: ignore[union-attr]
+                    raise Unsuited(
+                        f"its plan gives more than tokens to {op.path}, which {why}"
+                    ) from None
+            raise
 
     def run_plan(self, module: Any, bound: Any, leaves: list[Any]) -> Any:
+        if self.trace.called:
+            self.trace.add(_layer_guard(module, bound.guard, leaves[0]), (), None, "in place")
         return self.trace.run_layer(bound.plan, leaves, bound.binding.members())
 
     def run_own_code(self, module: Any, own_code: Any, args: Any, kwargs: Any) -> Any:
-        raise Unsuited(f"a {type(module).__name__} has no plan for a step of generation")
+        reason, why = f"a {type(module).__name__} has no plan", state_of(module).latest
+        raise Unsuited(f"{reason} for a step: {why}" if isinstance(why, str) else reason)
 
 
 def trace_step(
     model: Any, layers: Container[int], inputs: dict[str, Any], renewed: list[Tensor]
-) -> tuple[list[Traced], Value, Tensor]:
-    """The calls, which value of theirs is the logits, and this step's logits.
-
-    `renewed` are the inputs that the loop changes in place for each step.
-    """
-    trace = Trace(layers)
+) -> tuple[Trace, Tensor]:
+    """Also gives the logits. `renewed` are the inputs that the loop changes for each step."""
+    trace = Trace(layers, current_place)
     for name, given in inputs.items():
-        for x in leaves_of(given):
+        for x in torch_private.tree_leaves(given):
             if isinstance(x, Tensor) and all(x is not y for y in renewed):
                 trace.mark_stale(x, name)
     for body in filter(is_pretrained, model.modules()):
@@ -130,4 +176,10 @@ def trace_step(
             logits = model(**inputs, return_dict=True).logits
     finally:
         current.call = outer
-    return *trace.calls_for(logits), logits
+    if trace.called:
+        ends = nn.ModuleList(
+            x for x in model.modules() if id(x) not in layers and not [*x.children()]
+        )
+        holds = functools.partial(Snapshot(ends).holds, ends)
+        trace.add(_guard_of(holds, logits.device), (), None, "in place")
+    return trace, logits

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from ...plain import is_dense
 from ...state import STATE
 from ..globals_guard import GlobalsGuard
 from ..guard import Guard, NamesRead
+from ..signature import BY_VALUE
 
-_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_PLAIN = BY_VALUE | {int, torch.device}
 
 
 class Uncapturable(Exception):
@@ -30,7 +31,7 @@ def settings_of(device: torch.device) -> Hashable:
     cuda = torch.backends.cuda
     return (
         current_mode(),
-        torch.is_inference_mode_enabled(),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.are_deterministic_algorithms_enabled(),
         cuda.matmul.fp32_precision,
@@ -50,6 +51,9 @@ class GraphCall:
         self.inputs: list[Tensor] = []
         self.caches: list[Any] = []
         self.cached: list[Tensor] = []  # the caches' tensors
+        self.refusal: str | None = None  # why no graph can take it
+        if torch.is_grad_enabled():
+            self.refusal = "gradients are on: call it under torch.inference_mode()"
         described = self._describe(arguments, in_cache=False)
         identities = list(map(id, self.inputs))
         self.key = (described, tuple(map(identities.index, identities)), settings_of(device))
@@ -63,7 +67,7 @@ class GraphCall:
             return kind, x
         if kind is Tensor and has_address(x):
             if x.device != self._device:
-                raise Uncapturable(f"an argument is on {x.device}, and the model on {self._device}")
+                self.refusal = f"an argument is on {x.device}, and the model on {self._device}"
             (self.cached if in_cache else self.inputs).append(x)
             return x.shape, x.stride(), x.dtype, in_cache and x.data_ptr()
         if isinstance(x, (tuple, list)):
@@ -76,9 +80,9 @@ class GraphCall:
             if not in_cache:
                 self.caches.append(x)
             return kind, self._describe(vars(x), in_cache=True)
-        if hasattr(x, "is_compileable"):
-            raise Uncapturable("its cache grows")
-        raise Uncapturable(f"an argument is a {kind.__name__}")
+        grows = hasattr(x, "is_compileable")
+        self.refusal = "its cache grows" if grows else f"an argument is a {kind.__name__}"
+        return kind
 
 
 def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -100,10 +104,13 @@ def substituted(x: Any, old: list[Any], new: list[Any]) -> Any:
 
 
 class Snapshot:
-    """The guard of a whole model, where its tensors lie, and the code that it runs."""
+    """The guard of a whole model, where its tensors lie, and the code that it runs.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._guard = Guard(model, NamesRead(names=None))
+    Of the modules in `closed`, which are always called, it watches only the outside.
+    """
+
+    def __init__(self, model: nn.Module, closed: Container[nn.Module] = ()) -> None:
+        self._guard = Guard(model, NamesRead(names=None), closed)
         self._is_ordinary = list(map(has_address, self._guard.tensors()))
         self._addresses = self._read_addresses()
         # A guard follows a class's own methods, and not those that `super()` reaches.
@@ -124,7 +131,7 @@ class Snapshot:
         return {x.untyped_storage().data_ptr() for x in self._ordinary_tensors()}
 
     def watch_plans(self, model: nn.Module) -> None:
-        """From now on, also the globals that its plans and rehearsals rely on, as they stand."""
+        """From now on, also the globals that its plans rely on, as they stand."""
         states = filter(None, (vars(module).get(STATE) for module in model.modules()))
         found = {x.guard.globals_guard for state in states for x in state.readings or ()}
         self._globals_guards = self._globals_guards | set(filter(GlobalsGuard.holds, found))

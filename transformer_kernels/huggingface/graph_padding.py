@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....backends.out_of_memory import is_out_of_memory
-from ...capture.recorder import leaves_of
-from ...structure import is_pretrained
-from ..signature import BY_VALUE
-from .state import settings_of, substituted, tensors_in
-from .trust import agree
+from ..backends.out_of_memory import is_out_of_memory
+from ..backends.torch_private import tree_leaves
+from ..engine.runtime.graphs.state import settings_of, substituted, tensors_in
+from ..engine.runtime.signature import BY_VALUE
+from ..functional.agreement import agree
 
 SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
@@ -58,7 +57,7 @@ def _length_axes(forward: Callable[..., Any], given: dict[str, Any], token: int)
     length = given["input_ids"].shape[1]
     calls = (given, *(_padded(given, SIZES[0], x) for x in (token, int(token == 0))))
     outputs = [forward(**call) for call in calls]
-    if not all(x is None or isinstance(x, Tensor) for x in leaves_of(outputs)):
+    if not all(x is None or isinstance(x, Tensor) for x in tree_leaves(outputs)):
         return None
     expected, first, second = (list(tensors_in(x, set())) for x in outputs)
     sizes = [list(zip(x.shape, y.shape, strict=True)) for x, y in zip(expected, first, strict=True)]
@@ -69,27 +68,16 @@ def _length_axes(forward: Callable[..., Any], given: dict[str, Any], token: int)
 
 class Padder:
     def __init__(self, model: Any) -> None:
-        config = model.config if is_pretrained(model) else None
-        is_encoder = config is not None and not (config.is_encoder_decoder or model.can_generate())
+        config, self._vocabulary = model.config, getattr(model.config, "vocab_size", None) or 0
+        is_encoder = not (config.is_encoder_decoder or model.can_generate())
+        takes_text = is_encoder and model.main_input_name == "input_ids" and self._vocabulary > 1
         limit = getattr(config, "max_position_embeddings", None) or float("inf")
-        takes_text = is_encoder and model.main_input_name == "input_ids"
-        self._vocabulary = getattr(config, "vocab_size", None) or 0
         token = getattr(config, "pad_token_id", None) or 0
         self._token = token if 0 <= token < self._vocabulary else 0
-        self._sizes = [
-            x
-            for x in SIZES
-            if takes_text and self._vocabulary > 1 and x + _POSITION_OFFSET <= limit
-        ]
+        self._sizes = [x for x in SIZES if takes_text and x + _POSITION_OFFSET <= limit]
         self._axes: dict[Any, Axes | None] = {}  # by the kind of call
 
-    def run(
-        self,
-        forward: Callable[..., Any],
-        replaying: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def run(self, forward: Any, replaying: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`replaying(args, kwargs)` gets the call, padded if that changes nothing."""
         given = dict(zip(["input_ids"], args, strict=False)) | kwargs
         size = self._size_for(given) if len(given) == len(args) + len(kwargs) else None
@@ -99,9 +87,8 @@ class Padder:
         kind = tuple((k, x.dtype if torch.is_tensor(x) else x) for k, x in given.items())
         if (key := (kind, settings_of(ids.device))) not in self._axes:
             try:
-                self._axes[key] = _length_axes(
-                    forward, _trial(given, self._token, self._vocabulary), self._token
-                )
+                trial = _trial(given, self._token, self._vocabulary)
+                self._axes[key] = _length_axes(forward, trial, self._token)
             except Exception as error:  # the call raises any error that is not the trial's doing
                 if not is_out_of_memory(error):  # which may pass, so a later call tries again
                     self._axes[key] = None

@@ -1,0 +1,203 @@
+"""A child that a plan calls keeps the decoding loop, and meets what it would in stock."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import _get_current_function_mode_stack
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+import transformer_kernels as tk
+from transformer_kernels.engine.redirect import Redirect
+from transformer_kernels.engine.runtime import tapes
+from transformer_kernels.huggingface.decoding.stepper import Stepper
+
+from ..support.models import Kernels, assert_same
+from .test_decoding_check import lost_residual, pair_with_head
+from .test_decoding_loop import (
+    CHANGES,
+    EVERYTHING,
+    GRAPHS,
+    SAMPLING,
+    TWELVE,
+    assert_same_cache,
+    cache_of,
+    check_tokens,
+    generated,
+    graphs_on,
+    refusal,
+    spying_on,
+)
+from .test_families import family_pair
+from .test_generation import prompts_for
+
+
+def subclassed(module, after=lambda module, x, out: out):
+    """It keeps its inputs and its results, and copies of them as they were."""
+
+    class Own(type(module)):
+        def forward(self, x):
+            self.calls += 1
+            out = after(self, x, super().forward(x))
+            self.kept += [x, out]
+            self.copies += [x.clone(), out.clone()]
+            return out
+
+    module.__class__, module.calls, module.kept, module.copies = Own, 0, [], []
+
+
+def pair_with(path, device="cpu", name="Llama", options=None, **how):
+    stock = family_pair(name, device)[0]
+    subclassed(stock.get_submodule(path), **how)
+    return stock, tk.accelerate(copy.deepcopy(stock), **options or {})
+
+
+def check_all(stock, fast, path, reason=None):
+    inputs = prompts_for(stock)
+    ours, expected = (generated(x, inputs, **TWELVE, **EVERYTHING) for x in (fast, stock))
+    assert_same(ours.logits, expected.logits, atol=1e-4)
+    assert_same_cache(cache_of(ours), cache_of(expected))
+    child, other = fast.get_submodule(path), stock.get_submodule(path)
+    assert_same(child.copies, other.copies, atol=1e-4)
+    assert_same(child.kept, other.kept, atol=1e-4)
+    assert refusal(fast) is None if reason is None else reason in refusal(fast), refusal(fast)
+
+
+MLP = "model.layers.0.mlp"
+CHILDREN = [
+    MLP,
+    f"{MLP}.act_fn",
+    "model.layers.1.input_layernorm",
+    "model.layers.1.self_attn.k_proj",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *(("Llama", path) for path in CHILDREN),
+        ("GPT-2", "transformer.h.0.mlp"),
+        ("BART", "model.decoder.layers.0.final_layer_norm"),
+        ("T5", "decoder.block.0.layer.2.DenseReluDense"),
+    ],
+)
+def test_a_child_is_called_once_for_each_token_on_tensors_of_its_own(device, name, path):
+    stock, fast = pair_with(path, device, name)
+    for _ in range(2):  # with the check, and after it
+        check_all(stock, fast, path)
+
+
+def test_the_rest_of_the_layer_stays_on_the_tapes():
+    stock, fast = pair_with(MLP)
+    with (
+        tk.backend("native"),
+        mock.patch.object(tapes, "_replay", side_effect=tapes._replay) as replay,
+        Kernels() as kernels,
+    ):
+        check_tokens(stock, fast, prompts_for(stock), **TWELVE)
+    assert replay.call_count >= 2 * 10 and kernels.calls["decode_linear"]
+
+
+def test_what_a_child_writes_to_its_input_reaches_the_layer(device):
+    path = "model.layers.1.post_attention_layernorm"
+    stock, fast = pair_with(path, device, after=lambda module, x, out: out + x.mul_(0.5))
+    for _ in range(2):
+        check_all(stock, fast, path)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_hooked_child_meets_its_real_batch_and_modes(mode):
+    def hook(module, args, out):
+        modes = [x for x in _get_current_function_mode_stack() if type(x) is not Redirect]
+        with torch.enable_grad():
+            has_gradient = (module.up_proj.weight * 2).requires_grad
+        seen.append(
+            (args[0].clone(), (modes, torch.is_grad_enabled(), out.is_inference(), has_gradient))
+        )
+
+    stock, records = family_pair("Llama", "cpu")[0], []
+    stock.get_submodule(MLP).register_forward_hook(hook)
+    fast, inputs = tk.accelerate(copy.deepcopy(stock)), prompts_for(stock, 20, 4)
+    for model in (stock, fast):
+        records.append(seen := [])
+        with mode():
+            generated(model, inputs, eos_token_id=[2, 5, 8, 11], max_new_tokens=12, **SAMPLING)
+    (expected, expected_modes), (ours, modes) = (zip(*x, strict=True) for x in records)
+    assert_same(ours, expected, atol=1e-4)
+    assert modes == expected_modes and refusal(fast) is None
+
+
+@pytest.mark.parametrize("call", [2, 7], ids=["in the check", "after it"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_child_may_change_the_model(device, change, call):
+    def after(module, x, out):
+        if module.calls == call:
+            CHANGES[change](stock if module is stock.get_submodule(MLP) else fast)
+        return out
+
+    stock, fast = pair_with(MLP, device, after=after)
+    check_all(stock, fast, MLP, "was changed")
+
+
+@pytest.mark.parametrize("call", [2, 7], ids=["in the check", "after it"])
+def test_a_child_may_return_another_shape(device, call):
+    path = "model.layers.1.mlp"
+    after = lambda module, x, out: out[..., :1] if module.calls == call else out  # noqa: E731
+    stock, fast = pair_with(path, device, after=after)
+    for model in (stock, fast):
+        subclassed(model.get_submodule(MLP))
+    check_all(stock, fast, path, "returned another shape")
+    assert fast.get_submodule(MLP).calls == 12
+
+
+def test_a_child_may_call_an_accelerated_model(device):
+    inner_stock, inner = pair_with(MLP, device)
+    ids = prompts_for(inner, 1)
+
+    def after(module, x, out):
+        model = inner_stock if module is stock.get_submodule(MLP) else inner
+        return out + model.generate(**ids, min_new_tokens=4, max_new_tokens=4).float().mean() / 50
+
+    stock, fast = pair_with(MLP, device, after=after)
+    check_all(stock, fast, MLP)
+    assert inner.get_submodule(MLP).calls == 4 * 12
+
+
+def test_a_wrong_step_gives_a_child_nothing_wrong():
+    stock, fast = pair_with(MLP)
+    with tk.backend("native"), lost_residual():
+        check_all(stock, fast, MLP, "gave another result")
+
+
+def test_a_trace_that_is_refused_later_has_called_no_child():
+    stock = pair_with_head("x = x * float(x.abs().max() >= 0)")[0]
+    subclassed(stock.get_submodule(MLP))
+    check_all(stock, tk.accelerate(copy.deepcopy(stock)), MLP, "reads a tensor's value")
+
+
+@pytest.mark.parametrize("has_tapes", [True, False])
+def test_no_graph_is_captured_over_a_child(has_tapes):
+    stock, fast = pair_with(MLP, options=GRAPHS)
+    with (
+        graphs_on("cpu"),
+        spying_on(Stepper, "_capture") as capture,
+        mock.patch.object(Stepper, "_has_tapes", has_tapes),
+    ):
+        check_all(stock, fast, MLP)
+    assert not capture.called
+    assert "a step has no graph, since its plan calls mlp" in str(tk.explain(fast))
+
+
+def test_a_child_that_is_given_the_cache_keeps_transformers_steps(device):
+    class Own(LlamaAttention):
+        def forward(self, *args, **kwargs):
+            calls()
+            return super().forward(*args, **kwargs)
+
+    stock, calls = family_pair("Llama", device)[0], mock.Mock()
+    stock.model.layers[1].self_attn.__class__ = Own
+    check_tokens(
+        stock, tk.accelerate(copy.deepcopy(stock)), prompts_for(stock), "self_attn", **TWELVE
+    )
+    assert calls.call_count == 2 * 12

@@ -1,0 +1,253 @@
+"""The steps of one call of `generate`: traced where they can be, and otherwise the model's own."""
+
+import copy
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.out_of_memory import is_out_of_memory
+from ...engine.capture.dummy import place_among
+from ...engine.ir.children import UnexpectedResult
+from ...engine.passes.decoding import Unsuited
+from ...engine.redirect import is_observed, without_redirect
+from ...engine.runtime.child_log import ChildLog, Interrupted
+from ...engine.runtime.graphs.state import settings_of
+from ...functional.agreement import agree, tolerance_for
+from .. import private
+from .cache import parts_of, shapes_of, stand_in_that_forgets, why_not_growable
+from .readiness import Readiness, cache_name, has_own_inputs
+from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
+from .tracing import CHANGED
+
+_LEAST_ROOM = 256  # slots for new tokens, so that a short answer never moves its cache
+
+
+def _power_of_two(size: int, least: int) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def _tolerance_for(keys: Tensor, layers: int) -> float:
+    """Roundings add up over the layers. Torch's settings may round float32's products too."""
+    backend = torch.backends.cuda if keys.is_cuda else torch.backends.mkldnn
+    narrow = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(backend.matmul.fp32_precision)
+    dtype = narrow if narrow and keys.dtype == torch.float32 else keys.dtype
+    return tolerance_for(dtype) * max(layers / 8, 1) ** 0.5
+
+
+class StepRunner:
+    """`kwargs` are the model's arguments, as transformers keeps them from step to step."""
+
+    def __init__(
+        self,
+        model: Any,
+        readiness: Readiness,
+        kwargs: dict[str, Any],
+        max_length: int | None,
+        kind: Any,
+    ) -> None:
+        self._model, self._readiness, self._kwargs = model, readiness, kwargs
+        self._max_length, self._kind = max_length, kind
+        self._names = Names.of(model, cache_name(kwargs))
+        self._has_own_inputs = has_own_inputs(model)
+        config = model.config.get_text_config(decoder=True)
+        self._positions = getattr(config, "max_position_embeddings", None)
+        self._stepper: Stepper | None = None
+        self._settings = settings_of(readiness.device)
+        self._argument_names: Any = None  # once a step has been traced
+        self._behind = 0  # steps that `kwargs` does not know of yet
+        self._ahead: Tensor | None = None
+        self._calls_children = self._was_surprised = False
+        self.refusal = readiness.why_not(kind)
+
+    @property
+    def cache(self) -> Any:
+        return self._kwargs[self._names.cache]
+
+    def next_logits(self, input_ids: Tensor, ran_users_code: bool) -> Tensor:
+        if ran_users_code or self._calls_children:
+            self._check_model()
+        logits, self._ahead = self._ahead, None
+        given = self._renewed(input_ids) if logits is None else {}
+        if given is None:
+            self.leave()
+            if self.refusal or not self._enter(self._inputs(input_ids), input_ids.shape[1]):
+                return self._own_step(input_ids, ChildLog())
+        stepper, log = self._stepper, ChildLog() if self._calls_children else None
+        assert stepper is not None
+        if stepper.stage >= self._readiness.checked[self._kind]:
+            return self._checked_step(stepper, given or {}, input_ids)
+        if logits is None and (logits := self._try(stepper, given or {}, log)) is None:
+            return self._own_step(input_ids, ChildLog(repeats=log))
+        stepper.advance()
+        self._behind += 1
+        return logits
+
+    def run_ahead(self, input_ids: Tensor) -> None:
+        """Queues the next step on the GPU, before it is known whether one is wanted."""
+        stepper, end = self._stepper, self._positions
+        if not (stepper and stepper.graph and self._readiness.checked[self._kind] > REPLAY):
+            return
+        # A step that turns out to be unwanted must not look up a position that the model lacks.
+        fits = end is None or stepper.length + stepper.position_offset < end
+        if fits and (given := self._renewed(input_ids)) is not None:
+            self._ahead = stepper.run(given, None)
+
+    def skip_finished(self, going: Tensor) -> None:
+        stepper = self._stepper
+        if stepper and stepper.drops_rows and self._readiness.checked[self._kind] > REPLAY:
+            stepper.keep(going.tolist())
+
+    def leave(self) -> None:
+        """Hands the keys and values back to transformers' cache, for the next step to read."""
+        stepper, self._stepper = self._stepper, None
+        if stepper is not None:
+            stepper.store(self.cache, copies=False)
+
+    def end(self, keeps_cache: bool) -> None:
+        if self._stepper is not None:
+            if keeps_cache:
+                self._stepper.store(self.cache, copies=True)
+            self._readiness.shelve(self._stepper)
+
+    def _refuse(self, reason: str | None) -> None:
+        self.leave()
+        self.refusal = reason
+
+    def _try(self, stepper: Stepper, given: Any, log: ChildLog | None) -> Tensor | None:
+        try:
+            return stepper.run(given, log)
+        except Interrupted as reason:
+            self._refuse(str(reason))
+        except UnexpectedResult as surprise:
+            # The layer's next plan expects what the child really returns, so one more trace pays.
+            self._refuse(str(surprise) if self._was_surprised else None)
+            self._was_surprised = True
+        return None
+
+    def _check_model(self) -> None:
+        """For after a user's code has run, which may have changed anything."""
+        readiness = self._readiness
+        is_same = settings_of(readiness.device) == self._settings and not is_observed()
+        if not (self.refusal or (is_same and readiness.snapshot.holds(self._model))):
+            self._refuse(CHANGED)
+
+    def _inputs(self, input_ids: Tensor, cache: Any = None) -> dict[str, Any]:
+        for _ in range(self._behind):
+            self._kwargs = private.next_kwargs(self._model, {}, self._kwargs)
+        self._behind = 0
+        kwargs = self._kwargs if cache is None else self._kwargs | {self._names.cache: cache}
+        return self._model.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=1, **kwargs
+        )
+
+    def _own_step(self, input_ids: Tensor, log: ChildLog) -> Tensor:
+        outputs = log.around(self._model, **self._inputs(input_ids), return_dict=True)
+        self._kwargs = private.next_kwargs(self._model, outputs, self._kwargs)
+        return outputs.logits
+
+    def _checked_step(self, stepper: Stepper, given: Any, input_ids: Tensor) -> Tensor:
+        """Runs the model's own step too, and keeps that one if the two differ.
+
+        It is the model's step that calls any children, so they never meet a wrong input.
+        """
+        stepper.store(self.cache, copies=False)
+        (cache, written), log = stand_in_that_forgets(self.cache), ChildLog(keeps_inputs=True)
+        inputs, stage = self._inputs(input_ids, cache), stepper.stage
+        expected = log.around(self._model, **inputs, return_dict=True).logits
+        self._behind += 1
+        again = ChildLog(repeats=log, keeps_inputs=True)
+        if (logits := self._try(stepper, given, again)) is not None:
+            keys = [x for pair in written.values() for x in pair]
+            ours = [logits, *again.inputs, *stepper.written_to(written)]
+            if agree(ours, [expected, *log.inputs, *keys], _tolerance_for(keys[0], len(written))):
+                self._readiness.checked[self._kind] = stage + 1
+                stepper.advance()
+                return logits
+            self._readiness.refusals[self._kind] = "its traced step gave another result"
+            self._refuse(self._readiness.refusals[self._kind])
+        for index, pair in written.items():
+            parts_of(self.cache)[0].update(*pair, index)
+        return expected
+
+    def _renewed(self, input_ids: Tensor) -> dict[str, Tensor] | None:
+        """The stepper's next inputs. None once it is full, or if the model wants another step."""
+        stepper = self._stepper
+        if stepper is None or stepper.length == stepper.sizes.capacity:
+            return None
+        given = {self._names.tokens: input_ids[:, -1:]}
+        if self._has_own_inputs:  # Phi-3's drops its cache at a certain length
+            cache = copy.copy(self.cache)
+            cache.get_seq_length = lambda *_, **__: stepper.length
+            inputs = self._inputs(input_ids, cache)
+            if inputs.get(self._names.cache) is not cache or inputs.keys() != self._argument_names:
+                return None
+            given = renewed_among(inputs)
+        return given
+
+    def _enter(self, inputs: dict[str, Any], known_tokens: int) -> bool:
+        """Readies a stepper for this step. No code of a user's runs in that."""
+        cache = inputs.get(self._names.cache)
+        if cache is not self.cache or any(x.shape[-1] != 1 for x in renewed_among(inputs).values()):
+            # A model may start its cache again once, and then go on as before.
+            if self._argument_names is None:
+                self.refusal = "a step is more than a token and a cache"
+            return False
+        try:
+            without_redirect(self._load, inputs, self._sizes(inputs, known_tokens))
+        except Unsuited as reason:
+            self._refuse(str(reason))
+        except Exception as error:  # the model's own step raises any that is not the trace's doing
+            place = place_among(reversed([*traceback.walk_tb(error.__traceback__)]))
+            cause = "ran out of memory" if is_out_of_memory(error) else "cannot be traced"
+            self._refuse(f"its step {cause} ({place})" if place else f"its step {cause}")
+        return self.refusal is None
+
+    def _load(self, inputs: dict[str, Any], sizes: BufferSizes) -> None:
+        readiness = self._readiness
+        key = (
+            self._kind,
+            sizes._replace(capacity=0),
+            tuple(map(shapes_of, parts_of(self.cache))),
+            tuple((name, x.shape, x.dtype) for name, x in renewed_among(inputs).items()),
+            readiness.device.type == "cuda" and torch.cuda.current_stream(readiness.device),
+        )
+        graphs = readiness.graphs
+        stepper = graphs and graphs.kept.pop(key, None)  # so that no other thread takes it
+        if stepper is None or stepper.sizes.capacity < sizes.capacity:
+            stepper = Stepper(self._names, sizes, readiness.device, graphs, key)
+        try:
+            stepper.load(inputs)
+            self._stepper, self._argument_names = stepper, inputs.keys()
+            if stepper.graph is None:
+                stepper.trace(self._model, readiness.layers, inputs)
+                self._calls_children |= stepper.called is not None
+        except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
+            readiness.refusals[self._kind] = str(reason)
+            raise
+        finally:
+            if stepper.graph is None:
+                readiness.snapshot.watch_plans(self._model)
+
+    def _sizes(self, inputs: dict[str, Any], known_tokens: int) -> BufferSizes:
+        """With graphs they are rounded up, so that other prompts can use the same one."""
+        if reason := why_not_growable(self.cache):
+            raise Unsuited(reason)
+        (own, *memory), names = parts_of(self.cache), self._names
+        length, batch = own.get_seq_length(), len(inputs[names.tokens])
+        mask, memory_mask = inputs.get(names.mask), inputs.get(names.memory_mask)
+        if mask is not None and mask.shape != (batch, length + 1):
+            raise Unsuited(f"its {names.mask} is not as long as its cache")
+        room = max(length, _LEAST_ROOM)
+        if self._max_length is not None:
+            room = min(room, self._max_length - known_tokens)
+        slots = memory[0].get_seq_length() if memory else 0
+        is_masked = memory_mask is not None and memory_mask.shape == (batch, slots)
+        if is_masked and not memory_mask.any(dim=1).all():  # type: ignore[union-attr]
+            raise Unsuited("one of its sources is all padding")
+        is_padded = mask is not None and not mask.all()
+        if self._readiness.graphs is None:
+            return BufferSizes(length + room, is_padded, slots, is_masked)
+        slots = _power_of_two(slots, least=64) if is_masked else slots
+        return BufferSizes(_power_of_two(length + room, _LEAST_ROOM), is_padded, slots, is_masked)
