@@ -85,7 +85,7 @@ class Parser:
         self.emitter, self._facts = Emitter(), Facts(autocast=first.autocast)
         self._first, self._called = first, called
         for path, module in first.dummy.named_modules():  # PEFT's layers
-            if hasattr(module, "base_layer") and not getattr(module, "merged", False):
+            if "base_layer" in dict(module.named_children()) and not getattr(module, "merged", 0):
                 self._facts.adapted.add(Member(f"{path}.base_layer.weight".lstrip(".")))
         self._tokens: dict[Node, Tokens] = {}
         self._others: dict[Any, Any] = {}
