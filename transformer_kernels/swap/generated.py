@@ -13,7 +13,6 @@ from torch.nn.utils import parametrize
 
 from ..backends import torch_private
 from ..engine.capture import planner
-from ..engine.capture.recorder import leaves_of
 from ..engine.libraries import is_trusted_module, why_untrusted, written_in
 from ..engine.plain import own_class
 from ..engine.redirect import is_observed, patched_function, without_redirect
@@ -73,7 +72,7 @@ def _passes_own_type_to_super(method: Any) -> bool:
         if (
             first.argval == "super"
             and is_computed
-            and own & {*leaves_of((second.argval, third.argval))}
+            and own & {*torch_private.tree_leaves((second.argval, third.argval))}
         ):
             return True
     return False

@@ -17,12 +17,16 @@ from ..passes.fuse import fuse
 from . import attention
 from .dummy import CASTS, Unfit, as_product
 from .layout import Emitter, Tokens, rearranged, select
-from .recorder import LAYOUTS, POINTWISE, ROW_WISE, Node, Recorder, items_of, mapped
+from .recorder import LAYOUTS, POINTWISE, ROW_WISE, Node, Recorder, mapped
 from .samples import Opaque
 
 _EFFECTS = ("child", "update", "mark", "count", "batch_norm")
 # Far enough out to meet a clamp, and close enough in to tell the two GELUs apart.
 _PROBE = torch.cat([torch.linspace(-12, 12, 481), torch.tensor([-1e5, 1e5])]).double()
+
+
+def _items_of(x: Any) -> Any:
+    return (x.start, x.stop, x.step) if type(x) is slice else x.values() if type(x) is dict else x
 
 
 def _past_casts(node: Any) -> Any:
@@ -146,7 +150,7 @@ class Parser:
             return self._others[x]
         if isinstance(x, (tuple, list, dict, slice)):
             kind = next(kind for kind in (tuple, list, dict, slice) if isinstance(x, kind))
-            items = list(map(self.side, items_of(x), items_of(resized)))
+            items = list(map(self.side, _items_of(x), _items_of(resized)))
             if all(item is None or isinstance(item, Constant) for item in items):
                 return Constant(x)
             return self.emitter.add(

@@ -2,13 +2,14 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...backends.torch_private import tree_map
 from ..ir.plan import Argument, Member, Rate
 from ..runtime.guard import is_rate
 from ..runtime.signature import Signature
@@ -55,28 +56,19 @@ class Node:
         return (x for x in leaves_of((self.args, self.kwargs)) if isinstance(x, Node))
 
 
-def leaves_of(x: Any) -> Iterator[Any]:
-    if isinstance(x, (tuple, list, dict, slice)):
-        for item in items_of(x):
-            yield from leaves_of(item)
-    else:
-        yield x
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """`tree_map`, which here also reaches the bounds of slices, since those may be tensors."""
+
+    def of_leaf(y: Any) -> Any:
+        return slice(*map(of_leaf, (y.start, y.stop, y.step))) if type(y) is slice else function(y)
+
+    return tree_map(of_leaf, x)
 
 
-def items_of(x: Any) -> list[Any]:
-    if isinstance(x, slice):
-        return [x.start, x.stop, x.step]
-    return list(x.values() if isinstance(x, dict) else x)
-
-
-def mapped(function: Any, x: Any) -> Any:
-    """`x` with the function applied to all that is in its tuples, lists, dicts and slices."""
-    if not isinstance(x, (tuple, list, dict, slice)):
-        return function(x)
-    items = [mapped(function, item) for item in items_of(x)]
-    if isinstance(x, dict):
-        return dict(zip(x, items, strict=True))
-    return slice(*items) if isinstance(x, slice) else items if isinstance(x, list) else tuple(items)
+def leaves_of(x: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, x)
+    return found
 
 
 class Recorder(CheapOps):
