@@ -260,6 +260,7 @@ def test_t5_in_float16_keeps_its_wide_projection(device):
 @pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["Llama", "T5", "Gemma 2"])
+@pytest.mark.usefixtures("as_a_library")
 def test_a_written_out_norm_keeps_its_dtype_and_order_of_rounding(device, name, given, weight):
     class Block(nn.Module):
         def __init__(self, norm):
