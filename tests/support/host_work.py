@@ -36,6 +36,8 @@ def gpu_routes():
         mock.patch.object(torch.Tensor, "is_cuda", True, create=True),
         mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
         mock.patch.object(self_check, "is_needed", lambda lead: False),
+        # No kernel really runs, so a step of generation would fail its check.
+        mock.patch("transformer_kernels.huggingface.decoding.runner.agree", lambda *_: True),
         mock.patch.object(cuda, "NVCC_OPS", ()),
         widening_products(),
         redirected(_TRITON_OPS, cuda.launch_triton, must_run=False),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,7 +11,6 @@ import transformers as hf
 from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
-from transformer_kernels.bench import memory
 from transformer_kernels.engine.runtime import tapes, trace
 from transformer_kernels.huggingface.decoding import cache, loop
 from transformer_kernels.huggingface.decoding.runner import StepRunner
@@ -110,17 +110,13 @@ def test_each_kind_of_call_is_checked_once(device):
 
 
 def test_the_check_holds_one_layers_copy_of_the_cache_at_a_time():
-    real, token = hf.DynamicCache(), torch.ones(1, 1, 1, 64)
-    for index in range(8):
-        real.update(*torch.ones(2, 1, 1, 8192, 64), index)
-
-    def step():
-        stand_in, _ = cache.stand_in_that_forgets(real)
-        for index in range(8):
-            stand_in.update(token, token, index)
-
-    assert memory.peak_bytes(step, torch.device("cpu")) < 5 * real.layers[0].keys.nbytes
-    assert real.get_seq_length() == 8192
+    real, token = hf.DynamicCache(), torch.ones(1, 1, 1, 8)
+    real.update(*torch.ones(2, 1, 1, 100, 8), 0)
+    stand_in, _ = cache.stand_in_that_forgets(real)
+    assert stand_in.layers[0].keys is real.layers[0].keys
+    longer = [weakref.ref(x.untyped_storage()) for x in stand_in.update(token, token, 0)]
+    assert [x() for x in longer] == [None, None]
+    assert (real.get_seq_length(), stand_in.get_seq_length()) == (100, 101)
 
 
 def as_library_code(source, **names):

@@ -88,6 +88,26 @@ def test_a_child_is_called_once_for_each_token_on_tensors_of_its_own(device, nam
         check_all(stock, fast, path)
 
 
+class Quantised(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.out_features, self.step = layer.out_features, layer.weight.abs().max().item() / 127
+        self.weight = torch.nn.Parameter((layer.weight / self.step).to(torch.int8), False)
+
+    def forward(self, x):
+        return x @ self.weight.T.to(x.dtype) * self.step
+
+
+def test_quantised_projections_keep_the_loop(device):
+    stock = family_pair("Llama", device)[0]
+    for layer in stock.model.layers:
+        for part, name in ((layer.self_attn, "q_proj"), (layer.mlp, "down_proj")):
+            setattr(part, name, Quantised(getattr(part, name)).eval())
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for _ in range(2):
+        check_tokens(stock, fast, prompts_for(stock), **TWELVE, **SAMPLING)
+
+
 def test_the_rest_of_the_layer_stays_on_the_tapes():
     stock, fast = pair_with(MLP)
     with (

@@ -221,6 +221,8 @@ def test_generation_is_judged_by_its_scores(device, dtype, name):
 def test_a_fault_in_the_decoding_steps_is_found(monkeypatch):
     model, prompt = family_pair("Llama", "cpu")[0], torch.randint(3, 30, (1, 20))
     monkeypatch.setattr(tapes, "_replay", lambda *args: None)
+    # The loop's own check would find it first, and fall back.
+    monkeypatch.setattr("transformer_kernels.huggingface.decoding.runner.agree", lambda *_: True)
     assert tk.verify(model, prompt).ok
     assert not tk.verify(model.generate, prompt, max_new_tokens=6, eos_token_id=None).ok
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends.out_of_memory import is_out_of_memory
 from ..backends.torch_private import tree_leaves
-from ..engine.runtime.graphs.state import settings_of, substituted, tensors_in
+from ..engine.runtime.graphs.state import reachable_tensors, settings_of, substituted
 from ..engine.runtime.signature import BY_VALUE
 from ..functional.agreement import agree
 
@@ -59,7 +59,7 @@ def _length_axes(forward: Callable[..., Any], given: dict[str, Any], token: int)
     outputs = [forward(**call) for call in calls]
     if not all(x is None or isinstance(x, Tensor) for x in tree_leaves(outputs)):
         return None
-    expected, first, second = (list(tensors_in(x, set())) for x in outputs)
+    expected, first, second = (list(reachable_tensors(x, set())) for x in outputs)
     sizes = [list(zip(x.shape, y.shape, strict=True)) for x, y in zip(expected, first, strict=True)]
     axes = [[axis for axis, pair in enumerate(own) if pair == (length, SIZES[0])] for own in sizes]
     first, second = _cropped(first, axes, length), _cropped(second, axes, length)
@@ -95,7 +95,7 @@ class Padder:
         if (axes := self._axes.get(key)) is None:
             return replaying(args, kwargs)
         outputs = replaying((), _padded(given, size, self._token))
-        results = list(tensors_in(outputs, set()))
+        results = list(reachable_tensors(outputs, set()))
         return substituted(outputs, results, _cropped(results, axes, ids.shape[1]))
 
     def _size_for(self, given: dict[str, Any]) -> int | None:

@@ -204,7 +204,7 @@ def _attention(flow: Flow, step: Step) -> Step | None:
     asked = CacheOperands(writes, bias is not None), (source.inputs.cache, index, masks.inputs.mask)
     flow.builder.steps.append(Step(*asked, (*source.outputs, position, key_mask)))
     fused = AttendCached(op.scale, op.softcap or 0.0)
-    turned = (query, key, value, None, None, None, None)
+    turned: tuple[Value, ...] = (query, key, value, None, None, None, None)
     rotary = flow.made_by(query, steps.Rotary)
     if rotary is not None and rotary.outputs == (query, key) and rotary.op.dtype is None:
         query, key, *tables = rotary.inputs

@@ -118,16 +118,15 @@ class Trace:
         """Makes one call of a layer's program, and notes it."""
         if isinstance(run, CallChild):
             return self._leave_out(run, *args)
+        is_kernel = run is BARE.add_norm or type(run) in _KERNELS
         if type(run) in _KERNELS:
-            named, kernel = _KERNELS[type(run)]
-            args = call = named(*args, **vars(run), starts_early=decode.may_start_early(args[0]))
+            (named, run), options = _KERNELS[type(run)], vars(run)
+            args = call = named(*args, **options, starts_early=decode.may_start_early(args[0]))
             if decode.route_of(call) != "native":
                 raise Unsuited(_NO_KERNELS)
             # A kernel that starts early must not read a weight that this very step computes.
             if call.starts_early and self._makes_weights(call):
                 args = call._replace(starts_early=False)
-            run = kernel
-        is_kernel = run is BARE.add_norm or type(args) is not tuple
         if is_kernel:
             self.kernel_rows.add(args[0].shape[:2])
         result = run(*args)
@@ -170,7 +169,7 @@ class Trace:
             _check_biases(biases, leaves, members)
         members = {key: members[key] for key in plan.members}
         program = _program_for(plan, leaves, members)
-        code = tuple((functools.partial(self.run_call, run), *rest) for run, *rest in program.code)
+        code: Any = [(functools.partial(self.run_call, run), *rest) for run, *rest in program.code]
         result, hidden, *operands = _run(program._replace(code=code), *leaves, *members.values())
         if tail:
             self._tails[id(hidden)] = tail, operands

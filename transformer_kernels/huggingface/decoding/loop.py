@@ -8,7 +8,7 @@ from transformers import MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from .. import private
-from .readiness import cache_name, has_users_code, note_refusal, readiness_of
+from .readiness import cache_name, has_users_code
 from .runner import StepRunner
 
 
@@ -58,8 +58,7 @@ def generate(
 
     outputs = private.prefill(model, input_ids, config, kwargs)
     logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
-    readiness = readiness_of(model)  # a layer's child may have changed the model for the prompt
-    runner = StepRunner(model, readiness, kwargs, max_length, kind)
+    runner = StepRunner(model, kwargs, max_length, kind)
     del outputs
     # With a pad token that the model lacks, the step after a sequence's end raises in stock.
     knows_pad = pad is None or 0 <= int(pad) < logits.shape[-1]
@@ -93,7 +92,6 @@ def generate(
             logits = runner.next_logits(input_ids, runs_users_code)
     finally:
         runner.end(keeps_cache)
-        note_refusal(model, runner.refusal, readiness)
     if streamer is not None:
         streamer.end()
     if not returns_all:

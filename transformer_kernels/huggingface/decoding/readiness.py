@@ -9,7 +9,7 @@ import torch
 from transformers import Cache, PrefixConstrainedLogitsProcessor
 
 from ...backends import capture, torch_private
-from ...engine.libraries import why_untrusted, written_in
+from ...engine.libraries import is_trusted_module, why_untrusted, written_in
 from ...engine.plain import own_class, why_not_plain
 from ...engine.redirect import is_observed, patched_function
 from ...engine.runtime.graphs.cache import GraphCache
@@ -52,14 +52,17 @@ def cache_name(kwargs: dict[str, Any]) -> Any:
     return next((name for name, x in kwargs.items() if isinstance(x, Cache)), None)
 
 
+def described(arguments: dict[str, Any]) -> Any:
+    return tuple((k, x if type(x) in (*BY_VALUE, int) else type(x)) for k, x in arguments.items())
+
+
 def kind_of(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
     """Calls of one kind trace the same kernels, unless the model has changed."""
-    given = tuple((k, x if type(x) in (*BY_VALUE, int) else type(x)) for k, x in kwargs.items())
     masks = [x for name, x in kwargs.items() if "attention_mask" in name and torch.is_tensor(x)]
     layers = parts_of(kwargs[cache_name(kwargs)])[0].layers
     tokens = torch.empty(len(input_ids), 1, 1, dtype=model.dtype, device=model.device)
     rows = (len(input_ids) > 1, decode.fuses_products(tokens), *(bool(x.all()) for x in masks))
-    return given, tuple(map(type, layers)), rows, settings_of(model.device)
+    return described(kwargs), tuple(map(type, layers)), rows, settings_of(model.device)
 
 
 def _why_called(module: Any) -> str | None:
@@ -70,7 +73,7 @@ def _why_called(module: Any) -> str | None:
 
 def _why_not_model(model: Any, planned: set[int]) -> str | None:
     """`planned` are the modules inside its layers. Their plans call whatever they cannot read."""
-    if why_untrusted(getattr(model, _PREPARE)) or any(
+    if not is_trusted_module(_home_of(model, _PREPARE)) or any(
         _home_of(model, name) != _GENERATION for name in (private.SAMPLE, private.NEXT_KWARGS)
     ):
         return OWN_STEP

@@ -2,6 +2,7 @@
 
 import copy
 import traceback
+from collections import Counter
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ...engine.runtime.graphs.state import settings_of
 from ...functional.agreement import agree, tolerance_for
 from .. import private
 from .cache import parts_of, shapes_of, stand_in_that_forgets, why_not_growable
-from .readiness import Readiness, cache_name, has_own_inputs
+from .readiness import cache_name, described, has_own_inputs, note_refusal, readiness_of
 from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
 from .tracing import CHANGED
 
@@ -40,26 +41,22 @@ class StepRunner:
     """`kwargs` are the model's arguments, as transformers keeps them from step to step."""
 
     def __init__(
-        self,
-        model: Any,
-        readiness: Readiness,
-        kwargs: dict[str, Any],
-        max_length: int | None,
-        kind: Any,
+        self, model: Any, kwargs: dict[str, Any], max_length: int | None, kind: Any
     ) -> None:
-        self._model, self._readiness, self._kwargs = model, readiness, kwargs
+        # It is looked up again, since a layer's child may have changed the model during the prompt.
+        self._model, self._kwargs, self._readiness = model, kwargs, readiness_of(model)
         self._max_length, self._kind = max_length, kind
         self._names = Names.of(model, cache_name(kwargs))
         self._has_own_inputs = has_own_inputs(model)
         config = model.config.get_text_config(decoder=True)
         self._positions = getattr(config, "max_position_embeddings", None)
         self._stepper: Stepper | None = None
-        self._settings = settings_of(readiness.device)
+        self._settings = settings_of(self._readiness.device)
         self._argument_names: Any = None  # once a step has been traced
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children = self._was_surprised = False
-        self.refusal = readiness.why_not(kind)
+        self._refusal = self._readiness.why_not(kind)
 
     @property
     def cache(self) -> Any:
@@ -71,8 +68,8 @@ class StepRunner:
         logits, self._ahead = self._ahead, None
         given = self._renewed(input_ids) if logits is None else {}
         if given is None:
-            self.leave()
-            if self.refusal or not self._enter(self._inputs(input_ids), input_ids.shape[1]):
+            self._leave()
+            if self._refusal or not self._enter(self._inputs(input_ids), input_ids.shape[1]):
                 return self._own_step(input_ids, ChildLog())
         stepper, log = self._stepper, ChildLog() if self._calls_children else None
         assert stepper is not None
@@ -99,7 +96,7 @@ class StepRunner:
         if stepper and stepper.drops_rows and self._readiness.checked[self._kind] > REPLAY:
             stepper.keep(going.tolist())
 
-    def leave(self) -> None:
+    def _leave(self) -> None:
         """Hands the keys and values back to transformers' cache, for the next step to read."""
         stepper, self._stepper = self._stepper, None
         if stepper is not None:
@@ -110,10 +107,11 @@ class StepRunner:
             if keeps_cache:
                 self._stepper.store(self.cache, copies=True)
             self._readiness.shelve(self._stepper)
+        note_refusal(self._model, self._refusal, self._readiness)
 
     def _refuse(self, reason: str | None) -> None:
-        self.leave()
-        self.refusal = reason
+        self._leave()
+        self._refusal = reason
 
     def _try(self, stepper: Stepper, given: Any, log: ChildLog | None) -> Tensor | None:
         try:
@@ -130,7 +128,7 @@ class StepRunner:
         """For after a user's code has run, which may have changed anything."""
         readiness = self._readiness
         is_same = settings_of(readiness.device) == self._settings and not is_observed()
-        if not (self.refusal or (is_same and readiness.snapshot.holds(self._model))):
+        if not (self._refusal or (is_same and readiness.snapshot.holds(self._model))):
             self._refuse(CHANGED)
 
     def _inputs(self, input_ids: Tensor, cache: Any = None) -> dict[str, Any]:
@@ -162,7 +160,7 @@ class StepRunner:
             keys = [x for pair in written.values() for x in pair]
             ours = [logits, *again.inputs, *stepper.written_to(written)]
             if agree(ours, [expected, *log.inputs, *keys], _tolerance_for(keys[0], len(written))):
-                self._readiness.checked[self._kind] = stage + 1
+                self._readiness.checked |= Counter({self._kind: stage + 1})  # the larger count
                 stepper.advance()
                 return logits
             self._readiness.refusals[self._kind] = "its traced step gave another result"
@@ -192,7 +190,7 @@ class StepRunner:
         if cache is not self.cache or any(x.shape[-1] != 1 for x in renewed_among(inputs).values()):
             # A model may start its cache again once, and then go on as before.
             if self._argument_names is None:
-                self.refusal = "a step is more than a token and a cache"
+                self._refusal = "a step is more than a token and a cache"
             return False
         try:
             without_redirect(self._load, inputs, self._sizes(inputs, known_tokens))
@@ -202,7 +200,7 @@ class StepRunner:
             place = place_among(reversed([*traceback.walk_tb(error.__traceback__)]))
             cause = "ran out of memory" if is_out_of_memory(error) else "cannot be traced"
             self._refuse(f"its step {cause} ({place})" if place else f"its step {cause}")
-        return self.refusal is None
+        return self._refusal is None
 
     def _load(self, inputs: dict[str, Any], sizes: BufferSizes) -> None:
         readiness = self._readiness
@@ -210,13 +208,14 @@ class StepRunner:
             self._kind,
             sizes._replace(capacity=0),
             tuple(map(shapes_of, parts_of(self.cache))),
-            tuple((name, x.shape, x.dtype) for name, x in renewed_among(inputs).items()),
+            described(inputs),
+            tuple((x.shape, x.dtype) for x in renewed_among(inputs).values()),
             readiness.device.type == "cuda" and torch.cuda.current_stream(readiness.device),
         )
-        graphs = readiness.graphs
-        stepper = graphs and graphs.kept.pop(key, None)  # so that no other thread takes it
+        # It is taken out, so that no other thread uses it.
+        stepper = readiness.graphs.kept.pop(key, None) if readiness.graphs else None
         if stepper is None or stepper.sizes.capacity < sizes.capacity:
-            stepper = Stepper(self._names, sizes, readiness.device, graphs, key)
+            stepper = Stepper(self._names, sizes, readiness, key)
         try:
             stepper.load(inputs)
             self._stepper, self._argument_names = stepper, inputs.keys()

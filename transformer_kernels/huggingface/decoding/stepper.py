@@ -1,5 +1,6 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
+import functools
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ from ...backends import capture, torch_private
 from ...engine.passes.decoding import Unsuited
 from ...engine.runtime import tapes
 from ...engine.runtime.child_log import ChildLog
-from ...engine.runtime.graphs.cache import GraphCache
 from ...engine.runtime.program import Program, assemble, execute
 from .cache import Buffers, parts_of, with_parts
+from .readiness import Readiness
 from .tracing import trace_step
 
 # A stepper's first step is traced. Its second is recorded, on a tape or in a graph.
@@ -47,31 +48,20 @@ def renewed_among(inputs: dict[str, Any]) -> dict[str, Tensor]:
     return {k: x for k, x in inputs.items() if k.endswith(kinds) and isinstance(x, Tensor)}
 
 
-def _stretched(x: Any, tokens: tuple[int, int], slots: int) -> Any:
+def _stretched(tokens: tuple[int, int], slots: int, x: Tensor) -> Tensor:
     """Layers read only the length of an encoder's results, which has to be that of their cache."""
-    if isinstance(x, Tensor):
-        return x[:, :1].expand(-1, slots, -1) if x.dim() == 3 and x.shape[:2] == tokens else x
-    if isinstance(x, dict):
-        return type(x)(**{name: _stretched(y, tokens, slots) for name, y in x.items()})
-    return type(x)(_stretched(y, tokens, slots) for y in x) if type(x) in (tuple, list) else x
+    return x[:, :1].expand(-1, slots, -1) if x.dim() == 3 and x.shape[:2] == tokens else x
 
 
 class Stepper:
     """It never holds the model. With a graph, it serves call after call."""
 
-    def __init__(
-        self,
-        names: Names,
-        sizes: BufferSizes,
-        device: torch.device,
-        graphs: GraphCache | None,
-        key: Any,
-    ) -> None:
-        self.names, self.sizes, self._device = names, sizes, device
-        self._graphs, self.key = graphs, key
+    def __init__(self, names: Names, sizes: BufferSizes, readiness: Readiness, key: Any) -> None:
+        self.names, self.sizes, self.key = names, sizes, key
+        self._device, self._graphs = readiness.device, readiness.graphs
         self.stage = TRACE  # of its next step
         self.length = 0  # of the tokens in the cache
-        self._position = torch.zeros((), dtype=torch.long, device=device)
+        self._position = torch.zeros((), dtype=torch.long, device=self._device)
         self._own = Buffers(sizes.capacity, self._position, sizes.is_padded)
         self._memory = Buffers(sizes.memory, None, sizes.memory_is_masked)
         self.called: str | None = None  # the first child that its layers call, and why
@@ -120,7 +110,8 @@ class Stepper:
             given[names.mask] = self._own.probe(batch, self.length + 1, self._device)
         if self.sizes.memory_is_masked:
             length, slots = inputs[names.memory_mask].shape[1], self.sizes.memory
-            given = {name: _stretched(x, (batch, length), slots) for name, x in given.items()}
+            stretched = functools.partial(_stretched, (batch, length), slots)
+            given = torch_private.tree_map_only(Tensor, stretched, given)
             given[names.memory_mask] = self._memory.probe(batch, slots, self._device)
         self._own.open_slot(self.length)
         trace, logits = trace_step(model, layers, given, [*self._inputs.values()])
@@ -175,7 +166,8 @@ class Stepper:
 
     def _execute(self) -> Tensor:
         assert self._program is not None
-        execute(self._program.code, values := [len(self._going), *self._program.blank])
+        values: list[Any] = [len(self._going), *self._program.blank]
+        execute(self._program.code, values)
         return values[self._program.result]
 
     def _early_step(self) -> Tensor:

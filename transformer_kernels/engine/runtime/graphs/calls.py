@@ -75,17 +75,14 @@ class Graphs(GraphCache):
             self._recorder = capture.Recorder([*model.parameters(), *model.buffers()][0].device)
 
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        normally = functools.partial(forward, *args, **kwargs)
-        outputs, graph = self._outputs_and_graph(model, forward, normally, (args, kwargs))
+        outputs, graph = self._run(model, forward, GraphCall((args, kwargs), self._recorder.device))
         ran_normally = isinstance(graph, str)
         _note(model, f"the last call ran normally, because {graph}" if ran_normally else None)
         return outputs
 
-    def _outputs_and_graph(
-        self, model: nn.Module, forward: Forward, normally: Forward, arguments: Any
-    ) -> tuple[Any, _Graph | str | None]:
-        """A string says why the call can have no graph."""
-        call = GraphCall(arguments, self._recorder.device)
+    def _run(self, model: nn.Module, forward: Forward, call: GraphCall) -> tuple[Any, Any]:
+        """The outputs, and the call's graph if it has one yet, or else why it can have none."""
+        normally = functools.partial(forward, *call.arguments[0], **call.arguments[1])
         if call.refusal:
             return normally(), call.refusal
         with self.lock:
@@ -102,7 +99,7 @@ class Graphs(GraphCache):
         outputs = normally()
         if not self.snapshot.holds(model):
             return outputs, "its forward changes the model"
-        if GraphCall(arguments, self._recorder.device).key != call.key:
+        if GraphCall(call.arguments, self._recorder.device).key != call.key:
             return outputs, "its forward changes an argument, or more than a cache's values"
         self.snapshot.watch_plans(model)
         return outputs, self.put(self.seen, call.key, None)

@@ -59,7 +59,7 @@ class GraphCall:
         self.key = (described, tuple(map(identities.index, identities)), settings_of(device))
 
     def results_in(self, outputs: Any) -> list[Tensor]:
-        return list(tensors_in(outputs, set(map(id, self.caches))))
+        return list(reachable_tensors(outputs, set(map(id, self.caches))))
 
     def _describe(self, x: Any, in_cache: bool) -> Any:
         kind = type(x)
@@ -85,7 +85,7 @@ class GraphCall:
         return kind
 
 
-def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
+def reachable_tensors(x: Any, seen: set[int]) -> Iterator[Tensor]:
     """In containers and in the attributes of objects, less those whose ids are in `seen`."""
     if type(x) in _PLAIN or callable(x) or id(x) in seen:
         return
@@ -95,7 +95,7 @@ def tensors_in(x: Any, seen: set[int]) -> Iterator[Tensor]:
         return
     items = x.values() if isinstance(x, Mapping) else x if isinstance(x, (tuple, list)) else ()
     for item in (*items, *getattr(x, "__dict__", {}).values()):
-        yield from tensors_in(item, seen)
+        yield from reachable_tensors(item, seen)
 
 
 def substituted(x: Any, old: list[Any], new: list[Any]) -> Any:
