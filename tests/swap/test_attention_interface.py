@@ -170,6 +170,7 @@ def test_a_replaced_stock_function_is_not_bypassed(monkeypatch, name, place):
             "torch": (vars(F), "scaled_dot_product_attention"),
         }[place]
         monkeypatch.setitem(table, key, halving_the_scale(table[key]))
+        fast(**inputs)
         assert "has no plan" in str(tk.explain(fast))
     expected = stock(**inputs).logits
     assert not torch.allclose(expected, before, atol=1e-3)

@@ -7,11 +7,12 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import FAMILIES, inputs_for
+from transformer_kernels.engine import libraries
 
 from ..support.models import assert_same, batch, labelled, pair, plans_run, run, tiny
 from .test_families import family_pair
 from .test_generation import prompts_for
-from .test_training import native_step, step
+from .test_training import SEQ2SEQ, native_step, step
 
 
 def skips(model, inputs, **keywords):
@@ -260,33 +261,109 @@ def headed(head):
     return stock, tk.accelerate(copy.deepcopy(stock))
 
 
-def each_row(hidden):
-    return torch.arange(len(hidden))
+@pytest.mark.parametrize("option", ["auto", True])
+def test_under_a_users_forward_only_true_skips(option):
+    calls = []
+    stock, fast = headed(lambda h, *_: calls.append(h.shape) or h[:, 0])
+    inputs = batch()
+    assert_same(tk.accelerate(fast, skip_padding=option)(**inputs), stock(**inputs))
+    assert len(calls) == 2  # and none on a dummy
+    assert skips(fast, inputs) == (option is True)
+    if option == "auto":
+        (note,) = notes(fast.bert)
+        assert f"runs forward ({__file__}:" in note and "skip_padding=True" in note
 
 
-# Each head, what it is given besides the tokens, and whether padding can be skipped under it.
-POSITIONS, WEIGHTS = torch.tensor([3, 7, 0, 20]), (torch.arange(21) % 3).expand(4, 21)
-HEADS = {
-    "first": (lambda h, ids, mask, given: h[:, 0], None, True),
-    "masked mean": (lambda h, ids, mask, given: (h * mask[..., None]).sum(1), None, True),
-    "weighted": (lambda h, ids, mask, w: h[:, 0] + (h * w[..., None]).sum(1), WEIGHTS, False),
-    "at a marker": (lambda h, ids, mask, _: (h * ids.eq(1)[..., None]).sum(1), None, False),
-    "marked rows": (lambda h, ids, mask, given: h[ids.gt(20)], None, False),
-    "picked": (lambda h, ids, mask, given: h[each_row(h), given], POSITIONS, False),
-    "by a count": (lambda h, ids, mask, _: h[each_row(h), mask.sum(1) - 1], None, False),
-    "by a number": (lambda h, ids, mask, given: h[:, given[1].item()], POSITIONS, False),
-    "late": (lambda h, ids, mask, given: h[:, 8:], None, False),
-    "strided": (lambda h, ids, mask, given: h[:, ::8], None, False),
-}
+def notes(body):
+    entry = tk.explain(body).entries[0]
+    return [x for x in (*entry.swapped, *entry.left) if "padding" in x]
 
 
-@pytest.mark.parametrize("kind", HEADS)
-def test_a_users_head_may_choose_its_positions_from_its_arguments(kind):
-    head, given, can_skip = HEADS[kind]
-    stock, fast = headed(head)
-    inputs = batch() | {"given": given}
-    assert_same(fast(**inputs), stock(**inputs))
-    assert skips(fast, inputs) == can_skip
+def test_explain_gives_the_latest_calls_reason():
+    _, fast = pair("BertForSequenceClassification")
+    for inputs, text in [
+        (batch(), "skips padding, since the model reads only its first token"),
+        (batch(padding="left"), "a sequence started with padding"),
+        (batch(lengths=(21, 21, 21, 20)), "nearly full"),
+        (batch() | {"output_hidden_states": True}, "hidden states or attentions were asked for"),
+    ]:
+        fast(**inputs)
+        assert [text in x for x in notes(fast.bert)] == [True]
+    fast(batch()["input_ids"])
+    assert not notes(fast.bert)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_after_generate_explain_tells_of_the_prompt(beams):
+    stock, fast = family_pair("Llama", "cpu")
+    fast.generate(**prompts_for(stock), max_new_tokens=3, num_beams=beams)
+    assert notes(fast.model)[0].startswith("skips padding")
+
+
+def test_a_refusal_has_a_place_and_no_error_of_the_samples():
+    _, fast = pair("BartForSequenceClassification", **SEQ2SEQ)
+    inputs = batch()
+    inputs["input_ids"][:, 2] = fast.config.eos_token_id  # which the sample lacks
+    fast(**inputs)
+    (reason,) = tk.explain(fast).entries[0].left
+    assert "modeling_bart.py:" in reason and "Error" not in reason
+
+
+def test_a_layer_that_is_listed_twice_never_runs_packed():
+    models, inputs = pair("BertForSequenceClassification"), batch()
+    for model in models:
+        model.bert.encoder.layer[1] = model.bert.encoder.layer[0]
+    assert_same(models[1](**inputs).logits, models[0](**inputs).logits)
+    assert notes(models[1].bert) == ["padding is computed: it runs a layer more than once"]
+
+
+def test_an_encoder_that_subsamples_the_sample_to_one_token_returns_all_of_its_own():
+    if not hasattr(transformers, "Nemotron3DiarizationAudioModel"):
+        pytest.skip("this transformers lacks the model")
+    stock, fast = pair("Nemotron3DiarizationAudioModel", num_key_value_heads=2)
+    features = torch.randn(2, 64, stock.config.num_mel_bins)
+    mask = (torch.arange(64) < torch.tensor([[64], [32]])).long()
+    assert_same(fast(features, mask)[0], stock(features, mask)[0])
+
+
+def as_library_code(monkeypatch):
+    """Lets this file stand for a model that a later transformers might bring."""
+    monkeypatch.setattr(libraries, "TRUSTED", libraries.TRUSTED | {__name__.partition(".")[0]})
+
+
+class Gated(transformers.BertPreTrainedModel):
+    def __init__(self, config, reads):
+        super().__init__(config)
+        self.bert, self.reads = transformers.BertModel(config), reads
+        self.gate = nn.Buffer(torch.zeros(()))
+
+    def forward(self, input_ids, attention_mask, token_type_ids, index, count):
+        hidden = self.bert(input_ids, attention_mask=attention_mask)[0]
+        if self.reads == "gate":
+            return hidden[:, 0] + self.gate * hidden.mean(1)
+        if self.reads == "types":
+            return hidden[:, 0] + (hidden * token_type_ids[..., None]).sum(1)
+        if self.reads == "index":
+            return hidden[torch.arange(len(hidden)), index]
+        if self.reads == "marker":
+            return (hidden * input_ids.eq(9)[..., None]).sum(1)
+        if self.reads == "late":
+            return hidden[:, 0] + hidden[:, 8:].sum(1)
+        return hidden[:, : count - 1].sum(1) if self.reads == "count" else hidden[:, 0]
+
+
+@pytest.mark.parametrize("reads", ["first", "gate", "types", "index", "marker", "late", "count"])
+def test_no_conclusion_rests_on_a_value_of_the_samples(monkeypatch, reads):
+    as_library_code(monkeypatch)
+    # Each has a class of its own, since models of one class may share an analysis.
+    stock = type(reads, (Gated,), {})(tiny("BertModel").config, reads).eval()
+    fast, inputs = tk.accelerate(copy.deepcopy(stock)), batch()
+    inputs["input_ids"][:, -1] = 9
+    inputs |= {"token_type_ids": torch.ones_like(inputs["input_ids"]), "count": 20}
+    inputs |= {"index": torch.tensor([3, 7, 0, 20])}
+    assert skips(fast, inputs) == (reads == "first")
+    stock.gate.fill_(1), fast.gate.fill_(1)
+    assert_same(fast(**inputs), stock(**inputs), atol=1e-4)
 
 
 def test_positions_inside_an_unknown_object_are_all_computed():

@@ -214,3 +214,55 @@ def test_a_bad_option_is_named_and_the_model_left_as_it_was(option, value):
     with pytest.raises(ValueError, match=f"{option} must be"):
         tk.accelerate(model, **{option: value})
     assert type(model) is transformers.GPT2LMHeadModel
+
+
+WEIGHT = 1.0
+
+
+def test_a_users_forward_sees_its_real_globals(monkeypatch):
+    class Weighted(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, labels):
+            loss = nn.CrossEntropyLoss()
+            assert isinstance(loss, nn.CrossEntropyLoss)
+            return WEIGHT * loss(super().forward(input_ids).logits, labels)
+
+    model = tk.accelerate(Weighted(pair("BertModel")[0].config).eval())
+    given = batch()["input_ids"], torch.tensor([0, 1, 1, 0])
+    before = model(*given)
+    monkeypatch.setitem(globals(), "WEIGHT", 3.0)
+    assert_same(model(*given), 3 * before)
+
+
+def test_a_librarys_global_may_be_patched_and_put_back(monkeypatch):
+    def case(model, inputs):
+        losses = []
+        for loss in [nn.CrossEntropyLoss, nn.MultiMarginLoss] * 2:
+            monkeypatch.setattr("transformers.models.bert.modeling_bert.CrossEntropyLoss", loss)
+            losses.append(model(**inputs).loss)
+        return losses
+
+    models = pair("BertForSequenceClassification", problem_type="single_label_classification")
+    inputs = labelled("BertForSequenceClassification", batch())
+    assert_same(*(case(model, inputs) for model in models))
+
+
+def test_a_users_mask_function_never_runs_on_a_sample(monkeypatch):
+    functions, lengths = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, []
+    stock = functions["sdpa"]
+
+    def spy(**asked):
+        lengths.append(asked["kv_length"])
+        return stock(**asked)
+
+    monkeypatch.setitem(functions._global_mapping, "sdpa", spy)
+    pair("BertForSequenceClassification", type_vocab_size=3)[1](**batch())
+    assert lengths == [21]
+
+
+def test_a_dropout_schedule_causes_no_new_analysis(monkeypatch):
+    model, inputs = pair("BertForSequenceClassification")[1].train(), batch()
+    model(**inputs)
+    monkeypatch.setattr("transformer_kernels.huggingface.bound_model._bind", None)
+    for rate in (0.11, 0.12, 0.13):
+        model.dropout.p = model.bert.embeddings.dropout.p = rate
+        model(**inputs)

@@ -44,7 +44,9 @@ def is_block(module: nn.Module) -> bool:
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     """The blocks in its lists, by path."""
     found = {}
-    for name, child in model.named_children():
+    for name, child in torch_private.member_tables(model)[0].items():  # a shared one, each time
+        if child is None:
+            continue
         if isinstance(model, nn.ModuleList) and is_block(child):
             found[name] = child
         elif not is_block(child):

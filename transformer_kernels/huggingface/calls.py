@@ -1,75 +1,91 @@
 """One running call of a whole model: its masks, and whether its stacks skip their padding."""
 
-from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..engine.ir.masks import Mask
 from ..engine.ir.packing import Packing, Padding
 from ..engine.runtime.current import current
 from ..engine.runtime.entry import LayerRunner
-from ..engine.state import Options
+from ..engine.state import Note, options_of, state_of
 from . import private
 from .analysis import ModelPlan, Stack
 from .bound_model import BoundModel
 from .light_masks import RowMask
-from .reads import HEADS
+from .logits import WithheldLogits
+from .reads import READS
 
 _EXACT_CACHES = ("DynamicCache", "EncoderDecoderCache")  # a quantised one mixes tokens
+_NO_STACK: tuple[Stack, list[nn.Module]] = Stack(()), []
 
 
 class ModelCall(LayerRunner):
-    """Without a cast, as under `torch.compile`, no padding is skipped."""
+    """Without a bound model, as under `torch.compile`, no padding is skipped."""
 
     def __init__(
         self,
         model: Any,
         plan: ModelPlan,
-        cast: BoundModel | None,
+        bound: BoundModel | None,
         arguments: dict[str, Any],
-        options: Options,
+        outer: "ModelCall | None" = None,
+        withheld: WithheldLogits | None = None,
     ) -> None:
         self.plan, self.has_light_masks = plan, plan.why_dense is None
-        self.head_owners: Container[int] = ()  # ids of the modules around logits that are withheld
-        self.row_mask: RowMask | None = None  # stands for a row that the model made itself
+        self.withheld: Any = withheld or (outer and outer.withheld)
+        self.head_owners = self.withheld.owners if self.withheld else ()
         self.trace: Any = None  # of a step of generation, while that is being made
-        self.bound = cast
-        self.body: Any = None  # the innermost model that is running
-        self._model, self._cast, self._arguments, self._options = model, cast, arguments, options
+        self._model, self._bound, self._arguments, self._outer = model, bound, arguments, outer
+        self._stacks, self._option = bound.stacks if bound else {}, options_of(model).skip_padding
+        self._body: Any = None  # the innermost model that is running
         self._paddings: list[tuple[Any, Padding]] = []
-        self._packings: dict[int, Packing | None] = {}
-
-    def run(
-        self,
-        module: nn.Module,
-        read: Any,
-        own_code: Any,
-        args: Any,
-        kwargs: Any,
-        prepare: Any = None,
-    ) -> Any:
-        if id(module) in self.head_owners:  # it has to run under the mode that withholds them
-            return own_code(module, *args, **kwargs)
-        args = args if self.row_mask is None else self.row_mask.among(args)
-        return super().run(module, read, own_code, args, kwargs)
+        self._packings: dict[int, Packing | None] = {}  # by the body's id
 
     def covers(self, model: nn.Module) -> bool:
-        """Where the rehearsal of the whole gave nothing, an inner model has its own."""
-        return self.has_light_masks and (self._cast is None or id(model) in self._cast.bodies)
+        """Where the analysis of the whole gave nothing, an inner model has its own."""
+        return self.has_light_masks and (self._bound is None or id(model) in self._stacks)
 
-    def enter(self, body: Any) -> Any:
-        """Returns the body that was running."""
-        before, self.body = self.body, body
-        found = self._cast and self._cast.stacks.get(id(body))
-        if found and found[0].makes_row:
-            given = self._arguments["attention_mask"]
+    def run_body(self, body: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Runs the model, or one inside it that this call covers."""
+        outer, before = current.call, (self._body, self.row_mask)
+        if outer is not None:
+            outer.unchanged = None
+        current.call, self._body, self.row_mask = self, body, None
+        self.unchanged = set() if self.plan.is_unwatched else None
+        try:
+            if not torch.compiler.is_compiling():
+                self._enter(body)
+            return forward(body, *args, **kwargs)
+        finally:
+            current.call, self.unchanged = outer, None
+            self._body, self.row_mask = before
+
+    def _enter(self, body: Any) -> None:
+        notes, given = state_of(body).notes, self._arguments.get("attention_mask")
+        if self.has_light_masks:
+            notes.pop("masks", None)
+        else:
+            text = f"nothing is skipped in its own code, since {self.plan.why_dense}"
+            notes["masks"] = Note(text, False)
+            notes.pop("padding", None)
+        stack, layers = self._stacks.get(id(body), _NO_STACK)
+        if not layers or given is None:
+            return
+        if stack.makes_row:
             # A checkpoint's second run would get the row again, and not what stands for it.
-            reruns = any(vars(x).get("gradient_checkpointing") for x in found[1])
-            if not (reruns or given.is_floating_point()):
+            reruns = any(vars(x).get("gradient_checkpointing") for x in layers)
+            if reruns or given.is_floating_point():
+                self._note("it makes its own mask, which is of floats or goes into a checkpoint")
+            else:
                 padding, length = self.padding_of(given, given != 0), given.shape[1]
                 self.row_mask = RowMask(padding, lambda x: self.on_own_mask(x, length, length))
-        return before
+        elif stack.obstacle:
+            self._note(stack.obstacle)
+
+    def _note(self, why_padded: str) -> None:
+        state_of(self._body).notes["padding"] = Note(f"padding is computed: {why_padded}", False)
 
     def padding_of(self, given: Any, real: Tensor) -> Padding:
         """One for all the masks that come from a tensor, so that it is fetched once."""
@@ -81,39 +97,61 @@ class ModelCall(LayerRunner):
 
     def on_own_mask(self, mask: Mask, queries: int, keys: int) -> None:
         """Decides, before a stack's first layer runs, what of its work can be skipped."""
-        found = self._cast and self._cast.stacks.get(id(self.body))
-        if not found or found[0].obstacle or not self._options.skip_padding or queries != keys:
+        stack, layers = self._stacks.get(id(self._body), _NO_STACK)
+        if not layers or queries == 1 < keys:  # after `generate`, the note is still the prompt's
             return
-        if private.is_collecting():
+        if queries == keys and not private.is_collecting():
+            mask.last_layer = id(layers[-1])
+            mask.first_tokens = stack.first_tokens and self._option == "auto"
+        if mask.padding is None:
+            state_of(self._body).notes.pop("padding", None)
             return
-        stack, layers = found
-        mask.last_layer = id(layers[-1])
-        mask.first_tokens = stack.first_tokens and self._options.skip_padding == "auto"
-        if mask.padding is not None and mask.documents is None:
-            if id(self.body) not in self._packings:
-                self._packings[id(self.body)] = self._packing(stack, mask.padding)
-            mask.packing = self._packings[id(self.body)]
+        if id(self._body) not in self._packings:
+            packing, reason = self._packing(stack, mask, queries == keys)
+            self._packings[id(self._body)] = packing
+            if packing is None:
+                self._note(reason)
+            else:
+                state_of(self._body).notes["padding"] = Note(f"skips padding{reason}", True)
+        if queries == keys and mask.documents is None:
+            mask.packing = self._packings[id(self._body)]
 
-    def _packing(self, stack: Stack, padding: Padding) -> Packing | None:
+    def _packing(self, stack: Stack, mask: Any, is_square: bool) -> tuple[Packing | None, str]:
+        """The one decision whether the running body's tokens are packed, and its reason."""
+        if reason := "skip_padding is False" if self._option is False else stack.obstacle:
+            return None, reason
+        if private.is_collecting():
+            return None, "its hidden states or attentions were asked for"
+        if mask.documents is not None:
+            return None, "its rows hold several documents"
         caches = [x for x in self._arguments.values() if hasattr(x, "get_seq_length")]
-        if any(type(x).__name__ not in _EXACT_CACHES or x.get_seq_length() for x in caches):
-            return None
-        reads = None
-        if self._options.skip_padding == "auto":
-            outputs_used, name = current.outputs_used, stack.reads
-            if outputs_used is not None and outputs_used.body == id(self._model):
-                name = None if stack.is_watched else outputs_used.reads
-            cache_is_seen = bool(caches) or self.plan.returns_cache
-            if name is None or (
-                cache_is_seen and (outputs_used is None or outputs_used.root != id(self._model))
-            ):
-                return None
-            reads = HEADS[name].reads(self._arguments, self._model.config, padding.real)
-            if reads is None:
-                return None
-        packing = Packing.of(padding, reads, stack.windowed)
-        assert self._cast is not None
-        return None if packing is None or self._cast.why_layers_need_padding(self.body) else packing
+        is_new = all(type(x).__name__ in _EXACT_CACHES and not x.get_seq_length() for x in caches)
+        if not (is_square and is_new):
+            return None, "it was given a cache that is static, quantised or not empty"
+        marks, since = None, ""
+        if self._option == "auto":
+            used, reads = current.outputs_used, stack.reads
+            if used is not None and used.body == id(self._model) and not stack.watcher:
+                reads = used.reads
+            if reads is not None:
+                marks = READS[reads](self._arguments, self._model.config, mask.padding.real)
+            if marks is None:
+                return None, stack.watcher or self._why_all_is_read()
+            if (caches or self.plan.returns_cache) and not (used and used.root == id(self._model)):
+                return None, "the cache that it returns would change; use_cache=False allows that"
+            since = f", since the model reads only its {reads}"
+        assert self._bound is not None
+        packing = Packing.of(mask.padding, marks, stack.windowed)
+        if isinstance(packing, str):
+            return None, packing
+        reason = self._bound.why_layers_need_padding(self._body)
+        return (None, reason) if reason else (packing, since)
+
+    def _why_all_is_read(self) -> str:
+        reason = "outputs at padded positions would change"
+        if self._outer is not None and self._outer.plan.why_dense:
+            reason = f"nothing is known of its head, since {self._outer.plan.why_dense}"
+        return f"{reason}; skip_padding=True allows that"
 
 
 def with_zeros_at_padding(outputs: Any, arguments: dict[str, Any]) -> Any:

@@ -122,6 +122,10 @@ def _summarised(stock: Any) -> Any:
     return mask
 
 
+def mask_function_of(config: Any) -> Any:
+    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(private.implementation(config))
+
+
 def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         call = current.call
@@ -132,10 +136,7 @@ def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
     def make_light(call: Any, kwargs: dict[str, Any]) -> Any:
         config = kwargs["config"]
         name = private.implementation(config)
-        if (
-            name not in _STOCK
-            or masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name] is not _STOCK[name]
-        ):
+        if name not in _STOCK or mask_function_of(config) is not _STOCK[name]:
             return make(**kwargs)
         request = make(**{**kwargs, "config": _Asking(config)})
         if not isinstance(request, _Request):
@@ -161,14 +162,17 @@ class RowMask:
         self._padding, self._prepare = padding, prepare
         self._shape = (padding.real.shape[0], 1, 1, padding.real.shape[1])
         self._mask: Mask | None = None
+        self._stock: Tensor | None = None  # what a layer gets back if it needs the row itself
 
     def among(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A layer's arguments, with a `Mask` in the place of that row."""
         for index, row in enumerate(args):
-            if type(row) is Tensor and row.shape == self._shape:
-                if self._mask is None:
-                    length = row.shape[-1]
-                    self._mask = Mask(row.detach, row.dtype, self._padding, queries=length)
-                    self._prepare(self._mask)
-                return *args[:index], self._mask, *args[index + 1 :]
+            if type(row) is Tensor and row.shape == self._shape and row is not self._stock:
+                return *args[:index], self._mask or self._mask_for(row), *args[index + 1 :]
         return args
+
+    def _mask_for(self, row: Tensor) -> Mask:
+        stock = self._stock = row.detach()
+        self._mask = Mask(lambda: stock, row.dtype, self._padding, queries=row.shape[-1])
+        self._prepare(self._mask)
+        return self._mask

@@ -1,10 +1,10 @@
-"""Copies of a model's methods, in which a few of their globals are ours. Nothing global is patched.
+"""Copies of a library's methods, in which a few of their globals are ours. Nothing is patched.
 
-The code is the model's own. A copy runs only in a call that a rehearsal has found fit for it.
+A copy holds the globals of its time. So it belongs to one analysis, whose guard watches those, and
+runs only in the calls that this analysis serves.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -13,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..engine.libraries import ORIGINAL_GLOBALS
+from ..engine.libraries import ORIGINAL_GLOBALS, why_untrusted
+from ..engine.plain import own_class
+from ..engine.structure import is_pretrained
 from .light_masks import MAKERS, stand_in_for
 
 _LOSS = nn.CrossEntropyLoss
+Copies = dict[int, dict[str, Any]]  # by the id of a model's own class, and the method's name
 
 
 def _cross_entropy_loss(*args: Any, **options: Any) -> Callable[..., Any]:
@@ -46,51 +49,33 @@ def _with(function: Any, scope: dict[str, Any], cells: Any) -> Any:
     return copy
 
 
-def copy_of(function: Any) -> Any:
-    """The function itself if it names nothing with a stand-in. Decorators are copied with it."""
-    if (inner := getattr(function, "__wrapped__", None)) is not None:
-        new = copy_of(inner)
-        if new is inner or not getattr(function, "__closure__", None):
+def _copy_of(function: Any) -> Any:
+    """The function itself if it is a user's, or names nothing with a stand-in."""
+    if why_untrusted(function):
+        return function
+    if (inner := getattr(function, "__wrapped__", None)) is not None:  # a decorator's
+        new = _copy_of(inner)
+        if new is inner or not function.__closure__:
             return function
         cells = tuple(CellType(new) if x == CellType(inner) else x for x in function.__closure__)
         return _with(function, function.__globals__, cells)
-    if not isinstance(function, FunctionType) or not (stand_ins := _stand_ins(function)):
+    if not (stand_ins := _stand_ins(function)):
         return function
     scope = function.__globals__ | stand_ins | {ORIGINAL_GLOBALS: function.__globals__}
     del scope["__name__"]  # or Dynamo would read the globals from the module of that name
     return _with(function, scope, function.__closure__)
 
 
-class Copy:
-    """A copy holds the globals of its time, so it is made anew whenever a guard has failed."""
-
-    def __init__(self, cls: type, name: str) -> None:
-        self.cls, self.name = cls, name
-        self._source: Any = None
-        self.refresh()
-
-    def refresh(self) -> None:
-        stock = getattr(self.cls, self.name)
-        inner = inspect.unwrap(stock)
-        names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
-        source = [stock, *(inner.__globals__.get(name) for name in names)]
-        source += [vars(nn).get(name) for name in names]
-        if self._source is None or any(
-            a is not b for a, b in zip(source, self._source, strict=False)
-        ):
-            self._source, self.function = source, copy_of(stock)
-
-
 @functools.cache
-def copies_for(cls: type) -> dict[str, Copy]:
-    """Of `forward`, and of the methods that make masks for it."""
+def mask_methods(cls: type) -> list[str]:
+    """The names of those that make masks for its `forward`."""
     methods = {name: x for base in cls.__mro__[::-1] for name, x in vars(base).items()}
-    helpers = [
-        name
-        for name, x in methods.items()
-        if isinstance(x, FunctionType)
-        and "mask" in name
-        and name != "forward"
-        and copy_of(x) is not x
-    ]
-    return {name: Copy(cls, name) for name in ("forward", *helpers)}
+    return [name for name, x in methods.items() if "mask" in name and _copy_of(x) is not x]
+
+
+def copies_of(model: nn.Module) -> Copies:
+    """For it, and for the models inside it."""
+    return {
+        id(cls): {name: _copy_of(getattr(cls, name)) for name in ("forward", *mask_methods(cls))}
+        for cls in map(own_class, filter(is_pretrained, model.modules()))
+    }

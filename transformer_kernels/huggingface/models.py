@@ -1,4 +1,4 @@
-"""The `forward` of a whole model: its own code, with what a rehearsal allows to cross it."""
+"""The `forward` of a whole model: its own code, with what an analysis allows to cross it."""
 
 import functools
 import inspect
@@ -10,20 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import torch_private
+from ..engine.capture.cache import why_unrecordable
+from ..engine.libraries import why_untrusted
 from ..engine.plain import is_dense, own_class
 from ..engine.redirect import is_observed, patched_function, redirecting, without_redirect
 from ..engine.runtime.current import current
-from ..engine.state import Options, options_of
+from ..engine.runtime.guarded_cache import WHY_NONE
+from ..engine.state import Note, Options, options_of, state_of
 from ..engine.structure import is_pretrained
 from ..functional import routing
 from . import generation
-from .analysis import head_of
-from .bound_model import bound_model_for, model_plan_for, signature_for
+from .analysis import ModelPlan
+from .bound_model import bound_model_for
 from .calls import ModelCall, with_zeros_at_padding
-from .logits import WithheldLogits, without_logits
-from .method_copies import copies_for
+from .inputs import signature_for
+from .lazy_logits import LazilyWithheld
+from .logits import WithheldLogits, way_to_head, why_not_withheld
+from .method_copies import mask_methods
 
 Method = Callable[..., Any]
+_WATCHED, _UNUSUAL, _UNSETTLED = (
+    ModelPlan(reason, reason)
+    for reason in ("a tracer or a mode was watching", "it was given no ordinary tensor", WHY_NONE)
+)
 
 
 def check(models: Sequence[Any], options: Options) -> None:
@@ -32,119 +41,143 @@ def check(models: Sequence[Any], options: Options) -> None:
 
     if options.skip_padding is True and not any(takes(x, "attention_mask") for x in models):
         raise ValueError("skip_padding=True needs a model that takes an attention_mask")
-    if options.fused_loss and not any(takes(x, "labels") and head_of(x) for x in models):
+    if options.fused_loss and not any(takes(x, "labels") and way_to_head(x) for x in models):
         raise ValueError(
             "fused_loss=True needs a Hugging Face causal or masked language model whose output "
             "projection is a plain nn.Linear"
         )
 
 
-@torch_private.constant_when_compiling
-def _warn_of_no_effect(cls: type, reason: str | None) -> None:
-    """A compiled model warns as it is traced."""
-    warnings.warn(
-        f"fused_loss had no effect on this call of {cls.__name__}: {reason}", stacklevel=2
-    )
+def _note_loss(model: Any, why_off: str | None, warns: bool = True) -> None:
+    text = f"fused loss is off: {why_off}" if why_off else "fused loss"
+    state_of(model).notes["loss"] = Note(text, not why_off)
+    if why_off and warns:
+        message = f"fused_loss had no effect on this call of {type(model).__name__}: {why_off}"
+        warnings.warn(message, stacklevel=2)
 
 
 def _fuses_loss(model: Any, arguments: dict[str, Any]) -> bool:
     option = options_of(model).fused_loss
-    wanted = option == "always" or (option is True and model.training)
-    return (
-        wanted and arguments.get("labels") is not None and model.get_output_embeddings() is not None
-    )
+    if not option or arguments.get("labels") is None or model.get_output_embeddings() is None:
+        return False
+    if not (option == "always" or model.training or torch.compiler.is_compiling()):
+        _note_loss(model, 'it is in eval mode; fused_loss="always" applies there too', warns=False)
+    return option == "always" or model.training
 
 
-def _encodes_signals(model: Any, arguments: dict[str, Any], lead: Tensor) -> bool:
-    """An encoder of sound or of series takes long to analyse, and has no mask to gain by it."""
-    skips_encoder = "inputs_embeds" in arguments or "encoder_outputs" in arguments
-    reads_signals = lead.is_floating_point() and model.main_input_name != "input_ids"
-    return reads_signals and model.config.is_encoder_decoder and not skips_encoder
+@functools.lru_cache(maxsize=256)
+def _users_plan(forward: Method) -> ModelPlan | None:
+    """Nothing is known of a user's `forward`, whatever the call, so nothing needs a guard."""
+    reason = why_untrusted(forward)
+    return ModelPlan(f"it {reason}", f"it {reason}") if reason else None
 
 
-def _begin(
-    model: Any, arguments: dict[str, Any], lead: Tensor, takes_labels: bool
-) -> ModelCall | None:
-    """None where the model's own code has to meet stock masks and real logits."""
-    fuses_loss, cast = takes_labels and _fuses_loss(model, arguments), None
-    if not fuses_loss and _encodes_signals(model, arguments, lead):
-        return None
-    signature = signature_for(model, arguments, lead, fuses_loss)
+def _compiled_plan(model: Any, signature: Any) -> ModelPlan:
+    """Runs for real as Dynamo traces and in each compiled call, so it can store the decisions."""
+    plan = _users_plan(own_class(model).forward)
+    plan = plan or getattr(bound_model_for(model, signature), "plan", _UNSETTLED)
+    for path in plan.stacks:
+        notes = state_of(model.get_submodule(path)).notes
+        if plan.stacks[path].layers:
+            notes["padding"] = Note("padding is computed: the model is compiled", False)
+    if signature[3]:
+        _note_loss(model, plan.why_logits)
+    return plan
+
+
+def _begin(model: Any, stock: Method, arguments: dict[str, Any], first: Any, outer: Any) -> Any:
+    """The call of a model that no outer one's analysis covers, and the logits that it withholds."""
+    is_taken = outer is not None and outer.withheld is not None
+    fuses_loss, bound = not is_taken and _fuses_loss(model, arguments), None
+    withheld: WithheldLogits | None = None
     if torch.compiler.is_dynamo_compiling():
-        if routing.is_exporting():
-            return None
-        plan = torch_private.decide_when_compiling(model_plan_for, model, signature)
-    elif torch_private.is_traced() or is_observed() or patched_function():
-        return None
+        plan = _UNUSUAL
+        if first is not None and not routing.is_exporting():
+            signature = signature_for(model, arguments, first, fuses_loss)
+            plan = torch_private.decide_when_compiling(_compiled_plan, model, signature)
+        if plan.head and is_dense(weight := model.get_submodule(plan.head).weight):
+            withheld = WithheldLogits(weight)
+        return ModelCall(model, plan, None, arguments, outer, withheld), withheld
+    if torch_private.is_traced() or is_observed() or patched_function():
+        plan = _WATCHED
+    elif users := _users_plan(stock):
+        plan = users
+    elif first is None:
+        plan = _UNUSUAL
     else:
-        cast = bound_model_for(model, signature)
-        plan = None if cast is None else cast.plan
-    if plan is None:
-        return None
-    if fuses_loss and plan.head is None:
-        _warn_of_no_effect(type(model), plan.why_logits)
-    return ModelCall(model, plan, cast, arguments, options_of(model))
+        bound = bound_model_for(model, signature_for(model, arguments, first, fuses_loss))
+        plan = _UNSETTLED if bound is None else bound.plan
+    if fuses_loss:
+        way = way_to_head(model)
+        reason = why_unrecordable() or (plan is _WATCHED and plan.why_logits)
+        if reason := reason or why_not_withheld(way):
+            _note_loss(model, reason)
+        else:
+            withheld = LazilyWithheld(
+                model.get_output_embeddings().weight, {*map(id, way.values())}
+            )
+    return ModelCall(model, plan, bound, arguments, outer, withheld), withheld
 
 
 def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
     """What runs a call of `forward`, and the other methods that the generated class overrides."""
-    copies = copies_for(own_class(base))
-    names = list(inspect.signature(base.forward).parameters)[1:]
-    own_forward, takes_labels = copies["forward"], "labels" in names
+    names, key = list(inspect.signature(base.forward).parameters)[1:], id(own_class(base))
 
     def run(model: Any, stock: Method, args: Any, kwargs: Any) -> Any:
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        outer = current.call
-        call, lead, head = outer, None, None
+        call, first, withheld = current.call, None, None
         for x in arguments.values():
-            if lead is None and isinstance(x, Tensor):
-                lead = x
-        if outer is None or not outer.covers(model):
+            if first is None and isinstance(x, Tensor):
+                first = x
+        if call is None or not call.covers(model):
             # A call that names an argument twice is left to raise as it would.
-            fits = is_dense(lead) and len(arguments) == len(args) + len(kwargs)
-            call = without_redirect(_begin, model, arguments, lead, takes_labels) if fits else None
-            if call is not None and call.plan.head is not None:
-                head = model.get_submodule(call.plan.head).weight
-        current.call, outer_row_mask = call, call and call.row_mask
-        if outer is not None:
-            outer.unchanged = None
-        if call is not None:
-            call.row_mask, call.unchanged = None, set() if call.plan.is_unwatched else None
-        outer_body = call and call.enter(model)
-        try:
-            forward = stock if call is None else own_forward.function
-            with redirecting(lead, outermost=True):
-                if head is None or not is_dense(head):
-                    outputs = forward(model, *args, **kwargs)
-                else:
-                    call.head_owners = call.bound.head_owners if call.bound else ()
-                    with WithheldLogits(head):
-                        outputs = without_logits(forward(model, *args, **kwargs))
-        finally:
-            current.call = outer
-            if call is not None:
-                call.body, call.row_mask, call.unchanged = outer_body, outer_row_mask, None
-        if (
-            options_of(model).skip_padding is True
-            and _is_innermost(model)
-            and not (call and call.trace)
-        ):
+            fits = is_dense(first) and len(arguments) == len(args) + len(kwargs)
+            given = arguments, first if fits else None, call
+            call, withheld = without_redirect(_begin, model, stock, *given)
+        forward = call.plan.copies[key]["forward"] if key in call.plan.copies else stock
+        with redirecting(first, outermost=True):
+            if withheld is None:
+                outputs = call.run_body(model, forward, args, kwargs)
+            else:
+                with withheld:
+                    outputs = withheld.without_logits(call.run_body(model, forward, args, kwargs))
+        if isinstance(withheld, LazilyWithheld):
+            _note_loss(model, withheld.finish())
+        if options_of(model).skip_padding is True and not call.trace and _is_innermost(model):
             return with_zeros_at_padding(outputs, arguments)
         return outputs
 
-    helpers = {name: _helper(base, method) for name, method in copies.items() if name != "forward"}
-    return run, helpers | generation.members_for(base)
+    members = {name: _mask_method(base, key, name) for name in mask_methods(own_class(base))}
+    members |= {"__call__": _call(base)} if "labels" in names else {}
+    return run, members | generation.members_for(base)
 
 
 def _is_innermost(model: nn.Module) -> bool:
-    return not any(map(is_pretrained, list(model.modules())[1:]))
+    return not any(is_pretrained(x) and x is not model for x in model.modules())
 
 
-def _helper(base: Any, copy: Any) -> Method:
-    @functools.wraps(getattr(base, copy.name))
+def _mask_method(base: Any, key: int, name: str) -> Method:
+    @functools.wraps(getattr(base, name))
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = current.call
-        rehearsed = call is not None and call.covers(self)
-        return (copy.function if rehearsed else getattr(base, copy.name))(self, *args, **kwargs)
+        is_allowed = call is not None and call.covers(self) and key in call.plan.copies
+        own = call.plan.copies[key][name] if is_allowed else getattr(base, name)
+        return own(self, *args, **kwargs)
 
     return method
+
+
+def _call(base: Any) -> Method:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` that was put on the instance, as TRL's is, may never reach ours."""
+        is_replaced = not torch.compiler.is_compiling() and "forward" in self.__dict__
+        if not (is_replaced and _fuses_loss(self, kwargs)):
+            return base.__call__(self, *args, **kwargs)
+        notes = state_of(self).notes
+        notes.pop("loss", None)
+        outputs = base.__call__(self, *args, **kwargs)
+        if "loss" not in notes:
+            _note_loss(self, f"its forward was replaced, and {why_untrusted(self.forward)}")
+        return outputs
+
+    return __call__

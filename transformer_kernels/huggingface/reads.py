@@ -1,21 +1,22 @@
 """The positions of a stack's result that a head may read, and a batch that tells them apart."""
 
-from collections.abc import Callable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .choices import PICKED_BY
-
 # From the model's arguments, its config and the real tokens. None if the call lacks what it takes.
 Reads = Callable[[Mapping[str, Any], Any, Tensor], Tensor | None]
 
 
-def _column(real: Tensor, index: int) -> Tensor:
-    reads = torch.zeros(real.shape, dtype=torch.bool, device="cpu")
-    reads[:, index] = True
+def _columns(part: slice) -> Reads:
+    def reads(arguments: Mapping[str, Any], config: Any, real: Tensor) -> Tensor:
+        marks = torch.zeros(real.shape, dtype=torch.bool, device="cpu")
+        marks[:, part] = True
+        return marks
+
     return reads
 
 
@@ -38,34 +39,26 @@ def _labelled(name: str, shift: int = 0) -> Reads:
     return reads
 
 
-class Head(NamedTuple):
-    reads: Reads
-    chosen_by: Set[str] = frozenset()  # the arguments whose part in that `reads` accounts for
-
-
-_LABELS = {"labels", "shift_labels", "num_items_in_batch"}
-# The first one that covers what a head reads is taken, so the narrow ones come first.
-HEADS = {
-    "first token": Head(lambda arguments, config, real: _column(real, 0)),
-    "last position": Head(lambda arguments, config, real: _column(real, -1)),
-    "last token": Head(_last_token, {f"{PICKED_BY}input_ids"}),
-    "labelled tokens": Head(_labelled("labels"), _LABELS),
-    "tokens before labels": Head(_labelled("labels", shift=1), _LABELS),
-    "tokens with shifted labels": Head(_labelled("shift_labels"), _LABELS),
-    "real tokens": Head(
-        lambda arguments, config, real: torch.zeros_like(real, device="cpu"),
-        {"attention_mask", f"{PICKED_BY}attention_mask", "labels"},
-    ),
+# The first kind that covers what a head reads is taken, so the narrow ones come first.
+READS = {
+    "first token": _columns(slice(1)),
+    "last position": _columns(slice(-1, None)),
+    "last token": _last_token,
+    "labelled tokens": _labelled("labels"),
+    "tokens before labels": _labelled("labels", shift=1),
+    "tokens with shifted labels": _labelled("shift_labels"),
+    "real tokens": _columns(slice(0)),  # which are always computed, so none needs a mark
 }
+# A head that picks tokens by an index may land on these by chance, as a sample's zeros do on 0.
+NEVER_PICKED = ("first token", "last position", "real tokens")
 
 # Every column is padding in some row, and unlabelled in some row. Labels, and the last token that
 # is not the pad token, also fall on padding. So no kind of head passes for another.
-REAL = torch.tensor(
-    [[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1]], device="cpu"
-).bool()
-PAD_TOKENS = torch.tensor(
-    [[0, 0, 0, 0, 1, 1], [0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1]], device="cpu"
-).bool()
-LABELLED = torch.tensor(
-    [[0, 1, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0]], device="cpu"
+REAL, PAD_TOKENS, LABELLED = torch.tensor(
+    [
+        [[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1]],
+        [[0, 0, 0, 0, 1, 1], [0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1]],
+        [[0, 1, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0]],
+    ],
+    device="cpu",
 ).bool()

@@ -40,9 +40,9 @@ def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor
     given = [None, mask, None, None]
     if any(why_not_plain(layer) or not planned.is_whole(layer, x, given) for layer in layers):
         return None
-    mask.packing = Packing.of(Padding(real), reads=None)
-    if mask.packing is None:
+    if isinstance(packing := Packing.of(Padding(real), reads=None), str):
         return None
+    mask.packing = packing
     for layer in layers:
         x = planned.run(layer, x, given, lambda _, x=x: [x, *given])  # type: ignore[assignment, misc]
     return mask.packing.unpack(x)

@@ -5,11 +5,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.libraries import written_in
+from ..engine.libraries import is_trusted_module, written_in
 from ..engine.plain import why_not_plain
 from ..engine.runtime.current import OutputsUsed, using_outputs
 
 _LIBRARY = "sentence_transformers."
+
+
+def _is_unmodified(method: Any) -> bool:
+    """Whether it is sentence-transformers' own, under no decorators but theirs and torch's."""
+    if (inner := getattr(method, "__wrapped__", None)) is None:
+        return written_in(method).startswith(_LIBRARY)
+    home = written_in(method)
+    return (home.startswith(_LIBRARY) or is_trusted_module(home)) and _is_unmodified(inner)
 
 
 def _outputs_used(model: Any, arguments: dict[str, Any]) -> OutputsUsed | None:
@@ -20,7 +28,7 @@ def _outputs_used(model: Any, arguments: dict[str, Any]) -> OutputsUsed | None:
     if arguments.get("output_value", "sentence_embedding") != "sentence_embedding":
         return None
     (body,) = parts[0].children()
-    if not all(written_in(type(part).forward).startswith(_LIBRARY) for part in parts):
+    if not all(_is_unmodified(type(part).forward) for part in (model, *parts)):
         return None
     if any(why_not_plain(module, weights=False) for module in (model, body, *parts)):
         return None
@@ -44,10 +52,8 @@ def members_for(base: Any) -> dict[str, Callable[..., Any]]:
     @functools.wraps(base.encode)
     def encode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         names = list(inspect.signature(base.encode).parameters)[1:]
-        stock = inspect.unwrap(base.encode).__module__.startswith(_LIBRARY)
-        with using_outputs(
-            _outputs_used(self, dict(zip(names, args, strict=False)) | kwargs) if stock else None
-        ):
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        with using_outputs(_outputs_used(self, arguments) if _is_unmodified(base.encode) else None):
             return base.encode(self, *args, **kwargs)
 
     return {"encode": encode}

@@ -32,14 +32,16 @@ _RANK = 16  # of the products that stand in for a layer's own
 CASTS = words("to float double half bfloat16 type type_as")
 _RANDOM = words("rand bernoulli normal_ uniform multinomial dropout rrelu gumbel")  # parts of names
 _DRAWS = words("normal poisson binomial exponential_ cauchy_ geometric_")  # whole names
-_MACHINERY = ("torch.", "transformer_kernels.", "contextlib", "threading", "functools")
+_MACHINERY = tuple(
+    words("torch. transformers.utils. transformer_kernels. contextlib threading functools")
+)
 _IS_DUMMY = "_is_a_dummy"
 
 
 def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The file and line of the first frame that is a model's own code, and not torch's or ours."""
     for frame, line in frames:
-        if not module_of(frame.f_code, frame.f_globals).startswith(_MACHINERY):
+        if not f"{module_of(frame.f_code, frame.f_globals)}.".startswith(_MACHINERY):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
 

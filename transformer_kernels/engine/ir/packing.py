@@ -57,23 +57,26 @@ class Packing:
         self._packed: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
-    def of(cls, padding: Padding, reads: Tensor | None, windowed: bool = False) -> "Packing | None":
-        """None where packing cannot be done, would not pay, or would change what is read.
+    def of(cls, padding: Padding, reads: Tensor | None, windowed: bool = False) -> "Packing | str":
+        """Or why packing cannot be done, would not pay, or would change what is read.
 
         `reads` marks the positions whose results must stay as they are. With None, the caller has
         given up the padded positions. A window counts positions, so it allows no holes.
         """
         if not can_read(padding.real):
-            return None
+            return "its mask could not be read while a graph was captured"
         if reads is not None and not reads.is_cpu:
             reads = padding.fetch_with(reads)
         real = padding.on_host()
         if real is None or not 0 < real.sum() <= _WORTHWHILE * real.numel():
-            return None
-        if reads is not None and ((reads & ~real).any() or not real.any(dim=1).all()):
-            return None
+            return "the batch was nearly full, or had no real token"
+        if reads is not None and not real.any(dim=1).all():
+            return "a sequence had no real token"
+        if reads is not None and (unreal := reads & ~real).any():
+            start = ", as a sequence started with padding" if unreal[:, 0].any() else ""
+            return f"the model read a padded position{start}"
         if windowed and (F.pad(real, (1, 1)).diff(dim=1).sum(dim=1) > 2).any():
-            return None
+            return "it has a window, and a sequence had padding between its tokens"
         return cls(real, padding.real.device)
 
     def pack(self, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +95,8 @@ class LayerRunner:
 
     # While no code of a user's can have run: the guards that were found to hold.
     unchanged: set[Any] | None = None
+    head_owners: Container[int] = ()  # ids of modules that stay under the mode withholding logits
+    row_mask: Any = None  # puts a `Mask` in the place of a row that the running model made itself
 
     def run(
         self,
@@ -106,6 +108,10 @@ class LayerRunner:
         prepare: Prepare | None = None,
     ) -> Any:
         """`read` makes the layer's plan for a kind of call. What runs is stored for `explain`."""
+        if id(module) in self.head_owners:
+            return own_code(module, *args, **kwargs)
+        if self.row_mask is not None:
+            args = self.row_mask.among(args)
         modes = leave_own_modes()
         try:
             state = module.__dict__.get(STATE)

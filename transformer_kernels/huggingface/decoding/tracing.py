@@ -19,18 +19,17 @@ from ...engine.ir import steps
 from ...engine.ir.children import CallChild
 from ...engine.ir.plan import Argument, Step
 from ...engine.passes.decoding import Project, Unsuited
-from ...engine.plain import own_class, why_not_plain
+from ...engine.plain import why_not_plain
 from ...engine.redirect import OwnMode, is_observed
 from ...engine.runtime.child_log import Interrupted
 from ...engine.runtime.current import current
 from ...engine.runtime.graphs.state import Snapshot, settings_of
 from ...engine.runtime.trace import Trace, tensors_in
-from ...engine.state import options_of, state_of
-from ...engine.structure import is_pretrained
+from ...engine.state import state_of
 from ...functional import autocast, decode
 from ..analysis import ModelPlan
 from ..calls import ModelCall
-from ..method_copies import copies_for
+from ..method_copies import copies_of
 
 CHANGED = "the model or a setting was changed while it generated"
 _SIZES = words("shape size numel __len__")
@@ -127,7 +126,7 @@ def _layer_guard(layer: nn.Module, guard: Any, x: Tensor) -> Callable[[], None]:
 
 class _TracedCall(ModelCall):
     def __init__(self, model: Any, trace: Trace) -> None:
-        super().__init__(model, ModelPlan(), None, {}, options_of(model))
+        super().__init__(model, ModelPlan(copies=copies_of(model)), None, {})
         self.trace = trace
 
     def run(
@@ -166,9 +165,6 @@ def trace_step(
         for x in torch_private.tree_leaves(given):
             if isinstance(x, Tensor) and all(x is not y for y in renewed):
                 trace.mark_stale(x, name)
-    for body in filter(is_pretrained, model.modules()):
-        for method in copies_for(own_class(body)).values():
-            method.refresh()
     outer = current.call
     try:
         current.call = _TracedCall(model, trace)
