@@ -19,6 +19,8 @@ from ..backends.torch_private import (
 
 Op = Callable[..., Any]
 
+DIFFERENTIABLE: dict[str, Op] = {}  # what `register` has returned, by the op's name
+
 
 def are_needed(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
@@ -138,7 +140,8 @@ def register(name: str, save: Callable[..., None], backward: Op) -> Op:
         arrived = any(grad is not None for grad in grads)
         return where_needed(ctx, backward(ctx, *grads) if arrived else ())
 
-    return _with_formula(name, setup_context, run)
+    DIFFERENTIABLE[name] = _with_formula(name, setup_context, run)
+    return DIFFERENTIABLE[name]
 
 
 def refuse(name: str) -> Op:

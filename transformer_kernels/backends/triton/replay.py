@@ -139,7 +139,8 @@ def replayed(launcher: Launcher) -> Launcher:
 
     @functools.wraps(launcher)
     def run(call: Any) -> tuple[Tensor, ...]:
-        first, addresses, facts = call[0], [0], [launcher]
+        first, addresses = call[0], [0]
+        facts: list[Any] = [launcher]
         for x in call:
             if isinstance(x, Tensor):
                 addresses.append(address := x.data_ptr())

@@ -42,7 +42,8 @@ def _norm(op: steps.Norm, site: Site) -> Kernel:
         return Kernel(run, op.constants)
     # If the weights are of one dtype, their gradients are cast together.
     wanted = {getattr(site.gradient_dtypes, name, None) for name in ("weight", "bias", "scale")}
-    sums_dtype: Any = wanted.pop() if len(wanted := wanted - {None}) == 1 else torch.float32
+    wanted.discard(None)
+    sums_dtype: Any = wanted.pop() if len(wanted) == 1 else torch.float32
     known = (bare("add_norm_backward"), options, x.dtype, sums_dtype, site.needs)
     backward = functools.partial(norm_gradients.from_kernel, *known)
     scaled = None if scale is None else "x"  # only the scale's gradient needs the input

@@ -112,8 +112,7 @@ def qkv(op: steps.Qkv, site: Site) -> Kernel:
 
 def add_product(op: steps.AddProduct, site: Site) -> Kernel:
     if not _is_ours(site, "plain"):
-        in_place = "start" in site.temporary and not site.setting.training
-        return general_kernel(steps.AddProduct(op.scale, in_place), on_torch=True)
+        return general_kernel(steps.AddProduct(op.scale, "start" in site.spent), on_torch=True)
     entry, scale = site.entries.linear, op.scale
     return Kernel(
         lambda start, x, weight: entry(x if scale == 1 else x * scale, weight, None, start)
@@ -122,8 +121,9 @@ def add_product(op: steps.AddProduct, site: Site) -> Kernel:
 
 def _feed_forward_on_torch(op: steps.FeedForward, site: Site) -> Kernel:
     # cuBLAS adds either a bias or a matrix, and the second only where that lies.
-    dtypes, added = site.dtypes, steps.AddProduct(1.0, in_place=not site.setting.training)
-    if "residual" not in site.temporary or dtypes.b_out or dtypes.residual != dtypes.x:
+    dtypes, added = site.dtypes, steps.AddProduct(1.0, in_place=True)
+    fits = "residual" in site.spent and dtypes.b_out is None and dtypes.residual == dtypes.x
+    if not fits or site.setting.routes_as_training:  # which rounds the product before the sum
         return Kernel(with_torch, (None, op.activation, 0.0, False), on_torch=True)
 
     def run(*operands: Any) -> Tensor:

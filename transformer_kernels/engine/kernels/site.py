@@ -1,6 +1,7 @@
 """What a step's kernel is chosen from, and what it consists of."""
 
 from collections.abc import Callable, Container, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,8 @@ from torch import Tensor
 
 from ...backends import ops
 from ...backends.torch_private import entry_of
-from ...functional import attention_gradients, feed_forward_gradients, norm_gradients
-from ...functional.dropout import dropout_forward
-from ...functional.linear_gradients import linear_forward, qkv_forward
-from ...functional.rotary_gradients import rotary_forward
-from ..ir.plan import Call, Named, Step, Value
+from ...functional import gradients
+from ..ir.plan import Call, Named, Step, Value, value_of
 
 
 def bare(name: str) -> Callable[..., Any]:
@@ -20,30 +18,10 @@ def bare(name: str) -> Callable[..., Any]:
     return entry_of(getattr(ops, name).default)[0]
 
 
-class OpFunctions(NamedTuple):
-    """A way into each forward op."""
-
-    linear: Callable[..., Any]
-    qkv: Callable[..., Any]
-    attention: Callable[..., Any]
-    packed_attention: Callable[..., Any]
-    add_norm: Callable[..., Any]
-    feed_forward: Callable[..., Any]
-    dropout: Callable[..., Any]
-    rotary: Callable[..., Any]
-
-
-BARE = OpFunctions(*(bare(f"{name}_forward") for name in OpFunctions._fields))
-DIFFERENTIABLE = OpFunctions(
-    linear_forward,
-    qkv_forward,
-    attention_gradients.attention_forward,
-    attention_gradients.packed_attention_forward,
-    norm_gradients.add_norm_forward,
-    feed_forward_gradients.feed_forward_forward,
-    dropout_forward,
-    rotary_forward,
-)
+# The two ways into each forward op, such as `linear` or `add_norm`.
+_OPS = {name.removesuffix("_forward"): name for name in gradients.DIFFERENTIABLE}
+BARE = SimpleNamespace(**{key: bare(name) for key, name in _OPS.items()})
+DIFFERENTIABLE = SimpleNamespace(**{key: gradients.DIFFERENTIABLE[x] for key, x in _OPS.items()})
 
 
 class Setting(NamedTuple):
@@ -57,19 +35,19 @@ class Setting(NamedTuple):
     batch: int
     queries: int
     mask: str  # "dense", "padded", "scored" or "packed"
-    routes_as_training: bool = False
+    routes_as_training: bool = False  # true without gradients too, in a layer with adapters
 
 
 class Site(NamedTuple):
     """Where a step stands."""
 
     setting: Setting
-    entries: OpFunctions
+    entries: SimpleNamespace  # `BARE` or `DIFFERENTIABLE`
     dtypes: Named  # of its inputs, once autocast has cast them
     result_dtype: torch.dtype | None  # of the first
     width: int  # of the layer's input
     unread: Container[str] = ()  # its results that no step reads
-    temporary: Container[str] = ()  # its inputs that are the layer's own, and have no other reader
+    spent: Container[str] = ()  # its inputs that nothing else reads, which it may overwrite
     needs: Named = Named(())  # which inputs get a gradient from this kernel
     gradient_dtypes: Named = Named(())  # that the inputs' gradients are wanted in
     has_adjacent_weights: bool = False  # autocast's copies of its three weights lie end to end
@@ -113,3 +91,14 @@ class Row(NamedTuple):
     saves: tuple[Value, ...] = ()
     reads: tuple[Value, ...] = ()  # whose gradients its backward pass takes, and uses up
     targets: Named = Named(())  # whose gradients it gives
+
+
+def row_of(step: Step, kernel: Kernel, seed: Value = None, extras: Sequence[int] = ()) -> Row:
+    inputs = (*step.inputs, *[seed] * kernel.takes_seed, *map(value_of, kernel.constants))
+    named: dict[str | None, Value] = {None: None, "seed": seed}
+    named |= zip(["dropout_p"], map(value_of, step.op.constants), strict=False)
+    named |= zip(kernel.extras, extras, strict=True)
+    for values in (step.outputs, step.inputs):  # a name that both have means the input
+        named |= zip(values.names, values, strict=False)
+    call = Call(kernel.run, inputs, (*step.outputs, *extras))
+    return Row(step, kernel, call, saves=tuple(named[name] for name in kernel.saves))

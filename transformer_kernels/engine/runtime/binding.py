@@ -74,9 +74,7 @@ class Binding:
         self._tables_given = [x.index for x in plan.token_arguments if plan.steps_of(Rotary)]
         masks = own_masks(plan)
         self.mask_index: int | None = masks and getattr(masks.inputs.mask, "index", None)
-        self._mask_indices = [
-            getattr(step.inputs.mask, "index", None) for step in plan.steps_of(Masks)
-        ]
+        self._mask_indices = [getattr(x.inputs.mask, "index", None) for x in plan.steps_of(Masks)]
         self._is_sequence_first = not all(step.op.batch_first for step in plan.steps_of(Attend))
         self._programs: dict[Any, Program] = {}
 

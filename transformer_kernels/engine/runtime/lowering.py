@@ -12,30 +12,9 @@ from ...backends.checks import DECODE_QUERIES
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from ..ir import steps
-from ..ir.plan import (
-    INPUT,
-    Argument,
-    Builder,
-    Call,
-    Member,
-    Named,
-    Plan,
-    Step,
-    Value,
-    in_order,
-    value_of,
-)
+from ..ir.plan import INPUT, Argument, Builder, Call, Member, Named, Plan, Step, Value, in_order
 from ..kernels.choice import cast_kernel, kernel_for
-from ..kernels.site import (
-    BARE,
-    DIFFERENTIABLE,
-    Kernel,
-    OpFunctions,
-    Row,
-    Setting,
-    Site,
-    general_kernel,
-)
+from ..kernels.site import BARE, DIFFERENTIABLE, Kernel, Row, Setting, Site, general_kernel, row_of
 from ..passes.backward import folded
 from ..passes.packing import Move, PackedMasks
 from .autocast import cast_all
@@ -49,19 +28,8 @@ _VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads)
 
 def general_program(plan: Plan, arguments: int, members: Sequence[Any]) -> Program:
     """It takes any operands, and is what `torch.compile` traces."""
-    calls = [_row(step, general_kernel(step.op)).call for step in plan.steps]
+    calls = [row_of(step, general_kernel(step.op)).call for step in plan.steps]
     return assemble(calls, plan.result, arguments, members)
-
-
-def _row(step: Step, kernel: Kernel, seed: Value = None, extras: Sequence[int] = ()) -> Row:
-    inputs = (*step.inputs, *[seed] * kernel.takes_seed, *map(value_of, kernel.constants))
-    named: dict[str | None, Value] = {None: None, "seed": seed}
-    named |= zip(["dropout_p"], map(value_of, step.op.constants), strict=False)
-    named |= zip(kernel.extras, extras, strict=True)
-    for values in (step.outputs, step.inputs):  # a name that both have means the input
-        named |= zip(values.names, values, strict=False)
-    call = Call(kernel.run, inputs, (*step.outputs, *extras))
-    return Row(step, kernel, call, saves=tuple(named[name] for name in kernel.saves))
 
 
 class _Lowering:
@@ -77,12 +45,10 @@ class _Lowering:
         self._inputs: list[Value] = [INPUT, *(step.outputs.out for step in packs)]
         narrowing = plan.steps if setting.autocast else ()
         self._narrowed = [x for op, inputs, _ in narrowing for x in inputs.pick(*op.narrowed)]
-        fresh = [
-            x for step in plan.steps_of((*_PROJECTIONS, steps.AddProduct)) for x in step.outputs
-        ]
+        fresh = [x for step in plan.steps_of(_PROJECTIONS) for x in step.outputs]
         norms = plan.steps_of(steps.Norm)
         fresh += [step.outputs.total for step in norms if step.inputs.residual is not None]
-        self._temporary = {x for x in fresh if self._reads[x] == 1}
+        self._spent = {x for x in fresh if self._reads[x] == 1 and not setting.training}
         for step in plan.steps:
             self.dtypes |= zip(step.outputs, self._result_dtypes(step), strict=False)
 
@@ -110,7 +76,7 @@ class _Lowering:
             return [dtypes.value or dtypes.query]  # that of a cache's contents is not known
         return [getattr(op, "dtype", None) or next(iter(dtypes), None)] * op.results
 
-    def _site(self, step: Step, entries: OpFunctions, triples: Sequence[Sequence[Value]]) -> Site:
+    def _site(self, step: Step, entries: Any, triples: Sequence[Sequence[Value]]) -> Site:
         op, inputs, outputs = step
         # One product for all three may sum in another order than the three of a training pass.
         may_join = isinstance(op, steps.Qkv) and not self._plan.has_adapters
@@ -121,7 +87,7 @@ class _Lowering:
             result_dtype=self.dtypes.get(outputs[0]),
             width=self._input.shape[-1],
             unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
-            temporary=[name for name in inputs.names if getattr(inputs, name) in self._temporary],
+            spent=[name for name in inputs.names if getattr(inputs, name) in self._spent],
             needs=inputs.map(lambda x: x is not None),
             has_adjacent_weights=may_join and inputs.pick(*_WEIGHTS) in triples,
         )
@@ -152,7 +118,7 @@ class _Lowering:
         names = names[:1] if autocast_casts_weights else names
         return [name for name in names if getattr(dtypes, name) not in (None, autocast)]
 
-    def expand(self, entries: OpFunctions, casts_all: bool) -> list[Row]:
+    def expand(self, entries: Any, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
         builder, rows = Builder(self._plan.steps), []
         early, triples = self._early_casts() if casts_all else ([], [])
@@ -163,7 +129,7 @@ class _Lowering:
         if seeds:
             draw = functools.partial(draw_seeds, len(seeds), self._setting.device)
             run = draw if len(seeds) > 1 else lambda: draw()[0]
-            rows.append(_row(Step(steps.Op(), (), seeds), Kernel(run)))
+            rows.append(row_of(Step(steps.Op(), (), seeds), Kernel(run)))
         casts: dict[Value, int] = {}
         dtype: Any = self._setting.autocast
         if len(early) > 1:
@@ -172,21 +138,21 @@ class _Lowering:
             self.dtypes |= dict.fromkeys(narrow, dtype)
             # The steps that make those values have to come first.
             first = in_order(self._plan.steps, early, with_effects=False)
-            rows += [_row(step, kernel) for step, kernel, _ in chosen if step in first]
+            rows += [row_of(step, kernel) for step, kernel, _ in chosen if step in first]
             chosen = [x for x in chosen if x[0] not in first]
             run = functools.partial(cast_all, dtype, len(triples))
-            rows.append(_row(Step(steps.Op(), early, narrow), Kernel(run)))
+            rows.append(row_of(Step(steps.Op(), early, narrow), Kernel(run)))
         for step, kernel, site in chosen:
             narrow_inputs = {}
             for name in self._inputs_to_cast(step, kernel.on_torch and not casts_all):
                 if (x := getattr(step.inputs, name)) not in casts:
                     casts[x] = builder.add(steps.Cast(dtype), x)
                     self.dtypes[casts[x]] = dtype
-                    rows.append(_row(builder.steps[-1], cast_kernel(dtype)))
+                    rows.append(row_of(builder.steps[-1], cast_kernel(dtype)))
                 narrow_inputs[name] = casts[x]
             seed = seeds[seeded.index(step)] if step in seeded else None
             cast = step._replace(inputs=step.inputs.replace(**narrow_inputs))
-            row = _row(cast, kernel, seed, builder.new_values(len(kernel.extras)))
+            row = row_of(cast, kernel, seed, builder.new_values(len(kernel.extras)))
             rows.append(row._replace(site=site))
         self._sources = {narrow: x for x, narrow in casts.items()}
         return rows
