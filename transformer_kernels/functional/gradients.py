@@ -1,5 +1,6 @@
 """What the ops' autograd formulas share."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
@@ -64,6 +65,11 @@ def is_differentiated_again() -> bool:
     return torch.is_grad_enabled()
 
 
+def untracked_views() -> Any:
+    """A context for making gradients that share a buffer, so that each may be edited by itself."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else BelowViewTracking()
+
+
 def through(
     reference: Callable[..., Any], inputs: Sequence[Any], *grad_outputs: Tensor | None
 ) -> list[Tensor | None]:
@@ -104,13 +110,7 @@ def _with_formula(name: str, setup_context: Callable[..., None], backward: Op) -
         setup_context(ctx, args, output)
         return output
 
-    def eager_backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return backward(ctx, *grads)
-        with BelowViewTracking():  # gradients share buffers, and each may be edited by itself
-            return backward(ctx, *grads)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     formula: Any = type(name, (torch.autograd.Function,), methods)
     apply = bare_apply(formula)
 

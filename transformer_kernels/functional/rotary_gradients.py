@@ -104,10 +104,11 @@ def _backward(ctx: Any, grad_query: Tensor | None, grad_key: Tensor | None) -> S
     query = None if call.query_weight is None else call.query
     key = None if key_weight is None else call.key
     options = (call.eps, call.weight_offset, call.interleaved, DTYPE_NAMES[ctx.input_dtype])
-    for_query, for_key, _, _, for_query_weight, for_key_weight, _ = from_kernel(
-        rotary_backward, options, query, key, call.cos, call.sin, call.query_weight, key_weight,
-        grad_query, grad_key,
-    )  # fmt: skip
+    with gradients.untracked_views():
+        for_query, for_key, _, _, for_query_weight, for_key_weight, _ = from_kernel(
+            rotary_backward, options, query, key, call.cos, call.sin, call.query_weight,
+            key_weight, grad_query, grad_key,
+        )  # fmt: skip
     needs = gradients.needs_of(ctx, Rotary)
     tables = (
         _table_gradients(call, (grad_query, grad_key)) if needs.cos or needs.sin else [None] * 2

@@ -164,7 +164,8 @@ def visibility_of(
     mask: Mask | Tensor | None, bias: Tensor | None, causal: bool, finite: bool
 ) -> Visibility:
     """`causal` is the layer's own, and counts from the top left."""
-    bias = None if bias is None else kept(_four_dimensional(bias))
+    if bias is not None and (bias.dim() != 4 or torch.is_grad_enabled()):
+        bias = kept(_four_dimensional(bias))
     if isinstance(mask, Mask):
         finite = finite or mask.dtype != torch.bool
         found = mask.compact(causal, finite, bias is not None)
@@ -176,7 +177,7 @@ def visibility_of(
     band = _CAUSAL if causal else _ENDLESS
     if mask is None:
         return Visibility(bias, None, None, band)
-    mask = _four_dimensional(mask)
+    mask = mask if mask.dim() == 4 else _four_dimensional(mask)
     if mask.dtype != torch.bool:
         return Visibility(kept(mask) if bias is None else bias + mask, None, None, band)
     if finite:

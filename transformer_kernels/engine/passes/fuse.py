@@ -164,10 +164,12 @@ def _sections(flow: Flow) -> None:
 
 
 def _low_rank(flow: Flow, step: Step) -> Step | None:
-    """`result + linear(x, weight) * scale`, which would make two more passes over the result."""
+    """`result + linear(linear(x)) * scale`, which would make two more passes over the result."""
     scaled = flow.only(step.inputs.second, Multiply) if isinstance(step.op, Add) else None
     product = scaled and flow.only(scaled.inputs.x, Linear)
-    if not (scaled and product and product.inputs.bias is None):
+    if not (scaled and product and flow.made_by(product.inputs.x, Linear)):
+        return None
+    if product.inputs.bias is not None:
         return None
     start, factor = step.inputs.first, scaled.inputs.factor
     if not isinstance(factor, Constant) or flow.facts.dtypes.get(start) != scaled.op.dtype:
