@@ -273,3 +273,23 @@ def test_tracers_still_work(convert):
     stock = nn.Sequential(Plain(), nn.LayerNorm(8), nn.Dropout()).eval()
     x = torch.randn(5, 8)
     assert_same(convert(tk.accelerate(copy.deepcopy(stock)))(x), stock(x))
+
+
+@pytest.mark.parametrize("kind", ["frozen input", "bfloat16", "strided"])
+def test_an_input_that_torch_does_not_save_may_be_edited_in_place(kind):
+    class Accumulates(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch = nn.Linear(WIDTH, WIDTH) if kind == "strided" else nn.RMSNorm(WIDTH)
+
+        def forward(self, x):
+            x = x.transpose(0, 1).clone()
+            return x.add_(self.branch(x))
+
+    stock = Accumulates().to(torch.bfloat16 if kind == "bfloat16" else torch.float32)
+    x = torch.randn(9, 7, WIDTH).to(stock.branch.weight).requires_grad_(kind == "bfloat16")
+    fast = tk.accelerate(copy.deepcopy(stock))
+    with Kernels() as kernels:
+        ours = step(fast, x)
+    assert_same(ours, step(stock, x), **{"rtol": 0.02, "atol": 0.02} if kind == "bfloat16" else {})
+    assert kernels.calls

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import functional
 from ..backends import torch_private
 from ..backends.checks import KERNEL_DTYPES
-from ..functional import routing
+from ..functional import gradients, routing
 from .plain import is_dense
 
 # Under so many elements a GPU waits for the host, and the mode's Python would only add to that.
@@ -24,7 +24,17 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     small = routing.is_small("projection_weight", weight)
     if small and routing.is_small("projection_input", input):
         return NotImplemented
-    return functional.linear(input, weight, bias)
+    # torch saves a copy of strided tokens, so the caller may go on to edit them in place.
+    is_copied = input.dim() > 2 and weight.requires_grad and torch.is_grad_enabled()
+    return functional.linear(input.contiguous() if is_copied else input, weight, bias)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    """On a CPU torch saves the input itself only for its gradient, and only in float32."""
+    is_ours_alone = input.is_cpu and (input.itemsize < 4 or not input.requires_grad)
+    if is_ours_alone and gradients.are_needed(input, weight):
+        input = input.clone()
+    return functional.rms_norm(input, normalized_shape, weight, eps)
 
 
 def _addmm(bias: Tensor, input: Tensor, weight: Tensor) -> Any:
@@ -63,7 +73,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     torch.addmm: _addmm,
     F.layer_norm: functional.layer_norm,
-    F.rms_norm: functional.rms_norm,
+    F.rms_norm: _rms_norm,
     F.dropout: functional.dropout,
     F.scaled_dot_product_attention: _attention,
 }

@@ -81,7 +81,7 @@ def _rebind_functions(model: nn.Module, own: nn.Module, memo: dict[int, Any]) ->
     copies = {id(x): memo[id(x)] for x in parts if id(x) in memo}
     for module, other in zip(model.modules(), own.modules(), strict=True):
         for name, x in vars(module).items():
-            if not inspect.isfunction(x) or x is not vars(other).get(name):
+            if x is not vars(other).get(name) or not inspect.isfunction(x):
                 continue
             if name == "forward" and getattr(inspect.unwrap(x), "__self__", None) is module:
                 del other.forward  # it only wraps the class's own, as torch.compile's does

@@ -81,7 +81,7 @@ class ChildStub(nn.Module):
         return self.called.results.get((self.path, calls[self.path]), likeliest)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x = next(iter((*args, *kwargs.values())), None)
+        x: Any = next(iter((*args, *kwargs.values())), None)
         with WithoutFunctionModes():
             is_tokens = isinstance(x, Tensor) and x.is_floating_point() and x.dim()
             if not is_tokens or (expected := self._expected(x)) is None:

@@ -28,8 +28,10 @@ _UNREADABLE = {
     "transformer_kernels.nn.": "tk.nn",
 }
 # These, and all that they call, have no part in a result.
-_IGNORED = ("logging.", "warnings.", "importlib.", "_frozen_importlib.")
-_IGNORED += ("transformer_kernels.engine.", "transformer_kernels.huggingface.")
+_IGNORED = (
+    *("logging.", "warnings.", "importlib.", "_frozen_importlib."),
+    *("transformer_kernels.engine.", "transformer_kernels.huggingface."),
+)
 
 
 def _reads_settings(home: str) -> bool:

@@ -84,7 +84,7 @@ def is_real_module(module: nn.Module) -> bool:
 
     Code may also call a module that it has just made, such as a loss.
     """
-    tables = (*torch_private.member_tables(module), *torch_private.own_hook_tables(module))
+    tables: Any = (*torch_private.member_tables(module), *torch_private.own_hook_tables(module))
     return _IS_DUMMY not in vars(module) and any(
         x is not None for table in tables for x in table.values()
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..collectors import Collector, collectors_inside
@@ -14,7 +15,7 @@ from ..ir.plan import Argument, Plan, Value
 from ..passes import packing
 from ..plain import is_token_wise
 from .binding import Binding
-from .guard import Guard, is_causal_pattern
+from .guard import Guard
 from .signature import Signature, layer_index_of
 
 
@@ -101,16 +102,15 @@ class BoundPlan:
         # A hook may have changed the layer since its model decided to pack.
         if self.why_padding_matters and any(type(x) is Mask and x.packing for x in leaves):
             return f"its tokens were packed, and {self.why_padding_matters}"
-        if self._patterns and leaves[0].is_cpu and not self._patterns_hold(leaves):
-            return "its causal buffer was edited"
+        # No guard sees an edit through `.data`, so the part that this call reads is looked at.
+        for table, name in self._patterns if leaves[0].is_cpu else ():
+            index = self.binding.mask_index
+            packed = None if index is None else getattr(leaves[index], "packing", None)
+            length = leaves[0].shape[-2] if packed is None else packed.shape[1]
+            part = table[name][..., :length, :length]
+            if part.shape[-1] != length or not torch.equal(part, torch.ones_like(part).tril()):
+                return "its causal buffer was edited, or is too short"
         return self.conditions.why_unmet(leaves)
-
-    def _patterns_hold(self, leaves: list[Any]) -> bool:
-        """No guard sees an edit through `.data`, so the part that this call reads is looked at."""
-        packed = [x.packing.shape[1] for x in leaves if type(x) is Mask and x.packing]
-        length = [*packed, leaves[0].shape[-2]][0]
-        parts = [table[name][..., :length, :length] for table, name in self._patterns]
-        return all(x.shape[-1] == length and is_causal_pattern(x) for x in parts)
 
     def variant_for(self, mask: Mask, module: nn.Module) -> packing.Variant:
         is_last, is_packed = mask.last_layer == id(module), mask.packing is not None

@@ -149,7 +149,7 @@ class LayerRunner:
         """The plan for this call, or why the layer runs its own code."""
         if signature is None:
             return "its first argument is not an ordinary tensor of tokens"
-        if torch_private.is_traced() or torch.compiler.is_exporting():
+        if torch_private.is_traced():
             return "a tracer was watching"
         if may_repeat := module.training or torch.is_grad_enabled():
             storage = leaves[0].untyped_storage()

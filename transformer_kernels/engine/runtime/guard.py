@@ -98,7 +98,8 @@ class Guard:
             *map(type, tensors),
             *map(_form_of, compress(tensors, self._has_form)),
         ]
-        rates = [*map(own.get, self._own_rates), *map(dict.get, self._rate_tables, self._rate_keys)]
+        rates: list[Any] = [*map(own.get, self._own_rates)]
+        rates += map(dict.get, self._rate_tables, self._rate_keys)
         if rates:
             state.append(min(rates) > 0 and max(rates) < 1)
         for table, key in self.patterns:
