@@ -195,7 +195,7 @@ def pair_with_head(line):
         ("torch.rand([])", "draws random numbers in rand"),
         (
             "x = x * x[x > 0].shape[0] / 50",
-            "reads the size of a size that changes from step to step",
+            "reads the size of a tensor whose shape changes from step to step",
         ),
     ],
 )

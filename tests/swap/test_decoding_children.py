@@ -160,14 +160,16 @@ def test_a_child_may_change_the_model(device, change, call):
     check_all(stock, fast, MLP, "was changed")
 
 
-@pytest.mark.parametrize("call", [2, 7], ids=["in the check", "after it"])
-def test_a_child_may_return_another_shape(device, call):
+@pytest.mark.parametrize(
+    ("calls", "reason"), [([2], None), ([7], None), ([3, 5, 7], "returned another shape")]
+)
+def test_a_child_may_return_another_shape(device, calls, reason):
     path = "model.layers.1.mlp"
-    after = lambda module, x, out: out[..., :1] if module.calls == call else out  # noqa: E731
+    after = lambda module, x, out: out[..., :1] if module.calls in calls else out  # noqa: E731
     stock, fast = pair_with(path, device, after=after)
     for model in (stock, fast):
         subclassed(model.get_submodule(MLP))
-    check_all(stock, fast, path, "returned another shape")
+    check_all(stock, fast, path, reason)
     assert fast.get_submodule(MLP).calls == 12
 
 

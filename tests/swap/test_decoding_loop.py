@@ -329,7 +329,8 @@ def test_hooks_and_a_users_modules_run_for_each_token(device):
     [
         ("bert", None),  # its head is a block with no plan
         ("m2m_100", "reads a tensor's value, in bool"),  # and not in its `torch.no_grad`
-        ("mixtral", None),
+        ("mixtral", None),  # its plan calls the experts
+        pytest.param("qwen2_moe", None, marks=SLOW),
         ("gptj", "gives more than tokens to attn"),
         ("bloom", "reads the size of attention_mask"),
         ("openai-gpt", "a step is more than a token and a cache"),

@@ -23,6 +23,7 @@ from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
 from .tracing import CHANGED
 
 _LEAST_ROOM = 256  # slots for new tokens, so that a short answer never moves its cache
+_MOST_SURPRISES = 2  # of children whose results are not as expected, in one call
 
 
 def _power_of_two(size: int, least: int) -> int:
@@ -55,7 +56,7 @@ class StepRunner:
         self._argument_names: Any = None  # once a step has been traced
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
-        self._calls_children = self._was_surprised = False
+        self._calls_children, self._surprises = False, 0
         self._refusal = self._readiness.why_not(kind)
 
     @property
@@ -119,9 +120,9 @@ class StepRunner:
         except Interrupted as reason:
             self._refuse(str(reason))
         except UnexpectedResult as surprise:
-            # The layer's next plan expects what the child really returns, so one more trace pays.
-            self._refuse(str(surprise) if self._was_surprised else None)
-            self._was_surprised = True
+            # The layer's next plan expects what the child really returns, so another trace pays.
+            self._surprises += 1
+            self._refuse(str(surprise) if self._surprises > _MOST_SURPRISES else None)
         return None
 
     def _check_model(self) -> None:

@@ -85,7 +85,7 @@ class _OwnCode(OwnMode):
             run, given = functools.partial(function, **kwargs), args  # type: ignore[assignment]
         trace.add(run, given, result, "in place" if writes else "other")
         for x in tensors_in([result]) if _has_varying_size(name, args) else ():
-            trace.mark_stale(x, "a size that changes from step to step")
+            trace.mark_stale(x, "a tensor whose shape changes from step to step")
         return result
 
 
