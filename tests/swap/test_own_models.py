@@ -293,3 +293,24 @@ def test_an_input_that_torch_does_not_save_may_be_edited_in_place(kind):
         ours = step(fast, x)
     assert_same(ours, step(stock, x), **{"rtol": 0.02, "atol": 0.02} if kind == "bfloat16" else {})
     assert kernels.calls
+
+
+@pytest.mark.parametrize("op", ["add_norm", "feed_forward", "project_qkv", "rotary"])
+def test_an_ops_backward_pass_may_be_the_one_that_reruns_a_checkpoint(op):
+    x, weight = torch.randn(2, 2, 5, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    table = torch.randn(2, 5, 8)
+    last = {
+        "add_norm": lambda y: [tk.functional.add_norm(y, y, weight[0], weight[1])],
+        "feed_forward": lambda y: [tk.functional.feed_forward(y, weight, None, weight, None)],
+        "project_qkv": lambda y: tk.functional.project_qkv(y, *[weight, None] * 3),
+        "rotary": lambda y: tk.functional.rotary(y, y, table, table, query_weight=weight[0]),
+    }[op]
+
+    def gradients(run):
+        with tk.backend("native"):
+            return torch.autograd.grad(sum(y.sin().sum() for y in run(x)), [x, weight])
+
+    expected = gradients(lambda x: last(x.sin()))
+    assert_same(
+        gradients(lambda x: checkpoint(lambda x: last(x.sin()), x, use_reentrant=False)), expected
+    )

@@ -143,8 +143,9 @@ def _backward(
     if gradients.is_differentiated_again() or grad_out is None or grad_products is not None:
         return _differentiable(ctx, grad_out, grad_products)
     known = (feed_forward_backward, product, ctx.activation, ctx.needs_input_grad, USUAL_DTYPES)
+    saved = ctx.saved_tensors
     with gradients.untracked_views():
-        return from_kernel(*known, *ctx.saved_tensors, ctx.dropout_p, grad_out)  # type: ignore[call-arg]
+        return from_kernel(*known, *saved, ctx.dropout_p, grad_out)  # type: ignore[call-arg]
 
 
 feed_forward_forward = gradients.register("feed_forward_forward", _save, _backward)

@@ -66,7 +66,10 @@ def is_differentiated_again() -> bool:
 
 
 def untracked_views() -> Any:
-    """A context for making gradients that share a buffer, so that each may be edited by itself."""
+    """A context for making gradients that share a buffer, so that each may be edited by itself.
+
+    Saved tensors must be read before it, since that may rerun a checkpoint, which needs autograd.
+    """
     return contextlib.nullcontext() if torch.compiler.is_compiling() else BelowViewTracking()
 
 

@@ -98,8 +98,9 @@ def _backward(
     if gradients.is_differentiated_again() or grad_out is None:
         return _differentiable(ctx, grad_out, grad_sum)
     known = (add_norm_backward, ctx.options, ctx.input_dtype, torch.float32, ctx.needs_input_grad)
+    saved = ctx.saved_tensors
     with gradients.untracked_views():
-        return from_kernel(*known, *ctx.saved_tensors, ctx.options.dropout_p, grad_out, grad_sum)  # type: ignore[call-arg]
+        return from_kernel(*known, *saved, ctx.options.dropout_p, grad_out, grad_sum)  # type: ignore[call-arg]
 
 
 add_norm_forward = gradients.register("add_norm_forward", _save, _backward)
