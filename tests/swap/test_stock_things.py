@@ -266,3 +266,14 @@ def test_a_dropout_schedule_causes_no_new_analysis(monkeypatch):
     for rate in (0.11, 0.12, 0.13):
         model.dropout.p = model.bert.embeddings.dropout.p = rate
         model(**inputs)
+
+
+def test_no_sample_is_made_of_a_large_argument():
+    """As the encoder's attentions are, which Whisper hands on for word timestamps."""
+    stock, fast = family_pair("BART", "cpu")
+    attentions = (torch.zeros(()).expand(1, 2, 1500, 1500),)
+    hidden = torch.randn(1, 5, stock.config.d_model)
+    given = transformers.modeling_outputs.BaseModelOutput(hidden, attentions=attentions)
+    inputs = {"decoder_input_ids": torch.tensor([[4, 5]]), "encoder_outputs": given}
+    assert_same(fast(**inputs).logits, stock(**inputs).logits)
+    assert "its argument encoder_outputs is too large" in str(tk.explain(fast))

@@ -202,6 +202,7 @@ def analyse(model: Any, signature: ModelSignature, watcher: CodeWatcher) -> Mode
     plan = ModelPlan(why_dense, why_logits, copies, head, returns_cache, not dummy.watched)
     if why_dense:
         return plan
+    del stock  # whose tensors are large for a model of sound
     wide = DummyModel(model, signature, copies, watcher, wide=True)
     wide.results = dummy.results
     stacks = _Stacks(model, call, wide, head)

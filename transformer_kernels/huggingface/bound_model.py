@@ -35,11 +35,12 @@ class BoundModel:
             layers = [model.get_submodule(x) for x, _ in stack.layers]
             self.stacks[id(model.get_submodule(path))] = stack, layers
 
-    def why_layers_need_padding(self, body: nn.Module) -> str | None:
+    def why_layers_need_padding(self, body: nn.Module, unchanged: set[Any] | None) -> str | None:
+        """The guards that hold go into `unchanged`, so the layers need not test them again."""
         (stack, layers), mode = self.stacks[id(body)], routing.current_mode()
         for layer, (path, signature) in zip(layers, stack.layers, strict=True):
             entry = signature and plans_of(layer).get(
-                layer, planner.read, (*signature, mode), sharding=not self._is_sharded
+                layer, planner.read, (*signature, mode), unchanged, sharding=not self._is_sharded
             )
             if reason := "it has no plan" if entry is None else entry.why_padding_matters:
                 return f"in {path}, {reason}"

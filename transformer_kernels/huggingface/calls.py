@@ -144,7 +144,7 @@ class ModelCall(LayerRunner):
         packing = Packing.of(mask.padding, marks, stack.windowed)
         if isinstance(packing, str):
             return None, packing
-        reason = self._bound.why_layers_need_padding(self._body)
+        reason = self._bound.why_layers_need_padding(self._body, self.unchanged)
         return (None, reason) if reason else (packing, since)
 
     def _why_all_is_read(self) -> str:

@@ -79,6 +79,13 @@ def tensors_of(x: Any) -> list[Tensor]:
     return [y for y in tree_leaves(x) if isinstance(y, Tensor)]
 
 
+def _tokens_like(x: Tensor) -> Tensor:
+    """The same in each run. They differ even after a norm, yet take few random numbers."""
+    generator = torch.Generator().manual_seed(0)
+    shift, direction = noise((2, x.shape[-1]), x.dtype, generator)
+    return torch.addcmul(shift, direction, noise((*x.shape[:-1], 1), x.dtype, generator))
+
+
 def _picks_tokens(name: str, args: Any) -> bool:
     """Whether this op might take other positions from a real input than from the sample."""
     if name not in ("__getitem__", *_PICKS) or args[0].dim() < 2 or not args[0].is_floating_point():
@@ -131,10 +138,10 @@ class DummyCall(CheapOps):
         calls, probe = self.layers[self.running[-1]], self._probe
         x = tensors_of((calls[0].args, calls[0].kwargs) if calls else (args, kwargs))[0]
         # A stack's results share their memory, and only the last is compared by its values.
-        result = calls[0].result.detach() if calls else self.dummy.noise_like(x)
+        result = calls[0].result.detach() if calls else _tokens_like(x)
         if probe is not None and probe.body == self.running[-1]:
             is_last = len(calls) + 1 == probe.layers
-            result = probe.change(self.dummy.noise_like(x)) if is_last else x[:1, :2] * torch.nan
+            result = probe.change(_tokens_like(x)) if is_last else x[:1, :2] * torch.nan
         calls.append(LayerCall(path, args, kwargs, result))
         self.on_exit(path, args, kwargs, None)
         return (result, *[None] * (self.dummy.results - 1)) if self.dummy.results else result
@@ -163,7 +170,6 @@ class DummyModel:
         self.results = 0  # in the tuple that a layer returns, or 0 for a bare tensor
         self.arguments = inputs.samples(dict(signature.arguments), model.config, wide)
         self.watched: dict[str, str] = {}  # by path: how other code would see into that module
-        self._noise: dict[Any, Tensor] = {}
         self._configs: dict[int, Any] = {}  # copies, since a model's code may write to its config
         layers = layers_of(model)
 
@@ -201,11 +207,6 @@ class DummyModel:
                 vars(dummy)[name] = MethodType(method, dummy)
             dummy.register_forward_pre_hook(lambda *_: current.call.on_body(path))
             dummy.register_forward_hook(lambda *_: current.call.running.__delitem__(-1))
-
-    def noise_like(self, x: Tensor) -> Tensor:
-        if (key := (x.shape, x.dtype)) not in self._noise:
-            self._noise[key] = noise(*key, torch.Generator().manual_seed(0))
-        return self._noise[key].clone()
 
     def run(self, failure: str, light: bool, head: str = "", probe: Probe | None = None) -> Any:
         """`failure` is the reason if the code raises, whose error would be about the sample."""

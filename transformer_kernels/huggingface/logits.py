@@ -169,6 +169,6 @@ def way_to_head(model: Any) -> dict[str, nn.Module]:
 def why_not_withheld(way: dict[str, nn.Module]) -> str | None:
     """A hook on the way from the head would see the logits. FSDP's would miss their gradient."""
     for path, module in list(way.items())[1:]:
-        if reason := why_not_plain(module, weights=False) or why_not_plain(module, sharding=False):
+        if reason := why_not_plain(module):
             return f"{path} {reason}"
     return None if way else "its head is not a plain nn.Linear"

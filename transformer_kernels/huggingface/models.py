@@ -177,7 +177,8 @@ def _call(base: Any) -> Method:
         notes.pop("loss", None)
         outputs = base.__call__(self, *args, **kwargs)
         if "loss" not in notes:
-            _note_loss(self, f"its forward was replaced, and {why_untrusted(self.forward)}")
+            what = why_untrusted(self.forward) or "does not call the class's own"
+            _note_loss(self, f"its forward was replaced, and {what}")
         return outputs
 
     return __call__
