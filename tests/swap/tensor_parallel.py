@@ -63,11 +63,12 @@ def check(name, make, **settings):
         with Kernels() as kernels:
             outputs = model(**inputs)
             outputs.loss.backward()
-        assert kernels.calls["attention_backward"] == 2, kernels.calls
-        assert kernels.calls["add_norm_backward"] >= 4, kernels.calls
         assert_same(outputs.logits, expected.logits, atol=1e-4)
         grads = {path: whole(x.grad) for path, x in model.named_parameters()}
         assert_same(grads, {path: x.grad for path, x in stock.named_parameters()}, atol=1e-4)
+    # A first call may have to see what the projections return.
+    assert kernels.calls["attention_backward"] == 2, kernels.calls
+    assert kernels.calls["add_norm_backward"] >= 4, kernels.calls
 
     seen = []
     watched = [x for x in model.modules() if isinstance(x, torch.nn.Linear)][1]

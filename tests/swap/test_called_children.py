@@ -88,7 +88,7 @@ def test_a_child_that_is_narrower_than_it_looks(checkpointed, key_heads):
     for _ in range(2):
         with plans_run() as ran:
             assert_same(step(fast, inputs), step(stock, inputs), atol=1e-4)
-    assert sum(bool(x.plan.called) for x in ran) >= 2
+    assert whole_layers(ran) == 2
     assert [x.calls for x in wrappers[1]] == [x.calls for x in wrappers[0]]
 
 
@@ -203,3 +203,14 @@ def test_a_subclass_that_adds_no_code_keeps_its_plan():
     with plans_run() as ran:
         assert_same(tk.accelerate(models[1])(**inputs).logits, models[0](**inputs).logits)
     assert whole_layers(ran) == 2
+
+
+def test_a_child_whose_likeliest_result_fits_no_plan_is_observed_once():
+    """With grouped heads, keys and values are narrower than their input."""
+    models, inputs = family_pair("Llama", "cpu"), batch()
+    wrappers = [wrap(x, ["self_attn.k_proj", "self_attn.v_proj"]) for x in models]
+    for planned in (0, 2):
+        with plans_run() as ran:
+            assert_same(*(model(**inputs).logits for model in models), atol=1e-4)
+        assert whole_layers(ran) == planned
+    assert all(x.calls == 2 and not x._forward_hooks for x in wrappers[1])

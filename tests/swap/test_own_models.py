@@ -303,7 +303,7 @@ def test_an_ops_backward_pass_may_be_the_one_that_reruns_a_checkpoint(op):
         "add_norm": lambda y: [tk.functional.add_norm(y, y, weight[0], weight[1])],
         "feed_forward": lambda y: [tk.functional.feed_forward(y, weight, None, weight, None)],
         "project_qkv": lambda y: tk.functional.project_qkv(y, *[weight, None] * 3),
-        "rotary": lambda y: tk.functional.rotary(y, y, table, table, query_weight=weight[0]),
+        "rotary": lambda y: [tk.functional.rotary(y, table, table, query_weight=weight[0])],
     }[op]
 
     def gradients(run):

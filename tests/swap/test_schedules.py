@@ -48,7 +48,7 @@ def test_a_dropout_schedule_keeps_its_plans_and_gives_each_rate_its_result(name)
         set_dropout(model, 0.9)  # the backward pass must keep its forward's rate
         return torch.autograd.grad(loss, [*model.parameters()][-3:], materialize_grads=True)
 
-    tk.accelerate(model), step(0.1)
+    tk.accelerate(model), step(0.1), step(0.1)  # a classifier's first call writes to its config
     with guards_made() as made, plans_run() as ran:
         found = [step(0.1 + at / 20) for at in range(1, 6)]
     assert not made.called and whole_layers(ran) >= 2 * 5
@@ -100,3 +100,14 @@ def test_a_rate_that_the_code_computes_with_is_part_of_its_plan():
         with plans_run() as ran:
             assert_same(fast(x), stock(x))
         assert ran
+
+
+def test_a_number_in_the_config_that_no_layer_reads_costs_them_nothing():
+    fast, inputs = family_pair("Llama", "cpu")[1], batch()
+    fast.config.step = 0
+    fast(**inputs)
+    with guards_made() as made, plans_run() as ran:
+        for step in range(20):
+            fast.config.step = step
+            fast(**inputs)
+    assert not made.called and whole_layers(ran) == 2 * 20

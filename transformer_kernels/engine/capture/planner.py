@@ -65,6 +65,8 @@ class _Reader:
         reasons = dict(_children_to_call(layer, sharding))
         self._called = CalledChildren(reasons, dict(signature.child_results))
         self._memory: Any = None
+        self.unseen: tuple[str, ...] = ()
+        self._first_called = () if signature.child_results else tuple(reasons)
 
     def read(self) -> Plan:
         """A child that does not fit is called, and if it cannot be, its parent is."""
@@ -82,10 +84,11 @@ class _Reader:
                     self.has_rates = False
                 elif isinstance(unfit, NeedsChild) and unfit.items:
                     self._called.items[unfit.child] = unfit.items
-                elif unfit.path and unfit.path not in self._called.reasons:
-                    self._called.add(unfit.path, f"cannot be read: {unfit.with_place()}")
                 else:
-                    raise
+                    self.unseen = self._first_called
+                    if not unfit.path or unfit.path in self._called.reasons:
+                        raise
+                    self._called.add(unfit.path, f"cannot be read: {unfit.with_place()}")
         raise Unfit("too many of its children cannot be read", place="")
 
     def _worthwhile(self, plan: Plan) -> Plan:
@@ -101,7 +104,7 @@ class _Reader:
             (*x[:2], False) if x[0] == "cache" and x[2] else x for x in self._signature.arguments
         )
         filling = self._signature._replace(arguments=arguments)
-        plan, refusal, _ = read(self._layer, filling, self._sharding)[0]
+        plan, refusal, *_ = read(self._layer, filling, self._sharding)[0]
         if plan is None:
             raise Unfit(str(refusal), place="")
         dtype = self._signature.autocast or flattened(arguments)[0][1]
@@ -217,7 +220,9 @@ def _read_anew(layer: nn.Module, signature: Signature, sharding: bool) -> tuple[
         reading = Reading(None, unfit.with_place(default=forward))
     except Exception as error:  # a layer that cannot be read must still run
         reading = Reading(None, f"reading it raised {error!r}")
-    return reading, reader.watcher.names_read(opaque=reader.opaque, has_rates=reader.has_rates)
+    return reading._replace(unseen=reader.unseen), reader.watcher.names_read(
+        opaque=reader.opaque, has_rates=reader.has_rates
+    )
 
 
 def read(layer: nn.Module, signature: Signature, sharding: bool = True) -> tuple[Reading, Guard]:

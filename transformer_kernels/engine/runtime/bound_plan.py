@@ -25,6 +25,8 @@ class Reading(NamedTuple):
     plan: Plan | None
     refusal: str | None = None
     takes_masks: bool = True  # or else a `Mask` has to become the stock tensor first
+    # Called children whose real results, once they have been seen, might allow a better plan.
+    unseen: tuple[str, ...] = ()
 
 
 # Takes a layer, a kind of call, and whether weights that FSDP has sharded count as sharded.
@@ -71,7 +73,7 @@ class BoundPlan:
     """It serves for as long as `guard` holds. With a `refusal`, it has nothing else."""
 
     def __init__(self, module: nn.Module, reading: Reading, guard: Guard) -> None:
-        self.guard, self.refusal = guard, reading.refusal
+        self.guard, self.refusal, self.unseen = guard, reading.refusal, reading.unseen
         self.why_padding_matters: str | None = "it has no plan"
         if (plan := reading.plan) is None:
             return

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +15,10 @@ from ..ir.plan import Plan
 from ..plain import is_token_wise, own_class
 from .current import current
 from .program import Code
+
+Results = dict[
+    tuple[str, int], ChildResult | None
+]  # by each child's path and the count of its calls
 
 _CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
 
@@ -63,15 +67,32 @@ def _with_children(module: nn.Module, replaced: dict[str, Any], prefix: str = ""
     return copy
 
 
+def _note(found: Results, path: str, child: Any, args: Any, kwargs: Any, result: Any) -> None:
+    given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+    call = 1 + sum(x == path for x, _ in found)
+    found[path, call] = None if given is None else ChildResult.of(arrived(result), given)
+
+
+@contextlib.contextmanager
+def observing(module: nn.Module, paths: tuple[str, ...]) -> Iterator[Results]:
+    """Notes what these children return. No plan reads them, so none is lost to the hooks."""
+    found: Results = {}
+    with contextlib.ExitStack() as hooks:
+        for path in paths:
+            note, child = functools.partial(_note, found, path), module.get_submodule(path)
+            hooks.enter_context(child.register_forward_hook(note, with_kwargs=True))
+        yield found
+
+
 def resume(
     module: nn.Module, plan: Plan, surprise: UnexpectedResult, run: Callable[..., Any], *args: Any
-) -> tuple[Any, tuple[Any, ...]]:
+) -> tuple[Any, Results]:
     """`run(module, *args)` runs the layer's own code, in which no child or cache is called twice.
 
     It also returns what each child gave, for which the layer's next plan is made.
     """
     earlier: dict[Any, list[Any]] = defaultdict(list)
-    found: dict[tuple[str, int], ChildResult | None] = {}
+    found: Results = {}
     for op, owner, result in surprise.done:
         is_child = isinstance(op, CallChild)
         key = op.path if is_child else (id(owner), type(op))
@@ -79,11 +100,10 @@ def resume(
     earlier[surprise.path].append(surprise.result)
 
     def call(path: str, /, *args: Any, **kwargs: Any) -> Any:
-        given = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         # A child without effects may have had packed tokens, whose result would not fit here.
         results = [] if is_token_wise(module, path) else earlier[path]
         result = _repeating(results, module.get_submodule(path), *args, **kwargs)
-        found[path, 1 + sum(x == path for x, _ in found)] = ChildResult.of(arrived(result), given)
+        _note(found, path, None, args, kwargs, result)
         return result
 
     copy = _with_children(module, {path: functools.partial(call, path) for path, _ in plan.called})
@@ -94,4 +114,4 @@ def resume(
                 undo = (own.__setitem__, name, method) if name in own else (own.pop, name)
                 patches.callback(*undo)
                 own[name] = functools.partial(_repeating, earlier[id(cache), type(op)], method)
-        return run(copy, *args), tuple(found.items())
+        return run(copy, *args), found

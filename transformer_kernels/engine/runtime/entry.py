@@ -17,7 +17,7 @@ from ..state import STATE, State, state_of
 from ..structure import is_block
 from .binding import run_traceable, traceable_program
 from .bound_plan import BoundPlan, Conditions, Read
-from .children import resume
+from .children import Results, observing, resume
 from .guarded_cache import WHY_NONE, GuardedCache
 from .signature import BY_VALUE, Signature, flattened, layer_index_of, signature_of
 
@@ -53,7 +53,9 @@ class LayerPlans:
 
     def __init__(self, module: nn.Module, state: State) -> None:
         self.is_block, self.layer_index = is_block(module), layer_index_of(module)
-        self.child_results: dict[Any, Any] = {}  # by signature, where they were not as expected
+        # What called children have returned, by signature. Under None is the latest of any.
+        self.child_results: dict[Any, Any] = {}
+        self.unseen: tuple[str, ...] = ()  # those that the next run of its own code must observe
         self.recent: deque[tuple[Any, Any, BoundPlan | str]] = deque(maxlen=16)
         self.cache = state.readings = GuardedCache()
         state.plans = self
@@ -67,11 +69,19 @@ class LayerPlans:
         sharding: bool = True,
     ) -> BoundPlan | None:
         """Without `sharding`, as the layer will be once FSDP has gathered its weights."""
-        results = self.child_results.get(signature) if self.child_results else None
+        results = (
+            self.child_results.get(signature, self.child_results[None])
+            if self.child_results
+            else None
+        )
         key = (signature, results, sharding) if results or not sharding else signature
         return self.cache.get(
             module, key, _bind, module, read, signature, results, sharding, unchanged=unchanged
         )
+
+    def learn(self, signature: Any, results: Results) -> None:
+        self.unseen = ()
+        self.child_results |= dict.fromkeys((signature, None), tuple(results.items()))
 
     def repeat(self, storage: Any, signature: Any) -> BoundPlan | str | None:
         """What the first run of a checkpoint did, though hooks or collectors have come or gone."""
@@ -123,6 +133,11 @@ class LayerRunner:
             leaves: list[Any] = []
             signature = signature_of(args, kwargs, leaves, plans.layer_index)
             bound = state.latest = self._choose(module, read, plans, signature, leaves)
+            if plans.unseen and isinstance(bound, str):
+                with observing(module, plans.unseen) as results:
+                    out = self.run_own_code(module, own_code, args, kwargs)
+                plans.learn(signature, results)
+                return out
             if isinstance(bound, str):
                 return self.run_own_code(module, own_code, args, kwargs)
             # Pruning renumbers the layers, which changes what a cache says of this one.
@@ -135,9 +150,10 @@ class LayerRunner:
                 return self.run_plan(module, bound, prepare(bound.called) if prepare else leaves)
             except UnexpectedResult as surprise:
                 state.latest = str(surprise)
-                out, plans.child_results[signature] = resume(
+                out, results = resume(
                     module, bound.plan, surprise, self.run_own_code, own_code, args, kwargs
                 )
+                plans.learn(signature, results)
                 return out
         finally:
             for mode in modes:
@@ -161,6 +177,8 @@ class LayerRunner:
             choice = "a function or dispatch mode was watching"
         elif (bound := plans.get(module, read, signature, self.unchanged)) is None:
             choice = WHY_NONE
+        elif bound.unseen and not plans.child_results:
+            choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
         else:
             choice = bound.refusal or (bound.is_conditional and bound.why_not(leaves)) or bound
         if may_repeat:

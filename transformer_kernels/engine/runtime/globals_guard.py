@@ -36,6 +36,7 @@ class GlobalsGuard:
         self._keys: list[str] = []
         self._owners: list[Any] = []
         self._attributes: list[str] = []
+        self._sized: list[Any] = []
         self._whole: list[Any] = list(torch_private.GLOBAL_HOOK_TABLES)
 
     def close(self) -> "GlobalsGuard":
@@ -50,7 +51,7 @@ class GlobalsGuard:
 
     def _read(self) -> list[Any]:
         entries = map(dict.get, self._tables, self._keys)
-        return [*entries, *map(getattr, self._owners, self._attributes)]
+        return [*entries, *map(len, self._sized), *map(getattr, self._owners, self._attributes)]
 
     def state(self) -> list[Any]:
         return [self._read(), [x.copy() for x in self._whole]]
@@ -137,11 +138,10 @@ class GlobalsGuard:
         # Its methods may lie in any file, and transformers' configs answer to further names.
         aliases, names = getattr(type(x), "attribute_map", {}), self._names
         names = names and names.union(aliases[name] for name in names.intersection(aliases))
-        self._whole.append(vars(x))
+        self._sized.append(vars(x))  # code may have asked for an attribute that was not there yet
+        self._facts += named(vars(x), names)
         # Only the names that the code uses are followed, so a chain of them may be of any length.
-        for name in named(vars(x), names):
-            self._facts.append(name)
-            self.watch_value(vars(x)[name], names, depth - (names is None))
+        self.watch_entries(vars(x), names, depth - (names is None))
         self.watch_class(type(x), type(x))
 
 
