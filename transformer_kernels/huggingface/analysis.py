@@ -43,7 +43,7 @@ class Stack:
 @dataclass(frozen=True, eq=False)
 class ModelPlan:
     why_dense: str | None = None  # why the layers get the stock masks
-    why_logits: str | None = None  # why Dynamo cannot be given `Logits`
+    why_logits: str | None = None  # why its code cannot be given `Logits`
     copies: Copies = field(default_factory=dict)
     head: str = ""  # the path of the projection whose logits were withheld
     returns_cache: bool = False

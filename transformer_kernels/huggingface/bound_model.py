@@ -17,6 +17,7 @@ from ..functional import routing
 from . import private
 from .analysis import ModelPlan, Stack, analyse
 from .inputs import ModelSignature
+from .logits import way_to_head
 
 # The analysis itself reads these, or code that it does not follow.
 _SETTINGS = frozenset(
@@ -30,6 +31,7 @@ class BoundModel:
 
     def __init__(self, model: nn.Module, plan: ModelPlan, guard: Guard) -> None:
         self.plan, self.guard, self._is_sharded = plan, guard, has_fsdp(model)
+        self.head_owners = {*map(id, way_to_head(model).values())} if plan.head else ()
         self.stacks: dict[int, tuple[Stack, list[nn.Module]]] = {}  # by the body's id
         for path, stack in plan.stacks.items():
             layers = [model.get_submodule(x) for x, _ in stack.layers]

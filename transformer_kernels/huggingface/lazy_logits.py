@@ -1,4 +1,4 @@
-"""Withheld logits as eager code meets them: a tensor that computes its values when they are used.
+"""Withheld logits for unread code: a tensor that computes its values when they are used.
 
 So any code may get them, a user's too. On the way to a cross-entropy, each op gives another such
 tensor. Any other use fills in all of them, and from then on they are ordinary tensors.
@@ -142,6 +142,6 @@ class LazilyWithheld(WithheldLogits):
         return type(x) is LazyLogits
 
     def finish(self) -> str | None:
-        """Returns why the loss was not fused. No lazy tensor outlives the weights' next change."""
+        """No lazy tensor outlives the call, since the weights may change after it."""
         self.fill_in("its logits are kept, or lie in another object" if self.losses else NO_LOSS)
-        return self.why_computed or (None if self.losses else NO_LOSS)
+        return self.why_computed or super().finish()

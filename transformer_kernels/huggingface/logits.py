@@ -19,8 +19,8 @@ NO_LOSS = "its code does not pass the logits straight to a cross-entropy"
 class Logits:
     """`linear(hidden, weight, bias)`. Passed to `F.cross_entropy`, it becomes the fused loss.
 
-    It has only what models use on the way there, and raises `TypeError` for the rest. Dynamo traces
-    it where an analysis has shown that to be enough. Eager code gets a `LazyLogits` around it.
+    It has only what models use on the way there, and raises `TypeError` for the rest. A library's
+    code gets it where an analysis has shown that to be enough, and other code gets `LazyLogits`.
     """
 
     def __init__(self, losses: list[Tensor], hidden: Tensor, weight: Tensor, bias: Any = None):
@@ -148,6 +148,10 @@ class WithheldLogits(OwnMode):
         if self.losses and isinstance(outputs, dict):
             return type(outputs)(**{k: x for k, x in outputs.items() if not self.is_withheld(x)})
         return outputs
+
+    def finish(self) -> str | None:
+        """Ends the model's call, and returns why its loss was not fused."""
+        return None if self.losses else NO_LOSS
 
 
 def _way_to(head: nn.Module, module: nn.Module, path: str = "") -> dict[str, nn.Module]:

@@ -85,37 +85,42 @@ def _compiled_plan(model: Any, signature: Any) -> ModelPlan:
     return plan
 
 
+def _is_watched() -> bool:
+    return torch_private.is_traced() or is_observed() or bool(patched_function())
+
+
+def _withhold_lazily(model: Any) -> LazilyWithheld | None:
+    """For code that is not known to hand its logits straight to a cross-entropy."""
+    way = way_to_head(model)
+    reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
+    if reason:
+        _note_loss(model, reason)
+        return None
+    return LazilyWithheld(model.get_output_embeddings().weight, {*map(id, way.values())})
+
+
 def _begin(model: Any, stock: Method, arguments: dict[str, Any], first: Any, outer: Any) -> Any:
     """The call of a model that no outer one's analysis covers, and the logits that it withholds."""
     is_taken = outer is not None and outer.withheld is not None
-    fuses_loss, bound = not is_taken and _fuses_loss(model, arguments), None
-    withheld: WithheldLogits | None = None
-    if torch.compiler.is_dynamo_compiling():
+    fuses_loss = not is_taken and _fuses_loss(model, arguments)
+    is_compiled, bound = torch.compiler.is_dynamo_compiling(), None
+    if first is None or (is_compiled and routing.is_exporting()):
         plan = _UNUSUAL
-        if first is not None and not routing.is_exporting():
-            signature = signature_for(model, arguments, first, fuses_loss)
-            plan = torch_private.decide_when_compiling(_compiled_plan, model, signature)
-        if plan.head and is_dense(weight := model.get_submodule(plan.head).weight):
-            withheld = WithheldLogits(weight)
-        return ModelCall(model, plan, None, arguments, outer, withheld), withheld
-    if torch_private.is_traced() or is_observed() or patched_function():
+    elif is_compiled:
+        signature = signature_for(model, arguments, first, fuses_loss)
+        plan = torch_private.decide_when_compiling(_compiled_plan, model, signature)
+    elif _is_watched():
         plan = _WATCHED
     elif users := _users_plan(stock):
         plan = users
-    elif first is None:
-        plan = _UNUSUAL
     else:
         bound = bound_model_for(model, signature_for(model, arguments, first, fuses_loss))
         plan = _UNSETTLED if bound is None else bound.plan
-    if fuses_loss:
-        way = way_to_head(model)
-        reason = why_unrecordable() or (plan is _WATCHED and plan.why_logits)
-        if reason := reason or why_not_withheld(way):
-            _note_loss(model, reason)
-        else:
-            withheld = LazilyWithheld(
-                model.get_output_embeddings().weight, {*map(id, way.values())}
-            )
+    withheld: WithheldLogits | None = None
+    if plan.head and is_dense(weight := model.get_submodule(plan.head).weight):
+        withheld = WithheldLogits(weight, bound.head_owners if bound else ())
+    elif fuses_loss and not is_compiled:
+        withheld = _withhold_lazily(model)
     return ModelCall(model, plan, bound, arguments, outer, withheld), withheld
 
 
@@ -141,7 +146,7 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
             else:
                 with withheld:
                     outputs = withheld.without_logits(call.run_body(model, forward, args, kwargs))
-        if isinstance(withheld, LazilyWithheld):
+        if withheld is not None and not torch.compiler.is_compiling():
             _note_loss(model, withheld.finish())
         if options_of(model).skip_padding is True and not call.trace and _is_innermost(model):
             return with_zeros_at_padding(outputs, arguments)
