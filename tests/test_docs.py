@@ -6,10 +6,13 @@ import json
 import re
 
 import pytest
+import torch
+import transformers
 
 import transformer_kernels as tk
 from benchmarks import report, targets
 from transformer_kernels import cli
+from transformer_kernels.engine.state import state_of
 
 from .support.servers import ROOT
 
@@ -31,6 +34,23 @@ def test_a_pages_code_runs_from_top_to_bottom(page):
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), names)
     assert names["tk"] is tk
+
+
+def test_the_printed_plan_is_that_of_a_layer_of_bert():
+    config = transformers.BertConfig(num_hidden_layers=1, vocab_size=8)
+    model = tk.accelerate(transformers.BertModel(config).eval())
+    model(torch.zeros(2, 8, dtype=torch.long))
+    plan = state_of(model.encoder.layer[0]).latest.plan
+    assert f"```text\n{plan}\n```" in (ROOT / "docs/architecture.md").read_text()
+
+
+@pytest.mark.any_version
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|json))`", (ROOT / "docs/architecture.md").read_text())
+    folders = [ROOT / "transformer_kernels", ROOT / "tests"]
+    real = [path.as_posix() for folder in folders for path in folder.rglob("*.*")]
+    assert len(named) > 40
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in real)] == []
 
 
 @pytest.mark.any_version
