@@ -44,6 +44,7 @@ def test_every_kind_of_hook_is_seen(register):
     module = nn.Identity()
     with register(module, print):
         assert torch_private.has_hooks_besides(module, ())
+        assert any((*torch_private.GLOBAL_HOOK_TABLES, *torch_private.own_hook_tables(module)))
     assert not torch_private.has_hooks_besides(module, ())
 
 
@@ -58,6 +59,7 @@ def test_members():
     layer = nn.Linear(1, 1)
     chain = nn.Sequential(layer, layer)
     assert torch_private.member_tables(chain) == ({"0": layer, "1": layer}, {}, {})
+    assert vars(chain)[torch_private.CHILDREN] is torch_private.member_tables(chain)[0]
     assert list(torch_private.member_tables(layer)[1]) == ["weight", "bias"]
     weight, bias = torch_private.weight_and_bias(layer)
     assert weight is layer.weight and bias is layer.bias
@@ -102,8 +104,16 @@ def test_the_stacks_of_modes():
         torch_private.push_function_mode(mode)
     with torch.device("meta"), torch_private.WithoutFunctionModes():
         assert torch.ones(1).is_cpu
-    with FlopCounterMode(display=False):
+    with FlopCounterMode(display=False) as counter:
         assert torch_private.dispatch_mode_count() == 1
+        with torch_private.WithoutDispatchModes():
+            torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
+
+
+def test_the_methods_that_torchs_layers_call():
+    called = nn.TransformerDecoderLayer.forward.__code__.co_names
+    assert {name for name in called if name.endswith("_block")} == {*torch_private.LAYER_BLOCKS}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -171,7 +181,10 @@ def test_transforms_are_seen():
     assert not torch_private.under_transform()
     assert torch.vmap(lambda x: x * torch_private.under_transform())(torch.ones(1)) == 1
     with forward_ad.dual_level():
-        assert torch_private.under_transform()
+        assert torch_private.under_transform() and torch_private.is_traced()
+    seen = []
+    torch.jit.trace(lambda x: seen.append(torch_private.is_traced()) or -x, torch.ones(1))
+    assert seen[0] and not torch_private.is_traced()
 
 
 def test_a_marked_function_runs_for_real_while_compiling():
@@ -228,6 +241,10 @@ def test_collectors_say_what_the_running_call_collects():
     model(**batch(), output_hidden_states=True)
     model(**batch())
     assert seen == [{"hidden_states"}, set()]
+    model.encoder.register_forward_pre_hook(lambda *_: seen.append(private.is_collecting()))
+    model(**batch(), output_hidden_states=True)
+    model(**batch())
+    assert seen[2::2] == [True, False]
 
 
 def test_attention_setting():

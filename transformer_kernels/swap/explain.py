@@ -97,8 +97,8 @@ class _Explainer:
             (self.swapped if is_swapped else self.left)[module].append(text)
 
     def _accelerated(self, module: Any, latest: Any) -> None:
-        wrapped = getattr(vars(module).get("_old_forward"), "__func__", type(module).forward)
-        if "forward" in vars(module) and wrapped is not type(module).forward:
+        wrapped = getattr(vars(module).get("forward"), "__wrapped__", None)
+        if getattr(wrapped, "__func__", type(module).forward) is not type(module).forward:
             self.left[module].append("was offloaded before accelerate, and keeps its own code")
             return
         if is_ours(module):
