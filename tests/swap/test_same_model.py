@@ -336,3 +336,4 @@ def test_a_model_loaded_with_a_device_map(tmp_path):
     assert_same_logits(tk.accelerate(fast), stock)
     left = {entry.path: entry.left for entry in tk.explain(fast).entries}
     assert "as offloading and sharding do" in left["bert.encoder.layer.1.output.dense"][0]
+    assert "was offloaded before accelerate" in left["bert.encoder.layer.1"][0]

@@ -35,7 +35,8 @@ VARIANTS = [
 ]
 # The quick run: a model of each family, and those that have been wrong.
 SAMPLE = [
-    *((name, {}) for name in ("bart", "beit", "bert", "exaone4", "llava", "mixtral", "whisper")),
+    *((name, {}) for name in ("bart", "beit", "bert", "llava", "mixtral", "whisper")),
+    *((name, {}) for name in ("canine", "doge", "exaone4")),
     ("falcon", {"alibi": True}),
     ("llama", EAGER),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),

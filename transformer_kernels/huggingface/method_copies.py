@@ -50,8 +50,8 @@ def _with(function: Any, scope: dict[str, Any], cells: Any) -> Any:
 
 
 def _copy_of(function: Any) -> Any:
-    """The function itself if it is a user's, or names nothing with a stand-in."""
-    if why_untrusted(function):
+    """The function itself if it is a user's, is static, or names nothing with a stand-in."""
+    if type(function) is not FunctionType or why_untrusted(function):
         return function
     if (inner := getattr(function, "__wrapped__", None)) is not None:  # a decorator's
         new = _copy_of(inner)
