@@ -7,6 +7,7 @@ import torch
 # The recorder reads a layer on 4, 6 and 7 tokens. A plan that kept one of those lengths by mistake
 # would still be right on them, so these are others.
 _LENGTH, _TARGET_LENGTH = 14, 9
+_LONG = 600
 _ROWS = 3
 _TEXT = {"input_ids", "attention_mask", "decoder_input_ids"}
 
@@ -131,3 +132,15 @@ def columns(batch, chosen):
     if not batch.keys() <= _TEXT:
         return batch
     return {name: x[:, chosen].contiguous() for name, x in batch.items()}
+
+
+def lengthened(batch, config):
+    """One row of plain text, as long as the model allows up to a limit, or else None.
+
+    A layer that works on chunks of tokens may look like any other while there is only one.
+    """
+    if not batch.keys() <= _TEXT:
+        return None
+    length = min((getattr(config, "max_position_embeddings", 0) or _LONG) - 4, _LONG)
+    columns = torch.linspace(0, 1, length if length > 0 else _LONG)
+    return {name: x[:1, (columns * (x.shape[1] - 1)).long()] for name, x in batch.items()}

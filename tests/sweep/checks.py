@@ -14,7 +14,7 @@ import torch
 import transformer_kernels as tk
 
 from . import differences
-from .batches import columns, first_rows
+from .batches import columns, first_rows, lengthened
 from .calls import GENERATING_HEADS, LANGUAGE_HEADS, generate, infer, train
 from .explained import Explained
 from .stock import describe
@@ -81,6 +81,8 @@ def checks_for(stock, is_first_head):
     if is_small:
         yield Check("hidden states", partial(infer, batch=right, output_hidden_states=True))
     if is_small and is_first_head:  # the other heads have the same layers
+        if long := lengthened(right, stock.model.config):
+            yield Check("long input", partial(infer, batch=long))
         yield Check("autocast", partial(step, autocast=True), same_in_float32="training")
         # This one converts the models, so it comes last.
         in_bfloat16 = partial(infer, batch=right, dtype=torch.bfloat16)

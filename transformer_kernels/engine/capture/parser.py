@@ -331,6 +331,11 @@ class Parser:
                 return self._like(x, self.emitter.view(steps.Cast(dtype), x.value), node)
             return self._like(x, add(steps.Dropout(node.kwargs["p"]), x.value, at=node), node)
 
+        # Even a `cat` of one piece counts, since a longer input may be cut into more, as in CANINE.
+        if node.name in ("mean", "cat"):
+            axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
+            if axis not in (-1, node.ndim - 1, [-1], (-1,)):
+                raise Unfit(f"its {node.name} works across tokens")
         if node.name == "cat":  # a rotary that covers the whole head appends no features
             node.args = ([x for x in node.args[0] if x.value.numel()], *node.args[1:])
             if len(node.args[0]) == 1 and node.args[0][0].value.dtype == dtype:
@@ -339,10 +344,6 @@ class Parser:
         lead = max(operands.values(), key=lambda x: x.heads)
         if node.value.shape[:-1] != lead.rows.shape or not all(self._aligned(node, lead, operands)):
             raise Unfit(f"its {node.name} works across tokens")
-        if node.name in ("mean", "cat"):
-            axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
-            if axis not in (-1, node.ndim - 1, [-1], (-1,)):
-                raise Unfit(f"its {node.name} works across tokens")
         values = {
             x: self.emitter.view(steps.SplitHeads(1, y.dim), y.value)
             if y.heads < lead.heads
