@@ -42,7 +42,8 @@ def _compiled(call: Invocation, settings: Settings) -> Step:
         model.forward = torch.compile(model.forward, dynamic=False)
     step = Step(call._replace(model=model), settings.train, settings.autocast)
     # Dynamo counts recompilations by code, so those of earlier benchmarks would leave this eager.
-    with torch.compiler.config.patch(recompile_limit=1 << 10, accumulated_recompile_limit=1 << 14):
+    limits = {"recompile_limit": 1 << 10, "accumulated_recompile_limit": 1 << 14}
+    with torch.compiler.config.patch(limits):  # type: ignore[attr-defined]
         step()
     return step
 
