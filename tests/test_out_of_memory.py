@@ -94,7 +94,7 @@ def test_a_replay_that_runs_out_of_memory_raises_and_the_next_works():
 def test_a_capture_that_ran_out_of_memory_is_tried_again_after_a_while():
     model, x = small("cpu")
     with tape.standing_in():
-        with mock.patch.object(tape.Recorder, "capture", side_effect=NO_MEMORY) as capture:
+        with mock.patch.object(tape.GraphRecorder, "capture", side_effect=NO_MEMORY) as capture:
             for _ in range(2 + CALLS_BEFORE_RETRY):
                 assert_same(model(x), torch.nn.functional.layer_norm(x, (8,)))
         assert capture.call_count == 1 and "ran out of memory" in str(tk.explain(model))
@@ -134,7 +134,7 @@ def test_a_trial_of_padding_that_ran_out_of_memory_is_tried_again():
 def test_a_step_whose_capture_ran_out_of_memory_gets_a_graph_in_the_next_call():
     stock, fast = family_pair("Llama", "cpu", options=GRAPHS)
     with tape.standing_in():
-        with mock.patch.object(tape.Recorder, "capture", side_effect=NO_MEMORY):
+        with mock.patch.object(tape.GraphRecorder, "capture", side_effect=NO_MEMORY):
             check_tokens(stock, fast, prompts_for(stock), **TWELVE)
         assert "out of memory" in str(tk.explain(fast))
         check_tokens(stock, fast, prompts_for(stock), **TWELVE)

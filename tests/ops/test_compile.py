@@ -133,7 +133,7 @@ def test_compiled_loss_refuses_a_label_outside_the_vocabulary():
 
 @pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy", "rotary"])
 def test_the_gpus_self_check_runs_while_compiling(device, monkeypatch, op):
-    monkeypatch.setattr(self_check, "is_needed", lambda lead: True)
+    monkeypatch.setattr(self_check, "is_needed", lambda x: True)
     monkeypatch.setattr(routing, "choose", lambda *args: "either")
     monkeypatch.setattr(self_check, "_verdicts", {})
     if device == "cpu":

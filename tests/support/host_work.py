@@ -35,7 +35,7 @@ def gpu_routes():
         compiling_for(90, replays=True) as launches,
         mock.patch.object(torch.Tensor, "is_cuda", True, create=True),
         mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
-        mock.patch.object(self_check, "is_needed", lambda lead: False),
+        mock.patch.object(self_check, "is_needed", lambda x: False),
         # No kernel really runs, so a step of generation would fail its check.
         mock.patch("transformer_kernels.huggingface.decoding.runner.agree", lambda *_: True),
         mock.patch.object(cuda, "NVCC_OPS", ()),

@@ -47,7 +47,7 @@ class Tape(UnseenMode):
                     old.copy_(new)
 
 
-class Recorder:
+class GraphRecorder:
     def __init__(self, device):
         self.device, self.turn = device, contextlib.nullcontext
 
@@ -65,4 +65,4 @@ class Recorder:
 
 
 def standing_in():
-    return mock.patch.multiple(capture, Recorder=Recorder, supports=lambda device: True)
+    return mock.patch.multiple(capture, GraphRecorder=GraphRecorder, supports=lambda device: True)

@@ -213,7 +213,7 @@ STEADY = [(1.0, 0)] * 4
     ids=["faster", "within the noise", "spills", "lucky once", "wrong once"],
 )
 def test_a_tile_has_to_beat_the_shipped_one_clearly_and_repeatedly(other, wins):
-    entry, done = tile_jobs.Entry(90, "cross_entropy", "16bit rows"), workers.Future()
+    entry, done = tile_jobs.TileEntry(90, "cross_entropy", "16bit rows"), workers.Future()
     shipped, rival = entry.table[entry.case], Tile(1, 64, 4, 1)
     done.set_result(None)
     timer = FakeTimer({shipped.cols: list(STEADY), rival.cols: list(other)})

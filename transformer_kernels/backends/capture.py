@@ -22,7 +22,7 @@ def is_under_way() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Recorder:
+class GraphRecorder:
     """Its graphs share one pool of memory, and so must take turns."""
 
     def __init__(self, device: torch.device) -> None:

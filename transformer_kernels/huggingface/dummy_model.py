@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import traceback
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from transformers import PreTrainedConfig
 
 from ..backends.torch_private import WithoutFunctionModes, tree_leaves
 from ..engine.capture.code_watcher import CodeWatcher
-from ..engine.capture.dummy import CheapOps, Dummies, Unfit, noise, place_among
+from ..engine.capture.dummy import CheapOps, Dummies, Unfit, noise, place_of
 from ..engine.capture.recorder import reaches_past_the_end
 from ..engine.ir.masks import Mask
 from ..engine.ir.packing import Padding
@@ -222,8 +221,7 @@ class DummyModel:
         except Unfit:
             raise
         except Exception as error:
-            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            raise Unfit(failure, place=place_among(frames)) from None
+            raise Unfit(failure, place=place_of(error)) from None
         call.outputs = withheld.without_logits(outputs) if withheld else outputs
         if withheld and (Logits in map(type, tree_leaves(call.outputs)) or not withheld.losses):
             raise Unfit(failure, place="")

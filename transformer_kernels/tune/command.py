@@ -13,9 +13,9 @@ from ..check.workers import OutOfTime
 from . import route_cases, route_sweep, target, tile_sweep
 from .results import Results, ship
 from .route_cases import Case
-from .tile_jobs import Entry
+from .tile_jobs import TileEntry
 
-Item = TypeVar("Item", Entry, Case)
+Item = TypeVar("Item", TileEntry, Case)
 
 _ROUTES_SHARE = 0.3  # of the budget, which the tiles leave to them
 _RARE_ON_A_GPU = ["fp32", "d256", "d128"]  # words of a case, the rarest first

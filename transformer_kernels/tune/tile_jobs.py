@@ -17,7 +17,7 @@ _CALLS_IN_A_GRAPH = 8
 _LAPS = 5
 
 
-class Entry(NamedTuple):
+class TileEntry(NamedTuple):
     """A place in the tile tables."""
 
     architecture: int
@@ -39,7 +39,7 @@ class Timed(NamedTuple):
 
 
 @contextlib.contextmanager
-def _trying(entry: Entry, tile: tiles.Tile, only_compiles: bool = False) -> Iterator[list]:
+def _trying(entry: TileEntry, tile: tiles.Tile, only_compiles: bool = False) -> Iterator[list]:
     """Yields the kernels that are launched."""
     from ..backends.triton import replay  # which imports Triton, and a CPU's user may have none
 
@@ -51,7 +51,7 @@ def _trying(entry: Entry, tile: tiles.Tile, only_compiles: bool = False) -> Iter
         entry.table[entry.case] = shipped
 
 
-def compile_tile(entry: Entry, tile: tiles.Tile) -> None:
+def compile_tile(entry: TileEntry, tile: tiles.Tile) -> None:
     """Fills Triton's cache. It launches nothing, so it does not disturb the worker that times."""
     with _trying(entry, tile, only_compiles=True):
         for launch in launches_for(entry.kernel, entry.case, torch.device("cpu")):
@@ -76,11 +76,11 @@ class _Bench:
     """The operands of the entry under test, and the shipped tile's answers for them."""
 
     def __init__(self) -> None:
-        self.entry: Entry | None = None
+        self.entry: TileEntry | None = None
         self.launches: list[Launch] = []
         self.expected: list[list[Tensor]] = []
 
-    def turn_to(self, entry: Entry, device: torch.device) -> None:
+    def turn_to(self, entry: TileEntry, device: torch.device) -> None:
         if entry == self.entry:
             return
         self.entry, self.launches, self.expected = None, [], []  # which frees the last operands
@@ -111,7 +111,7 @@ def _seconds(launch: Launch, device: torch.device) -> float:
     return min(timing.seconds_of(graph.replay, device) for _ in range(_LAPS)) / _CALLS_IN_A_GRAPH
 
 
-def time_tile(entry: Entry, tile: tiles.Tile, device: torch.device) -> Timed:
+def time_tile(entry: TileEntry, tile: tiles.Tile, device: torch.device) -> Timed:
     seconds = []
     # The first, eager run of a launch is on the graph's stream too, so cuBLAS gets its workspace
     # for that stream outside any capture.

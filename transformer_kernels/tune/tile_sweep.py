@@ -10,18 +10,18 @@ from ..check.workers import Failed, Pool, Worker
 from .candidates import tiles_for
 from .outcome import Outcome, Sweep
 from .target import Target
-from .tile_jobs import Entry, Timed, compile_tile, time_tile
+from .tile_jobs import TileEntry, Timed, compile_tile, time_tile
 
 _MARGIN = 1.02  # by which a tile must beat the shipped one
 _FINALISTS = 2
 _FINAL_ROUNDS = 3
 
 
-def entries_of(target: Target) -> list[Entry]:
+def entries_of(target: Target) -> list[TileEntry]:
     if target.architecture is None:
         return []
     return [
-        Entry(target.architecture, kernel, case)
+        TileEntry(target.architecture, kernel, case)
         for kernel in tiles.TABLES
         for case in tiles.table_for(kernel, target.architecture)
         if tiles_for(kernel, case)
@@ -36,7 +36,9 @@ def _score(timed: Timed) -> float:
     return statistics.geometric_mean(timed.seconds)
 
 
-def _final(entry: Entry, finalists: list[Tile], timer: Worker, target: Target) -> dict[Tile, float]:
+def _final(
+    entry: TileEntry, finalists: list[Tile], timer: Worker, target: Target
+) -> dict[Tile, float]:
     """They take turns, since the card's clock drifts and the first times lie seconds apart."""
     scores: dict[Tile, list[float]] = {tile: [] for tile in finalists}
     for _ in range(_FINAL_ROUNDS):
@@ -51,7 +53,7 @@ def _final(entry: Entry, finalists: list[Tile], timer: Worker, target: Target) -
 
 
 def _choose(
-    entry: Entry, compiled: dict[Tile, Future[None]], timer: Worker, target: Target
+    entry: TileEntry, compiled: dict[Tile, Future[None]], timer: Worker, target: Target
 ) -> Outcome:
     """The shipped tile is the first of `compiled`."""
     shipped, notes = entry.table[entry.case], []
@@ -79,7 +81,7 @@ def _choose(
     return Outcome(entry.name, _described(best), notes, tile=(entry, best), gain=gain)
 
 
-def sweep(entries: list[Entry], target: Target, deadline: float) -> Sweep:
+def sweep(entries: list[TileEntry], target: Target, deadline: float) -> Sweep:
     with (
         contextlib.closing(Pool(target.compilers, target.setup(deadline))) as pool,
         contextlib.closing(Worker(target.setup(deadline))) as timer,

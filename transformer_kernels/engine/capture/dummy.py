@@ -38,7 +38,7 @@ _MACHINERY = tuple(
 _IS_DUMMY = "_is_a_dummy"
 
 
-def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
+def _place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The file and line of the first frame that is a model's own code, and not torch's or ours."""
     for frame, line in frames:
         if not f"{module_of(frame.f_code, frame.f_globals)}.".startswith(_MACHINERY):
@@ -47,7 +47,11 @@ def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def current_place() -> str:
-    return place_among(traceback.walk_stack(sys._getframe()))
+    return _place_among(traceback.walk_stack(sys._getframe()))
+
+
+def place_of(error: Exception) -> str:
+    return _place_among(reversed([*traceback.walk_tb(error.__traceback__)]))
 
 
 class Unfit(Exception):

@@ -10,11 +10,10 @@ from torch import Tensor
 from ...reference.feed_forward import ACTIVATIONS
 from ...reference.norm import default_rms_eps
 from ..ir import steps
-from ..ir.children import CallChild
 from ..ir.plan import INPUT, Argument, Constant, Member, Plan, Value
 from ..passes.flow import Facts
 from ..passes.fuse import fuse
-from . import attention
+from . import attention, child_calls
 from .dummy import CASTS, Unfit, as_product
 from .layout import Emitter, Tokens, rearranged, select
 from .recorder import LAYOUTS, POINTWISE, ROW_WISE, Node, Recorder, mapped
@@ -93,7 +92,7 @@ class Parser:
                 self._facts.adapted.add(Member(f"{path}.base_layer.weight".lstrip(".")))
         self._tokens: dict[Node, Tokens] = {}
         self._others: dict[Any, Any] = {}
-        self._attended: set[Value] = set()
+        self.attended: set[Value] = set()
         self._mixes_tokens: str | None = None
         if [x.name for x in first.nodes] != [x.name for x in second.nodes]:
             raise Unfit("what it does depends on its input's size")
@@ -231,10 +230,8 @@ class Parser:
                 raise Unfit(str(unfit), views[0].path if views else node.path) from None
         if whole and (found.cached or not found.is_whole()):
             raise Unfit("it picks out or repeats tokens", views[0].path if views else node.path)
-        self._facts.dtypes[found.value], self._facts.widths[found.value] = (
-            node.value.dtype,
-            found.dim,
-        )
+        self._facts.dtypes[found.value] = node.value.dtype
+        self._facts.widths[found.value] = found.dim
         return found
 
     def tokens(self, node: Node) -> Tokens:
@@ -275,7 +272,7 @@ class Parser:
             return self._like(x, add(steps.Linear(), x.value, weight, bias, at=node), node)
         if node.name in ("scaled_dot_product_attention", "matmul"):
             mixed = attention.parse(self, node)
-            self._attended.add(self.emitter.flat(mixed))
+            self.attended.add(self.emitter.flat(mixed))
             return mixed
         if node.name in ("layer_norm", "rms_norm"):
             return self._norm(node)
@@ -341,29 +338,31 @@ class Parser:
             if len(node.args[0]) == 1 and node.args[0][0].value.dtype == dtype:
                 return self.operand(node.args[0][0])
         operands = {x: self.operand(x) for x in node.inputs() if x.has_tokens}
-        lead = max(operands.values(), key=lambda x: x.heads)
-        if node.value.shape[:-1] != lead.rows.shape or not all(self._aligned(node, lead, operands)):
+        widest = max(operands.values(), key=lambda x: x.heads)
+        if node.value.shape[:-1] != widest.rows.shape or not all(
+            self._aligned(node, widest, operands)
+        ):
             raise Unfit(f"its {node.name} works across tokens")
         values = {
             x: self.emitter.view(steps.SplitHeads(1, y.dim), y.value)
-            if y.heads < lead.heads
+            if y.heads < widest.heads
             else y.value
             for x, y in operands.items()
         }
-        return self._like(lead, self._pointwise(node, values, lead), node)
+        return self._like(widest, self._pointwise(node, values, widest), node)
 
-    def _aligned(self, node: Node, lead: Tokens, operands: dict[Node, Tokens]) -> Iterator[bool]:
+    def _aligned(self, node: Node, widest: Tokens, operands: dict[Node, Tokens]) -> Iterator[bool]:
         for x in node.inputs():
             if x not in operands:
                 yield x.ndim <= 1 and x.value.shape == x.resized.value.shape
                 continue
             other = operands[x]
-            yield other.space == lead.space and bool((other.token == lead.token).all())
+            yield other.space == widest.space and bool((other.token == widest.token).all())
             yield other.heads == 1 or (
-                other.heads == lead.heads and torch.equal(other.rows, lead.rows)
+                other.heads == widest.heads and torch.equal(other.rows, widest.rows)
             )
 
-    def _pointwise(self, node: Node, values: dict[Node, Value], lead: Tokens) -> Value:
+    def _pointwise(self, node: Node, values: dict[Node, Value], widest: Tokens) -> Value:
         add = self.emitter.add
         if node.name == "cat":
             parts = add(steps.Collect(tuple), *map(values.__getitem__, node.args[0]))
@@ -378,7 +377,7 @@ class Parser:
         if node.name == "mul" and len(args) == 2 and not node.kwargs:
             first, second = node.args if node.args[0] in values else node.args[::-1]
             x, factor = args if first is node.args[0] else args[::-1]
-            if isinstance(second, Node) and second.value.shape == (lead.dim,):
+            if isinstance(second, Node) and second.value.shape == (widest.dim,):
                 self._facts.vectors.add(factor)
             return add(steps.Multiply(node.value.dtype), x, factor, at=node)
         same = [x.value.shape == node.value.shape for x in node.args if isinstance(x, Node)]
@@ -386,58 +385,10 @@ class Parser:
             return add(steps.Add(), *args, at=node)
         return self._replay(node, args)
 
-    def _for_child(self, node: Node, child: Member) -> tuple[Tokens, int]:
-        """Its tokens, and how many of their leading dimensions the recorded tensor has merged."""
-        x, shape = self.operand(node), node.value.shape
-        if is_lone_head := x.heads == 1 and node.ndim > self.input.ndim:
-            x = dataclasses.replace(x, value=self.emitter.view(steps.SplitHeads(1, x.dim), x.value))
-        natural = (*self.input.value.shape[:-1], *[x.heads] * (x.heads > 1 or is_lone_head), x.dim)
-        if x.space != "input":
-            natural = (*shape[:2], *natural[self.input.ndim - 1 :])
-        merged = len(natural) - len(shape)
-        if not x.is_in_order() or merged < 0 or natural[merged + 1 :] != shape[1:]:
-            raise Unfit(
-                "it gives a child its tokens in another order", child.path.rpartition(".")[0]
-            )
-        return x, merged
-
-    def _argument_of_child(self, x: Any, resized: Any, child: Member) -> Value:
-        if type(x) is tuple:
-            items = map(self._argument_of_child, x, resized, [child] * len(x))
-            return self.emitter.add(steps.Collect(tuple), *items)
-        if not (isinstance(x, Node) and x.has_tokens) or x.source:
-            return self.side(x, resized)
-        tokens, merged = self._for_child(x, child)
-        if merged:
-            raise Unfit(
-                "it gives a child its tokens in another order", child.path.rpartition(".")[0]
-            )
-        return tokens.value
-
     def _call_child(self, node: Node) -> tuple[Tokens, Any]:
-        """The tokens that the child is given, and its results. These are nodes of one call."""
-        if (key := ("child", id(node.args))) in self._others:
-            return self._others[key]
-        (child, given, *others), (_, _, *resized) = (
-            (*x.args, *x.kwargs.values()) for x in (node, node.resized)
-        )
-        if not given.has_tokens:
-            raise Unfit("it gives a child no tokens", child.path.rpartition(".")[0])
-        (x, merged), views = self._for_child(given, child), given
-        while views.name in LAYOUTS and views.name != "clone":
-            views = views.args[0]
-        op = CallChild(
-            path=child.path,
-            expected=node.function,
-            keywords=tuple(node.kwargs),
-            rank=given.ndim if merged else None,
-            copies=views.name == "clone",
-            is_saved=x.value in self._attended,
-            contiguous=given.value.is_contiguous(),
-        )
-        others = [*map(self._argument_of_child, others, resized, [child] * len(others))]
-        results = self.emitter.add(op, child, x.value, *others, at=node)
-        self._others[key] = x, results if op.results > 1 else (results,)
+        """A child's results are several nodes of one call, which share their arguments."""
+        if (key := ("child", id(node.args))) not in self._others:
+            self._others[key] = child_calls.parse(self, node)
         return self._others[key]
 
     def _cached(self, node: Node) -> Tokens:

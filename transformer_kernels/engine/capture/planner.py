@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +23,7 @@ from ..runtime.signature import LAYER_INDEX, NONE, Signature, flattened
 from . import cache
 from .child_stub import CalledChildren, NeedsChild
 from .code_watcher import CodeWatcher
-from .dummy import Unfit, place_among, undisturbed
+from .dummy import Unfit, place_of, undisturbed
 from .parser import Parser
 from .recorder import Recorder
 from .samples import OpaqueWasUsed, Sizes, sizes_for
@@ -129,7 +128,7 @@ class _Reader:
 
     def _cause_of(self, error: Exception, recorder: Recorder) -> Unfit:
         """The error itself is about our sample, and would only mislead."""
-        place = place_among(reversed([*traceback.walk_tb(error.__traceback__)]))
+        place = place_of(error)
         children = [x.args[0].path for x in recorder.nodes if x.name == "child"]
         if not children:
             return Unfit(

@@ -16,9 +16,8 @@ from ..plain import is_token_wise, own_class
 from .current import current
 from .program import Code
 
-Results = dict[
-    tuple[str, int], ChildResult | None
-]  # by each child's path and the count of its calls
+# By each child's path and the count of its calls.
+Results = dict[tuple[str, int], ChildResult | None]
 
 _CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
 

@@ -18,7 +18,7 @@ from ..kernels.site import BARE, DIFFERENTIABLE, Kernel, Row, Setting, Site, gen
 from ..passes.backward import folded
 from ..passes.packing import Move, PackedMasks
 from .autocast import cast_all
-from .node import Node
+from .node import AutogradNode
 from .program import Program, assemble
 
 _PROJECTIONS = (steps.Linear, steps.Qkv)
@@ -178,7 +178,7 @@ class _Lowering:
                 outputs = tuple(x for row in rows for x in row.step.outputs if x in read)
                 again = [outer[index].call for index in run[start:end]]
                 rows = folded(rows, outputs, self._plan, self._sources, self.dtypes)
-                node = Node(rows, again, outputs, self.dtypes, [*bands, *self._plan.rates])
+                node = AutogradNode(rows, again, outputs, self.dtypes, [*bands, *self._plan.rates])
                 calls.append(Call(node, node.inputs, outputs))
             calls.extend(outer[index].call for index in run[end:])
             run.clear()

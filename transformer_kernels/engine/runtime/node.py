@@ -15,7 +15,7 @@ from .program import Layout, execute
 _NONE = type(None)
 
 
-class Node:
+class AutogradNode:
     """Takes the values that its rows read from outside, in the order of `inputs`.
 
     `differentiable` is the same calls through autograd, which serves a second derivative.
@@ -114,7 +114,7 @@ class Node:
 
 class _Kernels(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, *inputs: Any) -> Any:
+    def forward(ctx: Any, node: AutogradNode, *inputs: Any) -> Any:
         return node.forward(ctx, inputs)
 
     @staticmethod

@@ -67,9 +67,8 @@ class Trace:
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.
         self._made: dict[int, tuple[Tensor, int]] = {}
         self._stale: dict[int, tuple[Tensor, str]] = {}
-        self._tails: dict[
-            int, tuple[decoding.Tail, Sequence[Any]]
-        ] = {}  # of the layer that made it
+        # The tail of the layer that made a tensor, with the tail's operands.
+        self._tails: dict[int, tuple[decoding.Tail, Sequence[Any]]] = {}
 
     def has_made(self, x: Tensor) -> bool:
         return id(x) in self._made

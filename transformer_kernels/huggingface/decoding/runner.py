@@ -1,7 +1,6 @@
 """The steps of one call of `generate`: traced where they can be, and otherwise the model's own."""
 
 import copy
-import traceback
 from collections import Counter
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backends.out_of_memory import is_out_of_memory
-from ...engine.capture.dummy import place_among
+from ...engine.capture.dummy import place_of
 from ...engine.ir.children import UnexpectedResult
 from ...engine.passes.decoding import Unsuited
 from ...engine.redirect import is_observed, without_redirect
@@ -198,7 +197,7 @@ class StepRunner:
         except Unsuited as reason:
             self._refuse(str(reason))
         except Exception as error:  # the model's own step raises any that is not the trace's doing
-            place = place_among(reversed([*traceback.walk_tb(error.__traceback__)]))
+            place = place_of(error)
             cause = "ran out of memory" if is_out_of_memory(error) else "cannot be traced"
             self._refuse(f"its step {cause} ({place})" if place else f"its step {cause}")
         return self._refusal is None

@@ -187,7 +187,7 @@ class Stepper:
 
     def _capture(self) -> tuple[Any, list[Tensor]]:
         """Each graph has its own pool of memory, so that threads can generate side by side."""
-        graph, logits = capture.Recorder(self._device).capture(self._execute)
+        graph, logits = capture.GraphRecorder(self._device).capture(self._execute)
         graph.replay()  # the normal run writes its keys to the same slots again
         return (graph, logits), [logits]
 

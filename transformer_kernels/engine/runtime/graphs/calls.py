@@ -23,7 +23,7 @@ Forward = Callable[..., Any]
 
 
 class _Graph:
-    def __init__(self, forward: Forward, call: GraphCall, recorder: capture.Recorder) -> None:
+    def __init__(self, forward: Forward, call: GraphCall, recorder: capture.GraphRecorder) -> None:
         with torch.inference_mode(False):  # or they would not count the writes to them
             self._inputs = [x.clone() for x in call.inputs]
         args, kwargs = substituted(
@@ -72,7 +72,9 @@ class Graphs(GraphCache):
         super().__init__(MAX_GRAPHS, CALLS_BEFORE_RETRY)
         self.snapshot, self.refusal, self.padder = Snapshot(model), why_not(model), padder
         if self.refusal is None:
-            self._recorder = capture.Recorder([*model.parameters(), *model.buffers()][0].device)
+            self._recorder = capture.GraphRecorder(
+                [*model.parameters(), *model.buffers()][0].device
+            )
 
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         outputs, graph = self._run(model, forward, GraphCall((args, kwargs), self._recorder.device))
