@@ -221,7 +221,7 @@ def test_info(folder, capsys):
     assert main(["info"]) == 0
     assert "CPU kernels" in capsys.readouterr().out
     assert main(["info", folder]) == 0
-    assert "skips padding" in capsys.readouterr().out
+    assert "\nFused: " in capsys.readouterr().out
 
 
 def one_line(capsys, *argv):

@@ -106,6 +106,8 @@ def test_the_stacks_of_modes():
         assert torch.ones(1).is_cpu
     with FlopCounterMode(display=False) as counter:
         assert torch_private.dispatch_mode_count() == 1
+        (mode,) = torch_private.dispatch_modes()
+        assert isinstance(mode, torch_private.TorchDispatchMode)
         with torch_private.WithoutDispatchModes():
             torch.ones(2, 2) @ torch.ones(2, 2)
     assert counter.get_total_flops() == 0

@@ -214,3 +214,38 @@ def test_a_child_whose_likeliest_result_fits_no_plan_is_observed_once():
             assert_same(*(model(**inputs).logits for model in models), atol=1e-4)
         assert whole_layers(ran) == planned
     assert all(x.calls == 2 and not x._forward_hooks for x in wrappers[1])
+
+
+def in_turns(model, owner, change):
+    """The logits of calls in each of which a hook on `owner` gives `change` another number."""
+    layer, turn = model.model.layers[0], [0]
+    layer.get_submodule(owner).register_forward_hook(lambda *_: change(layer, turn[0]))
+    ids, results = torch.arange(3, 15).view(2, 6), []
+    for turn[0] in (0, 0, 1, 2, 1, 1, 0):
+        results.append(model(ids, use_cache=False).logits)
+    return results
+
+
+def sets_the_scale(layer, turn):
+    layer.self_attn.scaling = 0.25 + 20 * turn
+
+
+def swaps_a_weight(layer, turn):
+    values = torch.randn(layer.mlp.up_proj.weight.shape, generator=torch.manual_seed(turn))
+    layer.mlp.up_proj.weight = nn.Parameter(values / 4)
+
+
+@pytest.mark.parametrize(
+    ("owner", "change", "keeps_its_plan"),
+    [
+        ("input_layernorm", sets_the_scale, False),
+        ("post_attention_layernorm", sets_the_scale, True),
+        ("input_layernorm", swaps_a_weight, True),
+    ],
+)
+def test_what_a_child_changes_in_its_layer_applies_when_it_would_in_stock(
+    owner, change, keeps_its_plan
+):
+    stock, fast = family_pair("Llama", "cpu")
+    assert_same(in_turns(fast, owner, change), in_turns(stock, owner, change), atol=1e-4)
+    assert ("changed its layer" in str(tk.explain(fast))) != keeps_its_plan

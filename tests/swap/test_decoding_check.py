@@ -139,7 +139,8 @@ def without_the_check():
 
 
 ATTENTION = """
-def forward(self, hidden_states, attention_mask=None, cache=None, **_):
+def forward(self, hidden_states, attention_mask=None, cache=None, past_key_values=None, **_):
+    cache = past_key_values if cache is None else cache  # its name in older releases
     batch, length, _ = hidden_states.shape
     q = self.q_proj(hidden_states).view(batch, length, -1, self.head_dim).transpose(1, 2)
     k = self.k_proj(hidden_states).view(batch, length, -1, self.head_dim).transpose(1, 2)

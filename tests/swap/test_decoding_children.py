@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
+from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import transformer_kernels as tk
@@ -223,3 +224,28 @@ def test_a_child_that_is_given_the_cache_keeps_transformers_steps(device):
         stock, tk.accelerate(copy.deepcopy(stock)), prompts_for(stock), "self_attn", **TWELVE
     )
     assert calls.call_count == 2 * 12
+
+
+@pytest.mark.parametrize("call", [2, 7], ids=["in the check", "after it"])
+def test_a_child_may_change_the_rest_of_its_own_layer(device, call):
+    path = "model.layers.0.post_attention_layernorm"
+
+    def after(module, x, out):
+        if module.calls == call:
+            model = stock if module is stock.get_submodule(path) else fast
+            model.get_submodule(MLP).act_fn = torch.nn.Tanh()
+        return out
+
+    stock, fast = pair_with(path, device, after=after)
+    check_all(stock, fast, path, "")
+
+
+def test_a_child_sees_a_cache_that_the_caller_gave_as_it_grows(device):
+    seen = []
+    for model in family_pair("Llama", device):
+        cache, lengths = DynamicCache(), []
+        note = lambda *_, cache=cache, to=lengths: to.append(cache.get_seq_length())  # noqa: E731
+        model.get_submodule(MLP).register_forward_hook(note)
+        generated(model, prompts_for(model), past_key_values=cache, **TWELVE)
+        seen.append(lengths)
+    assert seen[0] == seen[1] and len({*seen[0]}) == 12

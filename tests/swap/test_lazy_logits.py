@@ -72,7 +72,39 @@ def retains_their_gradient(logits, labels):
     return 1e3 * grad.square().sum()
 
 
-FUSED = [plain, ahead]
+def edits_its_prior(logits, labels):
+    prior = torch.linspace(-3, 3, 50)
+    adjusted = logits + prior
+    prior.neg_()
+    return plain(adjusted, labels)
+
+
+def edits_a_reshaped_slice(logits, labels):
+    logits[:, :-1].reshape(3, 10, 50)[..., 0] = 3
+    return plain(logits, labels)
+
+
+def edits_a_reshaped_product(logits, labels):
+    double = logits[:, :-1] * 2
+    double.reshape(-1, 50)[..., 0] = 3
+    return plain(double, labels[:, 1:])
+
+
+def assigns_them_as_data(logits, labels):
+    other = torch.empty(0)
+    other.data = logits
+    return plain(logits, labels) + other.mean()
+
+
+def capped(x):
+    return 3 * torch.tanh(x / 3)
+
+
+def z_loss(x):
+    return x.logsumexp(-1).square().mean()
+
+
+FUSED = [plain, ahead, edits_its_prior]
 COMPUTED = {
     "view": edits_a_view,
     "base": edits_the_base,
@@ -86,6 +118,13 @@ COMPUTED = {
     "in a list": lambda x, _: torch.cat([x * 2, x]).sin().mean(),
     "pickled": lambda x, labels: pickle.loads(pickle.dumps(x)).mean().detach() + plain(x, labels),
     "as data": lambda x, labels: torch.as_tensor(x, dtype=torch.float64).sin().mean().float(),
+    "reshaped slice": edits_a_reshaped_slice,
+    "reshaped product": edits_a_reshaped_product,
+    "script": lambda x, labels: plain(x, labels) + torch.jit.script(z_loss)(x[:, 1:]),
+    "vmap": lambda x, labels: torch.vmap(F.cross_entropy)(x, labels).mean(),
+    "torch.func": lambda x, labels: torch.func.grad(z_loss)(x).square().sum() * 1e3,
+    "old constructor": lambda x, labels: plain(torch.Tensor(x), labels),
+    "assigned": assigns_them_as_data,
     "class weights": lambda x, y: F.cross_entropy(x.view(-1, 50), y.view(-1), torch.arange(50.0)),
 }
 
@@ -101,7 +140,9 @@ def gradients(model, loss):
     return [value, *(x.grad for x in model.parameters())]
 
 
-@pytest.mark.parametrize("loss", [*FUSED, *COMPUTED.values()], ids=["plain", "ahead", *COMPUTED])
+@pytest.mark.parametrize(
+    "loss", [*FUSED, *COMPUTED.values()], ids=[*(x.__name__ for x in FUSED), *COMPUTED]
+)
 def test_any_use_of_the_logits_gives_stocks_loss_and_gradients(loss):
     (stock, fast), fused = own_pair(), loss in FUSED
     warns = contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="had no effect")
@@ -110,6 +151,44 @@ def test_any_use_of_the_logits_gives_stocks_loss_and_gradients(loss):
     assert_same(ours, gradients(stock, loss), atol=1e-4)
     assert ("fused loss" in tk.explain(fast).entries[0].swapped) == fused
     assert kernels.calls["linear_cross_entropy_forward"] or not fused
+
+
+@pytest.mark.filterwarnings("ignore:fused_loss had no effect")
+@pytest.mark.parametrize("name", ["script", "vmap", "torch.func", "old constructor", "assigned"])
+def test_a_use_that_asks_no_class_is_seen_with_no_other_mode_at_work(name):
+    stock, fast = own_pair()
+    assert_same(gradients(fast, COMPUTED[name]), gradients(stock, COMPUTED[name]), atol=1e-4)
+
+
+def test_a_script_stays_right_once_it_has_fused_its_kernels():
+    (stock, fast), script = own_pair(), torch.jit.script(capped)
+    loss = lambda logits, labels: plain(script(logits), labels)  # noqa: E731
+    with pytest.warns(UserWarning, match="TorchScript"):
+        ours = [fast(IDS, IDS, loss) for _ in range(5)]
+    assert_same(ours, [stock(IDS, IDS, loss)] * 5, atol=1e-4)
+
+
+def test_only_the_whole_logits_are_left_out_of_the_results():
+    class Results(dict):
+        def __init__(self, logits, labels):
+            super().__init__(loss=plain(logits, labels), logits=logits)
+
+    stock, fast = own_pair()
+    assert list(fast(IDS, IDS, Results)) == ["loss"]
+    with_last = lambda logits, labels: (plain(logits, labels), logits[:, -1])  # noqa: E731
+    with pytest.warns(UserWarning, match="its logits are kept"):
+        assert_same(fast(IDS, IDS, with_last), stock(IDS, IDS, with_last), atol=1e-4)
+
+
+def test_checkpointed_layers_after_the_head_keep_their_plans():
+    def twice(model):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        again = lambda: model.model(IDS.flip(1), use_cache=False)[0].sin().mean()  # noqa: E731
+        return gradients(model, lambda logits, labels: again() + plain(logits, labels))
+
+    stock, fast = own_pair()
+    assert_same(twice(fast), twice(stock), atol=1e-4)
+    assert "has no plan" not in str(tk.explain(fast)) and "is off" not in str(tk.explain(fast))
 
 
 def test_the_warning_names_the_line_that_needed_them():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable)
@@ -67,6 +67,8 @@ def is_traced() -> bool:
 copy_each = torch._foreach_copy_  # from one list of tensors to another; on a GPU, in one launch
 WithoutFunctionModes = torch._C.DisableTorchFunction
 WithoutDispatchModes = torch._C._DisableTorchDispatch
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack

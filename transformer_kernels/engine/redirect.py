@@ -98,6 +98,16 @@ class OwnMode(TorchFunctionMode):
     keeps_calls = False  # it has to see torch's own calls, so none is redirected under it
 
 
+class OwnDispatchMode(torch_private.TorchDispatchMode):
+    """One that does not mind which kernels run."""
+
+
+def _has_foreign_dispatch_mode() -> bool:
+    if not (count := torch_private.dispatch_mode_count()):
+        return False
+    return count > sum(isinstance(x, OwnDispatchMode) for x in torch_private.dispatch_modes())
+
+
 class Redirect(OwnMode):
     def __init__(self) -> None:
         super().__init__()
@@ -121,12 +131,12 @@ class Redirect(OwnMode):
             return False
         # A checkpoint that began under this mode runs again outside it, and must do the same then.
         same_context = torch_private.checkpoint_context() == self.context
-        return same_context and not torch_private.dispatch_mode_count()
+        return same_context and not _has_foreign_dispatch_mode()
 
 
 def is_observed() -> bool:
     """Whether another function or dispatch mode expects to see torch's own calls."""
-    if torch_private.dispatch_mode_count():
+    if _has_foreign_dispatch_mode():
         return True
     return any(not isinstance(x, OwnMode) for x in torch_private.function_modes())
 

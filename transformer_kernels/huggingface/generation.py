@@ -12,7 +12,14 @@ from ..engine.runtime.graphs import calls as graphs
 from ..engine.state import options_of
 from . import private
 from .decoding import loop
-from .decoding.readiness import OWN_STEP, kind_of, note_refusal, readiness_of, why_not_call
+from .decoding.readiness import (
+    OWN_STEP,
+    cache_name,
+    kind_of,
+    note_refusal,
+    readiness_of,
+    why_not_call,
+)
 
 Method = Callable[..., Any]
 
@@ -75,7 +82,10 @@ def _sample(base: Any) -> Method:
         if len(args) == 1 and config is not None:
             callbacks = [*processors, *criteria, streamer]
             reason = why_not_call(self, config, given.pop("synced_gpus", False), callbacks, given)
-        if reason or (reason := readiness_of(self).why_not(kind := kind_of(self, args[0], given))):
+        if not reason:
+            kind = kind_of(self, args[0], given)
+            reason = readiness_of(self).why_not(kind, given[cache_name(given)])
+        if reason:
             note_refusal(self, reason)
             return getattr(base, private.SAMPLE)(self, *args, **kwargs)
         return loop.generate(self, kind, args[0], processors, criteria, config, streamer, given)

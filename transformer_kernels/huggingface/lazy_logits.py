@@ -5,6 +5,7 @@ tensor. Any other use fills in all of them, and from then on they are ordinary t
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Container
 from typing import Any
@@ -13,16 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.overrides import enable_reentrant_dispatch
 
 from ..backends import torch_private
 from ..engine.capture.dummy import current_place, name_of, words
+from ..engine.redirect import OwnDispatchMode, is_observed
 from ..functional import autocast
 from .logits import NO_LOSS, Logits, WithheldLogits
 
 _FACTS = words("shape size dim ndim numel dtype device is_cpu is_cuda is_nested requires_grad")
 _ON_THE_WAY = words("mul __rmul__ div add tanh float contiguous view reshape __getitem__")
 # These read a tensor without asking its class, but they do ask a mode.
-_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_CONSTRUCTORS = words("tensor as_tensor asarray new_tensor data")
+UNSEEN_USE = "its logits go into TorchScript, torch.func or a constructor"
 _as_plain_tensors: Any = nn.Parameter.__torch_function__  # runs an op, and asks no subclass
 
 
@@ -68,18 +72,24 @@ class LazyLogits(Tensor):
         if args and args[0] is lazy and not others and lazy.source.state == _autograd_state():
             with contextlib.suppress(TypeError):
                 if function is F.cross_entropy:
-                    return lazy.logits.cross_entropy(*args[1:], **kwargs)
+                    loss = lazy.logits.cross_entropy(*args[1:], **kwargs)
+                    lazy.source.consumed = min(lazy.source.consumed, lazy.numel())
+                    return loss
                 if name in _ON_THE_WAY and not kwargs:
                     return lazy._derived(function, name, args)
         lazy.source.fill_in(f"its logits go through {name.strip('_')} ({current_place()})")
         return function(*args, **kwargs)
 
     def _derived(self, function: Any, name: str, args: tuple[Any, ...]) -> Tensor:
+        # Stock has read a bias by now, so the caller may go on to edit it.
+        args = (self, *(x.clone() if isinstance(x, Tensor) else x for x in args[1:]))
         logits = getattr(self.logits, name)(*args[1:])
         if logits is self.logits:
             return self
-        is_view = name in ("view", "__getitem__")
-        is_view = is_view or (name == "reshape" and self.logits.hidden.is_contiguous())
+        # The hidden states have the layout of the real logits, so they show what a view can do.
+        shares_memory = logits.hidden.untyped_storage() is self.logits.hidden.untyped_storage()
+        is_view = name in ("view", "__getitem__") or (name == "reshape" and shares_memory)
+        logits = logits if is_view else logits.contiguous()
         return self.source.defer(logits, function, args, is_view)
 
     def fill_in(self) -> None:
@@ -96,29 +106,56 @@ class LazyLogits(Tensor):
             self.grad_fn.edges = edges  # type: ignore[union-attr]
 
 
+class _UnseenUses(OwnDispatchMode):
+    """TorchScript and torch.func reach the kernels without asking a tensor's class."""
+
+    def __init__(self, source: "LazilyWithheld") -> None:
+        super().__init__()
+        self._source = source
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if LazyLogits in map(type, torch_private.tree_leaves((args, kwargs))):
+            with enable_reentrant_dispatch(), torch_private.WithoutDispatchModes():
+                self._source.fill_in(UNSEEN_USE)
+        return op(*args, **(kwargs or {}))
+
+
 class LazilyWithheld(WithheldLogits):
     def __init__(self, weight: Tensor, owners: Container[int]) -> None:
         super().__init__(weight, owners)
         self.state, self.why_computed = _autograd_state(), ""
         self._made: list[weakref.ref[LazyLogits]] = []  # each after those that it comes from
+        self.consumed = math.inf  # the fewest logits that a fused loss has taken
+        self._watching = contextlib.ExitStack()
+
+    def __exit__(self, *error: Any) -> None:
+        self._watching.close()
+        super().__exit__(*error)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _CONSTRUCTORS and LazyLogits in map(type, (*args, *(kwargs or {}).values())):
-            self.fill_in(f"its logits go through {function.__name__} ({current_place()})")
+        name = name_of(function)
+        if name in _CONSTRUCTORS and LazyLogits in map(type, (*args, *(kwargs or {}).values())):
+            self.fill_in(f"its logits go through {name} ({current_place()})")
         return super().__torch_function__(function, types, args, kwargs)
 
     def withhold(self, hidden: Tensor, *weights: Any) -> Any:
-        if self.state != _autograd_state():
+        if self.state != _autograd_state() or is_observed():
             return F.linear(hidden, *weights)
+        if not any(type(x) is _UnseenUses for x in torch_private.dispatch_modes()):
+            self._watching.enter_context(_UnseenUses(self))
         # The model's code may yet write to its hidden states.
         operands = autocast.narrow(hidden.clone(memory_format=torch.contiguous_format), *weights)
         return self.defer(Logits(self.losses, *operands), F.linear, operands, is_view=False)
 
     def defer(self, logits: Logits, function: Any, args: tuple[Any, ...], is_view: bool) -> Tensor:
         """A view is autograd's own, so that a later write to it reaches its base's gradient."""
-        lazy = _as_plain_tensors(function, (), args) if is_view else _Unfilled.apply(logits, *args)
+        with torch_private.WithoutDispatchModes():
+            if is_view:
+                lazy = _as_plain_tensors(function, (), args)
+            else:
+                lazy = _Unfilled.apply(logits, *args)
         lazy.__class__ = LazyLogits
         lazy.logits, lazy.source, lazy.recipe = logits, self, (function, args, is_view)
         self._made.append(weakref.ref(lazy))
@@ -139,7 +176,8 @@ class LazilyWithheld(WithheldLogits):
                 lazy.fill_in()
 
     def is_withheld(self, x: Any) -> bool:
-        return type(x) is LazyLogits
+        """A small part of them, such as the last token's, is a result that its caller wants."""
+        return type(x) is LazyLogits and x.numel() >= self.consumed
 
     def finish(self) -> str | None:
         """No lazy tensor outlives the call, since the weights may change after it."""

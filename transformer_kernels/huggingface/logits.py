@@ -145,8 +145,13 @@ class WithheldLogits(OwnMode):
         """They stay among the outputs of a call that has made no loss from them."""
         if self.losses and type(outputs) in (tuple, list):
             return type(outputs)([x for x in outputs if not self.is_withheld(x)])
-        if self.losses and isinstance(outputs, dict):
-            return type(outputs)(**{k: x for k, x in outputs.items() if not self.is_withheld(x)})
+        if not (self.losses and isinstance(outputs, dict)):
+            return outputs
+        withheld = [key for key, x in outputs.items() if self.is_withheld(x)]
+        if hasattr(outputs, "to_tuple"):  # transformers' outputs let no key be deleted
+            return type(outputs)(**{k: None if k in withheld else x for k, x in outputs.items()})
+        for key in withheld:
+            del outputs[key]
         return outputs
 
     def finish(self) -> str | None:

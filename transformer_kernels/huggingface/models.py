@@ -24,7 +24,7 @@ from .analysis import ModelPlan
 from .bound_model import bound_model_for
 from .calls import ModelCall, with_zeros_at_padding
 from .inputs import signature_for
-from .lazy_logits import LazilyWithheld
+from .lazy_logits import UNSEEN_USE, LazilyWithheld
 from .logits import WithheldLogits, way_to_head, why_not_withheld
 from .method_copies import mask_methods
 
@@ -91,7 +91,11 @@ def _is_watched() -> bool:
 
 def _withhold_lazily(model: Any) -> LazilyWithheld | None:
     """For code that is not known to hand its logits straight to a cross-entropy."""
-    way = way_to_head(model)
+    way, last = way_to_head(model), state_of(model).notes.get("loss")
+    # Once TorchScript has seen a placeholder, it may fuse a kernel that would read it unseen.
+    if last is not None and last.text.endswith(UNSEEN_USE):
+        _note_loss(model, UNSEEN_USE)
+        return None
     reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
     if reason:
         _note_loss(model, reason)

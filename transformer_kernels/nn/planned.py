@@ -28,7 +28,7 @@ def run(
         plan = None if torch.compiler.is_dynamo_compiling() else write(layer, x.dtype)
         if plan is None:
             return None
-        arguments = prepare(tuple(dict(plan.called))) if prepare else [x]
+        arguments = [x] if prepare is None else prepare(tuple(dict(plan.called)))
         return run_traceable(traceable_program(plan, len(arguments)), layer, arguments)
 
     enter = trace_layer if torch.compiler.is_dynamo_compiling() else ALONE.run

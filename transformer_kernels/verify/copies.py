@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -70,10 +71,13 @@ def _rebound(x: Any, copies: dict[int, Any]) -> Any:
         for cell, old in zip(x.__closure__ or (), held.nonlocals.values(), strict=True)
     )
     defaults = x.__defaults__ and tuple(_rebound(y, copies) for y in x.__defaults__)
+    before = (*(x.__closure__ or ()), *(x.__defaults__ or ()))
+    if all(map(operator.is_, (*cells, *(defaults or ())), before)):
+        return x  # which matters, since `F.relu` is known by its identity
     own = FunctionType(x.__code__, x.__globals__, x.__name__, defaults, cells)
     own.__kwdefaults__ = x.__kwdefaults__
     vars(own).update(vars(x))
-    return own if cells or defaults else x
+    return own
 
 
 def _rebind_functions(model: nn.Module, own: nn.Module, memo: dict[int, Any]) -> None:

@@ -42,7 +42,7 @@ def _further_argument(parser: Any, x: Any, resized: Any, parent: str) -> Value:
 def parse(parser: Any, node: Node) -> tuple[Tokens, Any]:
     """The tokens that the child is given, and its results."""
     child, given, *others = *node.args, *node.kwargs.values()
-    _, _, *resized = *node.resized.args, *node.resized.kwargs.values()
+    resized = [*node.resized.args, *node.resized.kwargs.values()][2:]
     parent = child.path.rpartition(".")[0]
     if not given.has_tokens:
         raise Unfit("it gives a child no tokens", parent)

@@ -38,10 +38,16 @@ def arrived(result: Any) -> Any:
 class UnexpectedResult(Exception):
     """A child has returned something else than the plan was made for."""
 
+    deed = "returned another shape or dtype than before"
+
     def __init__(self, path: str, result: Any) -> None:
-        super().__init__(f"{path} returned another shape or dtype than before")
+        super().__init__(f"{path} {self.deed}")
         self.path, self.result = path, result
         self.done: list[Any] = []  # the earlier steps that had effects, with their results
+
+
+class LayerChanged(UnexpectedResult):
+    deed = "changed its layer in the middle of a call"
 
 
 @dataclass(frozen=True)

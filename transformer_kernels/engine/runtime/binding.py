@@ -1,5 +1,6 @@
 """A plan bound to the weights of one layer, and the programs made from it."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from itertools import compress
@@ -17,7 +18,7 @@ from ..ir.plan import Argument, Member, Plan
 from ..ir.steps import Attend, Masks, Rotary
 from ..kernels.site import Setting
 from ..passes.packing import Variant, own_masks, rewritten
-from .children import execute_with_children
+from .children import execute_with_children, guards_after_children
 from .guard import Guard
 from .lowering import general_program, kernel_program
 from .program import Program, execute
@@ -77,13 +78,17 @@ class Binding:
         self._mask_indices = [getattr(x.inputs.mask, "index", None) for x in plan.steps_of(Masks)]
         self._is_sequence_first = not all(step.op.batch_first for step in plan.steps_of(Attend))
         self._programs: dict[Any, Program] = {}
+        self.later_guards = guards_after_children(module, plan, guard) if plan.called else {}
 
     def members(self) -> dict[Member, Any]:
         found = map(operator.getitem, self._tables, self._names)
         return dict(zip(self.plan.members, found, strict=True))
 
-    def run(self, arguments: list[Any], variant: Variant = _WHOLE) -> Any:
-        """The caller has one binding for each device, dtype, autocast and mode."""
+    def run(self, arguments: list[Any], module: Any = None, variant: Variant = _WHOLE) -> Any:
+        """The caller has one binding for each device, dtype, autocast and mode.
+
+        Only a plan that calls children needs its `module`.
+        """
         x = arguments[0]
         members = [*map(operator.getitem, self._tables, self._names)]
         training = torch.is_grad_enabled()
@@ -100,9 +105,17 @@ class Binding:
         if program.below_autograd:
             with torch_private.BelowAutograd():
                 execute(program.code, values)
+        elif self.plan.called:
+            holds = functools.partial(self._holds_after, module, values, len(arguments))
+            execute_with_children(program.code, values, holds)
         else:
-            (execute_with_children if self.plan.called else execute)(program.code, values)
+            execute(program.code, values)
         return values[program.result]
+
+    def _holds_after(self, module: nn.Module, values: list[Any], start: int, child: str) -> bool:
+        """It also reads the members again, since no guard tells one weight from its like."""
+        values[start : start + len(self._names)] = map(dict.get, self._tables, self._names)
+        return self.later_guards[child].holds(module)
 
     def _sizes(self, arguments: list[Any], variant: Variant) -> tuple[Any, ...]:
         """What routes depend on, where they depend on more than the dtype."""

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ...backends import torch_private
 from ..ir import steps
-from ..ir.children import CallChild, ChildResult, UnexpectedResult, arrived
-from ..ir.plan import Plan
+from ..ir.children import CallChild, ChildResult, LayerChanged, UnexpectedResult, arrived
+from ..ir.plan import Member, Plan
 from ..plain import is_token_wise, own_class
 from .current import current
+from .guard import Guard
 from .program import Code
 
 # By each child's path and the count of its calls.
@@ -22,8 +23,33 @@ Results = dict[tuple[str, int], ChildResult | None]
 _CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
 
 
-def execute_with_children(code: Code, values: list[Any]) -> None:
-    """As `execute`, and it keeps what `resume` must not do a second time."""
+def guards_after_children(module: nn.Module, plan: Plan, guard: Guard) -> dict[str, Guard]:
+    """By each called child's path: a guard of the rest of the layer, which that child may change.
+
+    It leaves out the modules whose work is done by then, since stock would not go back to them.
+    """
+    parts: Any = dict(module.named_modules(remove_duplicate=False))
+    called = {parts.get(path) for path, _ in plan.called}
+    last_reads = {  # of each module, by its path
+        x.path[:end]: at
+        for at, step in enumerate(plan.steps)
+        for x in step.inputs
+        if isinstance(x, Member)
+        for end in (end for end, letter in enumerate(x.path) if letter == ".")
+    }
+    guards: dict[str, Guard] = {}
+    for at, (op, *_) in enumerate(plan.steps):
+        if isinstance(op, CallChild) and op.path not in guards:
+            done = {parts.get(path) for path, last in last_reads.items() if last < at}
+            guards[op.path] = Guard(module, guard.names_read, ignored=called | done)
+    return guards
+
+
+def execute_with_children(code: Code, values: list[Any], holds: Callable[[str], bool]) -> None:
+    """As `execute`, and it keeps what `resume` must not do a second time.
+
+    `holds` is given the path of each child that has run, and says whether the plan still applies.
+    """
     done, log = [], current.child_log
     try:
         for op, inputs, outputs, last_reads in code:
@@ -31,6 +57,8 @@ def execute_with_children(code: Code, values: list[Any]) -> None:
             if log is not None and isinstance(op, CallChild):
                 operands[0] = functools.partial(log.call, operands[0])
             values[outputs] = result = op(*operands)
+            if isinstance(op, CallChild) and not holds(op.path):
+                raise LayerChanged(op.path, _as_returned(op, result))
             if isinstance(op, CallChild) or type(op) in _CACHE_METHODS:
                 done.append((op, values[inputs[0]], result))
             for place in last_reads:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import torch_private
-from ..ir.children import UnexpectedResult
+from ..ir.children import LayerChanged, UnexpectedResult
 from ..ir.masks import Mask
 from ..redirect import is_observed, leave_own_modes, redirecting
 from ..state import STATE, State, state_of
@@ -56,6 +56,7 @@ class LayerPlans:
         # What called children have returned, by signature. Under None is the latest of any.
         self.child_results: dict[Any, Any] = {}
         self.unseen: tuple[str, ...] = ()  # those that the next run of its own code must observe
+        self.refusal: str | None = None  # of every kind of call
         self.recent: deque[tuple[Any, Any, BoundPlan | str]] = deque(maxlen=16)
         self.cache = state.readings = GuardedCache()
         state.plans = self
@@ -150,6 +151,7 @@ class LayerRunner:
                 return self.run_plan(module, bound, prepare(bound.called) if prepare else leaves)
             except UnexpectedResult as surprise:
                 state.latest = str(surprise)
+                plans.refusal = str(surprise) if type(surprise) is LayerChanged else None
                 out, results = resume(
                     module, bound.plan, surprise, self.run_own_code, own_code, args, kwargs
                 )
@@ -175,6 +177,8 @@ class LayerRunner:
         has_modes = torch_private.function_mode_count() or torch_private.dispatch_mode_count()
         if has_modes and is_observed():
             choice = "a function or dispatch mode was watching"
+        elif plans.refusal:
+            choice = plans.refusal
         elif (bound := plans.get(module, read, signature, self.unchanged)) is None:
             choice = WHY_NONE
         elif bound.unseen and not plans.child_results:
@@ -190,8 +194,8 @@ class LayerRunner:
             self.unchanged = None
         mask = None if (index := bound.binding.mask_index) is None else leaves[index]
         if type(mask) is Mask and (mask.packing is not None or mask.first_tokens):
-            return bound.binding.run(leaves, bound.variant_for(mask, module))
-        return bound.binding.run(leaves)
+            return bound.binding.run(leaves, module, bound.variant_for(mask, module))
+        return bound.binding.run(leaves, module)
 
     def run_own_code(self, module: nn.Module, own_code: Method, args: Any, kwargs: Any) -> Any:
         self.unchanged = None
@@ -246,4 +250,5 @@ def trace_layer(
         return run_redirected(module, own_code, args, kwargs)
     if not traced.conditions.takes_masks:
         return trace_layer(module, read, own_code, *with_stock_masks(args, kwargs), prepare)
-    return run_traceable(traced.program, module, prepare(traced.called) if prepare else leaves)
+    arguments = leaves if prepare is None else prepare(traced.called)
+    return run_traceable(traced.program, module, arguments)

@@ -50,7 +50,8 @@ class Guard:
     """`facts` describes what it watches. Two modules with equal facts run the same way.
 
     It holds no tensor, and nothing that leads back to the root, so a model that is moved or deleted
-    gives its memory back at once. Of the modules in `closed` it watches only the outside.
+    gives its memory back at once. Of the modules in `closed` it watches only the outside, and of
+    those in `ignored` nothing.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class Guard:
         names_read: NamesRead,
         closed: Container[nn.Module] = (),
         sharding: bool = True,
+        ignored: Container[nn.Module] = (),
     ) -> None:
+        self.names_read = names_read
         self.facts: list[Any] = [any(torch_private.GLOBAL_HOOK_TABLES)]
         self.globals_guard = GlobalsGuard(names_read.names, self.facts)
         self._own_names: list[str] = []  # the root's attributes
@@ -77,7 +80,7 @@ class Guard:
         self._whole: list[Any] = []
         self._empty: list[Any] = []
         self._no_backward_hooks: list[Any] = []
-        self._watch(root, names_read, closed, sharding, is_root=True)
+        self._watch(root, closed, sharding, ignored, is_root=True)
         for scope, names in names_read.scopes:
             self.globals_guard.watch_entries(scope, names, _DEPTH)
         self.globals_guard = self.globals_guard.close()
@@ -139,11 +142,12 @@ class Guard:
     def _watch(
         self,
         module: nn.Module,
-        names_read: NamesRead,
         closed: Container[nn.Module],
         sharding: bool,
+        ignored: Container[nn.Module],
         is_root: bool = False,
     ) -> None:
+        names_read = self.names_read
         if not is_root:
             self._watch_outside(module, sharding)
         self.facts.append(stock_type(module))
@@ -157,8 +161,8 @@ class Guard:
         self._watch_inside(module, names_read, is_root)
         for name, child in torch_private.member_tables(module)[0].items():
             self.facts.append(name)
-            if child is not None:
-                self._watch(child, names_read, closed, sharding)
+            if child is not None and child not in ignored:
+                self._watch(child, closed, sharding, ignored)
 
     def _watch_outside(self, module: nn.Module, sharding: bool) -> None:
         """A replaced or compiled `forward` is a new attribute, and so changes their count."""

@@ -62,6 +62,7 @@ class Trace:
         self._place = place  # gives the file and line of the model's code that is running
         self.called: str | None = None  # the first child that a layer calls, and why
         self.kernel_rows: set[tuple[int, ...]] = set()  # the first two sizes of their inputs
+        self.after_children: dict[str, Callable[[], None]] = {}  # the running layer's guards
         self._traced: list[Traced] = []
         self._new_values = Builder().new_values
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.
@@ -147,6 +148,7 @@ class Trace:
         rest = [x.new_zeros(()) if is_there else None for is_there in op.expected.others or ()]
         result = (out, *rest) if rest else out
         self.add(functools.partial(_call_child, op, child), (x, *others), result, "in place")
+        self.add(self.after_children[op.path], (), None, "in place")
         return result
 
     def run_layer(self, plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Any:

@@ -97,7 +97,8 @@ class Readiness:
         layers = layers_of(model).values()
         self.layers = {id(x) for layer in layers for x in layer.modules()}
         inner = [x for layer in layers if type(layer) in STOCK for x in [*layer.modules()][1:]]
-        self.snapshot = Snapshot(model, closed=set(filter(_why_called, inner)))
+        called = set(filter(_why_called, inner))
+        self.snapshot, self._calls_children = Snapshot(model, closed=called), bool(called)
         self._obstacle = _why_not_model(model, set(map(id, inner)))
         self.device = next(model.parameters()).device
         has_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
@@ -106,7 +107,9 @@ class Readiness:
         self.refusals: dict[Any, str] = {}  # by the kind of call
         self.checked: Counter[Any] = Counter()  # the stages at which each kind has been right
 
-    def why_not(self, kind: Any) -> str | None:
+    def why_not(self, kind: Any, cache: Any) -> str | None:
+        if self._calls_children and private.is_users(cache):
+            return "a child of its layers could have read the cache that it was given"
         return self._obstacle or self.refusals.get(kind)
 
     def shelve(self, stepper: Any) -> None:

@@ -56,7 +56,7 @@ class StepRunner:
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children, self._surprises = False, 0
-        self._refusal = self._readiness.why_not(kind)
+        self._refusal = self._readiness.why_not(kind, self.cache)
 
     @property
     def cache(self) -> Any:

@@ -149,6 +149,10 @@ class _TracedCall(ModelCall):
     def run_plan(self, module: Any, bound: Any, leaves: list[Any]) -> Any:
         if self.trace.called:
             self.trace.add(_layer_guard(module, bound.guard, leaves[0]), (), None, "in place")
+        self.trace.after_children = {
+            path: _layer_guard(module, guard, leaves[0])
+            for path, guard in bound.binding.later_guards.items()
+        }
         return self.trace.run_layer(bound.plan, leaves, bound.binding.members())
 
     def run_own_code(self, module: Any, own_code: Any, args: Any, kwargs: Any) -> Any:
