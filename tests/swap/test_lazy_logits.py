@@ -165,7 +165,8 @@ def test_a_script_stays_right_once_it_has_fused_its_kernels():
     loss = lambda logits, labels: plain(script(logits), labels)  # noqa: E731
     with pytest.warns(UserWarning, match="TorchScript"):
         ours = [fast(IDS, IDS, loss) for _ in range(5)]
-    assert_same(ours, [stock(IDS, IDS, loss)] * 5, atol=1e-4)
+        ours += [fast.train(mode)(IDS, IDS, loss) for mode in (False, True, True)]
+    assert_same(ours, [stock(IDS, IDS, loss)] * 8, atol=1e-4)
 
 
 def test_only_the_whole_logits_are_left_out_of_the_results():

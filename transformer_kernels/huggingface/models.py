@@ -51,6 +51,8 @@ def check(models: Sequence[Any], options: Options) -> None:
 def _note_loss(model: Any, why_off: str | None, warns: bool = True) -> None:
     text = f"fused loss is off: {why_off}" if why_off else "fused loss"
     state_of(model).notes["loss"] = Note(text, not why_off)
+    # Once TorchScript has seen a placeholder, it may fuse a kernel that would read one unseen.
+    state_of(model).needs_real_logits |= why_off == UNSEEN_USE
     if why_off and warns:
         message = f"fused_loss had no effect on this call of {type(model).__name__}: {why_off}"
         warnings.warn(message, stacklevel=2)
@@ -91,13 +93,9 @@ def _is_watched() -> bool:
 
 def _withhold_lazily(model: Any) -> LazilyWithheld | None:
     """For code that is not known to hand its logits straight to a cross-entropy."""
-    way, last = way_to_head(model), state_of(model).notes.get("loss")
-    # Once TorchScript has seen a placeholder, it may fuse a kernel that would read it unseen.
-    if last is not None and last.text.endswith(UNSEEN_USE):
-        _note_loss(model, UNSEEN_USE)
-        return None
+    way = way_to_head(model)
     reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
-    if reason:
+    if reason := reason or (state_of(model).needs_real_logits and UNSEEN_USE):
         _note_loss(model, reason)
         return None
     return LazilyWithheld(model.get_output_embeddings().weight, {*map(id, way.values())})
