@@ -95,7 +95,7 @@ def _withhold_lazily(model: Any) -> LazilyWithheld | None:
     """For code that is not known to hand its logits straight to a cross-entropy."""
     way = way_to_head(model)
     reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
-    if reason := reason or (state_of(model).needs_real_logits and UNSEEN_USE):
+    if reason := reason or (UNSEEN_USE if state_of(model).needs_real_logits else None):
         _note_loss(model, reason)
         return None
     return LazilyWithheld(model.get_output_embeddings().weight, {*map(id, way.values())})
