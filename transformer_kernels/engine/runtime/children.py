@@ -95,6 +95,7 @@ def _with_children(module: nn.Module, replaced: dict[str, Any], prefix: str = ""
 
 
 def _note(found: Results, path: str, child: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """A forward hook, which is why it takes the child."""
     given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
     call = 1 + sum(x == path for x, _ in found)
     found[path, call] = None if given is None else ChildResult.of(arrived(result), given)
