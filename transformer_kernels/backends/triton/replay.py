@@ -43,6 +43,7 @@ class _Recording(threading.local):
     launches: list[tuple[Any, int, tuple[Any, ...]]]
     only_compiles = False
     watched: list[Any] | None = None
+    heard: list[tuple[Any, int, tuple[Any, ...]]] | None = None
 
 
 _recording = _Recording()
@@ -68,6 +69,19 @@ def watching(only_compiles: bool = False) -> Iterator[list[Any]]:
         yield kernels
     finally:
         _recording.watched, _recording.only_compiles = None, False
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[tuple[Any, int, tuple[Any, ...]]]]:
+    """For the replay of a whole layer. Launchers run in full inside the block.
+
+    It yields each launch's compiled kernel (None if interpreted), programs and arguments.
+    """
+    launches = _recording.heard = []
+    try:
+        yield launches
+    finally:
+        _recording.heard = None
 
 
 def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
@@ -119,6 +133,8 @@ def _record(
         results = launcher(call)
     finally:
         del _recording.launches
+    if _recording.heard is not None:
+        _recording.heard += launches
     if any(compiled is None for compiled, _, _ in launches):  # interpreted, or only compiled
         return results, None
     addresses = addresses + [x.data_ptr() for x in results]
@@ -157,7 +173,7 @@ def replayed(launcher: Launcher) -> Launcher:
         if first.dtype is torch.float32:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
         key = tuple(facts)
-        plan = _plans.get(key)
+        plan = _plans.get(key) if _recording.heard is None else None
         if plan is None:
             results, plan = with_fallback(functools.partial(_record, launcher, call, addresses))
             if len(_plans) >= _MAX_PLANS:
