@@ -1,7 +1,10 @@
-"""Names that tell one kind of processor or card from another."""
+"""Names that tell one kind of processor, card or software from another."""
 
+import importlib.metadata
 import itertools
 import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -26,3 +29,16 @@ def cpu_name() -> str:
 
 def gpu_name(device_index: int) -> str:
     return f"{torch.cuda.get_device_name(device_index)} (sm_{cuda.architecture(device_index)})"
+
+
+def gpu_driver() -> str:
+    """The driver's library, once CUDA has loaded it. Its path has the release, under WSL too."""
+    found = re.search(rb"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_bytes())
+    return found[0].decode(errors="replace") if found else "unknown"
+
+
+def package_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

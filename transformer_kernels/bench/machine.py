@@ -1,19 +1,11 @@
 """What a result was measured on."""
 
-import importlib.metadata
 import platform
 
 import torch
 
 from ..backends import extension, tuning
-from ..backends.hardware import gpu_name, processor_fields
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+from ..backends.hardware import gpu_name, package_version, processor_fields
 
 
 def processor() -> str:
@@ -31,7 +23,7 @@ def hardware(device: torch.device) -> str:
 
 def versions(*others: str) -> dict[str, str]:
     names = ("transformer-kernels", "triton", "transformers", *others)
-    packages = {name: _version(name) for name in names}
+    packages = {name: package_version(name) for name in names}
     return {"python": platform.python_version(), "torch": torch.__version__, **packages}
 
 
