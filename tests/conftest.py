@@ -9,6 +9,7 @@ import torch
 
 from transformer_kernels.engine import libraries
 
+from .card.plugin import Plugin
 from .support.accuracy import DTYPES
 from .support.backends import BACKENDS
 
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(Plugin(), "card")
     config.addinivalue_line("markers", "family(name): the op family that `backend` must have")
     config.addinivalue_line("markers", "real_speed: too large for an emulated backend")
 
