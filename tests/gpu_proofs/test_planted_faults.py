@@ -17,6 +17,7 @@ from ..support.interpreter import interpreting
 from ..support.offline import compiling_for
 from . import calls
 from .test_triton_compiles import assert_fast
+from .test_triton_compiles import compiling_for as compiling_without_notices
 
 
 def test_accuracy_rule_tells_the_two_gelus_apart():
@@ -99,6 +100,13 @@ def test_a_tile_that_misses_hoppers_tensor_cores_is_seen(monkeypatch):
     launch = _attention_with_tile(monkeypatch, 90, tiles.Tile(16, 16, 1, 1))
     with pytest.raises(AssertionError, match="no tensor cores"):
         assert_fast(launch, 90)
+
+
+def test_serialised_tensor_cores_are_seen(monkeypatch):
+    table = tiles.TABLES["tma_forward"][90]
+    monkeypatch.setitem(table, "16bit gated", table["16bit gated"]._replace(two_loops=False))
+    with pytest.raises(AssertionError, match="serialized"), compiling_without_notices(90):
+        calls.feed_forward(torch.bfloat16, gated=True)
 
 
 CUDA_FAULTS = {

@@ -1,5 +1,6 @@
 """Every tile-table entry goes through the real launcher, Triton's compiler and ptxas."""
 
+import contextlib
 import functools
 import re
 
@@ -8,8 +9,10 @@ import torch
 
 from transformer_kernels.backends.triton.tiles import TABLES
 
-from ..support.offline import SHARED_MEMORY, compiling_for, disassemble
+from ..support import offline
+from ..support.offline import SHARED_MEMORY, disassemble
 from . import calls
+from .ptxas import notices_of
 
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA", 100: "UTC.*MMA|HMMA"}
 DTYPES = {"16bit": [torch.bfloat16, torch.float16], "fp32": [torch.float32]}
@@ -22,6 +25,15 @@ EVERYTHING = ("bias", "alibi", "mask", "padding", "dropout")
 
 
 each_pass = pytest.mark.parametrize("needs", [0, calls.ALL], ids=["forward", "backward"])
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Whatever a test here compiles must keep Hopper's tensor cores busy."""
+    with offline.compiling_for(architecture) as launches:
+        yield launches
+    for launch in launches:
+        assert not (notices := notices_of(launch.kernel)), f"{launch.kernel.name}: {notices}"
 
 
 def entries(kernel, quick):
@@ -169,6 +181,28 @@ def test_hopper_feed_forwards_go_through_the_tma(gated, needs):
         calls.feed_forward(torch.bfloat16, gated, needs=needs)
     assert_fast(launches[0], 90)
     assert disassemble(launches[0].kernel).count("UTMALDG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("conv1d", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+def test_hopper_feed_forwards_that_keep_their_products(gated, conv1d):
+    x, weight = torch.zeros(2, 320, 320, dtype=torch.bfloat16)
+    weight = weight.T if conv1d else weight
+    layers = (weight, None, weight if gated else None, None, weight, None)
+    with compiling_for(90) as launches:
+        calls.launch_triton("feed_forward_forward", x, *layers, None, None, "silu", 0.0, True)
+    assert_fast(launches[0], 90)
+    assert disassemble(launches[0].kernel).count("UTMALDG")
+
+
+def test_every_kernel_asks_for_fused_multiply_adds(monkeypatch):
+    """Triton warns of each that leaves it to the default."""
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    with compiling_for(90) as launches:
+        calls.summarise_mask()
+        calls.rotary(torch.bfloat16)
+    assert all(launch.kernel.metadata.enable_fp_fusion for launch in launches)
 
 
 def test_only_the_check_of_the_offsets_asserts():

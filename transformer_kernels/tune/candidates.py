@@ -78,9 +78,10 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
     if kernel == "bias_backward":
         return _tiles("64,64,4,1 64,64,4,2 64,64,4,3 128,64,8,2 128,64,8,3 64,128,4,2 64,32,4,2")
     if kernel.startswith("tma") and kind == "gated":
-        return _tiles("128,64,4,3 128,64,4,2", depth=64, programs_per_sm=2) + _tiles(
-            "128,64,8,4 128,128,8,3 128,128,8,4", depth=64
-        )
+        # With two sums in one flattened loop, ptxas waits for each tensor-core instruction.
+        form = {"depth": 64, "two_loops": kernel == "tma_forward"}
+        pairs = _tiles("128,64,4,3 128,64,4,2", programs_per_sm=2, **form)
+        return pairs + _tiles("128,64,8,4 128,128,8,3 128,128,8,4", **form)
     if kernel.startswith("tma"):
         pairs = _tiles(
             "128,128,4,3 128,128,4,2 128,128,8,2r128 128,128,8,3r128 64,256,4,2",

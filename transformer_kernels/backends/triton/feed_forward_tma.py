@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import cuda
 from . import tile_choice, tiles
 from .activations import activate, activate_with_slope, times_slope
+from .gemm import block_of_tile
 from .replay import launch
 from .view import blocks_in, load_vector
 
@@ -92,7 +93,8 @@ def tma_forward_kernel(
     across = tl.cdiv(units, COLS)
     count = tl.cdiv(tokens, ROWS) * across
     for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
-        row, col = index // across * ROWS, index % across * COLS
+        row_block, col_block = block_of_tile(index, tokens, across, ROWS)
+        row, col = row_block * ROWS, col_block * COLS
         halves, gate_halves = _halves_of_products(
             inputs, weights, gates, row, col, features, UPRIGHT, ROWS, COLS, DEPTH
         )
@@ -138,8 +140,8 @@ def tma_backward_kernel(
     across = tl.cdiv(units, COLS)
     count = tl.cdiv(tokens, ROWS) * across
     for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
-        row_block, col = index // across, index % across * COLS
-        row = row_block * ROWS
+        row_block, col_block = block_of_tile(index, tokens, across, ROWS)
+        row, col = row_block * ROWS, col_block * COLS
         halves = _halves_of_products(
             inputs, weights, None, row, col, features, UPRIGHT, ROWS, COLS, DEPTH
         )[0]

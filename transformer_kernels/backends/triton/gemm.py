@@ -13,13 +13,17 @@ _GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def block_of_program(tokens, col_blocks, ROWS: tl.constexpr):
-    """Programs that run together cover a squarish patch, and so share their operands in L2."""
+def block_of_tile(index, tokens, col_blocks, ROWS: tl.constexpr):
+    """Tiles that run together cover a squarish patch, and so share their operands in L2."""
     per_group = _GROUP * col_blocks
-    first = tl.program_id(0) // per_group * _GROUP
+    first = index // per_group * _GROUP
     height = tl.minimum(tl.cdiv(tokens, ROWS) - first, _GROUP)
-    index = tl.program_id(0) % per_group
-    return first + index % height, index // height
+    return first + index % per_group % height, index % per_group // height
+
+
+@triton.jit
+def block_of_program(tokens, col_blocks, ROWS: tl.constexpr):
+    return block_of_tile(tl.program_id(0), tokens, col_blocks, ROWS)
 
 
 @triton.jit

@@ -88,6 +88,7 @@ def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
     """With no programs the kernel is only compiled."""
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the call needs {programs} programs, and a GPU's limit is {MAX_PROGRAMS}")
+    keywords["enable_fp_fusion"] = True  # Triton 3.9 warns that its default will change
     if _recording.only_compiles:
         kernel.warmup(*args, grid=(programs,), **keywords)
         compiled = None

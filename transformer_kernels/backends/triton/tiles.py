@@ -39,7 +39,6 @@ class Tile(NamedTuple):
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": self.registers or None,
-            "enable_fp_fusion": True,  # not the default in every Triton
         }
 
     def named_fields(self) -> dict[str, int]:
