@@ -171,6 +171,30 @@ def test_writes_are_counted_in_inference_mode_too():
     assert torch_private.version_of(x) == 1
 
 
+def test_what_an_op_writes_to():
+    aten, (x, y) = torch.ops.aten, (torch.ones(1), torch.zeros(1))
+    assert torch_private.written_by(aten.add.Tensor, (x, y), {}) == []
+    assert torch_private.written_by(aten.add.out, (x, x), {"out": y}) == [y]
+    assert torch_private.written_by(aten._foreach_add_.List, ([x, y], [y, y]), {}) == [x, y]
+
+
+def test_a_tensor_whose_address_is_withheld_still_has_views():
+    x = torch.ones(4)
+    torch_private.withhold_address(x)
+    view = x.view(2, 2)[1:]
+    for read in (torch.Tensor.data_ptr, torch.utils.dlpack.to_dlpack):
+        with pytest.raises(RuntimeError, match=torch_private.NO_ADDRESS):
+            read(view)
+
+
+def test_a_backward_pass_says_whether_it_keeps_the_graph():
+    out, seen = torch.ones((), requires_grad=True) * 2, []
+    out.register_hook(lambda _: seen.append(torch_private.backward_keeps_graph()))
+    out.backward(retain_graph=True)
+    out.backward()
+    assert seen == [True, False]
+
+
 def test_every_move_passes_through_one_method():
     moves = []
     spy = type("Spy", (nn.Module,), {torch_private.CONVERTS_TENSORS: lambda *args: moves.append(1)})

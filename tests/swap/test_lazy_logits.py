@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import ctypes
 import pickle
 import types
+import weakref
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +15,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import transformer_kernels as tk
+from transformer_kernels.engine.redirect import OwnDispatchMode
 
 from ..support.models import Kernels, assert_same, batch, labelled, pair, tiny
 
@@ -96,6 +100,41 @@ def assigns_them_as_data(logits, labels):
     return plain(logits, labels) + other.mean()
 
 
+def hooks_them_after_the_loss(logits, labels):
+    loss = ahead(logits, labels)
+    logits.register_hook(lambda grad: grad.roll(1, -1))
+    return loss
+
+
+def hooks_a_view_after_the_loss(logits, labels):
+    view, labels = (logits + torch.ones(50))[:, 1:], labels[:, 1:].clone()
+    loss = F.cross_entropy(view.reshape(-1, 50), labels.flatten(), reduction="none")
+    loss[:5] *= 3
+    view.register_hook(lambda grad: grad.flip(0))
+    view.mul_(2)
+    return loss.mean() + view.square().mean()
+
+
+def penalises_their_gradient(logits, labels):
+    loss = ahead(logits, labels)
+    (grad,) = torch.autograd.grad(loss, logits, create_graph=True)
+    return loss + 1e2 * grad.square().sum()
+
+
+def penalises_the_gradient_of_capped_ones(logits, labels):
+    loss = plain(inner := (3 * logits).tanh(), labels)
+    (grad,) = torch.autograd.grad(loss, logits, create_graph=True)
+    return loss + 1e2 * grad.square().sum() + inner.mean()
+
+
+def read_by(export):
+    return lambda logits, labels: plain(logits, labels) + float(export(logits).flatten()[7])
+
+
+def at_their_address(x):
+    return numpy.array((ctypes.c_float * 8).from_address(x.data_ptr()))
+
+
 def capped(x):
     return 3 * torch.tanh(x / 3)
 
@@ -104,7 +143,11 @@ def z_loss(x):
     return x.logsumexp(-1).square().mean()
 
 
-FUSED = [plain, ahead, edits_its_prior]
+def edits_a_sparse_tensor(logits, labels):
+    return plain(logits, labels) + torch.eye(2).to_sparse().mul_(2).sum()
+
+
+FUSED = [plain, ahead, edits_its_prior, edits_a_sparse_tensor]
 COMPUTED = {
     "view": edits_a_view,
     "base": edits_the_base,
@@ -112,6 +155,13 @@ COMPUTED = {
     "edit and function": edits_and_applies_a_function,
     "no_grad": measures_without_gradients,
     "gradient": retains_their_gradient,
+    "late hook": hooks_them_after_the_loss,
+    "late hook on a view": hooks_a_view_after_the_loss,
+    "late gradient": penalises_their_gradient,
+    "late gradient, capped": penalises_the_gradient_of_capped_ones,
+    "address": read_by(at_their_address),
+    "numpy": read_by(lambda x: x.numpy(force=True)),
+    "DLPack": read_by(lambda x: numpy.from_dlpack(x.detach())),
     "checkpoint": lambda *given: checkpoint(plain, *given, use_reentrant=False),
     "reentrant": lambda *given: checkpoint(plain, *given, use_reentrant=True),
     "after the loss": lambda x, labels: plain(x, labels) + x.logsumexp(-1).mean(),
@@ -160,13 +210,128 @@ def test_a_use_that_asks_no_class_is_seen_with_no_other_mode_at_work(name):
     assert_same(gradients(fast, COMPUTED[name]), gradients(stock, COMPUTED[name]), atol=1e-4)
 
 
-def test_a_script_stays_right_once_it_has_fused_its_kernels():
-    (stock, fast), script = own_pair(), torch.jit.script(capped)
+@pytest.fixture
+def script_fuser():
+    """As on a GPU. A build with no LLVM fuses on a CPU only if it may interpret the kernels."""
+    needs_llvm = torch._C._jit_get_te_must_use_llvm_cpu()
+    torch._C._jit_set_te_must_use_llvm_cpu(False)
+    with torch.jit.fuser("fuser1"):
+        yield
+    torch._C._jit_set_te_must_use_llvm_cpu(needs_llvm)
+
+
+def test_a_script_fuses_no_kernel_that_would_read_a_later_models_placeholder(script_fuser):
+    script = torch.jit.script(capped)
     loss = lambda logits, labels: plain(script(logits), labels)  # noqa: E731
-    with pytest.warns(UserWarning, match="TorchScript"):
-        ours = [fast(IDS, IDS, loss) for _ in range(5)]
-        ours += [fast.train(mode)(IDS, IDS, loss) for mode in (False, True, True)]
-    assert_same(ours, [stock(IDS, IDS, loss)] * 8, atol=1e-4)
+    for grad in (False, False, True):
+        stock, fast = own_pair()
+        with pytest.warns(UserWarning, match="TorchScript"), torch.set_grad_enabled(grad):
+            ours = [fast.train(mode)(IDS, IDS, loss) for mode in (True, True, False, True)]
+            assert_same(ours, [stock(IDS, IDS, loss)] * 4, atol=1e-4)
+
+
+class Pushes(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: torch.zeros(()))
+    backward = staticmethod(lambda ctx, grad: torch.ones(3, 11, 50))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).detach().mean(), Pushes.apply],
+    ids=["raw memory", "a gradient with no read"],
+)
+def test_code_that_goes_around_torchs_ops_is_told_to_clone_them(use):
+    stock, fast = own_pair()
+    with pytest.raises(RuntimeError, match=r"give it logits.clone\(\)"):
+        gradients(fast, lambda x, labels: plain(x, labels) + use(x))
+    fast.zero_grad()
+    cloned = lambda x, labels: plain(x, labels) + use(x.clone())  # noqa: E731
+    with pytest.warns(UserWarning, match="go through clone"):
+        assert_same(gradients(fast, cloned), gradients(stock, cloned), atol=1e-3)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_their_gradient_can_be_retained_after_the_call(autocast):
+    kept, bias = [], torch.linspace(-3, 3, 50, requires_grad=True)
+    with (
+        pytest.warns(UserWarning, match="logits are kept"),
+        torch.autocast("cpu", enabled=autocast),
+    ):
+        loss = own_pair()[1](IDS, IDS, lambda x, y: kept.append(x) or plain(x + bias, y))
+        expected = plain((real := kept[0].detach().requires_grad_()) + bias, IDS)
+    kept[0].retain_grad()
+    loss.backward()
+    torch.testing.assert_close(
+        (kept[0].grad, bias.grad), torch.autograd.grad(expected, (real, bias))
+    )
+
+
+def test_an_unfused_loss_frees_its_copy_of_them_in_the_backward_pass():
+    class Copies(OwnDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            if op is torch.ops.aten.clone.default and out.shape == (3, 11, 50):
+                copies.append(weakref.ref(out))
+            return out
+
+    copies = []
+    with pytest.warns(UserWarning, match="register_hook"), Copies():
+        loss = own_pair()[1](IDS, IDS, hooks_them_after_the_loss)
+    assert [x() is None for x in copies] == [False]
+    loss.backward()
+    assert copies[0]() is None
+
+
+def test_a_fused_loss_makes_no_tensor_as_large_as_the_logits_in_either_pass():
+    class Shapes(OwnDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            if isinstance(out, torch.Tensor) and out.dim() > 1:
+                widths.add(out.shape[-1])
+            return out
+
+    widths = set()
+    with tk.backend("native"), Shapes():
+        gradients(own_pair()[1], ahead)
+    assert 32 in widths and 50 not in widths
+
+
+EDITS = {
+    "data": lambda weight: weight.data.mul_(-3),
+    "out": lambda weight: torch.neg(weight.data[:9], out=weight.data[9:18]),
+    "foreach": lambda weight: torch._foreach_mul_([weight.data], -3),
+    "numpy": lambda weight: weight.detach().numpy().fill(0.5),
+    "other data": lambda weight: setattr(weight, "data", -3 * weight.data),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fused_loss had no effect")
+@pytest.mark.parametrize("after_the_loss", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_later_edit_of_the_heads_weight_does_not_reach_them(edit, after_the_loss):
+    def run(model):
+        def loss(logits, labels):
+            first = plain(logits, labels) if after_the_loss else 0
+            EDITS[edit](model.lm_head.weight)
+            return first + ahead(logits, labels)
+
+        return gradients(model, loss)
+
+    stock, fast = own_pair()
+    assert_same(run(fast), run(stock), atol=1e-4)
+
+
+def test_a_later_edit_of_the_hidden_states_does_not_reach_them_or_stop_the_fusing():
+    class Edits(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = self.lm_head(hidden := self.model(input_ids)[0])
+            hidden.neg_()
+            return plain(logits, labels)
+
+    stock = Edits(tiny("LlamaForCausalLM").config).train()
+    fast = tk.accelerate(copy.deepcopy(stock), fused_loss=True)
+    assert_same(fast(IDS, IDS), stock(IDS, IDS))
+    assert "fused loss" in tk.explain(fast).entries[0].swapped
 
 
 def test_only_the_whole_logits_are_left_out_of_the_results():

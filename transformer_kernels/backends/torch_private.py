@@ -74,6 +74,7 @@ function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 backward_pass = torch._C._current_graph_task_id  # negative outside one
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 
 
 def function_modes() -> list[Any]:
@@ -208,6 +209,29 @@ def is_compiled(module: nn.Module) -> bool:
 def version_of(x: torch.Tensor) -> int:
     """How often the tensor has been written to in place."""
     return 0 if x.is_inference() else x._version
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What an op that a dispatch mode was given will write to."""
+    if not op._schema.is_mutable:
+        return []
+    declared = op._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(x.name) for x in declared if x.is_write])
+
+
+NO_ADDRESS = "Cannot access data pointer of Tensor"  # how the error of `withhold_address` begins
+
+
+def withhold_address(x: torch.Tensor) -> None:
+    """Any code that asks for the address of its memory then raises, in C++ too.
+
+    Only a CUDA build of torch can refuse `const_data_ptr` as well.
+    """
+    if refuse_all := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        refuse_all(x.untyped_storage()._cdata, NO_ADDRESS)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(x)
 
 
 def leave_graph_pool(device_index: int, pool: Any) -> None:

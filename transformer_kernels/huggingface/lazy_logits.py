@@ -1,7 +1,8 @@
 """Withheld logits for unread code: a tensor that computes its values when they are used.
 
 So any code may get them, a user's too. On the way to a cross-entropy, each op gives another such
-tensor. Any other use fills in all of them, and from then on they are ordinary tensors.
+tensor. Any other use fills in all of them, and from then on they are ordinary tensors. Anyone may
+then look at their gradient, so a loss that was already fused takes its gradient through them too.
 """
 
 import contextlib
@@ -13,42 +14,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import enable_reentrant_dispatch
 
 from ..backends import torch_private
 from ..engine.capture.dummy import current_place, name_of, words
+from ..engine.plain import is_dense
 from ..engine.redirect import OwnDispatchMode, is_observed
 from ..functional import autocast
+from .lazy_gradients import NOT_COMPUTED, FusedLoss, Placeholder, Step, aliases_of, follow, repeat
 from .logits import NO_LOSS, Logits, WithheldLogits
 
 _FACTS = words("shape size dim ndim numel dtype device is_cpu is_cuda is_nested requires_grad")
 _ON_THE_WAY = words("mul __rmul__ div add tanh float contiguous view reshape __getitem__")
 # These read a tensor without asking its class, but they do ask a mode.
 _CONSTRUCTORS = words("tensor as_tensor asarray new_tensor data")
+# These hand out a tensor's memory, to code whose writes no mode sees.
+_EXPORTS = words("numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage")
 UNSEEN_USE = "its logits go into TorchScript, torch.func or a constructor"
 _as_plain_tensors: Any = nn.Parameter.__torch_function__  # runs an op, and asks no subclass
-
-
-class _Unfilled(torch.autograd.Function):
-    """Makes a tensor of one element. Its gradient goes the way that its real values will take."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Logits, *operands: Any) -> Tensor:
-        shape, dtype, device = logits.shape, logits.dtype, logits.device
-        empty = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-        return empty.fill_(torch.nan)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        result, *operands = ctx.edges
-        wanted, again = [x for x in operands if x], torch.is_grad_enabled()
-        grads = iter(torch.autograd.grad([result], wanted, [grad], True, create_graph=again))
-        return None, *(x and next(grads) for x in operands)
-
-
-def _needs_grad(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad
 
 
 def _autograd_state() -> Any:
@@ -58,7 +42,9 @@ def _autograd_state() -> Any:
 class LazyLogits(Tensor):
     logits: Logits
     source: "LazilyWithheld"
-    recipe: tuple[Any, tuple[Any, ...], bool]  # its op, the operands, and whether it is a view
+    steps: tuple[Step, ...]  # from the head's product to the op that made it
+    parents: tuple["LazyLogits", ...]  # what that op took: one, or none for the product
+    is_view: bool
 
     @classmethod
     def __torch_function__(
@@ -72,9 +58,7 @@ class LazyLogits(Tensor):
         if args and args[0] is lazy and not others and lazy.source.state == _autograd_state():
             with contextlib.suppress(TypeError):
                 if function is F.cross_entropy:
-                    loss = lazy.logits.cross_entropy(*args[1:], **kwargs)
-                    lazy.source.consumed = min(lazy.source.consumed, lazy.numel())
-                    return loss
+                    return lazy.source.fuse(lazy, args[1], kwargs)
                 if name in _ON_THE_WAY and not kwargs:
                     return lazy._derived(function, name, args)
         lazy.source.fill_in(f"its logits go through {name.strip('_')} ({current_place()})")
@@ -82,42 +66,51 @@ class LazyLogits(Tensor):
 
     def _derived(self, function: Any, name: str, args: tuple[Any, ...]) -> Tensor:
         # Stock has read a bias by now, so the caller may go on to edit it.
-        args = (self, *(x.clone() if isinstance(x, Tensor) else x for x in args[1:]))
-        logits = getattr(self.logits, name)(*args[1:])
+        operands = tuple(x.clone() if isinstance(x, Tensor) else x for x in args[1:])
+        logits = getattr(self.logits, name)(*operands)
         if logits is self.logits:
             return self
         # The hidden states have the layout of the real logits, so they show what a view can do.
         shares_memory = logits.hidden.untyped_storage() is self.logits.hidden.untyped_storage()
         is_view = name in ("view", "__getitem__") or (name == "reshape" and shares_memory)
         logits = logits if is_view else logits.contiguous()
-        return self.source.defer(logits, function, args, is_view)
+        return self.source.defer(logits, function, (self,), operands, is_view)
 
     def fill_in(self) -> None:
         """As torch's lazy parameters do, it takes its values and becomes an ordinary tensor."""
-        function, operands, is_view = self.recipe
+        step, parents, is_view = self.steps[-1], self.parents, self.is_view
         vars(self).clear()
         self.__class__ = Tensor  # type: ignore[assignment]
-        # The aliases end this op's own graph, which a tied weight would otherwise enter twice.
-        aliases = [x.view_as(x) if _needs_grad(x) else x for x in operands]
-        real = function(*aliases)
+        aliases = aliases_of((*parents, *step.operands))
+        real = step.function(*aliases)
         self.data = real.detach()
-        if real.requires_grad and not is_view:
-            edges = [get_gradient_edge(x) if _needs_grad(x) else None for x in (real, *aliases)]
-            self.grad_fn.edges = edges  # type: ignore[union-attr]
+        if real.requires_grad and name_of(step.function) == "tanh":
+            repeat(self.grad_fn, step.function, parents)
+        elif real.requires_grad and not is_view:
+            follow(self.grad_fn, real, aliases)
 
 
 class _UnseenUses(OwnDispatchMode):
-    """TorchScript and torch.func reach the kernels without asking a tensor's class."""
+    """TorchScript and torch.func reach the kernels without asking a tensor's class.
+
+    This also sees a write to the head's weights, by whichever alias it comes.
+    """
 
     def __init__(self, source: "LazilyWithheld") -> None:
         super().__init__()
         self._source = source
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if LazyLogits in map(type, torch_private.tree_leaves((args, kwargs))):
+        kwargs = kwargs or {}
+        is_used = LazyLogits in map(type, torch_private.tree_leaves((args, kwargs)))
+        if is_used or any(map(self._source.reads, torch_private.written_by(op, args, kwargs))):
             with enable_reentrant_dispatch(), torch_private.WithoutDispatchModes():
-                self._source.fill_in(UNSEEN_USE)
-        return op(*args, **(kwargs or {}))
+                self._source.fill_in(UNSEEN_USE if is_used else _edited())
+        return op(*args, **kwargs)
+
+
+def _edited() -> str:
+    return f"its head's weights may be edited during the call ({current_place()})"
 
 
 class LazilyWithheld(WithheldLogits):
@@ -125,12 +118,16 @@ class LazilyWithheld(WithheldLogits):
         super().__init__(weight, owners)
         self.state, self.why_computed = _autograd_state(), ""
         self._made: list[weakref.ref[LazyLogits]] = []  # each after those that it comes from
-        self.consumed = math.inf  # the fewest logits that a fused loss has taken
+        self._fused: list[FusedLoss] = []  # those whose gradients still go the fused way
+        self._consumed = math.inf  # the fewest logits that a fused loss has taken
+        self._memory: list[torch.UntypedStorage] = []  # of the weights
         self._watching = contextlib.ExitStack()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         self._watching.close()
-        super().__exit__(*error)
+        super().__exit__(kind, error, trace)
+        if kind is RuntimeError and torch_private.NO_ADDRESS in str(error) and self._made:
+            raise RuntimeError(NOT_COMPUTED) from error  # torch's own words blame a compiler
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -138,6 +135,8 @@ class LazilyWithheld(WithheldLogits):
         name = name_of(function)
         if name in _CONSTRUCTORS and LazyLogits in map(type, (*args, *(kwargs or {}).values())):
             self.fill_in(f"its logits go through {name} ({current_place()})")
+        if name in _EXPORTS and self.reads(args[0]):
+            self.fill_in(_edited())
         return super().__torch_function__(function, types, args, kwargs)
 
     def withhold(self, hidden: Tensor, *weights: Any) -> Any:
@@ -145,25 +144,47 @@ class LazilyWithheld(WithheldLogits):
             return F.linear(hidden, *weights)
         if not any(type(x) is _UnseenUses for x in torch_private.dispatch_modes()):
             self._watching.enter_context(_UnseenUses(self))
-        # The model's code may yet write to its hidden states.
-        operands = autocast.narrow(hidden.clone(memory_format=torch.contiguous_format), *weights)
-        return self.defer(Logits(self.losses, *operands), F.linear, operands, is_view=False)
+            # TorchScript would fuse a kernel for a placeholder, which reads the next one unseen.
+            self._watching.enter_context(torch.jit.optimized_execution(False))
+        # The model's code may yet write to its hidden states, or give a weight other `.data`.
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        operands = autocast.narrow(hidden, *aliases_of(weights))
+        self._memory += [x.untyped_storage() for x in operands[1:] if x is not None]
+        return self.defer(Logits(self.losses, *operands), F.linear, (), operands, is_view=False)
 
-    def defer(self, logits: Logits, function: Any, args: tuple[Any, ...], is_view: bool) -> Tensor:
+    def reads(self, x: Any) -> bool:
+        """Whether logits that are yet to be computed would read this tensor's memory."""
+        has_memory = is_dense(x) and x.layout == torch.strided
+        return has_memory and any(x.untyped_storage() is memory for memory in self._memory)
+
+    def defer(
+        self, logits: Logits, function: Any, parents: Any, operands: Any, is_view: bool
+    ) -> Tensor:
         """A view is autograd's own, so that a later write to it reaches its base's gradient."""
         with torch_private.WithoutDispatchModes():
             if is_view:
-                lazy = _as_plain_tensors(function, (), args)
+                lazy = _as_plain_tensors(function, (), (*parents, *operands))
             else:
-                lazy = _Unfilled.apply(logits, *args)
+                lazy = Placeholder.apply(logits, *parents, *operands)
+        step = Step(function, operands, weakref.ref(lazy))
         lazy.__class__ = LazyLogits
-        lazy.logits, lazy.source, lazy.recipe = logits, self, (function, args, is_view)
-        self._made.append(weakref.ref(lazy))
+        lazy.logits, lazy.source, lazy.parents, lazy.is_view = logits, self, parents, is_view
+        lazy.steps = (*parents[0].steps, step) if parents else (step,)
+        self._made.append(step.result)
         return lazy
+
+    def fuse(self, lazy: LazyLogits, target: Tensor, options: dict[str, Any]) -> Tensor:
+        loss = lazy.logits.cross_entropy(target, **options)
+        self._consumed = min(self._consumed, lazy.numel())
+        if not loss.requires_grad:
+            return loss
+        self._fused.append(FusedLoss(loss, lazy.steps, target, options))
+        return self._fused[-1].value
 
     def fill_in(self, reason: str) -> None:
         """Computes those that are still held, as they would have been when they were made."""
-        held, self._made = [x for ref in self._made if (x := ref()) is not None], []
+        held, fused = [x for ref in self._made if (x := ref()) is not None], self._fused
+        self._made, self._fused, self._memory = [], [], []
         if not held:
             return
         self.why_computed = reason
@@ -174,10 +195,12 @@ class LazilyWithheld(WithheldLogits):
             stack.enter_context(torch.autocast(self.weight.device.type, enabled=False))
             for lazy in held:
                 lazy.fill_in()
+            for loss in fused:
+                loss.unfuse()
 
     def is_withheld(self, x: Any) -> bool:
         """A small part of them, such as the last token's, is a result that its caller wants."""
-        return type(x) is LazyLogits and x.numel() >= self.consumed
+        return type(x) is LazyLogits and x.numel() >= self._consumed
 
     def finish(self) -> str | None:
         """No lazy tensor outlives the call, since the weights may change after it."""
