@@ -21,8 +21,6 @@ def cuda_autocast_handles(op: str) -> bool:
 # Which norms CUDA's autocast runs in float32 differs between releases.
 CUDA_AUTOCAST_WIDENS_RMS_NORM = cuda_autocast_handles("aten::rms_norm")
 
-CUDA_AUTOCAST_WIDENS = {"layer_norm", *["rms_norm"] * CUDA_AUTOCAST_WIDENS_RMS_NORM}
-
 CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` and `half`
 
 CHILDREN = "_modules"  # the attribute that holds a module's table of children

@@ -7,9 +7,9 @@ from ..backends import checks
 from ..backends.arguments import Loss
 from ..backends.cross_entropy import LossOptions
 from ..backends.torch_private import assert_on_device
-from . import autocast, routing, self_check, trials
+from . import autocast, gradients, routing, self_check, trials
 from .cross_entropy_gradients import with_kernel, with_reference
-from .products import as_rows
+from .products import as_rows, cublas_widens
 
 
 def _counted_rows(target: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
@@ -23,6 +23,15 @@ def _counted_rows(target: Tensor, ignore_index: int, vocabulary: int) -> Tensor 
             f"vocabulary of {vocabulary} nor the ignore_index {ignore_index}"
         )
     return None if len(rows) == len(labels) else rows.to(target.device)
+
+
+def _limit(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """The logits' gradient is scaled up, so its sums would overflow in float16."""
+    is_half = input.is_cuda and input.dtype is torch.float16
+    if not is_half or cublas_widens(input.dtype, input.get_device()):
+        return None
+    reason = "it sums gradients in float32, which allow_fp16_accumulation rules out"
+    return reason if gradients.are_needed(input, weight, bias) else None
 
 
 def linear_cross_entropy(
@@ -55,7 +64,9 @@ def linear_cross_entropy(
         label_smoothing, checks.factor("logit_scale", logit_scale), checks.softcap_for_op(softcap)
     )
     checks.shapes(Loss(input, weight, bias, target, *options, reduce=False, needs=0))
-    route = routing.choose("cross_entropy", (input, weight, bias, target))
+    route = routing.choose(
+        "cross_entropy", (input, weight, bias, target), _limit(input, weight, bias)
+    )
     if route == "either":
         route = self_check.route(trials.cross_entropy, input, weight, bias, softcap is not None)
 

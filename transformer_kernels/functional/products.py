@@ -8,11 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.torch_private import is_batched
+from ..backends import cuda
+from ..backends.torch_private import constant_when_compiling, is_batched
 
 # `product(input, weight, start, dtype)` is `start + input @ weight.T` of matrices, and may
 # overwrite `start`. With none, the result may be of `dtype`, which saves its taker a cast.
 Product = Callable[[Tensor, Tensor, Tensor | None, torch.dtype | None], Tensor]
+
+
+@constant_when_compiling
+def cublas_widens(dtype: torch.dtype, device_index: int) -> bool:
+    """Whether cuBLAS gives a product of such matrices as float32. Where it cannot, it raises."""
+    if dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return dtype is torch.bfloat16 and cuda.architecture(device_index) >= 80
 
 
 def on_torch(
@@ -22,7 +31,7 @@ def on_torch(
     if start is not None and is_batched(input):  # which has no form that writes in place
         return start + F.linear(input, weight)
     wanted = dtype if start is None else start.dtype
-    if input.is_cuda and wanted is torch.float32 and input.dtype is not wanted:
+    if input.is_cuda and wanted is torch.float32 and cublas_widens(input.dtype, input.get_device()):
         if start is None:
             return torch.mm(input, weight.T, out_dtype=wanted)
         return torch.addmm(start, input, weight.T, out_dtype=wanted, out=start)

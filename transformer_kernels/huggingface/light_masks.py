@@ -97,6 +97,10 @@ def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], 
     mask.documents = documents
     if several and documents is None and (name == "sdpa" or not causal):
         mask.implied_causal = causal
+    if name == "sdpa" and several and documents is None and not torch.compiler.is_compiling():
+        skips = asked.get("allow_is_causal_skip" if causal else "allow_is_bidirectional_skip")
+        has_window = 0 <= left < max(queries, keys) - 1  # a longer one hides nothing
+        mask.may_vanish = bool(skips) and not has_window and (queries == keys or not causal)
     return mask
 
 

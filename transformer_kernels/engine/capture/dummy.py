@@ -35,6 +35,13 @@ _DRAWS = words("normal poisson binomial exponential_ cauchy_ geometric_")  # who
 _MACHINERY = tuple(
     words("torch. transformers.utils. transformer_kernels. contextlib threading functools")
 )
+# A dummy runs under the CPU's autocast, which leaves these in 16 bits. CUDA's runs them in float32.
+# The last line has those that are written in terms of the others.
+_CUDA_AUTOCAST_WIDENS = words("""acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p pow
+reciprocal rsqrt softplus softmax log_softmax logsumexp sum cumsum cumprod norm linalg_vector_norm
+layer_norm group_norm cosine_similarity
+arccos arcsin square softmin normalize linalg_norm __pow__ __rpow__ __rdiv__ __rtruediv__""")
+_CUDA_AUTOCAST_WIDENS |= {"rms_norm"} if torch_private.CUDA_AUTOCAST_WIDENS_RMS_NORM else set()
 _IS_DUMMY = "_is_a_dummy"
 
 
@@ -221,11 +228,10 @@ class CheapOps(TorchFunctionMode):
             result = function(*args, **kwargs)
             is_float = isinstance(result, Tensor) and result.is_floating_point()
             return args[0].double() if is_float else result
-        widens = self._on_gpu and name in torch_private.CUDA_AUTOCAST_WIDENS
-        if widens and torch.is_autocast_enabled("cpu"):
+        if self._on_gpu and name in _CUDA_AUTOCAST_WIDENS and torch.is_autocast_enabled("cpu"):
             args, kwargs = tuple(map(_widened, args)), {k: _widened(x) for k, x in kwargs.items()}
         return function(*args, **kwargs)
 
 
 def _widened(x: Any) -> Any:
-    return x.float() if isinstance(x, Tensor) else x
+    return x.float() if isinstance(x, Tensor) and x.dtype in (torch.half, torch.bfloat16) else x

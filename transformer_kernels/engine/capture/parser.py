@@ -321,7 +321,11 @@ class Parser:
             return self._like(x, add(op, value, None, None, None, at=node)[0], node)
         if found := _activation(node):
             x = self.operand(found[0])
-            return self._like(x, add(steps.Activate(found[1]), x.value, at=node), node)
+            value = add(steps.Activate(found[1]), x.value, at=node)
+            # CUDA's autocast widens an activation that is spelled with `pow`, and not our step.
+            if found[0].value.dtype != dtype and not self._only_products_read(node):
+                value = self.emitter.view(steps.Cast(dtype), value)
+            return self._like(x, value, node)
         if node.name in CASTS or node.name == "dropout":
             x = self.operand(node.args[0])
             if node.name in CASTS:
@@ -350,6 +354,15 @@ class Parser:
             for x, y in operands.items()
         }
         return self._like(widest, self._pointwise(node, values, widest), node)
+
+    def _only_products_read(self, node: Node) -> bool:
+        """Perhaps after a gate or dropout. Under autocast they narrow it, whatever its dtype."""
+        readers = [x for x in self._first.nodes if node in x.inputs()]
+        return bool(readers) and all(
+            as_product(x.name, x.args, x.kwargs)
+            or (x.name in (*LAYOUTS, "mul", "dropout") and self._only_products_read(x))
+            for x in readers
+        )
 
     def _aligned(self, node: Node, widest: Tokens, operands: dict[Node, Tokens]) -> Iterator[bool]:
         for x in node.inputs():

@@ -1,5 +1,6 @@
 """A mask that is described and not stored, and how any mask reaches the attention kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ class Mask:
         self.is_described = True  # or else only the stock mask says what it is
         # Where the stock mask would be None, the layer's own `is_causal` would have to be this.
         self.implied_causal: bool | None = None
+        # Whether the stock mask is None if no token is padding. Stock waits for a GPU to find out.
+        self.may_vanish = False
         self.packing: Packing | None = None
         self.last_layer = 0  # the id of the layer after which the tokens go back to their places
         self.first_tokens = False  # whether nothing else of that layer's result is read
@@ -73,12 +76,20 @@ class Mask:
             self._stock = (self._make_stock(),)
         return self._stock[0]
 
+    @functools.cached_property
+    def _is_full(self) -> bool:
+        """Tokenizers give a mask of ones, and the vendor's fastest attention takes no mask."""
+        if self.padding is None:
+            return True
+        real = self.padding.on_host()
+        return real is not None and bool(real.all())
+
     def kind(self) -> str:
         """As the routes name it."""
         if not self.is_described:
             return "scored"
         plain = self.padding is self.documents is None and self.band.left < 0 >= self.band.right
-        return "dense" if plain else "padded"
+        return "dense" if plain or (self.may_vanish and self._is_full) else "padded"
 
     def packed(self, causal: bool, bias: Tensor | None) -> Visibility:
         """A bias is by position, so it needs every sequence's tokens to come first in its row."""
@@ -113,10 +124,12 @@ class Mask:
         if self.documents is not None:
             usable = can_read(self.documents) and not has_bias
             return Visibility(band=self._of_documents(self.documents)) if usable else None
+        if self.may_vanish and self._is_full:
+            return Visibility(band=_CAUSAL if self.band.right == 0 else _ENDLESS)
         if self.padding is None:
             return Visibility(band=self.band)
         real, banded = self.padding.real, self.band.left >= 0 or self.band.right >= 0
-        # A GPU is waited for only where the answer decides between a row and a whole mask.
+        # Otherwise a GPU is waited for only where that decides between a row and a whole mask.
         host = self.padding.on_host() if real.is_cpu or (banded and finite) else None
         if host is not None and host.all():
             return Visibility(band=self.band)
