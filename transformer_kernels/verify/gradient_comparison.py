@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-import operator
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,17 +46,17 @@ class FlippedKinks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _poor(shares: Sequence[float]) -> float:
+def _poor(shares: Iterable[float]) -> float:
     finite = sorted(filter(math.isfinite, shares)) or [0.0]
     return finite[int(_POOR * (len(finite) - 1))]
 
 
-def _typical(found: list[Comparison], sizes: list[Size]) -> Comparison:
+def _typical(found: list[tuple[Comparison, Size]]) -> Comparison:
     """The medians of the relative errors and limits, in which luck evens out."""
     figures = {
         name: statistics.median(
             getattr(x, name) / (size.rms if name.startswith("rms") else size.largest)
-            for x, size in zip(found, sizes, strict=True)
+            for x, size in found
         )
         for name in (field.name for field in dataclasses.fields(Comparison)[1:])
     }
@@ -95,26 +94,14 @@ def compare_gradients(
     used = [(x, size) for x, size in zip(found, sizes, strict=True) if size.rms]
     if not used:
         return tuple(found)
-    errors = [
-        Size(x.original, x.rms_original) if is_widened else Size(x.accelerated, x.rms_accelerated)
-        for x, _ in used
-    ]
-    shares = [
-        Size(*map(operator.truediv, error, size))
-        for error, (_, size) in zip(errors, used, strict=True)
-    ]
-    luck = Size(
-        *(
-            times * _poor(found)
-            for times, found in zip(_LUCK, zip(*shares, strict=True), strict=True)
-        )
-    )
+    # With no wider run the original's errors are unknown, so ours show how far luck goes.
+    error = "original" if is_widened else "accelerated"
+    largest = _LUCK.largest * _poor(getattr(x, error) / size.largest for x, size in used)
+    rms = _LUCK.rms * _poor(getattr(x, f"rms_{error}") / size.rms for x, size in used)
     each = (
         dataclasses.replace(
-            x,
-            limit=x.limit + luck.largest * size.largest,
-            rms_limit=x.rms_limit + luck.rms * size.rms,
+            x, limit=x.limit + largest * size.largest, rms_limit=x.rms_limit + rms * size.rms
         )
         for x, size in zip(found, sizes, strict=True)
     )
-    return (_typical([x for x, _ in used], [size for _, size in used]), *each)
+    return (_typical(used), *each)

@@ -1,6 +1,6 @@
 """The runs that `verify` compares: one call, on one copy after another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ def rounding_otherwise(model: nn.Module, dtype: torch.dtype, seed: int) -> nn.Mo
     return model
 
 
+def _as_real(named: Iterable[tuple[str, Tensor]]) -> Tensors:
+    return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in named}
+
+
 class Runs:
     """Each starts from the same random state."""
 
@@ -48,8 +52,7 @@ class Runs:
         inputs = dict(tensors_in(call.arguments))
         with call.keeping_random_state():
             outputs = self._invoke(getattr(model.eval(), call.method), *call.args, **call.kwargs)
-        found = tensors_in(outputs)
-        return {k: torch.view_as_real(x) if x.is_complex() else x for k, x in found}, inputs
+        return _as_real(tensors_in(outputs)), inputs
 
     def _parts(self, outputs: Tensors) -> Iterator[tuple[str, Tensor]]:
         """Errors at padded positions can be far larger, and would hide those at real ones."""
@@ -88,7 +91,4 @@ class Runs:
             torch.zeros_like(x) if grad is None else grad.to_dense()
             for x, grad in zip(leaves.values(), found, strict=True)
         )
-        return {
-            k: torch.view_as_real(x) if x.is_complex() else x
-            for k, x in zip(leaves, dense, strict=True)
-        }
+        return _as_real(zip(leaves, dense, strict=True))
