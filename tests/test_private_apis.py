@@ -187,12 +187,33 @@ def test_a_tensor_whose_address_is_withheld_still_has_views():
             read(view)
 
 
-def test_a_backward_pass_says_whether_it_keeps_the_graph():
-    out, seen = torch.ones((), requires_grad=True) * 2, []
-    out.register_hook(lambda _: seen.append(torch_private.backward_keeps_graph()))
-    out.backward(retain_graph=True)
+def test_a_backward_pass_says_whether_it_keeps_the_graph_and_whether_it_is_whole():
+    x, seen = torch.ones((), requires_grad=True), []
+    out, asked = x * 2, (torch_private.backward_keeps_graph, torch_private.backward_is_whole)
+    out.register_hook(lambda _: seen.append([ask() for ask in asked]))
+    torch.autograd.grad(out, x, retain_graph=True)
+    out.backward(inputs=[x], retain_graph=True)
     out.backward()
-    assert seen == [True, False]
+    assert seen == [[True, False], [True, False], [False, True]]
+
+
+@pytest.mark.parametrize("hook", ["retain_grad", "register_hook", "node", "before the node"])
+def test_every_hook_on_a_gradient_is_seen(hook):
+    @torch_private.noting_hooks
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    out, seen = Twice.apply(torch.ones((), requires_grad=True)), []
+    assert not torch_private.is_gradient_hooked(out)
+    {
+        "retain_grad": lambda _: out.retain_grad(),
+        "register_hook": out.register_hook,
+        "node": out.grad_fn.register_hook,
+        "before the node": out.grad_fn.register_prehook,
+    }[hook](lambda *grads: seen.append(grads))
+    assert torch_private.is_gradient_hooked(out)
+    out.backward()
+    assert seen or out.grad == 1
 
 
 def test_every_move_passes_through_one_method():

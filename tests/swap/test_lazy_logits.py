@@ -6,6 +6,7 @@ import ctypes
 import pickle
 import types
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -115,6 +116,13 @@ def hooks_a_view_after_the_loss(logits, labels):
     return loss.mean() + view.square().mean()
 
 
+def hooks_a_views_node_once_computed(logits, labels):
+    loss = plain(view := logits[:, 1:], labels[:, 1:])
+    logits.argmax(-1)
+    view.grad_fn.register_prehook(lambda grads: (grads[0].flip(0),))
+    return loss
+
+
 def penalises_their_gradient(logits, labels):
     loss = ahead(logits, labels)
     (grad,) = torch.autograd.grad(loss, logits, create_graph=True)
@@ -157,6 +165,7 @@ COMPUTED = {
     "gradient": retains_their_gradient,
     "late hook": hooks_them_after_the_loss,
     "late hook on a view": hooks_a_view_after_the_loss,
+    "late hook on a node": hooks_a_views_node_once_computed,
     "late gradient": penalises_their_gradient,
     "late gradient, capped": penalises_the_gradient_of_capped_ones,
     "address": read_by(at_their_address),
@@ -264,6 +273,30 @@ def test_their_gradient_can_be_retained_after_the_call(autocast):
     torch.testing.assert_close(
         (kept[0].grad, bias.grad), torch.autograd.grad(expected, (real, bias))
     )
+
+
+@pytest.mark.parametrize("look", ["none", "hook", "node", "grad"])
+def test_a_metric_after_the_loss_leaves_its_gradient_fused_until_somebody_looks(look):
+    def with_accuracy(logits, labels):
+        return plain(logits, labels), logits.argmax(-1) == labels, logits
+
+    def run(model):
+        loss, _, logits = model(IDS, IDS, with_accuracy)
+        if look == "hook":
+            logits.register_hook(lambda grad: grad.flip(0))
+        if look == "node":
+            logits.grad_fn.register_prehook(lambda grads: (grads[0].flip(0),))
+        with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as unfused:
+            if look == "grad":
+                return torch.autograd.grad(loss, [logits, *model.parameters()]), unfused.called
+            loss.backward()
+        return [x.grad for x in model.parameters()], unfused.called
+
+    stock, fast = own_pair()
+    with pytest.warns(UserWarning, match="go through argmax"):
+        ours, is_unfused = run(fast)
+    assert_same(ours, run(stock)[0], atol=1e-4)
+    assert is_unfused == (look != "none")
 
 
 def test_an_unfused_loss_frees_its_copy_of_them_in_the_backward_pass():

@@ -73,6 +73,7 @@ pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 backward_pass = torch._C._current_graph_task_id  # negative outside one
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
+backward_is_whole = torch.autograd._is_checkpoint_valid  # and not for the gradients of some inputs
 
 
 def function_modes() -> list[Any]:
@@ -207,6 +208,27 @@ def is_compiled(module: nn.Module) -> bool:
 def version_of(x: torch.Tensor) -> int:
     """How often the tensor has been written to in place."""
     return 0 if x.is_inference() else x._version
+
+
+def is_gradient_hooked(x: torch.Tensor) -> bool:
+    """Hooks on its node count if that belongs to a function with `noting_hooks`."""
+    return x.retains_grad or bool(x._backward_hooks) or hasattr(x.grad_fn, "is_hooked")
+
+
+def noting_hooks(function: Any) -> Any:
+    """Decorates an `autograd.Function` of ours, since torch shows nobody the hooks on a node."""
+
+    def noting(register: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(node: Any, hook: Any) -> Any:
+            node.is_hooked = True
+            return register(node, hook)
+
+        return noted
+
+    node = function._backward_cls
+    for name in ("register_hook", "register_prehook"):
+        setattr(node, name, noting(getattr(node, name)))
+    return function
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

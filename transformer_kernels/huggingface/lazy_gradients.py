@@ -60,13 +60,13 @@ def repeat(node: Any, function: Callable[..., Tensor], inputs: Sequence[Any]) ->
     node.differentiate = lambda grad: gradients.through(function, copies, grad)
 
 
-def _real_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    found = ctx.differentiate(grad)
+def _release(ctx: Any) -> None:
+    """A node may hold logits, and it lives for as long as the caller keeps the loss."""
     if not torch_private.backward_keeps_graph():
-        ctx.differentiate = None  # it may hold logits, and the graph lives as long as its loss
-    return found
+        ctx.differentiate, ctx.computed = None, []
 
 
+@torch_private.noting_hooks
 class Placeholder(torch.autograd.Function):
     """Makes a tensor of one NaN. An extension that asks for its address gets an error."""
 
@@ -81,27 +81,42 @@ class Placeholder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        if ctx.differentiate is None:
+        if grad is not None and ctx.differentiate is None:
             _ = ctx.saved_tensors  # raises torch's own error in a second pass
             raise RuntimeError(NOT_COMPUTED)  # an `autograd.Function` never read its input
-        return None, *_real_gradients(ctx, grad)
+        found = [None] * len(ctx.needs_input_grad[1:]) if grad is None else ctx.differentiate(grad)
+        _release(ctx)
+        return None, *found
+
+
+def _is_looked_at(computed: Sequence[tuple[Tensor, int]]) -> bool:
+    """Whether this backward pass may show anyone the gradient of these logits.
+
+    Each comes with its version. After an edit, a tensor no longer tells of its earlier hooks.
+    """
+    if gradients.is_differentiated_again() or not torch_private.backward_is_whole():
+        return True
+    return any(
+        torch_private.is_gradient_hooked(x) or torch_private.version_of(x) != version
+        for x, version in computed
+    )
 
 
 class _EitherWay(torch.autograd.Function):
-    """Hands a loss's gradient to the fused loss, or to the logits once those are real."""
+    """Hands a loss's gradient to the fused loss, or to real logits if anyone is looking."""
 
     @staticmethod
     def forward(ctx: Any, fused: Tensor, *others: Any) -> Tensor:
-        ctx.differentiate = None
+        ctx.differentiate, ctx.computed, ctx.insists = None, [], False
         return fused.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        if ctx.differentiate is None:
-            return grad, *[None] * (len(ctx.needs_input_grad) - 1)
-        return None, *_real_gradients(ctx, grad)
+        found = grad, *[None] * (len(ctx.needs_input_grad) - 1)
+        if ctx.computed and (ctx.insists or _is_looked_at(ctx.computed)):
+            found = None, *ctx.differentiate(grad)
+        _release(ctx)
+        return found
 
 
 class FusedLoss:
@@ -115,13 +130,18 @@ class FusedLoss:
         self._node, self._target = self.value.grad_fn, target.clone()
         self._steps, self._options = steps, options
 
-    def unfuse(self) -> None:
-        """From now on its gradient goes to the last result that is still held, which is real."""
+    def insist(self) -> None:
+        """Its gradient takes stock's way if there is one, for a reason that no tensor shows."""
+        self._node.insists = True
+
+    def add_stocks_way(self) -> None:
+        """That leads to the last of its steps' results that is still held, which is real now."""
         steps, target, options, dtype = self._steps, self._target, self._options, self.value.dtype
         # A result holds those that it came from, so the ones that are gone come last.
-        last = sum(step.result() is not None for step in steps) - 1
-        if last < 0:
+        held = [x for step in steps if (x := step.result()) is not None]
+        if self._node.computed or not held:
             return
+        last = len(held) - 1
 
         def stock_loss(*inputs: Any) -> Tensor:
             logits, operands = inputs[last], iter(inputs[len(steps) :])
@@ -130,5 +150,6 @@ class FusedLoss:
                 logits = step.function(logits, *own) if index > last else logits
             return F.cross_entropy(logits.to(dtype), target, **options)  # autocast widens them
 
-        results = [step.result() if index == last else None for index, step in enumerate(steps)]
+        results = [held[last] if index == last else None for index in range(len(steps))]
         repeat(self._node, stock_loss, [*results, *self._operands])
+        self._node.computed = [(x, torch_private.version_of(x)) for x in held]

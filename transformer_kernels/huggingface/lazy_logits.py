@@ -1,8 +1,7 @@
 """Withheld logits for unread code: a tensor that computes its values when they are used.
 
 So any code may get them, a user's too. On the way to a cross-entropy, each op gives another such
-tensor. Any other use fills in all of them, and from then on they are ordinary tensors. Anyone may
-then look at their gradient, so a loss that was already fused takes its gradient through them too.
+tensor. Any other use fills in all of them, and from then on they are ordinary tensors.
 """
 
 import contextlib
@@ -103,14 +102,14 @@ class _UnseenUses(OwnDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_used = LazyLogits in map(type, torch_private.tree_leaves((args, kwargs)))
-        if is_used or any(map(self._source.reads, torch_private.written_by(op, args, kwargs))):
+        is_edited = any(map(self._source.reads, torch_private.written_by(op, args, kwargs)))
+        if is_used or is_edited:
             with enable_reentrant_dispatch(), torch_private.WithoutDispatchModes():
-                self._source.fill_in(UNSEEN_USE if is_used else _edited())
+                if is_used:
+                    self._source.fill_in(UNSEEN_USE)
+                if is_edited:
+                    self._source.before_an_edit()
         return op(*args, **kwargs)
-
-
-def _edited() -> str:
-    return f"its head's weights may be edited during the call ({current_place()})"
 
 
 class LazilyWithheld(WithheldLogits):
@@ -118,7 +117,7 @@ class LazilyWithheld(WithheldLogits):
         super().__init__(weight, owners)
         self.state, self.why_computed = _autograd_state(), ""
         self._made: list[weakref.ref[LazyLogits]] = []  # each after those that it comes from
-        self._fused: list[FusedLoss] = []  # those whose gradients still go the fused way
+        self._fused: list[FusedLoss] = []
         self._consumed = math.inf  # the fewest logits that a fused loss has taken
         self._memory: list[torch.UntypedStorage] = []  # of the weights
         self._watching = contextlib.ExitStack()
@@ -136,7 +135,9 @@ class LazilyWithheld(WithheldLogits):
         if name in _CONSTRUCTORS and LazyLogits in map(type, (*args, *(kwargs or {}).values())):
             self.fill_in(f"its logits go through {name} ({current_place()})")
         if name in _EXPORTS and self.reads(args[0]):
-            self.fill_in(_edited())
+            self.before_an_edit()
+        if name == "grad_fn":  # a hook on a view's node would go unnoticed
+            self._insist()
         return super().__torch_function__(function, types, args, kwargs)
 
     def withhold(self, hidden: Tensor, *weights: Any) -> Any:
@@ -152,8 +153,17 @@ class LazilyWithheld(WithheldLogits):
         self._memory += [x.untyped_storage() for x in operands[1:] if x is not None]
         return self.defer(Logits(self.losses, *operands), F.linear, (), operands, is_view=False)
 
+    def _insist(self) -> None:
+        for loss in self._fused:
+            loss.insist()
+
+    def before_an_edit(self) -> None:
+        """Stock's logits keep their values then, while its backward pass reads the new weights."""
+        self.fill_in(f"its head's weights may be edited during the call ({current_place()})")
+        self._insist()
+
     def reads(self, x: Any) -> bool:
-        """Whether logits that are yet to be computed would read this tensor's memory."""
+        """Whether this tensor shares its memory with the head's weights."""
         has_memory = is_dense(x) and x.layout == torch.strided
         return has_memory and any(x.untyped_storage() is memory for memory in self._memory)
 
@@ -183,8 +193,7 @@ class LazilyWithheld(WithheldLogits):
 
     def fill_in(self, reason: str) -> None:
         """Computes those that are still held, as they would have been when they were made."""
-        held, fused = [x for ref in self._made if (x := ref()) is not None], self._fused
-        self._made, self._fused, self._memory = [], [], []
+        held, self._made = [x for ref in self._made if (x := ref()) is not None], []
         if not held:
             return
         self.why_computed = reason
@@ -195,8 +204,8 @@ class LazilyWithheld(WithheldLogits):
             stack.enter_context(torch.autocast(self.weight.device.type, enabled=False))
             for lazy in held:
                 lazy.fill_in()
-            for loss in fused:
-                loss.unfuse()
+            for loss in self._fused:
+                loss.add_stocks_way()
 
     def is_withheld(self, x: Any) -> bool:
         """A small part of them, such as the last token's, is a result that its caller wants."""
