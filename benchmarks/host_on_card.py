@@ -30,8 +30,7 @@ import transformers as hf
 
 import transformer_kernels as tk
 from tests.card import journal, kernels, native
-from transformer_kernels.functional import routing, self_check
-from transformer_kernels.huggingface.decoding import runner
+from transformer_kernels.functional import routing
 
 Call = Callable[[Any], object]
 _TOKENS = 20
@@ -105,14 +104,11 @@ ROWS = {
 
 
 @contextlib.contextmanager
-def _as_on_a_checked_card() -> Iterator[None]:
-    """Our kernels give no values here, so no comparison with torch could pass."""
+def _only_host_work() -> Iterator[None]:
     feed_forward = routing.ROUTES["default"]["feed_forward"]
     native.library().set_poison(False)
     with (
         kernels.launches_only(),
-        mock.patch.object(self_check, "is_needed", lambda x: False),
-        mock.patch.object(runner, "agree", lambda *_: True),
         # The batches of training then take the routes of real ones, and the short call does not.
         mock.patch.dict(feed_forward, dict.fromkeys(feed_forward, _TOKENS + 1)),
     ):
@@ -161,7 +157,7 @@ def main() -> None:
     torch.set_num_threads(1)
     hf.logging.set_verbosity_error()
     print(f"{'':16}{'stock ms':>10}{'ours ms':>10}{'ratio':>8}{'target':>8}{'launches':>14}")
-    with _as_on_a_checked_card():
+    with _only_host_work():
         for name in options.rows or ROWS:
             make, target = ROWS[name]
             row = make()

@@ -9,7 +9,7 @@ import torch
 
 from transformer_kernels.engine import libraries
 
-from .card.plugin import Plugin
+from .card.plugin import Plugin, has_real_gpu
 from .support.accuracy import DTYPES
 from .support.backends import BACKENDS
 
@@ -23,6 +23,11 @@ ANY_VERSION = (
     "tests/test_workers.py",
     "tests/tune/test_command.py",
 )
+
+# Without a GPU, each test in these folders that takes `device` also runs on the simulated card.
+ALSO_ON_THE_CARD = ("tests/swap/", "tests/nn/")
+# The quick run takes the first of those cases in each test, and then only one test in so many.
+CARD_SAMPLE_STEP = 2
 
 
 def pytest_addoption(parser):
@@ -51,7 +56,21 @@ def _backends_for(metafunc):
             yield pytest.param(backend, id=backend.name, marks=marks)
 
 
+def _needs_a_gpu(node):
+    return any(map(node.get_closest_marker, ("gpu", "card")))
+
+
+def _also_runs_on_the_card(metafunc):
+    test = metafunc.definition
+    takes_any_device = "device" in metafunc.fixturenames and not _needs_a_gpu(test)
+    return takes_any_device and test.nodeid.startswith(ALSO_ON_THE_CARD) and not has_real_gpu()
+
+
 def pytest_generate_tests(metafunc):
+    if _also_runs_on_the_card(metafunc):
+        on_the_card = pytest.param("cuda", id="card", marks=pytest.mark.card)
+        devices = [pytest.param("cpu", id=pytest.HIDDEN_PARAM), on_the_card]
+        metafunc.parametrize("device", devices, indirect=True)
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", list(_backends_for(metafunc)), indirect=True)
     if "dtype" in metafunc.fixturenames:
@@ -63,6 +82,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(ANY_VERSION):
             item.add_marker(pytest.mark.any_version)
+
+    on_the_card = {}
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+            on_the_card.setdefault(item.function, []).append(item)
+    for turn, cases in enumerate(on_the_card.values()):
+        for item in cases[turn % CARD_SAMPLE_STEP == 0 :]:
+            item.add_marker(pytest.mark.slow)
 
     # In the quick run only the first backend takes every dtype. The others take one for each test,
     # in turn, and the interpreter takes every other turn.
@@ -88,8 +115,8 @@ def backend(request):
 
 
 @pytest.fixture
-def device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def device(request):
+    return getattr(request, "param", "cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(autouse=True)

@@ -136,23 +136,22 @@ def test_the_oldest_tested_versions_are_the_oldest_allowed():
 
 @pytest.fixture
 def card(monkeypatch):
-    """Routing takes CPU tensors for those of this card, under a build for sm_80 alone."""
+    """Sets the architecture that routing sees, under a build for sm_80 alone."""
     card = mock.Mock(return_value=80)
     monkeypatch.setattr(cuda, "architecture", card)
     monkeypatch.setattr(cuda, "NVCC_OPS", ("add_norm_forward", "add_norm_backward"))
     monkeypatch.setattr(extension, "CUDA_ARCHITECTURES", ("8.0",))
     monkeypatch.setattr(routing, "_why_not_on", routing._why_not_on.__wrapped__)  # uncached
-    with mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True):
-        yield card
+    return card
 
 
 def attention():
-    x = torch.linspace(-1, 1, 8 * 256 * 64).view(1, 8, 256, 64)
+    x = torch.linspace(-1, 1, 8 * 256 * 64, device="cuda").view(1, 8, 256, 64)
     return tk.functional.attention(x, x, x)
 
 
 def norm():
-    x = torch.linspace(-1, 1, 64).view(4, 16)
+    x = torch.linspace(-1, 1, 64, device="cuda").view(4, 16)
     return tk.functional.add_norm(x, x, x[0])
 
 
@@ -165,51 +164,58 @@ def assert_falls_back(op, reason):
         torch.testing.assert_close(op(), expected)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", [attention, norm])
 def test_a_card_before_sm_80_falls_back_and_says_why(card, op):
     card.return_value = 75
     assert_falls_back(op, "the GPU is sm_75, and the kernels need sm_80")
 
 
+@pytest.mark.gpu
 def test_a_card_that_the_build_has_no_code_for_falls_back_and_says_why(card):
     card.return_value = 90
     assert_falls_back(norm, "no code for sm_90: add it to TORCH_CUDA_ARCH_LIST")
 
 
+@pytest.mark.gpu
 def test_a_gpu_without_triton_falls_back_and_says_why(card, monkeypatch):
     monkeypatch.setattr(cuda, "HAS_TRITON", False)
     assert_falls_back(attention, "Triton is not installed: install the version that torch")
 
 
-def test_an_unwritable_triton_cache_falls_back_and_says_why(card, monkeypatch, tmp_path):
+def assert_obstacle(reason):
+    assert re.search(reason, cuda.triton_obstacle())
+
+
+def test_an_unwritable_triton_cache_is_an_obstacle(monkeypatch, tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))
-    assert_falls_back(attention, "cannot write to .*file/cache: set TRITON_CACHE_DIR")
+    assert_obstacle("cannot write to .*file/cache: set TRITON_CACHE_DIR")
 
 
-def test_triton_without_a_c_compiler_falls_back_and_says_why(card, monkeypatch, tmp_path):
+def test_triton_without_a_c_compiler_is_an_obstacle(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert_falls_back(attention, "Triton needs a C compiler: install gcc")
+    assert_obstacle("Triton needs a C compiler: install gcc")
 
 
-def test_a_cc_that_names_no_compiler_falls_back_and_says_why(card, monkeypatch):
+def test_a_cc_that_names_no_compiler_is_an_obstacle(monkeypatch):
     monkeypatch.setenv("CC", "absent-cc")
-    assert_falls_back(attention, "Triton needs a C compiler")
+    assert_obstacle("Triton needs a C compiler")
 
 
-def test_triton_without_pythons_headers_falls_back_and_says_why(card, monkeypatch, tmp_path):
+def test_triton_without_pythons_headers_is_an_obstacle(monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
-    assert_falls_back(attention, r"Triton needs Python\.h: install .* python3\.\d+-dev")
+    assert_obstacle(r"Triton needs Python\.h: install .* python3\.\d+-dev")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has the driver's library")
-def test_triton_without_the_drivers_library_falls_back_and_says_why(card, monkeypatch):
+def test_triton_without_the_drivers_library_is_an_obstacle(monkeypatch):
     from triton.backends.nvidia.driver import CudaDriver
 
     # torch can see a GPU through a library that Triton's linker does not find.
     monkeypatch.setattr(CudaDriver, "is_active", staticmethod(lambda: True))
-    assert_falls_back(attention, r"libcuda\.so cannot.*libcuda\.so\.1 in TRITON_LIBCUDA_PATH")
+    assert_obstacle(r"libcuda\.so cannot.*libcuda\.so\.1 in TRITON_LIBCUDA_PATH")
 
 
 def test_a_whole_toolchain_is_no_obstacle():

@@ -9,11 +9,11 @@ import transformers
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
+from transformer_kernels.backends.capture import GraphRecorder
 from transformer_kernels.engine.runtime.graphs.calls import CALLS_BEFORE_RETRY
 from transformer_kernels.huggingface import graph_padding as padding
 
 from .gpu_proofs import calls
-from .support import tape
 from .support.backends import redirected
 from .support.child import in_child
 from .support.models import assert_same, batch, pair, tiny
@@ -90,52 +90,53 @@ def test_a_replay_that_runs_out_of_memory_raises_and_the_next_works():
     assert len(launches) == 1
 
 
+@pytest.mark.gpu
 @torch.no_grad()
 def test_a_capture_that_ran_out_of_memory_is_tried_again_after_a_while():
-    model, x = small("cpu")
-    with tape.standing_in():
-        with mock.patch.object(tape.GraphRecorder, "capture", side_effect=NO_MEMORY) as capture:
-            for _ in range(2 + CALLS_BEFORE_RETRY):
-                assert_same(model(x), torch.nn.functional.layer_norm(x, (8,)))
-        assert capture.call_count == 1 and "ran out of memory" in str(tk.explain(model))
-        model(x)
-        assert graphs_of(model) == 1
+    model, x = small("cuda")
+    with mock.patch.object(GraphRecorder, "capture", side_effect=NO_MEMORY) as capture:
+        for _ in range(2 + CALLS_BEFORE_RETRY):
+            assert_same(model(x), torch.nn.functional.layer_norm(x, (8,)))
+    assert capture.call_count == 1 and "ran out of memory" in str(tk.explain(model))
+    model(x)
+    assert graphs_of(model) == 1
 
 
+@pytest.mark.gpu
 @torch.no_grad()
 def test_a_first_replay_that_runs_out_of_memory_leaves_the_cache_as_it_was():
-    _, fast = pair("GPT2LMHeadModel", "cpu", options={"cuda_graphs": True})
-    cache, replay = transformers.StaticCache(fast.config, 9), tape.Tape.replay
+    _, fast = pair("GPT2LMHeadModel", "cuda", options={"cuda_graphs": True})
+    cache, replay = transformers.StaticCache(fast.config, 9), torch.cuda.CUDAGraph.replay
 
     def then_fail(graph):
         replay(graph)
         raise NO_MEMORY
 
-    with tape.standing_in(), mock.patch.object(tape.Tape, "replay", then_fail):
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", then_fail):
         for _ in range(4):
-            fast(torch.tensor([[5]]), cache)
+            fast(torch.tensor([[5]], device="cuda"), cache)
         assert "ran out of memory" in str(tk.explain(fast))
     assert cache.get_seq_length() == 4
 
 
+@pytest.mark.gpu
 @torch.no_grad()
 def test_a_trial_of_padding_that_ran_out_of_memory_is_tried_again():
-    stock, inputs = tiny("BertModel"), batch(lengths=(13, 7))
+    stock, inputs = tiny("BertModel", "cuda"), batch("cuda", lengths=(13, 7))
     fast = tk.accelerate(copy.deepcopy(stock), cuda_graphs=True)
-    with tape.standing_in():
-        for _ in range(2):  # transformers adds its hooks on a first call
-            with mock.patch.object(padding, "_length_axes", side_effect=NO_MEMORY):
-                assert_same(fast(**inputs), stock(**inputs), atol=1e-4)
-        with mock.patch.object(padding, "_length_axes", wraps=padding._length_axes) as trial:
-            fast(**inputs)
+    for _ in range(2):  # transformers adds its hooks on a first call
+        with mock.patch.object(padding, "_length_axes", side_effect=NO_MEMORY):
+            assert_same(fast(**inputs), stock(**inputs), atol=1e-4)
+    with mock.patch.object(padding, "_length_axes", wraps=padding._length_axes) as trial:
+        fast(**inputs)
     assert trial.call_count == 1
 
 
+@pytest.mark.gpu
 def test_a_step_whose_capture_ran_out_of_memory_gets_a_graph_in_the_next_call():
-    stock, fast = family_pair("Llama", "cpu", options=GRAPHS)
-    with tape.standing_in():
-        with mock.patch.object(tape.GraphRecorder, "capture", side_effect=NO_MEMORY):
-            check_tokens(stock, fast, prompts_for(stock), **TWELVE)
-        assert "out of memory" in str(tk.explain(fast))
+    stock, fast = family_pair("Llama", "cuda", options=GRAPHS)
+    with mock.patch.object(GraphRecorder, "capture", side_effect=NO_MEMORY):
         check_tokens(stock, fast, prompts_for(stock), **TWELVE)
-        assert "a graph for each step" in str(tk.explain(fast)).partition("Left alone")[0]
+    assert "out of memory" in str(tk.explain(fast))
+    check_tokens(stock, fast, prompts_for(stock), **TWELVE)
+    assert "a graph for each step" in str(tk.explain(fast)).partition("Left alone")[0]

@@ -11,11 +11,15 @@ Tests
 
         @pytest.mark.card(sm=86, kernels="interpreter")
 
-    Each different card costs a new process, so mark all but the default `slow` where you can.
+    Each different card costs a new process, so mark all but the default `slow` where you can. A
+    test marked `gpu` takes the machine's own GPU if there is one, and else the card. Each test of
+    the swap or of `tk.nn` that takes `device` has a case on the card too: see tests/conftest.py.
 
 Scripts
         python -m tests.card [--sm 86] [--kernels launcher] script.py ARGS
         python -m tests.card -m pytest tests/card/test_card.py --pdb
+
+    A process that those start has the card only if it is given `Card.environment()`.
 
 Kernels
     "cpu"           Our ops run on their CPU kernels. This is the default.
@@ -28,15 +32,27 @@ Instruments
     `journal.host_seconds()` is a clock that stops while the card works.
 """
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 KERNELS = ("cpu", "interpreter", "launcher")
+VARIABLE = "TK_SIMULATED_CARD"
 
 
 @dataclass(frozen=True, order=True)
 class Card:
     sm: int = 90
     kernels: str = "cpu"
+
+    def environment(self) -> dict[str, str]:
+        """Every Python that starts with these variables has this card."""
+        folder = Path(__file__).parent
+        paths = [folder / "startup", folder.parents[1], os.environ.get("PYTHONPATH")]
+        return {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+            VARIABLE: f"{self.sm} {self.kernels}",
+        }
 
 
 running: Card | None = None  # in this process

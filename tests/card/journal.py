@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     kind: str
     name: str
     device: int
-    bytes: int  # of an op's operands and results
+    size: int  # the bytes of an op's operands and results, or the programs of Triton's launch
     captured: bool
 
 

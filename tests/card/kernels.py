@@ -34,8 +34,15 @@ def _launch_and_compute(name: str, *args: Any) -> Any:
 
 @contextlib.contextmanager
 def launches_only() -> Iterator[None]:
-    """Our Triton ops cost the host what they would on a card, and their results are garbage."""
-    with torch.library._scoped_library(NAMESPACE, "IMPL") as library:
+    """Our Triton ops cost the host what they would on a card, and their results are garbage.
+
+    No comparison with torch could pass then, so the package makes none.
+    """
+    with (
+        torch.library._scoped_library(NAMESPACE, "IMPL") as library,
+        mock.patch("transformer_kernels.functional.self_check.is_needed", lambda x: False),
+        mock.patch("transformer_kernels.huggingface.decoding.runner.agree", lambda *_: True),
+    ):
         _override(library, _LAUNCHED, cuda.launch_triton)
         yield
 
@@ -87,7 +94,5 @@ def install(kernels: str) -> None:
     _libraries.append(library := torch.library.Library(NAMESPACE, "IMPL"))
     if kernels == "launcher":
         _override(library, _LAUNCHED, _launch_and_compute)
-        return
-    cuda.triton_obstacle = lambda: None  # nothing will be compiled
-    if kernels == "interpreter":
+    elif kernels == "interpreter":
         _override(library, _OPS, _interpreter())

@@ -6,6 +6,7 @@ from pathlib import Path
 _RESULTS = {
     ctypes.c_char_p: ("synchronize", "close_journal", "end_capture", "replay"),
     ctypes.c_int64: ("allocated_bytes", "reserved_bytes", "peak_bytes", "busy_time"),
+    ctypes.c_bool: ("is_capturing",),
     ctypes.c_void_p: ("begin_capture",),
 }
 _loaded: list[ctypes.PyDLL] = []

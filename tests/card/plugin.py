@@ -1,6 +1,7 @@
 """Sends each test that needs the card to a process that has one, and reports it as any other."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 import tempfile
@@ -9,32 +10,39 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 from .. import card
 from . import Card, build
 
 _FOLDER = Path(__file__).parent
+_obstacle = functools.cache(build.obstacle)
+
+
+def has_real_gpu() -> bool:
+    return card.running is None and torch.cuda.is_available()
 
 
 def _card_for(item: pytest.Item) -> Card | None:
     """None if the test can run in this process."""
     marks = list(item.iter_markers("card"))
-    if not marks:
+    if not marks or item.get_closest_marker("skip"):
         return None
     wanted = card.running or Card()
     for mark in reversed(marks):
         wanted = dataclasses.replace(wanted, **mark.kwargs)
-    return None if wanted == card.running or build.obstacle() else wanted
+    return None if wanted == card.running else wanted
 
 
 class _Worker:
-    def __init__(self, chosen: Card, config: pytest.Config) -> None:
+    def __init__(self, chosen: Card, session: pytest.Session) -> None:
         self.card = chosen
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._connection, theirs = Pipe()
         command = [sys.executable, "-m", __package__, f"--sm={chosen.sm}"]
         command += [f"--kernels={chosen.kernels}", "-m", f"{__package__}.worker"]
-        command += [str(theirs.fileno()), f"--tb={config.getoption('tbstyle')}"]
+        command += [str(theirs.fileno()), f"--tb={session.config.getoption('tbstyle')}"]
+        command += dict.fromkeys(str(x.path) for x in session.items if _card_for(x) == chosen)
         with theirs:
             self._process = subprocess.Popen(
                 command,
@@ -67,11 +75,15 @@ class Plugin:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "card(sm, kernels): runs on the simulated card")
+        config.addinivalue_line("markers", "gpu: runs on a GPU, or else on the simulated card")
+        config.addinivalue_line("markers", "not_simulated(reason): the card cannot run it")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if item.path.is_relative_to(_FOLDER):
+        needs_gpu = item.get_closest_marker("gpu") and not has_real_gpu()
+        if needs_gpu or item.path.is_relative_to(_FOLDER):
             item.add_marker(pytest.mark.card)
-        if item.get_closest_marker("card") and (reason := build.obstacle()):
+        limit = item.get_closest_marker("not_simulated")
+        if item.get_closest_marker("card") and (reason := limit.args[0] if limit else _obstacle()):
             item.add_marker(pytest.mark.skip(reason))
 
     @pytest.hookimpl(trylast=True)
@@ -97,7 +109,7 @@ class Plugin:
     def _reports(self, item: pytest.Item, chosen: Card) -> list[pytest.TestReport]:
         if self._worker is None or self._worker.card != chosen:
             self._close()
-            self._worker = _Worker(chosen, item.config)
+            self._worker = _Worker(chosen, item.session)
         config = item.config
         try:
             serialised = self._worker.run(item)

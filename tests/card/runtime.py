@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ import torch
 
 from . import native
 
-DEVICES = 2
 MEMORY = 80 << 30
 MULTIPROCESSORS = 132
 # The most that one block may ask for, from NVIDIA's table of compute capabilities.
@@ -22,20 +22,13 @@ _USUAL_SHARED_KIB = 99
 
 _card = native.library()
 _pools = itertools.count(1)
+DEVICES = _card.count_devices()
 
 
 def _index(device: Any = None) -> int:
     if isinstance(device, str | torch.device):
         device = torch.device(device).index
     return _card.get_device() if device is None else device
-
-
-def _exchange_device(index: int) -> int:
-    if index < 0:
-        return -1
-    before = _card.get_device()
-    _card.set_device(index)
-    return before
 
 
 def _synchronize(device: Any = None) -> None:
@@ -138,9 +131,10 @@ def _graph(
 
 
 def _devices(sm: int) -> dict[str, Any]:
-    name, (major, minor) = "Simulated card", divmod(sm, 10)
+    """torch's own functions stay where they can, since the engine takes ours for a user's code."""
+    major, minor = divmod(sm, 10)
     properties = SimpleNamespace(
-        name=name,
+        name="Simulated card",
         major=major,
         minor=minor,
         multi_processor_count=MULTIPROCESSORS,
@@ -148,19 +142,14 @@ def _devices(sm: int) -> dict[str, Any]:
         uuid="0",
     )
     return {
-        "_lazy_init": _nothing,
-        "init": _nothing,
-        "is_available": lambda: True,
-        "is_initialized": lambda: True,
-        "device_count": lambda: DEVICES,
-        "current_device": lambda: _card.get_device(),
-        "set_device": lambda device: _card.set_device(_index(device)),
-        "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
-        "get_device_name": lambda device=None: name,
-        "get_device_capability": lambda device=None: (major, minor),
-        "get_device_properties": lambda device=None: properties,
+        "_initialized": True,
+        "_cached_device_count": DEVICES,
+        "_get_device_properties": ([properties] * DEVICES).__getitem__,
+        # Dynamo needs two different objects.
+        "_exchange_device": functools.partial(_card.exchange_device),
+        "_maybe_exchange_device": functools.partial(_card.exchange_device),
         "is_bf16_supported": lambda including_emulation=True: including_emulation or sm >= 80,
+        "default_generators": (torch.default_generator,) * DEVICES,  # the CPU's kernels draw
     }
 
 
@@ -174,7 +163,6 @@ _STREAMS = {
     "CUDAGraph": CUDAGraph,
     "graph": _graph,
     "graph_pool_handle": _new_pool,
-    "is_current_stream_capturing": lambda: bool(_card.is_capturing()),
 }
 _MEMORY = {
     "memory_allocated": lambda device=None: _card.allocated_bytes(_index(device)),
@@ -184,19 +172,12 @@ _MEMORY = {
     "mem_get_info": lambda device=None: (MEMORY - _card.reserved_bytes(_index(device)), MEMORY),
     "empty_cache": _nothing,
 }
-# The CPU's generator draws the card's numbers too.
-_RANDOM = {
-    "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
-    "manual_seed_all": lambda seed: torch.default_generator.manual_seed(seed),
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-    "get_rng_state_all": lambda: [torch.get_rng_state()] * DEVICES,
-    "set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
-}
 _BINDINGS = {
+    "_cuda_getDeviceCount": _card.count_devices,
     "_cuda_getDevice": _card.get_device,
+    "_cuda_setDevice": _card.set_device,
     "_cuda_getCurrentRawStream": _card.get_stream,
-    "_cuda_isCurrentStreamCapturing": _STREAMS["is_current_stream_capturing"],
+    "_cuda_isCurrentStreamCapturing": _card.is_capturing,
     "_cuda_getDriverVersion": lambda: 13000,
     "_cuda_set_sync_debug_mode": lambda mode: _card.forbid_waits(mode == 2),
     "_cuda_endAllocateToPool": _nothing,
@@ -228,10 +209,11 @@ def _allow_storages() -> None:
 def install(sm: int, driver: ctypes.CDLL) -> None:
     # Dynamo lists torch's functions on import, and must find the real ones.
     importlib.import_module("torch._dynamo")
-    for name, value in (_devices(sm) | _STREAMS | _MEMORY | _RANDOM).items():
+    for name, value in (_devices(sm) | _STREAMS | _MEMORY).items():
         setattr(torch.cuda, name, value)
     for name, value in _BINDINGS.items():
         setattr(torch._C, name, value)
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = _card.is_capturing
     _allow_storages()
     for name, number in {
         "card_architecture": sm,

@@ -32,7 +32,7 @@ def test_the_journal_lists_ops_syncs_and_bytes():
     with journal.recording() as entries:
         (x.view(10, 100).float() + x[:1]).sum().item()
     assert entries.names("op") == ["aten::add", "aten::sum"] and len(entries.names("sync")) == 1
-    assert sum(entry.bytes for entry in entries) == 3 * 4000 + 2 * 4
+    assert sum(entry.size for entry in entries) == 3 * 4000 + 2 * 4
 
 
 def test_autocast_is_cudas():

@@ -3,7 +3,6 @@
 import os
 import sys
 from multiprocessing.connection import Connection
-from typing import Any
 
 import pytest
 
@@ -11,11 +10,7 @@ import pytest
 class _Session:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._items: dict[str, Any] = {}
         self._reports: list[pytest.TestReport] = []
-
-    def pytest_collection(self) -> bool:
-        return True  # a file is collected when its first test arrives
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -25,17 +20,14 @@ class _Session:
         self._reports.append(report)
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        config = session.config
+        config, items = session.config, {item.nodeid: item for item in session.items}
         while True:
             try:
                 nodeid = self._connection.recv()
             except EOFError:
                 os._exit(0)  # taking torch down in order costs a second
-            if nodeid not in self._items:
-                found = session.perform_collect([nodeid.partition("::")[0]])
-                self._items |= {item.nodeid: item for item in found}
             self._reports.clear()
-            config.hook.pytest_runtest_protocol(item=self._items[nodeid], nextitem=None)
+            config.hook.pytest_runtest_protocol(item=items[nodeid], nextitem=None)
             serialise = config.hook.pytest_report_to_serializable
             self._connection.send([serialise(config=config, report=x) for x in self._reports])
 

@@ -1,6 +1,5 @@
 """What each layer costs the host, on a CPU and down a GPU's routes. Nothing here is timed."""
 
-import contextlib
 import functools
 from unittest import mock
 
@@ -12,12 +11,14 @@ from transformer_kernels.bench.families import FAMILIES, inputs_for
 from transformer_kernels.engine.state import state_of
 from transformer_kernels.functional import routing
 
+from ..card import kernels
 from ..support import host_work
 from ..swap.test_families import family_pair
 from ..swap.test_generation import prompts_for
 
 CPU_FRAMES = {False: 40, True: 90}  # in inference, and in training's forward pass
 QUICK = ("BERT", "Llama")
+on_the_card = pytest.mark.card(kernels="launcher")
 each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 each_precision = pytest.mark.parametrize("precision", ["bf16", "autocast", "fp32"])
 
@@ -33,7 +34,7 @@ def call_of(model, training, precision="fp32", length=14, backward=False, batch=
     inputs |= {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
     def call():
-        autocast = host_work.autocast() if precision == "autocast" else contextlib.nullcontext()
+        autocast = torch.autocast(model.device.type, torch.bfloat16, precision == "autocast")
         with torch.set_grad_enabled(training), autocast:
             outputs = model(**inputs)
         if backward:
@@ -43,17 +44,17 @@ def call_of(model, training, precision="fp32", length=14, backward=False, batch=
     return call
 
 
-def pairs_of(name):
+def pairs_of(name, device):
     """With two and with four layers, and the count of layers between them."""
     never_dropped = {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
-    few, many = (family_pair(name, "cpu", layers=n, **never_dropped) for n in (2, 4))
+    few, many = (family_pair(name, device, layers=n, **never_dropped) for n in (2, 4))
     return few, many, 4 if few[0].config.is_encoder_decoder else 2
 
 
 @each_mode
 @pytest.mark.parametrize("name", FAMILIES)
 def test_python_frames_on_a_cpu(name, training):
-    few, many, layers = pairs_of(name)
+    few, many, layers = pairs_of(name, "cpu")
     calls = [call_of(fast, training) for _, fast in (few, many)]
     for call in calls * 2:
         call()
@@ -69,12 +70,12 @@ def on_a_gpu(name, training, precision, backward=False, fused=False):
     `fused` takes the routes of a card on which our products have been found to pay. Its batch
     is larger, so that no program is shared with the other routes.
     """
-    few, many, layers = pairs_of(name)
+    few, many, layers = pairs_of(name, "cuda")
     # A forecaster would find the garbage that stands for the kernels' results.
     unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
     measured = {"90": {"linear": {"16bit qkv": 0, "16bit residual": 0}}}
     with (
-        host_work.gpu_routes(),
+        kernels.launches_only(),
         unchecked,
         mock.patch.dict(routing.ROUTES, measured if fused else {}),
     ):
@@ -94,6 +95,7 @@ def on_a_gpu(name, training, precision, backward=False, fused=False):
 @each_mode
 @each_precision
 @pytest.mark.parametrize("name", families(FAMILIES))
+@on_the_card
 def test_a_layer_costs_a_gpus_host_less_than_stock_and_never_waits(name, training, precision):
     stock, ours, more_syncs = on_a_gpu(name, training, precision)
     assert ours.frames < stock.frames
@@ -116,6 +118,7 @@ BUDGETS = {
 
 @each_precision
 @pytest.mark.parametrize("name", families(["BERT", "GPT-2", "Llama"]))
+@on_the_card
 def test_launches_and_bytes_moved(name, precision):
     stock, ours, _ = on_a_gpu(name, False, precision)
     launches, share = BUDGETS[name, precision]
@@ -146,21 +149,16 @@ def least_bytes(name):
 @pytest.mark.parametrize(
     ("name", "launches"), [("BERT", 7), ("GPT-2", 7), ("Llama", 8), ("Qwen3", 8)]
 )
+@on_the_card
 def test_the_fused_routes_launches_and_bytes(name, launches):
     ours = on_a_gpu(name, False, "bf16", fused=True)[1]
     assert ours.launches == launches
     assert least_bytes(name) <= ours.bytes <= 1.15 * least_bytes(name)
 
 
+@on_the_card
 def test_launches_of_a_training_step_under_autocast():
     assert on_a_gpu("BERT", True, "autocast", backward=True, fused=True)[1].launches <= 26
-
-
-def test_the_counter_sees_a_sync_a_launch_and_its_bytes():
-    x = torch.ones(1000)
-    with host_work.gpu_routes():
-        found = host_work.counts(lambda: (x.view(10, 100).to(torch.float32) + 1).sum().item())
-    assert (found.launches, found.syncs, found.bytes) == (2, 1, 3 * 4000 + 4)
 
 
 @pytest.mark.parametrize(
@@ -196,18 +194,19 @@ def test_no_tensor_grows_with_the_square_of_the_length(name, precision):
         ),
     ],
 )
+@on_the_card
 def test_a_step_of_generation_on_a_gpu(name, launches):
     """Cross-attention adds three launches."""
 
     def one_step(layers):
-        fast = family_pair(name, "cpu", layers=layers)[1].bfloat16()
+        fast = family_pair(name, "cuda", layers=layers)[1].bfloat16()
         inputs, options = prompts_for(fast), {"eos_token_id": None}
         generate = functools.partial(hf.GenerationMixin.generate, fast, **inputs, **options)
         few, many = (host_work.counts(lambda n=n: generate(max_new_tokens=n)) for n in (4, 6))
         assert state_of(fast).notes["decoding loop"].is_swapped
         return host_work.for_each_layer(few, many, 2)
 
-    with host_work.gpu_routes():
+    with kernels.launches_only():
         few, many = one_step(2), one_step(4)
     assert host_work.for_each_layer(few, many, 2).launches == launches
     assert many.syncs == 0

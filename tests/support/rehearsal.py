@@ -1,6 +1,6 @@
-"""The tuner's whole GPU path with no card: real compiles on the stand-in driver, and made-up times.
+"""The tuner's whole GPU path on the simulated card: real compiles and launches, made-up times.
 
-`target()` stands for the card. Its workers run `_prepare`, so the tuner itself is unchanged.
+Its workers run `_prepare`, so the tuner itself is unchanged.
 """
 
 import contextlib
@@ -14,8 +14,7 @@ from transformer_kernels.bench import timing
 from transformer_kernels.tune import answers, route_jobs
 from transformer_kernels.tune.target import Target
 
-from . import host_work
-from .offline import CALLS
+from ..card import journal, kernels, native
 
 NAME = "Stand-in (sm_90)"
 MANY_PROGRAMS = 300
@@ -25,11 +24,18 @@ _stack = contextlib.ExitStack()  # open for the life of a worker
 class _Card:
     """Knows each tile by its columns and warps, and gives it the fate that the test asks for."""
 
-    def __init__(self, launches, fates):
-        self._launches, self._fates, self._is_lost = launches, fates, False
+    def __init__(self, fates):
+        self._fates, self._last_kernel, self._is_lost = fates, None, False
+
+    def noting(self, run):
+        def launch(*args, **options):
+            self._last_kernel = run(*args, **options)
+            return self._last_kernel
+
+        return launch
 
     def _fate(self):
-        kernel = self._launches[-1].kernel
+        kernel = self._last_kernel
         constants = {kernel.src.fn.arg_names[at[0]]: x for at, x in kernel.src.constants.items()}
         return self._fates.get((constants.get("COLS"), kernel.metadata.num_warps))
 
@@ -56,22 +62,21 @@ class _Card:
         """Our kernels win by having many programs. A rival that launches none is torch's."""
         seconds = {}
         for name, call in rivals.items():
-            CALLS.clear()
-            call()
-            programs = sum(arguments[0] for _, arguments in CALLS)
+            with journal.recording() as entries:
+                call()
+            programs = sum(entry.size for entry in entries if entry.kind == "triton")
             seconds[name] = MANY_PROGRAMS / programs if programs else 1.0
         return seconds
 
 
 def _prepare(fates):
-    card = _Card(_stack.enter_context(host_work.gpu_routes()), fates)
-    graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
+    from triton.runtime.jit import JITFunction
+
+    card = _Card(fates)
+    native.library().set_poison(False)  # operands of a real size stay unwritten where they can
+    _stack.enter_context(kernels.launches_only())
     for owner, name, stand_in in (
-        (torch.cuda, "Stream", object),
-        (torch.cuda, "stream", contextlib.nullcontext),
-        (torch.cuda, "CUDAGraph", lambda: graph),
-        (torch.cuda, "is_initialized", lambda: True),
-        (torch.cuda, "empty_cache", lambda: None),
+        (JITFunction, "run", card.noting(JITFunction.run)),
         (torch.cuda, "synchronize", card.synchronize),
         (answers, "agree", card.agree),
         (timing, "seconds_of", card.seconds_of),
@@ -83,4 +88,4 @@ def _prepare(fates):
 
 def target(fates):
     """`fates` maps a tile's columns and warps to its seconds or its fault. Other tiles take 1."""
-    return Target(NAME, torch.device("cpu"), 90, 1, functools.partial(_prepare, fates))
+    return Target(NAME, torch.device("cuda", 0), 90, 1, functools.partial(_prepare, fates))

@@ -1,6 +1,5 @@
-"""On a GPU these capture real graphs. Without one, a tape of ops stands in for each."""
+"""Whole calls as CUDA graphs: real ones on a GPU, and else those of the simulated card."""
 
-import contextlib
 import copy
 import gc
 import itertools
@@ -19,19 +18,18 @@ from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.engine.runtime.graphs.calls import MAX_GRAPHS
 from transformer_kernels.engine.state import state_of
 
-from ..support import tape
 from ..support.models import assert_same, batch, pair, tiny
 from .test_families import family_pair, tensors_of
 from .test_generation import prompts_for
 from .test_other_architectures import small as architecture
 
 ON = {"cuda_graphs": True}
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def _graphs(device):
-    with torch.no_grad(), tape.standing_in() if device == "cpu" else contextlib.nullcontext():
+def _no_gradients():
+    with torch.no_grad():
         yield
 
 
@@ -186,8 +184,7 @@ def test_a_graph_keeps_no_cache_alive(device):
     for _ in range(4):
         assert fast(token, cache).past_key_values is cache
     assert graphs_of(fast) == 1 and cache.get_seq_length() == 4
-    parts = [weakref.ref(cache), weakref.ref(cache.layers[0])]
-    parts += [weakref.ref(cache.layers[0].keys)] * (device == "cuda")  # a tape holds its tensors
+    parts = [weakref.ref(cache), weakref.ref(cache.layers[0]), weakref.ref(cache.layers[0].keys)]
     del cache
     gc.collect()
     assert [part() for part in parts] == [None] * len(parts)
@@ -298,8 +295,7 @@ def test_training_and_gradients_run_normally(device):
     assert model.norm.bias.grad.any() and "training mode" in str(tk.explain(model))
 
 
-def test_explain_says_when_there_is_no_gpu(monkeypatch):
-    monkeypatch.setattr(tape.capture, "supports", lambda device: device.type == "cuda")
+def test_explain_says_when_there_is_no_gpu():
     model, x = small("cpu")
     assert_same([model(x) for _ in range(3)], [model.norm(x)] * 3)
     assert "not all on one NVIDIA GPU" in str(tk.explain(model))
@@ -307,7 +303,7 @@ def test_explain_says_when_there_is_no_gpu(monkeypatch):
 
 def test_a_model_with_a_sparse_buffer_runs_normally(device):
     model, x = small(device)
-    model.register_buffer("edges", torch.eye(3, device=device).to_sparse())
+    model.register_buffer("edges", torch.eye(3).to_sparse())
     assert_same([model(x) for _ in range(3)], [model.norm(x)] * 3)
     assert "sparse" in str(tk.explain(model))
 
@@ -329,7 +325,7 @@ def test_threads_share_the_graphs(device):
 
     @torch.no_grad()
     def run(x):
-        with torch.cuda.stream(torch.cuda.Stream()) if x.is_cuda else contextlib.nullcontext():
+        with torch.cuda.stream(torch.cuda.Stream()):
             return [model(x) for _ in range(20)][-1].cpu()
 
     inputs = list(torch.randn(8, 3, 8).to(device))
@@ -337,7 +333,6 @@ def test_threads_share_the_graphs(device):
         assert_same(list(pool.map(run, inputs)), [model.norm(x).cpu() for x in inputs])
 
 
-@on_a_gpu
 def test_dropout_draws_anew_in_each_replay_of_a_users_own_graph():
     x = torch.ones(64, 64, device="cuda", requires_grad=True)
 
@@ -360,7 +355,6 @@ def test_dropout_draws_anew_in_each_replay_of_a_users_own_graph():
     assert not torch.equal(*masks)
 
 
-@on_a_gpu
 @pytest.mark.parametrize("masked", [False, True])
 def test_decode_attention_never_waits_for_the_gpu(masked):
     query, cache = torch.randn(2, 4, 1, 64).cuda(), torch.randn(2, 2, 3000, 64).cuda()

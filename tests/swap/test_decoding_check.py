@@ -26,7 +26,6 @@ from .test_decoding_loop import (
     cache_of,
     check_tokens,
     generated,
-    graphs_on,
     refusal,
     spying_on,
 )
@@ -76,14 +75,13 @@ def test_a_wrong_step_is_caught_and_leaves_no_token_or_key(name, fault, precisio
         assert_same_cache(cache_of(ours), cache_of(generated(stock, inputs, **options)))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, GRAPHS], ids=["a program", "a graph"])
 def test_the_gpus_replay_is_checked_too(device, options):
     """From its third step on, it reads the second step's tokens."""
     stock, fast = family_pair("Llama", device, options=options)
     run = Stepper.run
     with (
-        graphs_on(device),
-        mock.patch.object(Stepper, "_has_tapes", False),
         mock.patch.object(Stepper, "run", lambda x, y, log: run(x, {} if x.stage == 2 else y, log)),
     ):
         check_tokens(stock, fast, prompts_for(stock), "gave another result", **TWELVE, **SAMPLING)

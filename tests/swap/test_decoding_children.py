@@ -26,7 +26,6 @@ from .test_decoding_loop import (
     cache_of,
     check_tokens,
     generated,
-    graphs_on,
     refusal,
     spying_on,
 )
@@ -199,14 +198,10 @@ def test_a_trace_that_is_refused_later_has_called_no_child():
     check_all(stock, tk.accelerate(copy.deepcopy(stock)), MLP, "reads a tensor's value")
 
 
-@pytest.mark.parametrize("has_tapes", [True, False])
-def test_no_graph_is_captured_over_a_child(has_tapes):
-    stock, fast = pair_with(MLP, options=GRAPHS)
-    with (
-        graphs_on("cpu"),
-        spying_on(Stepper, "_capture") as capture,
-        mock.patch.object(Stepper, "_has_tapes", has_tapes),
-    ):
+@pytest.mark.gpu
+def test_no_graph_is_captured_over_a_child(device):
+    stock, fast = pair_with(MLP, device=device, options=GRAPHS)
+    with spying_on(Stepper, "_capture") as capture:
         check_all(stock, fast, MLP)
     assert not capture.called
     assert "a step has no graph, since its plan calls mlp" in str(tk.explain(fast))

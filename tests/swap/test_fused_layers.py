@@ -1,7 +1,6 @@
 """A planned layer is a short list of kernels, and what is folded into them changes no result."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ import transformers
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
 from transformer_kernels.engine.ir import steps
-from transformer_kernels.functional import products
 
-from ..support.backends import widening_products
 from ..support.models import assert_same, plans_run, run
 from ..support.routes import leave_to_torch
 from .test_families import GROUPED, family_pair
@@ -102,17 +99,6 @@ def test_gradients_under_autocast_are_as_exact_as_stocks(name, routes, monkeypat
         or name not in ("BERT", "Qwen2")
         or all((x != x.bfloat16()).any() for x in matrices)
     )
-
-
-@pytest.mark.parametrize("held", [False, True])
-def test_cublas_gives_a_float32_gradient_and_adds_in_place(held):
-    x, weight = torch.randn(2, 8, 8).bfloat16()
-    start = torch.randn(8, 8) if held else None
-    expected = x.float() @ weight.float().T + (start if held else 0)
-    with widening_products(), mock.patch.object(torch.Tensor, "is_cuda", True, create=True):
-        out = products.on_torch(x, weight, start, torch.float32)
-    torch.testing.assert_close(out, expected)
-    assert out is start or not held
 
 
 def test_a_weight_may_be_stepped_before_the_backward_pass_under_autocast():

@@ -23,6 +23,8 @@ MODELS = [
 ]
 LANGUAGE_MODELS = [*MODELS[1:], "BertLMHeadModel"]
 
+NEEDS_REAL_KERNELS = pytest.mark.not_simulated("Inductor launches kernels of its own")
+
 
 def training_pair(name, device, attention="sdpa", **options):
     settings = NO_DROPOUT | ({"is_decoder": True} if name == "BertLMHeadModel" else {})
@@ -156,7 +158,8 @@ def test_gradient_penalty_on_an_eager_model(device):
 
 
 @pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "compiler",
+    ["aot_eager", pytest.param("inductor", marks=[pytest.mark.slow, NEEDS_REAL_KERNELS])],
 )
 @pytest.mark.parametrize(
     "name", ["BertForMaskedLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.slow)]

@@ -25,7 +25,8 @@ from transformer_kernels.tune import (
 )
 from transformer_kernels.tune.candidates import tiles_for
 
-from ..support import host_work, rehearsal
+from ..card import Card, kernels
+from ..support import rehearsal
 from ..support.interpreter import interpreting
 from ..support.offline import CALLS, compiling_for
 from .command import stored, tune
@@ -110,14 +111,15 @@ def test_every_call_that_times_an_entry_takes_its_tile(monkeypatch, entry):
 
 
 @SLOW
+@pytest.mark.card(kernels="launcher")
 @pytest.mark.parametrize("case", route_cases.cases_of(90), ids=lambda case: case.name)
 def test_each_of_a_cards_races_is_between_our_kernel_and_torchs(monkeypatch, case):
     launched = []
     monkeypatch.setattr(replay, "with_scratch", lambda *args, **keywords: launched.append(args))
     monkeypatch.setattr(route_work, "_GPU_WIDTHS", {"narrow": 64, "medium": 1040, "wide": 2064})
     monkeypatch.setitem(routing.ROUTES, "90", {})
-    work = route_work.work_for(case, route_cases.sizes_of(case)[0], CPU)
-    with host_work.gpu_routes():
+    work = route_work.work_for(case, route_cases.sizes_of(case)[0], torch.device("cuda", 0))
+    with kernels.launches_only():
         route_jobs._rival(case, "torch", tuning.Tuning(""), work)()
         assert not launched
         route_jobs._rival(case, "ours", tuning.Tuning(""), work)()
@@ -168,6 +170,7 @@ def test_a_sound_tile_passes_the_check_of_its_answers(monkeypatch, entry):
 
 
 @SLOW
+@pytest.mark.card(kernels="launcher")
 def test_the_fastest_sound_tile_wins_whatever_befalls_the_others(
     monkeypatch, capsys, package_tables
 ):
@@ -179,6 +182,8 @@ def test_the_fastest_sound_tile_wins_whatever_befalls_the_others(
         (16384, 32): 0.7,
     }
     on_a_card(monkeypatch, fates)
+    for name, value in Card(kernels="launcher").environment().items():
+        monkeypatch.setenv(name, value)
     assert tune("--only", "cross_entropy 16bit|route linear 16bit qkv", "--verbose", "--ship") == 0
     found, printed = stored("cuda"), capsys.readouterr().out
     assert found.tiles == {"cross_entropy": {"16bit rows": Tile(1, 8192, 8, 1)}}

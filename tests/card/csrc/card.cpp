@@ -111,7 +111,9 @@ void register_op(const char* space, const char* name) {
 }
 
 int get_device() { return current_device; }
-void set_device(int device) { current_device = device; }
+void set_device(int device) { current_device = device < 0 ? current_device : device; }
+int exchange_device(int device) { return device < 0 ? -1 : std::exchange(current_device, device); }
+int count_devices() { return kDevices; }
 int make_stream() { return new_stream(); }
 int get_stream(int device) { return current_streams[device]; }
 void set_stream(int device, int stream) { current_streams[device] = stream; }
@@ -140,12 +142,12 @@ const char* close_journal() {
   return journal.text.c_str();
 }
 
-void note_launch(const char* kernel) {
-  if (journal.is_open)
-    journal.add("triton", kernel, current_device, 0, captures.on(current_device));
+void note_launch(const char* kernel, int64_t programs) {
+  if (!journal.is_open) return;
+  journal.add("triton", kernel, current_device, programs, captures.on(current_device));
 }
 
-int is_capturing() { return captures.on(current_device) != nullptr; }
+bool is_capturing() { return captures.on(current_device) != nullptr; }
 
 Graph* begin_capture(int pool_id) {
   std::shared_ptr<Pool> pool = pools[pool_id].lock();

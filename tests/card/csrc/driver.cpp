@@ -7,11 +7,10 @@ extern "C" {
 
 // From card.cpp.
 int get_device();
-void note_launch(const char* kernel);
+void note_launch(const char* kernel, int64_t programs);
 
 // Python sets these.
 int card_architecture = 0, card_shared_memory = 0, card_multiprocessors = 0;
-void (*card_on_launch)(const char* kernel, const unsigned* grid, void** parameters) = nullptr;
 
 static int give(int* out, int value) { return *out = value, 0; }
 static int give_handle(void** out) { return *out = &card_architecture, 0; }
@@ -64,9 +63,8 @@ int cuFuncSetAttribute(void*, int, int) { return 0; }
 int cuFuncSetCacheConfig(void*, int) { return 0; }
 
 // A launch's configuration begins with its grid.
-int cuLaunchKernelEx(const unsigned* grid, const char* function, void** parameters, void**) {
-  note_launch(function);
-  if (card_on_launch) card_on_launch(function, grid, parameters);
+int cuLaunchKernelEx(const unsigned* grid, const char* function, void**, void**) {
+  note_launch(function, int64_t(grid[0]) * grid[1] * grid[2]);
   return 0;
 }
 

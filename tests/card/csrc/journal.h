@@ -36,11 +36,11 @@ struct Journal {
   std::mutex lock;
   std::string text;
 
-  void add(const char* kind, const std::string& name, int device, int64_t bytes, bool captured) {
+  void add(const char* kind, const std::string& name, int device, int64_t size, bool captured) {
     if (!is_open) return;
     std::lock_guard held(lock);
     text += std::string(kind) + '\t' + name + '\t' + std::to_string(device) + '\t' +
-            std::to_string(bytes) + '\t' + std::to_string(captured) + '\n';
+            std::to_string(size) + '\t' + std::to_string(captured) + '\n';
   }
 };
 

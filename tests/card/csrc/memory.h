@@ -27,7 +27,7 @@ inline bool poisons = true;
 
 // All ones is NaN in every float type, so a read of memory that nobody wrote shows in the result.
 inline void poison(const Storage& host) {
-  if (poisons && host.nbytes()) std::memset(host.mutable_data(), 0xFF, host.nbytes());
+  if (poisons && host.data()) std::memset(host.mutable_data(), 0xFF, host.nbytes());
 }
 
 // The memory that captures have allocated. It stays reserved at its high-water mark.
@@ -101,8 +101,10 @@ struct Allocator : c10::Allocator {
 inline Allocator allocator;
 
 inline Tensor laid_out_like(const Tensor& like, Storage storage, c10::DispatchKey key) {
-  Tensor x = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
-                                                      like.dtype());
+  c10::DispatchKeySet keys(key);
+  // Forward-mode differentiation has tensors of zeros that hold no memory.
+  if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
+  Tensor x = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   x.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
                                                  like.storage_offset());
   return x;
@@ -121,6 +123,7 @@ inline Tensor on_host(const Tensor& x) {
 
 // What a CPU kernel has made, as a tensor of the card.
 inline Tensor on_card(const Tensor& x, DeviceIndex device) {
+  TORCH_CHECK_NOT_IMPLEMENTED(x.has_storage(), "the simulated card has only dense tensors");
   Storage storage(Storage::use_byte_size_t(), x.storage().nbytes(), lease(x.storage(), device),
                   &allocator, /*resizable=*/true);
   return laid_out_like(x, std::move(storage), c10::DispatchKey::CUDA);
