@@ -26,8 +26,8 @@ ANY_VERSION = (
 
 # Without a GPU, each test in these folders that takes `device` also runs on the simulated card.
 ALSO_ON_THE_CARD = ("tests/swap/", "tests/nn/")
-# The quick run takes the first of those cases in each test, and then only one test in so many.
-CARD_SAMPLE_STEP = 2
+# The quick run takes one test in so many, and only the first of its cases on the card.
+CARD_SAMPLE_STEP = 3
 
 
 def pytest_addoption(parser):
