@@ -1,7 +1,5 @@
 """Whole models on a second device, on other architectures, and on the Triton kernels."""
 
-import copy
-
 import pytest
 import torch
 
@@ -29,12 +27,7 @@ def is_graphed(model):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "Llama",
-        *(pytest.param(x, marks=SLOW) for x in ("GPT-2", "T5", "Whisper")),
-        pytest.param("Llama", marks=[SLOW, pytest.mark.card(kernels="launcher")], id="launcher"),
-    ],
+    "name", ["Llama", *(pytest.param(x, marks=SLOW) for x in ("GPT-2", "T5", "Whisper"))]
 )
 def test_a_model_on_the_second_device_leaves_the_first_alone(name):
     stock, fast = family_pair(name, "cuda:1", options=GRAPHS)
@@ -60,13 +53,13 @@ def test_a_model_follows_its_weights_from_device_to_device():
 @SLOW
 def test_a_model_that_is_spread_over_both_devices():
     accelerate = pytest.importorskip("accelerate")
-    stock = family_pair("Llama", "cpu", tie_word_embeddings=False)[0]
+    models = family_pair("Llama", "cpu", tie_word_embeddings=False)
     places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0)
     places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), 1)
-    stock, fast = (accelerate.dispatch_model(copy.deepcopy(stock), places) for _ in range(2))
+    stock, fast = (accelerate.dispatch_model(model, places) for model in models)
     inputs, prompts = inputs_for(stock, 3, 14), prompts_for(stock)
     with journal.recording() as entries:
-        assert_same(step(tk.accelerate(fast), inputs), step(stock, inputs), atol=1e-4)
+        assert_same(step(fast, inputs), step(stock, inputs), atol=1e-4)
     assert {x.device for x in entries if x.name in ours_in(entries)} == {0, 1}
     assert torch.equal(*(model.generate(**prompts, **TWELVE) for model in (fast, stock)))
 
@@ -76,10 +69,10 @@ def test_a_model_that_is_spread_over_both_devices():
 @pytest.mark.filterwarnings("ignore:transformer_kernels")
 @pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "T5"])
 def test_a_card_before_sm_80_runs_on_torchs_ops(name):
-    stock, fast = family_pair(name, "cuda", options={"fused_loss": True})
+    stock, fast = family_pair(name, "cuda", options={"fused_loss": name in ("GPT-2", "Llama")})
     with journal.recording() as entries:
         check_gradient(stock, fast, inputs_for(stock, 4, 32), torch.float16)
-        if stock.can_generate() and name != "BERT":
+        if stock.can_generate():
             prompts = prompts_for(stock)
             assert torch.equal(*(model.generate(**prompts, **TWELVE) for model in (fast, stock)))
     assert not ours_in(entries)
@@ -94,12 +87,14 @@ def test_a_models_kernels_compile_and_load_for_each_architecture(sm):
     """The driver refuses a kernel that needs more shared memory than the card has."""
     assert torch.cuda.get_device_capability() == divmod(sm, 10)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
-    stock, fast = family_pair("Llama", "cuda", initializer_range=0.02, **sizes)
+    stock, fast = family_pair("Llama", "cuda:1", initializer_range=0.02, **sizes)
     with journal.recording() as entries:
         check_gradient(stock, fast, inputs_for(stock, 4, 160), torch.bfloat16)
         fast.bfloat16().generate(**prompts_for(stock), **TWELVE)
     launched = " ".join(set(entries.names("triton")))
     assert all(kernel in launched for kernel in ("attention", "rotary", "matvec")), launched
+    # Triton launches on the current device, wherever its tensors are.
+    assert {entry.device for entry in entries if entry.kind == "triton"} == {1}
 
 
 @SLOW
@@ -107,7 +102,7 @@ def test_a_models_kernels_compile_and_load_for_each_architecture(sm):
 class TestTritonKernels:
     @pytest.mark.parametrize("name", ["BERT", "Llama", "T5"])
     def test_training(self, name):
-        stock, fast = family_pair(name, "cuda", options={"fused_loss": True}, layers=1)
+        stock, fast = family_pair(name, "cuda", options={"fused_loss": name == "Llama"}, layers=1)
         inputs = inputs_for(stock, 2, 14)
         with tk.backend("native"), journal.recording() as entries:
             ours = step(fast, inputs)

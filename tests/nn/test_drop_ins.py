@@ -243,7 +243,8 @@ def test_padding_is_skipped_where_torch_would_nest(make, device, norm, side, hoo
     with torch.no_grad():
         with tk.backend("native"), Kernels() as kernels:
             out = ours(x, src_key_padding_mask=mask)
-        assert_same(out, stock(x, src_key_padding_mask=mask))
+        # The simulated card has no nested tensors.
+        assert_same(out.cpu(), stock.cpu()(x.cpu(), src_key_padding_mask=mask.cpu()))
     assert kernels.calls["packed_attention_forward"] == (2 if side == "right" and not hooked else 0)
     assert shapes == [x.shape] * hooked
 
