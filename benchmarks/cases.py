@@ -1,6 +1,7 @@
 """Every row of the suite, at sizes for a GPU or for a few CPU cores."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -225,6 +226,7 @@ def _models() -> Iterator[Case]:
         yield from (_model("BERT-base", train, "32x102-512") for train in STEPS)
         yield _model("GPT-2", True, "16x1024", fused_loss=True)
         yield _model("BERT-base", True, "32x16-128", autocast=True)
+        yield _model("Llama of 1B", False, "4x1024")
         yield _model("Llama of 1B", True, "2x2048", fused_loss=True)
         yield from (_model("all-MiniLM-L6-v2", False, "256x8-128", x) for x in ("fp32", "bf16"))
     else:
@@ -292,3 +294,12 @@ def _models() -> Iterator[Case]:
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
 CASES += [*_fine_tuning(), *_own_code(), *_interfaces()]
+
+# For a first look at a card: BERT, GPT-2 and a Llama in each kind of work. A CPU rehearses that.
+_FIRST_ON_A_GPU = {
+    "inference": r"BERT-base, (1 x 128|32 x 102-512)|GPT-2|Llama of 1B",
+    "training": r"BERT-base, 32 x 16-128|GPT-2, 8 x|Llama of 1B",
+    "generation": r".*, 32 \+",
+}
+_FIRST = _FIRST_ON_A_GPU if ON_GPU else {"host": ""}
+FIRST = [x for x in CASES if x.group in _FIRST and re.match(_FIRST[x.group], x.work)]

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import signal
 import time
 from pathlib import Path
 
@@ -7,16 +8,24 @@ import pytest
 import torch
 from tqdm import tqdm
 
+from .cases import FIRST
 from .turns import Turns
-from .workload import ReadyRivals
+from .workload import EAGER, ReadyRivals
 
 # A round lasts as long as its slowest shard, so short ones waste time. But a run that is cut off
 # loses the round that it is in.
 ROUND_SECONDS = 45
+_PREPARING_SHARE = 0.6  # of the seconds for a first look
+
+
+class _TooSlow(BaseException):
+    """No handler of a kernel's faults may take it for one."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="a few rows of each kind")
+    first = "a dozen models against eager alone, with profiles, in about this time"
+    parser.addoption("--first", type=float, metavar="SECONDS", help=first)
     parser.addoption("--rows", type=Path, help="a file to add each row to, as a line of JSON")
     parser.addoption("--shard", nargs=2, type=int, help="index and count")
 
@@ -25,15 +34,33 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         items[:] = [item for item in items if item.callspec.params["case"].quick]
+    if config.getoption("first"):
+        items[:] = [item for item in items if item.callspec.params["case"] in FIRST]
     if shard := config.getoption("shard"):
         items[:] = items[shard[0] :: shard[1]]
 
 
-def _prepare(case):
+def _give_up(*_):
+    raise _TooSlow
+
+
+def _prepare(case, first=None):
+    """In a first look, a row that compiles for too long would keep the others from being timed."""
     torch.manual_seed(0)
     try:
-        return ReadyRivals(case.build())
+        if first:
+            signal.signal(signal.SIGALRM, _give_up)
+            signal.setitimer(signal.ITIMER_REAL, _PREPARING_SHARE * first)
+        workload = case.build()
+        if first:
+            rivals = workload.rivals.items()
+            workload.rivals = {k: x for k, x in rivals if k == EAGER or k.startswith("our")}
+        return ReadyRivals(workload)
+    except _TooSlow:
+        return _TooSlow
     finally:
+        if first:
+            signal.setitimer(signal.ITIMER_REAL, 0)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -41,8 +68,8 @@ def _prepare(case):
 class Rounds:
     """Shards compile and warm up side by side for a while. Each then times its rows alone."""
 
-    def __init__(self, cases, turns):
-        self._cases, self._turns, self._ready = cases, turns, {}
+    def __init__(self, cases, turns, first=None):
+        self._cases, self._turns, self._first, self._ready = cases, turns, first, {}
 
     def take(self, case):
         """None if its preparation failed."""
@@ -52,7 +79,7 @@ class Rounds:
             for upcoming in self._cases[self._cases.index(case) :]:
                 self._ready[upcoming] = None
                 with contextlib.suppress(Exception):  # its own test will try again, and fail
-                    self._ready[upcoming] = _prepare(upcoming)
+                    self._ready[upcoming] = _prepare(upcoming, self._first)
                 if time.monotonic() >= end:
                     break
             self._turns.begin_timing()
@@ -65,7 +92,8 @@ def rounds(request):
         yield None
         return
     with contextlib.closing(Turns(request.config.getoption("rows").parent)) as turns:
-        yield Rounds([item.callspec.params["case"] for item in request.session.items], turns)
+        cases = [item.callspec.params["case"] for item in request.session.items]
+        yield Rounds(cases, turns, request.config.getoption("first"))
 
 
 @pytest.fixture(scope="session")
@@ -75,14 +103,15 @@ def progress(request):
 
 
 @pytest.fixture
-def field(case, rounds, progress):
+def field(case, rounds, progress, pytestconfig):
     progress.set_description(case.group)
     ready = rounds and rounds.take(case)
     # Other shards may have held the memory.
-    crowded = ready is None or any(
-        x.startswith(("out of", "failed")) for x in ready.absent.values()
-    )
-    yield _prepare(case) if crowded else ready
+    absent = getattr(ready, "absent", {}).values()
+    if ready is None or any(x.startswith(("out of", "failed")) for x in absent):
+        ready = _prepare(case, pytestconfig.getoption("first"))
+    assert ready is not _TooSlow, "it was not ready in time"
+    yield ready
     progress.update()
 
 

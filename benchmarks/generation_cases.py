@@ -32,7 +32,9 @@ def _workload(
     rivals = {EAGER: lambda: entry(stock)}
     if ON_GPU:
         rivals[OURS] = lambda: entry(tk.accelerate(model_copy(stock), cuda_graphs=True))
-        rivals["ours without graphs"] = lambda: entry(tk.accelerate(model_copy(stock)))
+        rivals["ours without graphs"] = lambda: entry(
+            tk.accelerate(model_copy(stock), cuda_graphs=False)
+        )
         rivals["compile with graphs"] = lambda: entry(
             model_copy(stock), cache_implementation="static"
         )

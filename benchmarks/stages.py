@@ -1,4 +1,4 @@
-"""Runs the stages of `gpu_check` and `gpu_first`: commands with a time limit, a log and a report.
+"""Runs the stages of `gpu_check`: commands with a time limit, a log and a report.
 
 It imports nothing of the package, which the first stage builds.
 """
@@ -148,7 +148,7 @@ def run_stage(
 
 
 class Run(NamedTuple):
-    """What both scripts are asked for, and the card that they run on."""
+    """What the script is asked for, and the card that it runs on."""
 
     wanted: list[str]
     results: Path
@@ -156,6 +156,7 @@ class Run(NamedTuple):
     name: str  # of the architecture, and so of the files
     card: str
     environment: dict[str, str]
+    first: bool = False
 
     @classmethod
     def from_arguments(cls, description: str | None) -> "Run":
@@ -163,6 +164,7 @@ class Run(NamedTuple):
         parser.add_argument("stages", nargs="*", help="default: all")
         parser.add_argument("--results", type=Path, required=True)
         parser.add_argument("--rehearse", action="store_true")
+        parser.add_argument("--first", action="store_true")
         arguments = parser.parse_args()
         if not arguments.rehearse and not torch.cuda.is_available():
             parser.error("torch sees no GPU; docs/building.md says how to rehearse on the CPU")
@@ -177,8 +179,8 @@ class Run(NamedTuple):
             major, minor = torch.cuda.get_device_capability()
             name, card = f"sm_{major}{minor}", torch.cuda.get_device_name()
             environment["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}"
-        results = arguments.results.resolve()
-        return cls(arguments.stages, results, arguments.rehearse, name, card, environment)
+        asked = arguments.stages, arguments.results.resolve(), arguments.rehearse
+        return cls(*asked, name, card, environment, arguments.first)
 
     def file(self, suffix: str) -> Path:
         return self.results / f"{self.name}.{suffix}"

@@ -25,14 +25,9 @@ _PEERS = ("onnxruntime", "openvino", "ctranslate2", "liger-kernel", "flash-attn"
 
 def _measure(options: list[str], shards: int, folder: Path, results: Path) -> bool:
     command = [sys.executable, "-m", "pytest", "benchmarks", "-qs", "--tb=short", *options]
-    command += [
-        "-p",
-        "no:cacheprovider",
-        "--benchmark-quiet",
-        "-W",
-        "ignore",
-        f"--rows={folder / 'rows'}",
-    ]
+    command += ["-p", "no:cacheprovider", "--benchmark-quiet", f"--rows={folder / 'rows'}"]
+    # A kernel that fails its self-check only warns, and the row would then time torch's ops.
+    command += ["-W", "ignore", "-W", "error:transformer_kernels:RuntimeWarning"]
     # Each shard has a core, so it has no use for a pool of compilers.
     environment = os.environ | ({"TORCHINDUCTOR_COMPILE_THREADS": "1"} if shards > 1 else {})
     environment[tuning.FOLDER_VARIABLE] = os.devnull  # the figures are those of the shipped tables

@@ -21,6 +21,8 @@ def test_case(benchmark, case, field, pytestconfig):
         rounds=max(timed.race.rounds_in(0.2 if ON_GPU else 1.5), field.workload.rounds),
     )
     benchmark.extra_info.update(work=case.work, **timed.row())
+    if pytestconfig.getoption("first"):
+        benchmark.extra_info["profiles"] = timed.profiles()
     if path := pytestconfig.getoption("rows"):
         with path.open("a") as rows:
             print(json.dumps({"group": case.group, **benchmark.extra_info}), file=rows)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from transformer_kernels.bench import memory, timing
+from transformer_kernels.bench.profile import profile
 
 OURS, OWN_KERNEL, EAGER = "ours", "our own kernel", "eager"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
+_KERNELS_KEPT = 25
 _VENDOR_OPS = {
     "aten::scaled_dot_product_attention": "attention",
     "aten::layer_norm": "norm",
@@ -71,9 +73,9 @@ def _why_absent(error: Exception) -> str:
 
 def vendor_kernels(call: Callable[[], Any]) -> list[str]:
     """Where our routes hand the work to torch. A function mode would make the model step aside."""
-    with torch.autograd.profiler.profile() as profile:
+    with torch.autograd.profiler.profile() as trace:
         call()
-    return sorted({_VENDOR_OPS[x.name] for x in profile.function_events if x.name in _VENDOR_OPS})
+    return sorted({_VENDOR_OPS[x.name] for x in trace.function_events if x.name in _VENDOR_OPS})
 
 
 class ReadyRivals:
@@ -133,6 +135,15 @@ class Timing:
     def run_others(self) -> None:
         for name in self._others:
             self.race.lap(name)
+
+    def profiles(self) -> dict[str, Any]:
+        """Of each rival: the time in which the device was busy, and its costliest kernels."""
+        found, seconds = {}, self.race.medians()
+        for name, entry in self._field.entries.items():
+            seen = profile(entry.call, DEVICE, seconds[name])
+            kernels = [[x.name[:160], x.calls, x.ms] for x in seen.kernels[:_KERNELS_KEPT]]
+            found[name] = {"busy_ms": seen.busy_ms, "launches": seen.launches, "kernels": kernels}
+        return found
 
     def row(self) -> dict[str, Any]:
         workload, entries, seconds = self._field.workload, self._field.entries, self.race.medians()

@@ -14,9 +14,10 @@ from unittest import mock
 import pytest
 
 from benchmarks import conftest as suite_plugin
-from benchmarks import first_models, gpu_first, ledger, stages
+from benchmarks import gpu_check, ledger, stages
 from benchmarks.stages import CUT_OFF, FAILED, PASSED, ROOT, Run, Stage
 from benchmarks.turns import Turns
+from benchmarks.workload import Case
 from transformer_kernels.backends.triton import tiles
 
 
@@ -77,15 +78,15 @@ def test_gpu_first_ends_in_nine_minutes_though_every_stage_overruns(tmp_path, bu
         clock[0] += build_seconds if name == "build" else stage.seconds + stages.GRACE
         return {"outcome": CUT_OFF, "seconds": 0}
 
-    run = Run([], tmp_path, rehearse=False, name="sm_90", card="a card", environment={})
+    run = Run([], tmp_path, rehearse=False, name="sm_90", card="a card", environment={}, first=True)
     with (
         mock.patch.multiple(Run, from_arguments=lambda _: run, stage=overrun),
-        mock.patch.object(gpu_first, "time", SimpleNamespace(monotonic=lambda: clock[0])),
+        mock.patch.object(gpu_check, "time", SimpleNamespace(monotonic=lambda: clock[0])),
     ):
-        assert gpu_first.main() == 1
+        assert gpu_check.main() == 1
     assert list(limits) == ["build", "tests", "models", "tiles"] and min(limits.values()) > 60
-    assert 500 < clock[0] <= 520
-    commands = [x for stage in gpu_first.stages_of(run).values() for x in stage.commands]
+    assert 500 < clock[0] <= 520 and not json.loads(run.file("json").read_text())["correct"]
+    commands = [x for stage in gpu_check.first_stages_of(run).values() for x in stage.commands]
     named = {word for command in commands for word in command if word.startswith(str(tmp_path))}
     assert len(named) + len(["json", "log", "tests.jsonl"]) <= 8
 
@@ -93,7 +94,7 @@ def test_gpu_first_ends_in_nine_minutes_though_every_stage_overruns(tmp_path, bu
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_the_common_tiles_exist(architecture):
     names = [f"{x} {case}" for x in tiles.TABLES for case in tiles.table_for(x, architecture)]
-    pattern = gpu_first.common_tiles(f"sm_{architecture}")
+    pattern = gpu_check.common_tiles(f"sm_{architecture}")
     assert sum(bool(re.search(pattern, name)) for name in names) == 12
 
 
@@ -159,7 +160,7 @@ def test_shards_time_alone_and_before_all_their_rows_are_prepared(tmp_path, monk
         time.sleep(0.02)
         events.append((kind, case, "ends"))
 
-    monkeypatch.setattr(suite_plugin, "_prepare", lambda case: work("prepare", case))
+    monkeypatch.setattr(suite_plugin, "_prepare", lambda case, _: work("prepare", case))
     monkeypatch.setattr(suite_plugin, "ROUND_SECONDS", 0.03)
 
     def shard(cases):
@@ -183,10 +184,16 @@ def test_shards_time_alone_and_before_all_their_rows_are_prepared(tmp_path, monk
     assert most_at_once > 1 and kinds.index("time") <= 6 and len(kinds) == 36
 
 
+def test_a_first_look_gives_up_on_a_row_that_is_not_ready_in_time():
+    case = Case("a group", "a hang", lambda: time.sleep(60))
+    assert suite_plugin._prepare(case, first=0.1) is suite_plugin._TooSlow
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("row", first_models.ROWS, ids=str)
-def test_each_of_the_first_models_gives_its_figures(row):
-    found = first_models.in_worker(True, True, row)
-    assert "fault" not in found, found["fault"]
-    stock, ours = found["timings"].values()
+def test_a_first_look_stores_the_profiles_of_stock_and_ours(tmp_path):
+    options = ["--results", tmp_path, "--first", "300", "-k", "BERT and inference"]
+    subprocess.run([*gpu_check.SUITE, *options], cwd=ROOT, check=True, capture_output=True)
+    (path,) = tmp_path.iterdir()
+    (row,) = json.loads(path.read_text())["rows"]
+    stock, ours = row["profiles"].values()
     assert 0 < ours["launches"] < stock["launches"] and ours["busy_ms"] > 0 and ours["kernels"]
