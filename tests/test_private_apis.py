@@ -164,6 +164,12 @@ def test_an_untracked_view_counts_its_own_writes():
     assert (torch_private.version_of(first), torch_private.version_of(second)) == (1, 0)
 
 
+def test_a_profiler_shows():
+    with torch.profiler.profile():
+        assert torch_private.is_profiled()
+    assert not torch_private.is_profiled()
+
+
 def test_writes_are_counted_in_inference_mode_too():
     x = torch.ones(1)
     with torch.inference_mode():

@@ -40,6 +40,8 @@ def names_of_ours(model):
 def test_a_stored_model_opens_whole_and_accelerated(version, name):
     model, options, inputs, expected = stored(version)[name]
     assert stored(version).keys() == set(NAMES[version]) and options_of(model) == Options(**options)
+    # They were written when graphs were on only if asked for.
+    assert all(options_of(part).cuda_graphs != "auto" for part in model.modules())
     with plans_run() as ran, torch.no_grad():
         assert_same(model(**inputs)[0], expected)
     assert whole_layers(ran) and "has no plan" not in str(tk.explain(model))
@@ -48,8 +50,9 @@ def test_a_stored_model_opens_whole_and_accelerated(version, name):
         assert names_of_ours(tk.restore(pickle.loads(pickle.dumps(model)))) == set()
 
 
-def test_a_pickle_names_only_stock_classes_and_the_options():
-    options = {"skip_padding": False, "fused_loss": "always"}
+@pytest.mark.parametrize("cuda_graphs", ["auto", False])
+def test_a_pickle_names_only_stock_classes_and_the_options(cuda_graphs):
+    options = {"skip_padding": False, "fused_loss": "always", "cuda_graphs": cuda_graphs}
     fast = pair("GPT2LMHeadModel", options=options)[1]
     run(fast, batch())
     assert names_of_ours(fast) == {"transformer_kernels.swap.generated"}

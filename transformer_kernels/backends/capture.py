@@ -1,9 +1,11 @@
 """Captures CUDA graphs with torch's own API."""
 
 import contextlib
+import gc
 import threading
 import warnings
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +14,17 @@ import torch
 from .torch_private import leave_graph_pool
 
 _one_at_a_time = threading.Lock()  # torch's random generators know of one capture
+# cuBLAS keeps a workspace for each stream that it has met, so ours are used again.
+_spare_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+# Bytes in the pools of graphs that are gone. Torch frees those only when its cache is emptied.
+abandoned: Counter[torch.device] = Counter()
+
+
+class _Rehearsal(threading.local):
+    is_on = False
+
+
+_rehearsal = _Rehearsal()
 
 
 def supports(device: torch.device) -> bool:
@@ -22,14 +35,56 @@ def is_under_way() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def hides_values() -> bool:
+    """In a capture, and so in its rehearsal too, no route may depend on a tensor's values."""
+    return _rehearsal.is_on or is_under_way()
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """Work runs for real on the routes of a capture, which then meets no kernel that is new."""
+    before, _rehearsal.is_on = _rehearsal.is_on, True
+    try:
+        yield
+    finally:
+        _rehearsal.is_on = before
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A finaliser would run in the middle of the work, and that of a graph spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def free_abandoned() -> None:
+    if abandoned and not is_under_way():
+        with _one_at_a_time:
+            abandoned.clear()
+            torch.cuda.empty_cache()
+
+
 class GraphRecorder:
     """Its graphs share one pool of memory, and so must take turns."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._stream = torch.cuda.Stream(device)
+        self.device, self.nbytes = device, 0  # of its pool
+        with _one_at_a_time:
+            spares = _spare_streams[device]
+            self._stream = spares.pop() if spares else torch.cuda.Stream(device)
+        weakref.finalize(self, spares.append, self._stream)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._turn_ended = torch.cuda.Event()
+
+    def _note_growth(self, nbytes: int) -> None:
+        if nbytes > 0:
+            self.nbytes += nbytes
+            weakref.finalize(self, abandoned.update, {self.device: nbytes})
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -47,11 +102,13 @@ class GraphRecorder:
         uncached = torch.autocast(
             "cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False
         )
-        with _one_at_a_time, torch.cuda.stream(self._stream), uncached:
+        with _one_at_a_time, torch.cuda.stream(self._stream), uncached, without_collection():
+            reserved = torch.cuda.memory_reserved(self.device)
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
+                self._note_growth(torch.cuda.memory_reserved(self.device) - reserved)
                 self._end(graph, pool)
         self._graphs.add(graph)
         return graph, result

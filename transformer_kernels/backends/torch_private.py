@@ -71,6 +71,7 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
+is_profiled = torch._C._autograd._profiler_enabled
 backward_pass = torch._C._current_graph_task_id  # negative outside one
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 backward_is_whole = torch.autograd._is_checkpoint_valid  # and not for the gradients of some inputs

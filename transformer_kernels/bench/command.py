@@ -43,7 +43,7 @@ def add_options(parser: argparse.ArgumentParser, command: str) -> None:
     add("--autocast", action="store_true", help="fp32 weights, under bf16 autocast or --dtype's")
     add("--skip-padding", choices=_SKIP_PADDING, default="auto")
     add("--fused-loss", action="store_true")
-    add("--cuda-graphs", action="store_true")
+    add("--cuda-graphs", action=argparse.BooleanOptionalAction, default="auto")
     if command == "info":
         parser.set_defaults(batch=None, train=False, generate=False)
         return

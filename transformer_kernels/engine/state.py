@@ -10,14 +10,15 @@ OWN_FORWARDS: dict[type, Any] = {}  # of those same classes, which shows when on
 
 SkipPadding = bool | Literal["auto"]
 FusedLoss = bool | Literal["always"]
+CudaGraphs = bool | Literal["auto"]
 
 
 class Options(NamedTuple):
-    """What `accelerate` was asked for."""
+    """What `accelerate` was asked for. Only the module that owns the graphs has that option."""
 
     skip_padding: SkipPadding = "auto"
     fused_loss: FusedLoss = False
-    cuda_graphs: bool = False
+    cuda_graphs: CudaGraphs = False
 
 
 class Note(NamedTuple):

@@ -36,7 +36,7 @@ def members_for(base: Any) -> dict[str, Method]:
 def _get_compiled_call(base: Any) -> Method:
     def get_compiled_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         """With a static cache, `generate` would compile the model, for graphs of its own."""
-        replays = options_of(self).cuda_graphs and not graphs.why_not(self)
+        replays = options_of(self).cuda_graphs is True and not graphs.why_not(self)
         return self.__call__ if replays else base.get_compiled_call(self, *args, **kwargs)
 
     return get_compiled_call

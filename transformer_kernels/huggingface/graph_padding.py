@@ -23,6 +23,10 @@ _POSITION_OFFSET = 2  # RoBERTa's positions start there
 Axes = list[list[int]]  # of each result, those that have the length
 
 
+def _by_name(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(["input_ids"], args, strict=False)) | kwargs
+
+
 def _padded(given: dict[str, Any], size: int, token: int) -> dict[str, Any]:
     ids = given["input_ids"]
     if given.get("attention_mask") is None:
@@ -79,10 +83,9 @@ class Padder:
 
     def run(self, forward: Any, replaying: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`replaying(args, kwargs)` gets the call, padded if that changes nothing."""
-        given = dict(zip(["input_ids"], args, strict=False)) | kwargs
-        size = self._size_for(given) if len(given) == len(args) + len(kwargs) else None
-        if size is None:
+        if (size := self.size_for(args, kwargs)) is None:
             return replaying(args, kwargs)
+        given = _by_name(args, kwargs)
         ids = given["input_ids"]
         kind = tuple((k, x.dtype if torch.is_tensor(x) else x) for k, x in given.items())
         if (key := (kind, settings_of(ids.device))) not in self._axes:
@@ -98,10 +101,12 @@ class Padder:
         results = list(reachable_tensors(outputs, set()))
         return substituted(outputs, results, _cropped(results, axes, ids.shape[1]))
 
-    def _size_for(self, given: dict[str, Any]) -> int | None:
+    def size_for(self, args: Any, kwargs: dict[str, Any]) -> int | None:
         """None for a call that needs no padding, or has an argument that could not be padded."""
-        ids = given.get("input_ids")
-        if type(ids) is not Tensor or ids.dim() != 2 or not ids.numel() or torch.is_grad_enabled():
+        given = _by_name(args, kwargs)
+        if len(given) != len(args) + len(kwargs) or torch.is_grad_enabled():
+            return None
+        if type(ids := given.get("input_ids")) is not Tensor or ids.dim() != 2 or not ids.numel():
             return None
         for name, x in given.items():
             is_by_token = name in _BY_TOKEN and type(x) is Tensor and x.shape == ids.shape

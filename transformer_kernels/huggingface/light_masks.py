@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, masking_utils
 
+from ..backends import capture
 from ..engine.ir.masks import Band, Mask
 from ..engine.ir.packing import Padding
 from ..engine.passes.decoding import Unsuited
@@ -104,6 +105,20 @@ def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], 
     return mask
 
 
+def _as_when_captured(asked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A capture hides from transformers that a mask is full, or a row one document."""
+    if asked["attention_mask"] is not None:
+        return asked | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    found, positions = _band_and_documents(asked["mask_function"]), given.get("position_ids")
+    has_cache = any(hasattr(x, "get_seq_length") for x in given.values())
+    if positions is None or has_cache or found is None or found[1] != 0 or found[2] is not None:
+        return asked
+    documents = positions.new_zeros(asked["batch_size"], asked["q_length"])
+    pattern = masking_utils.packed_sequence_mask_function(documents)
+    pattern = masking_utils.and_masks(asked["mask_function"], pattern)
+    return asked | {"mask_function": pattern, "allow_is_causal_skip": False}
+
+
 def _needs_whole_mask() -> Tensor:
     raise Unsuited("its layers need a whole mask")
 
@@ -149,6 +164,8 @@ def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
         if call.trace is not None:
             return _for_a_step(name, asked)
         given = kwargs.get("attention_mask")
+        if not torch.compiler.is_compiling() and capture.hides_values():
+            asked = _as_when_captured(asked, kwargs)
         mask = _described(name, asked, lambda real: call.padding_of(given, real))
         if mask is None:
             return _summarised(_STOCK[name](**asked))

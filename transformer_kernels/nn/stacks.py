@@ -5,21 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends import capture
 from ..engine.ir.masks import Band, Mask
-from ..engine.ir.packing import Packing, Padding
+from ..engine.ir.packing import Packing, Padding, can_read
 from ..engine.plain import is_dense, why_not_plain
 from ..engine.redirect import without_redirect
 from ..engine.state import stock_type
-from ..functional import gradients, routing
+from ..functional import gradients
 from . import planned
 from .drop_in import drop_in
 
 
-def _torch_would_nest(
-    encoder: Any, src: Tensor, mask: Tensor | None, padding: Tensor | None
-) -> bool:
-    """Whether torch's encoder would take its nested-tensor path, which returns zeros at padding."""
-    if mask is not None or padding is None or src.dim() != 3 or padding.shape != src.shape[:2]:
+def _torch_may_nest(encoder: Any, src: Tensor, mask: Tensor | None, padding: Tensor) -> bool:
+    """Whether torch's encoder takes its nested-tensor path, if all the padding is at the end."""
+    if mask is not None or src.dim() != 3 or padding.shape != src.shape[:2]:
         return False
     first = encoder.layers[0]
     if not getattr(encoder, "use_nested_tensor", False) or first.training:
@@ -28,10 +27,22 @@ def _torch_would_nest(
         return False
     if torch.overrides.has_torch_function((src,)):  # under any mode, a default device's too
         return False
-    if gradients.are_needed(src, *first.parameters()) or not routing.can_read(padding):
-        return False
+    is_captured = not torch.compiler.is_compiling() and capture.hides_values()
+    is_known = can_read(padding) or is_captured
+    return is_known and not gradients.are_needed(src, *first.parameters())
+
+
+def _zeroed(encoder: Any, src: Tensor, mask: Tensor | None, padding: Tensor) -> Tensor | None:
+    """The positions at which that path returns zeros. A graph must work them out in each replay."""
+    if not _torch_may_nest(encoder, src, mask, padding):
+        return None
     padded = padding.bool()
-    return not encoder.mask_check or not (padded[:, :-1] & ~padded[:, 1:]).any()
+    if not encoder.mask_check:
+        return padded
+    nests = ~(padded[:, :-1] & ~padded[:, 1:]).any()
+    if capture.hides_values() and padding.dtype == torch.bool:
+        return padded & nests
+    return padded if nests else None
 
 
 def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor | None:
@@ -49,7 +60,7 @@ def _run_packed(layers: Any, x: Tensor, real: Tensor, is_causal: bool) -> Tensor
 
 
 def _is_causal_mask(mask: Tensor | None) -> bool:
-    if mask is None or mask.dim() != 2 or mask.requires_grad or not routing.can_read(mask):
+    if mask is None or mask.dim() != 2 or mask.requires_grad or not can_read(mask):
         return False
     blocked = True if mask.dtype == torch.bool else -torch.inf
     return torch.equal(mask, torch.full_like(mask, blocked).triu(1))
@@ -76,9 +87,11 @@ class TransformerEncoder(nn.TransformerEncoder):
             return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
         is_causal = _is_causal_mask(mask) if is_causal is None else is_causal
 
-        zeroed = x = None
-        if padding is not None and without_redirect(_torch_would_nest, self, src, mask, padding):
-            zeroed = padding = padding.bool()
+        x, zeroed = None, None
+        if padding is not None:
+            zeroed = without_redirect(_zeroed, self, src, mask, padding)
+        if padding is not None and zeroed is not None:
+            padding = padding.bool()
             x = _run_packed(self.layers, src, ~padding, is_causal)
         if x is None:
             x = src

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..engine.libraries import written_in
-from ..engine.state import STATE, FusedLoss, Options, SkipPadding, State, stock_type
+from ..engine.state import STATE, CudaGraphs, FusedLoss, Options, SkipPadding, State, stock_type
 from ..engine.structure import is_block, is_pretrained, is_projection
 from .generated import (
     generated_class,
@@ -60,11 +60,14 @@ def _graph_owners(module: nn.Module) -> list[nn.Module]:
 
 
 def _check(model: nn.Module, options: Options) -> None:
-    for name, word in (("skip_padding", "auto"), ("fused_loss", "always"), ("cuda_graphs", None)):
+    for name, word in {
+        "skip_padding": "auto",
+        "fused_loss": "always",
+        "cuda_graphs": "auto",
+    }.items():
         value = getattr(options, name)
-        if not (isinstance(value, bool) or (word and isinstance(value, str) and value == word)):
-            allowed = f"{word!r}, True or False" if word else "True or False"
-            raise ValueError(f"{name} must be {allowed}, not {value!r}")
+        if not (isinstance(value, bool) or (isinstance(value, str) and value == word)):
+            raise ValueError(f"{name} must be {word!r}, True or False, not {value!r}")
     if pretrained := [module for module in model.modules() if is_pretrained(module)]:
         from ..huggingface import models
 
@@ -80,7 +83,7 @@ def accelerate(
     *,
     skip_padding: SkipPadding = "auto",
     fused_loss: FusedLoss = False,
-    cuda_graphs: bool = False,
+    cuda_graphs: CudaGraphs = "auto",
 ) -> Model:
     """Swaps the fused kernels into `model`, in place, and returns it. It stays the same model.
 
@@ -91,7 +94,9 @@ def accelerate(
     `fused_loss` makes a language model compute its loss without holding all the logits. A call
     with labels then returns none: in training mode with True, and in eval mode too with "always".
 
-    `cuda_graphs` replays calls of inference that repeat their shapes from captured CUDA graphs.
+    `cuda_graphs` replays steps of generation, and calls of inference that repeat their shapes, from
+    captured CUDA graphs. "auto" does so on a card that has passed `transformer-kernels check`, for
+    short calls of a library's code, in 2% of the card's memory. True does so wherever it can.
     Other calls run normally, and `explain` says why.
 
     A second call applies its own options, and takes in modules added since the first.
@@ -103,7 +108,7 @@ def accelerate(
     gets_a_class = _outermost(model) == [model] and not (
         is_ours(model) or why_not_subclassable(model)
     )
-    if cuda_graphs and not (gets_a_class or _graph_owners(model)):
+    if cuda_graphs is True and not (gets_a_class or _graph_owners(model)):
         raise ValueError(f"cuda_graphs=True cannot be applied to this {type(model).__name__}")
     swap_in(model, options)
     parts = list(model.modules())
@@ -122,11 +127,11 @@ def swap_in(model: nn.Module, options: Options) -> None:
         cls: Any = type(module)
         if is_accelerated(module) or not why_not_subclassable(module):
             classes[module] = cls if is_accelerated(module) else generated_class(cls)
-    graph_owners = (_graph_owners(model) or [model]) if options.cuda_graphs else []
+    graph_owners = _graph_owners(model) or [model]
     for module in model.modules():
         if module in classes:
             object.__setattr__(module, "__class__", classes[module])
-            own = options._replace(cuda_graphs=module in graph_owners)
+            own = options if module in graph_owners else options._replace(cuda_graphs=False)
             vars(module)[STATE] = State(id(module), own)
         elif is_accelerated(module):  # it was the outermost module of an earlier call
             _unswap(module)

@@ -18,6 +18,7 @@ from ..engine.plain import own_class
 from ..engine.redirect import is_observed, patched_function, without_redirect
 from ..engine.runtime.current import current
 from ..engine.runtime.entry import ALONE, run_redirected, trace_layer
+from ..engine.runtime.graphs import automatic
 from ..engine.runtime.graphs import calls as graphs
 from ..engine.state import OWN_FORWARDS, STATE, STOCK, Options, State, options_of, state_of
 from ..engine.structure import is_pretrained
@@ -149,10 +150,19 @@ def generated_class(base: Any) -> Any:
         state = self.__dict__.get(STATE)
         if state is None and not is_accelerated(self):  # a wrapper has kept this since `restore`
             return base.forward(self, *args, **kwargs)
-        if state is not None and state.options and state.options.cuda_graphs:
+        option = state and state.options and state.options.cuda_graphs
+        if option is True or (option and torch.cuda.is_initialized()):
             normally = lambda *a, **k: run(self, base.forward, a, k)  # noqa: E731
-            return graphs.run(self, normally, args, kwargs, _padder_for)
+            replaying = graphs.run if option is True else automatic.run
+            return replaying(self, normally, args, kwargs, _padder_for)
         return run(self, base.forward, args, kwargs)
+
+    @functools.wraps(base.train)
+    def train(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = base.train(self, *args, **kwargs)
+        if self.training and options_of(self).cuda_graphs == "auto":
+            automatic.release(self)
+        return result
 
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         state = {name: x for name, x in self.__getstate__().items() if name != STATE}
@@ -165,6 +175,7 @@ def generated_class(base: Any) -> Any:
 
     members |= {
         "forward": forward,
+        "train": train,
         "__reduce_ex__": __reduce_ex__,
         "__prepare_scriptable__": drop_in.__prepare_scriptable__,
         torch_private.CONVERTS_TENSORS: convert,

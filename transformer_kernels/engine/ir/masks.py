@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...functional.mask_copies import kept
-from ...functional.routing import can_read
-from .packing import Packing, Padding
+from .packing import Packing, Padding, can_read
 
 
 class Band(NamedTuple):

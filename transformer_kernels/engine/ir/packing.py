@@ -6,11 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...backends import capture
+from ...functional import routing
 from ...functional.mask_copies import kept
-from ...functional.routing import can_read
 
 # In a fuller batch, moving the tokens costs what skipping the rest saves.
 _WORTHWHILE = 0.97
+
+
+def can_read(mask: Tensor) -> bool:
+    """Whether a mask's values may choose a route. A capture's rehearsal must not let them."""
+    return routing.can_read(mask) and not capture.hides_values()
 
 
 class Padding:
@@ -64,7 +70,7 @@ class Packing:
         given up the padded positions. A window counts positions, so it allows no holes.
         """
         if not can_read(padding.real):
-            return "its mask could not be read while a graph was captured"
+            return "its mask could not be read, since the call is or may become a graph"
         if reads is not None and not reads.is_cpu:
             reads = padding.fetch_with(reads)
         real = padding.on_host()

@@ -13,6 +13,7 @@ from ...engine.libraries import is_trusted_module, why_untrusted, written_in
 from ...engine.plain import own_class, why_not_plain
 from ...engine.redirect import is_observed, patched_function
 from ...engine.runtime.graphs.cache import GraphCache
+from ...engine.runtime.graphs.process import is_checked_card
 from ...engine.runtime.graphs.state import Snapshot, has_address, settings_of
 from ...engine.runtime.signature import BY_VALUE
 from ...engine.state import STOCK, options_of, state_of
@@ -101,11 +102,24 @@ class Readiness:
         self.snapshot, self._calls_children = Snapshot(model, closed=called), bool(called)
         self._obstacle = _why_not_model(model, set(map(id, inner)))
         self.device = next(model.parameters()).device
-        has_graphs = options_of(model).cuda_graphs and capture.supports(self.device)
-        self.graphs = GraphCache(MAX_STEPPERS) if has_graphs else None
+        option = options_of(model).cuda_graphs
+        is_automatic = option == "auto" and is_checked_card(self.device)
+        self.steppers = GraphCache(MAX_STEPPERS, self.device, is_automatic)
+        self._has_graphs = is_automatic or (option is True and capture.supports(self.device))
         self.why_no_graph: str | None = "no call has made enough tokens"
         self.refusals: dict[Any, str] = {}  # by the kind of call
         self.checked: Counter[Any] = Counter()  # the stages at which each kind has been right
+
+    @property
+    def graphs(self) -> GraphCache | None:
+        """None if steps get none. A profiler would see no op of a replay that nobody asked for."""
+        is_profiled = self.steppers.is_automatic and torch_private.is_profiled()
+        return self.steppers if self._has_graphs and not is_profiled else None
+
+    def may_keep(self, cache: Any, slots: int) -> bool:
+        """Whether buffers of so many slots could serve a later call, and so be worth the room."""
+        filled = [x.keys for x in parts_of(cache)[0].layers if x.is_initialized and x.keys.numel()]
+        return sum(2 * x[:, :, 0].nbytes * slots for x in filled) <= self.steppers.allowance()
 
     def why_not(self, kind: Any, cache: Any) -> str | None:
         if self._calls_children and private.is_users(cache):
@@ -115,9 +129,9 @@ class Readiness:
     def shelve(self, stepper: Any) -> None:
         """Keeps a stepper that has a graph for later calls."""
         self.why_no_graph = stepper.why_no_graph or self.why_no_graph
-        if self.graphs is not None and stepper.graph is not None:
+        if stepper.graph is not None:
             stepper.forget_weights(self.snapshot.storages())
-            self.graphs.put(self.graphs.kept, stepper.key, stepper)
+            self.steppers.keep(stepper.key, stepper)
             self.why_no_graph = None
 
 

@@ -67,6 +67,7 @@ class Stepper:
         self.called: str | None = None  # the first child that its layers call, and why
         self.drops_rows = False  # whether finished sequences can be left out
         self.graph: Any = None
+        self.recorder: Any = None  # of its graph, which has a pool of memory to itself
         self.why_no_graph: str | None = None
         self._constants: list[Tensor] = []  # that the graph reads, and the model does not hold
         self.position_offset = 0  # by which the highest of `position_ids` is ahead of the length
@@ -77,6 +78,13 @@ class Stepper:
         self._going: list[int] = []
         self._picks: Tensor | None = None
         self._rows: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of what it holds outside its graph's pool."""
+        buffers = [x for part in (self._own, self._memory) for x in part.by_sequence(0)]
+        storages = [x.untyped_storage() for x in (*buffers, *self._constants)]
+        return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
 
     def load(self, inputs: dict[str, Any]) -> None:
         """Takes over the cache, the masks and the positions from the arguments of a step."""
@@ -187,7 +195,8 @@ class Stepper:
 
     def _capture(self) -> tuple[Any, list[Tensor]]:
         """Each graph has its own pool of memory, so that threads can generate side by side."""
-        graph, logits = capture.GraphRecorder(self._device).capture(self._execute)
+        self.recorder = capture.GraphRecorder(self._device)
+        graph, logits = self.recorder.capture(self._execute)
         graph.replay()  # the normal run writes its keys to the same slots again
         return (graph, logits), [logits]
 

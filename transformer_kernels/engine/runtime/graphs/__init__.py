@@ -1,1 +1,1 @@
-"""`cuda_graphs=True`: a call of inference that repeats is captured once and then replayed."""
+"""A call of inference that repeats is captured once as a CUDA graph, and then replayed."""

@@ -1,7 +1,9 @@
 """The graphs of a model's whole calls: which calls to capture, and how to replay them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,14 +24,31 @@ CALLS_BEFORE_RETRY = 32  # since a capture that fails costs as much as a call
 Forward = Callable[..., Any]
 
 
-class _Graph:
+@contextlib.contextmanager
+def _leaving_as_they_are(tensors: list[Tensor]) -> Iterator[None]:
+    before = [x.clone() for x in tensors]
+    try:
+        yield
+    finally:  # the work may run out of memory after it has written to them
+        for x, values in zip(tensors, before, strict=True):
+            x.copy_(values)
+
+
+class CapturedCall:
     def __init__(self, forward: Forward, call: GraphCall, recorder: capture.GraphRecorder) -> None:
         with torch.inference_mode(False):  # or they would not count the writes to them
-            self._inputs = [x.clone() for x in call.inputs]
+            self._inputs = [x.detach().clone() for x in call.inputs]
         args, kwargs = substituted(
             call.arguments, call.inputs + call.caches, self._inputs + call.caches
         )
-        versions, self._recorder = list(map(version_of, self._inputs)), recorder
+        # transformers drops a mask that hides nothing, but not in a capture.
+        for x in self._inputs:
+            if x.dim() > 1 and x.numel() and (x == 1).all():
+                x[(-1,) * x.dim()] = 0
+        versions, self.recorder = list(map(version_of, self._inputs)), recorder
+        self.nbytes = sum(x.nbytes for x in self._inputs)  # outside the recorder's pool
+        with _leaving_as_they_are(call.cached), capture.rehearsing():
+            forward(*args, **kwargs)
         self._graph, outputs = recorder.capture(lambda: forward(*args, **kwargs))
         if list(map(version_of, self._inputs)) != versions:
             raise Uncapturable("its forward writes to an argument")
@@ -40,7 +59,7 @@ class _Graph:
         )
 
     def replay(self, call: GraphCall) -> Any:
-        with self._recorder.turn():
+        with self.recorder.turn():
             for target, source in zip(self._inputs, call.inputs, strict=True):
                 target.copy_(source)
             self._graph.replay()
@@ -66,20 +85,16 @@ def why_not(model: nn.Module) -> str | None:
 
 
 class Graphs(GraphCache):
-    """A call runs normally once, which warms its kernels up. When it comes again it is captured."""
+    """For `cuda_graphs=True`. A call runs normally once, and is captured when it comes again."""
 
     def __init__(self, model: nn.Module, padder: Any) -> None:
-        super().__init__(MAX_GRAPHS, CALLS_BEFORE_RETRY)
+        device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
+        super().__init__(MAX_GRAPHS, device, calls_before_retry=CALLS_BEFORE_RETRY)
         self.snapshot, self.refusal, self.padder = Snapshot(model), why_not(model), padder
-        if self.refusal is None:
-            self._recorder = capture.GraphRecorder(
-                [*model.parameters(), *model.buffers()][0].device
-            )
 
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        outputs, graph = self._run(model, forward, GraphCall((args, kwargs), self._recorder.device))
-        ran_normally = isinstance(graph, str)
-        _note(model, f"the last call ran normally, because {graph}" if ran_normally else None)
+        outputs, graph = self._run(model, forward, GraphCall((args, kwargs), self.device))
+        note_call(model, graph if isinstance(graph, str) else None)
         return outputs
 
     def _run(self, model: nn.Module, forward: Forward, call: GraphCall) -> tuple[Any, Any]:
@@ -88,43 +103,51 @@ class Graphs(GraphCache):
         if call.refusal:
             return normally(), call.refusal
         with self.lock:
-            if (graph := self.kept.get(call.key)) is not None:
-                self.kept.move_to_end(call.key)
+            if (graph := self.recent(call.key)) is not None:
                 return graph.replay(call), graph
         if call.key in self.seen:
-            capture = functools.partial(self._capture, forward, call)
+            capture = functools.partial(captured, forward, call, self)
             outputs, graph = self.attempt(call.key, capture, normally, call.results_in)
-            if isinstance(graph, _Graph):
-                self.seen.pop(call.key, None)
-                self.put(self.kept, call.key, graph)
+            if isinstance(graph, CapturedCall):
+                self.keep(call.key, graph)
             return outputs, graph
         outputs = normally()
         if not self.snapshot.holds(model):
             return outputs, "its forward changes the model"
-        if GraphCall(call.arguments, self._recorder.device).key != call.key:
+        if GraphCall(call.arguments, self.device).key != call.key:
             return outputs, "its forward changes an argument, or more than a cache's values"
         self.snapshot.watch_plans(model)
         return outputs, self.put(self.seen, call.key, None)
 
-    def _capture(self, forward: Forward, call: GraphCall) -> tuple[_Graph, list[Tensor]]:
-        """The first replay leaves any cache as it was."""
-        graph = _Graph(forward, call, self._recorder)
-        before = [x.clone() for x in call.cached]
-        try:
-            return graph, call.results_in(graph.replay(call))
-        finally:  # the copies of its results may not fit, after it has written to a cache
-            for x, values in zip(call.cached, before, strict=True):
-                x.copy_(values)
+
+def captured(
+    forward: Forward, call: GraphCall, graphs: GraphCache
+) -> tuple[CapturedCall, list[Tensor]]:
+    """A graph in the same pool as the others, and the results of its first replay."""
+    sibling = next(iter(graphs.kept.values()), None)
+    recorder = sibling.recorder if sibling else capture.GraphRecorder(graphs.device)
+    graph = CapturedCall(forward, call, recorder)
+    with _leaving_as_they_are(call.cached):
+        return graph, call.results_in(graph.replay(call))
 
 
-def _note(model: nn.Module, reason: str | None) -> None:
+def note(model: nn.Module, reason: str | None) -> None:
     state_of(model).note("CUDA graphs", reason and f"CUDA graphs is off: {reason}")
+
+
+def note_call(model: nn.Module, reason: str | None) -> None:
+    note(model, reason and f"the last call ran normally, because {reason}")
+
+
+def is_watched() -> bool:
+    """Whether something that expects to see the call's own ops is at work."""
+    traced = torch.compiler.is_compiling() or is_traced() or is_observed()
+    return traced or bool(getattr(current.call, "trace", None)) or capture.hides_values()
 
 
 def run(model: nn.Module, forward: Forward, args: Any, kwargs: Any, padder_for: Any) -> Any:
     """`padder_for(model)` may give an object that pads calls, so that more of them share graphs."""
-    traced = torch.compiler.is_compiling() or is_traced() or is_observed()
-    if traced or getattr(current.call, "trace", None) or capture.is_under_way():
+    if is_watched():
         return forward(*args, **kwargs)
     state = state_of(model)
     if not model.training and (state.graphs is None or not state.graphs.snapshot.holds(model)):
@@ -133,7 +156,7 @@ def run(model: nn.Module, forward: Forward, args: Any, kwargs: Any, padder_for: 
             state.decoding = None
     graphs = state.graphs
     if refusal := "it is in training mode" if model.training else graphs.refusal:
-        _note(model, refusal)
+        note(model, refusal)
         return forward(*args, **kwargs)
     replaying = functools.partial(graphs.run, model, forward)
     if graphs.padder is None:

@@ -28,13 +28,17 @@ def has_address(x: Tensor) -> bool:
 
 def settings_of(device: torch.device) -> Hashable:
     """The global switches that choose a kernel or a dtype."""
-    cuda = torch.backends.cuda
+    cuda, matmul, cudnn = torch.backends.cuda, torch.backends.cuda.matmul, torch.backends.cudnn
     return (
         current_mode(),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.are_deterministic_algorithms_enabled(),
-        cuda.matmul.fp32_precision,
+        (torch.get_default_dtype(), torch.backends.mha.get_fastpath_enabled()),
+        (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled),  # type: ignore[attr-defined]
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
         (cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
     )
 
@@ -118,17 +122,17 @@ class Snapshot:
         self._forwards = self._read_forwards()
         self._globals_guards: set[GlobalsGuard] = set()
 
-    def _ordinary_tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[Tensor]:
         return itertools.compress(self._guard.tensors(), self._is_ordinary)
 
     def _read_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self._ordinary_tensors()))
+        return list(map(Tensor.data_ptr, self.tensors()))
 
     def _read_forwards(self) -> list[Any]:
         return [vars(x).get("forward") for x in self._classes]
 
     def storages(self) -> set[int]:
-        return {x.untyped_storage().data_ptr() for x in self._ordinary_tensors()}
+        return {x.untyped_storage().data_ptr() for x in self.tensors()}
 
     def watch_plans(self, model: nn.Module) -> None:
         """From now on, also the globals that its plans rely on, as they stand."""
