@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import json
+import os
 import shlex
+import sys
 import warnings
 from unittest import mock
 
@@ -11,10 +13,10 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
-from transformer_kernels.backends import cuda, extension, ops
+from transformer_kernels.backends import checked, cuda, extension, hardware, ops, tuning
 from transformer_kernels.backends.arguments import ARGUMENTS
 from transformer_kernels.backends.triton import tile_choice, tiles
-from transformer_kernels.check import accuracy, cases, judge, workers
+from transformer_kernels.check import accuracy, cases, command, judge, scenarios, workers
 from transformer_kernels.check.accuracy import Grade
 from transformer_kernels.cli import main
 from transformer_kernels.functional import linear_gradients
@@ -239,7 +241,7 @@ def test_a_failure_gives_status_1_and_a_command_that_repeats_it(monkeypatch, cap
     assert main(["check", "--device", "cpu", "--json", str(path)]) == 1
     text, saved = capsys.readouterr().out, json.loads(path.read_text())
     assert f"FAILED {ON_CPU[1].name}\n    result 0: far off" in text and "it died" in text
-    assert f"{len(ON_CPU) - 3} were not reached" in text
+    assert f"{len(ON_CPU) + len(scenarios.for_device('cpu')) - 3} were not reached" in text
     outcomes = [case["outcome"] for case in saved["cases"][:4]]
     assert outcomes == ["passed", "failed", "failed", "not reached"] and not saved["ok"]
     assert saved["cases"][1]["command"] in text
@@ -250,6 +252,108 @@ def test_a_failure_gives_status_1_and_a_command_that_repeats_it(monkeypatch, cap
 def test_a_run_that_reached_no_case_does_not_pass(monkeypatch):
     answering(monkeypatch)
     assert main(["check", "--device", "cpu"]) == 1
+
+
+@SLOW
+def test_a_whole_model_whose_kernel_is_wrong_fails():
+    scenario = scenarios.for_device("cpu")[0]
+    assert judge.grade_of(scenario, CPU).fault is None
+    with spoiled("add_norm_forward", lambda _, results: results[0].mul_(1.2)):
+        assert "differ from the stock model's" in judge.grade_of(scenario, CPU).fault
+
+
+def test_without_transformers_a_gpu_still_has_each_kind_of_scenario(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    found = scenarios.for_device("cuda")
+    assert {x.kernel for x in found} == {"whole models", "graphs", "dependent launch"}
+    assert not any(family in x.name for x in found for family in ("BERT", "GPT", "Llama", "T5"))
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Runs the command on a card of which only the names exist, with the grades that are given."""
+    monkeypatch.setenv(tuning.FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(cuda, "architecture", lambda index: 89)
+    monkeypatch.setattr(hardware, "gpu_name", lambda index: "a card")
+    monkeypatch.setattr(tuning, "for_gpu", lambda index: tuning.Stored(tuning.Tuning("")))
+    monkeypatch.setattr(command.machine, "facts", dict)
+    monkeypatch.setattr(checked, "_verdicts", {})
+
+    def run(*options, first=None, count=10_000):
+        answering(monkeypatch, first or Grade(0.5), *[Grade(0.5)] * count)
+        return main(["check", "--workers", "1", *options])
+
+    return run
+
+
+def is_checked_in_a_new_process():
+    checked._verdicts.clear()
+    return checked.is_checked(0)
+
+
+def test_only_a_complete_run_stores_a_pass_or_withdraws_it(check, capsys):
+    wrong = Grade(3, "far off")
+    assert check(count=5) == check("--only", ".") == check("--device", "cpu") == 0
+    assert not is_checked_in_a_new_process() and "Only a complete run" in capsys.readouterr().out
+    assert check() == 0 and is_checked_in_a_new_process()
+    assert "now on by default" in capsys.readouterr().out
+    assert check("--only", "norm", first=wrong) == 1 and is_checked_in_a_new_process()
+    assert check(first=wrong) == 1 and not is_checked_in_a_new_process()
+
+
+TUNED = tuning.Stored(tuning.Tuning("a card", routes={"linear": {"16bit": {0: "ours"}}}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (hardware, "gpu_name", lambda index: "another card"),
+        (hardware, "gpu_driver", lambda: "/usr/lib/libcuda.so.999.1"),
+        (hardware, "package_version", lambda name: "999"),
+        (torch, "__version__", "9.9"),
+        (tuning, "for_gpu", lambda index: TUNED),
+    ],
+    ids=lambda change: change[1],
+)
+def test_a_pass_holds_only_for_its_own_setup(check, change):
+    checked.store_pass(checked.setup_of(0))
+    with mock.patch.object(*change):
+        assert not is_checked_in_a_new_process()
+    assert is_checked_in_a_new_process()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[:-9],
+        lambda text: b"\xff" + text,
+        lambda text: b"[" * 100_000,
+        lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'),
+        lambda text: text.replace(b"a card", b"another card"),
+    ],
+    ids=["cut short", "not text", "too deep", "a later format", "another card's"],
+)
+def test_a_damaged_or_foreign_file_is_no_pass(check, spoil):
+    checked.store_pass(setup := checked.setup_of(0))
+    path = checked.path_for(setup)
+    path.write_bytes(spoil(path.read_bytes()))
+    assert not is_checked_in_a_new_process()
+
+
+def test_a_pass_of_format_version_1_still_counts(check, monkeypatch, tmp_path):
+    setup = {"card": "a card", "driver": "a driver"}
+    monkeypatch.setattr(checked, "setup_of", lambda index: setup)
+    (tmp_path / "checks").mkdir()
+    text = json.dumps({"format_version": 1, "passed_on": setup})
+    (tmp_path / "checks/88ba2ce835c5ef56.json").write_text(text)
+    assert is_checked_in_a_new_process()
+
+
+def test_a_cache_that_cannot_be_written_to_is_named(check, monkeypatch, capsys):
+    monkeypatch.setenv(tuning.FOLDER_VARIABLE, os.devnull)
+    assert check() == 0 and not is_checked_in_a_new_process()
+    assert "No pass could be stored in /dev/null" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ _COMMANDS = {
     "bench": (models.bench, "check a model's answers and time it, stock against accelerated"),
     "verify": (models.verify, "show what is swapped in a model and check its answers"),
     "info": (models.info, "show the build and the hardware, and what a model would have swapped"),
-    "check": (check.run, "run every kernel against the reference on this hardware"),
+    "check": (check.run, "try every kernel and a few models here; a pass turns on CUDA graphs"),
     "tune": (tune.run, "find and store the fastest tiles and routes for this hardware"),
 }
 _OWN_OPTIONS = {"check": check.add_options, "tune": tune.add_options}

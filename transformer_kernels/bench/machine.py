@@ -4,8 +4,8 @@ import platform
 
 import torch
 
-from ..backends import extension, tuning
-from ..backends.hardware import gpu_name, package_version, processor_fields
+from ..backends import checked, extension, tuning
+from ..backends.hardware import gpu_driver, gpu_name, package_version, processor_fields
 
 
 def processor() -> str:
@@ -34,8 +34,12 @@ def _tuning_files() -> str:
     return ", ".join(shown) or f"none for this hardware in {tuning.folder()}"
 
 
+def _card(index: int) -> str:
+    return f"{gpu_name(index)}, {'checked' if checked.is_checked(index) else 'not checked'}"
+
+
 def facts() -> dict[str, str]:
-    gpus = [hardware(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    gpus = [*map(_card, range(torch.cuda.device_count()))]
     return {
         **versions(),
         "compiler": extension.COMPILER,
@@ -43,6 +47,7 @@ def facts() -> dict[str, str]:
         "CPU kernels": extension.CPU_ISA or "none: they need AVX2 or NEON",
         "could also run": ", ".join(i for i in extension.CPU_ISAS if i != extension.CPU_ISA) or "-",
         "CUDA C++ kernels": " ".join(extension.CUDA_ARCHITECTURES) or "not built; Triton stands in",
-        "GPU": ", ".join(gpus) or "none",
+        "GPU": "; ".join(gpus) or "none",
+        **({"driver": gpu_driver()} if gpus else {}),
         "tuning": _tuning_files(),
     }

@@ -21,6 +21,10 @@ _MEASURES: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
 Draw = Sequence[dict[str, Tensor]]
 
 
+class Fault(Exception):
+    """Fails a case. Its message says all, so the report shows no traceback."""
+
+
 class Grade(NamedTuple):
     share_of_limit: float  # the largest that any error takes
     fault: str | None = None

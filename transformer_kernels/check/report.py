@@ -12,6 +12,9 @@ from pathlib import Path
 
 from .accuracy import Grade
 from .cases import DTYPES, Case
+from .scenarios import Scenario
+
+AnyCase = Case | Scenario
 
 _FAULTS_SHOWN = 5  # in full
 _NAMES_SHOWN = 3  # of the other cases with the same fault
@@ -21,23 +24,23 @@ _NAMES_SHOWN = 3  # of the other cases with the same fault
 class Report:
     device: str
     facts: dict[str, str]
-    cases: list[Case]
+    cases: list[AnyCase]
     grades: dict[str, Grade] = field(default_factory=dict)  # by name, of the cases reached
     seconds: float = 0.0
 
     @property
-    def failed(self) -> list[Case]:
+    def failed(self) -> list[AnyCase]:
         return [x for x in self.cases if x.name in self.grades and self.grades[x.name].fault]
 
     @property
-    def unreached(self) -> list[Case]:
+    def unreached(self) -> list[AnyCase]:
         return [x for x in self.cases if x.name not in self.grades]
 
     @property
     def ok(self) -> bool:
         return bool(self.grades) and not self.failed
 
-    def command_for(self, case: Case) -> str:
+    def command_for(self, case: AnyCase) -> str:
         pattern = re.escape(case.name).replace("\\ ", " ").replace("\\-", "-")
         return (
             f"transformer-kernels check --device {self.device} --only {shlex.quote(f'^{pattern}$')}"
@@ -78,7 +81,7 @@ class Report:
             counts = [[sum(x.dtype == y for x in some) for some in (passed, own)] for y in dtypes]
             table.add_row(
                 kernel,
-                *(f"{good} of {total}" for good, total in counts),
+                *(f"{good} of {total}" if total else "" for good, total in counts),
                 str(len(grades) - len(passed)),
                 str(len(own) - len(grades)),
                 f"{max(x.share_of_limit for x in grades):.2f}" if grades else "",
@@ -88,7 +91,7 @@ class Report:
         return text.getvalue().strip()
 
     def _faults(self) -> list[str]:
-        by_fault: dict[str, list[Case]] = collections.defaultdict(list)
+        by_fault: dict[str, list[AnyCase]] = collections.defaultdict(list)
         for case in self.failed:
             by_fault[str(self.grades[case.name].fault)].append(case)
         parts = []
@@ -114,7 +117,7 @@ class Report:
                 f"\n{len(self.unreached)} were not reached, so nothing is known of them. "
                 f'The commonest is "{self.unreached[0].name}".\nAllow more --seconds.'
             )
-            text += " Or run it again: Triton keeps what it has compiled." * (self.device != "cpu")
+            text += " Triton keeps what it has compiled." * (self.device != "cpu")
         return text
 
     def __str__(self) -> str:
