@@ -321,11 +321,10 @@ class Parser:
             return self._like(x, add(op, value, None, None, None, at=node)[0], node)
         if found := _activation(node):
             x = self.operand(found[0])
-            value = add(steps.Activate(found[1]), x.value, at=node)
             # CUDA's autocast widens an activation that is spelled with `pow`, and not our step.
-            if found[0].value.dtype != dtype and not self._only_products_read(node):
-                value = self.emitter.view(steps.Cast(dtype), value)
-            return self._like(x, value, node)
+            widens = found[0].value.dtype != dtype and not self._only_products_read(node)
+            value = add(steps.Cast(dtype), x.value) if widens else x.value
+            return self._like(x, add(steps.Activate(found[1]), value, at=node), node)
         if node.name in CASTS or node.name == "dropout":
             x = self.operand(node.args[0])
             if node.name in CASTS:
