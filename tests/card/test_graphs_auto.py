@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ from ..swap.test_families import family_pair, tensors_of
 from . import journal
 
 SLOW = pytest.mark.slow
+KERNELS = ("transformer_kernels::", "aten::_scaled_dot_product")
 TOKENS = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
 
 
@@ -134,15 +136,18 @@ def test_a_capture_meets_only_kernels_that_have_run(name, attention, has_mask, m
         monkeypatch.setattr(type(model), "forward", lambda *a, **k: forward(*a, **k))
     ids = torch.randint(5, 50, (1, 32)).cuda()
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids) if has_mask else None}
-    tk.accelerate(model, cuda_graphs=True)
-    with journal.recording() as entries:
-        for _ in range(3):
-            model(**inputs, use_cache=False)
-    start = next(index for index, x in enumerate(entries) if x.captured)
-    ran, captured = ({x.name for x in part} for part in (entries[:start], entries[start:]))
-    captured &= {x.name for x in entries if x.captured and x.kind == "op"}
-    kernels = {x for x in captured if any(y in x for y in ("attention", "softmax", "mask_"))}
-    assert kernels and kernels <= ran
+    rounds = []
+    for _ in range(2):  # the second has no self-check among its ops
+        tk.accelerate(model, cuda_graphs=True)
+        with journal.recording() as entries:
+            for _ in range(3):
+                model(**inputs, use_cache=False)
+        rounds.append([x for x in entries if x.kind == "op" and x.name.startswith(KERNELS)])
+    # The bytes of an op's operands show whether it had a mask.
+    first, second = ([(x.name, x.bytes) for x in ops if x.captured] for ops in rounds)
+    before = [(x.name, x.bytes) for x in itertools.takewhile(lambda x: not x.captured, rounds[1])]
+    assert first == second == before[-len(second) :]
+    assert attention == "unplanned" or "transformer_kernels::attention_forward" in dict(first)
 
 
 def test_torchs_encoder_gives_zeros_at_the_padding_just_where_stock_does():
@@ -274,11 +279,8 @@ def test_a_users_own_capture_holds_the_models_kernels_and_no_replay():
 
 
 @SLOW
-def test_a_compiled_model_and_a_replica_get_no_graphs(monkeypatch):
+def test_a_compiled_model_and_a_replica_get_no_graphs():
     _, fast, x = encoder()
-    # Dynamo refuses to have one function under two of torch.cuda's names.
-    exchange = torch.cuda._exchange_device
-    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda index: exchange(index))
     assert not is_replayed(torch.compile(fast, backend="eager"), x)
     assert not is_replayed(replicate(fast, [0, 1])[0], x)
 
