@@ -144,8 +144,8 @@ def test_a_capture_meets_only_kernels_that_have_run(name, attention, has_mask, m
                 model(**inputs, use_cache=False)
         rounds.append([x for x in entries if x.kind == "op" and x.name.startswith(KERNELS)])
     # The bytes of an op's operands show whether it had a mask.
-    first, second = ([(x.name, x.bytes) for x in ops if x.captured] for ops in rounds)
-    before = [(x.name, x.bytes) for x in itertools.takewhile(lambda x: not x.captured, rounds[1])]
+    first, second = ([(x.name, x.size) for x in ops if x.captured] for ops in rounds)
+    before = [(x.name, x.size) for x in itertools.takewhile(lambda x: not x.captured, rounds[1])]
     assert first == second == before[-len(second) :]
     assert attention == "unplanned" or "transformer_kernels::attention_forward" in dict(first)
 
