@@ -30,14 +30,14 @@ def obstacle() -> str | None:
 
 
 def _compile(folder: Path, torch: Path) -> None:
-    common = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC"]
-    driver = [_SOURCES / "driver.cpp", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run([*common, *driver, "-o", folder / "libcuda.so.1"], check=True)
+    def link(source: str, target: str, *flags: str) -> None:
+        command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", str(_SOURCES / source), *flags]
+        subprocess.run([*command, "-o", folder / target], check=True)
+
+    link("driver.cpp", "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    card = [_SOURCES / "card.cpp", f"-I{torch}/include", f"-L{torch}/lib", "-ltorch_cpu", "-lc10"]
-    subprocess.run(
-        [*common, *card, f"-Wl,-rpath,{torch}/lib", "-o", folder / "libcard.so"], check=True
-    )
+    libraries = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+    link("card.cpp", "libcard.so", f"-I{torch}/include", *libraries)
 
 
 def built() -> Path:
