@@ -24,7 +24,7 @@ class _TooSlow(BaseException):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="a few rows of each kind")
-    first = "a dozen models against eager alone, with profiles, in about this time"
+    first = "a few rows of models against eager alone, with profiles, in about this time"
     parser.addoption("--first", type=float, metavar="SECONDS", help=first)
     parser.addoption("--rows", type=Path, help="a file to add each row to, as a line of JSON")
     parser.addoption("--shard", nargs=2, type=int, help="index and count")
