@@ -6,13 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, ops
-from transformer_kernels.functional import routing, self_check
 
 from ..support.accuracy import place
 from ..support.direct_calls import arguments
 from .test_attention import heads
 from .test_cross_entropy import head, on
-from .test_gradients import CALLS, DROPS, F32, call, each_op, seeded_gradients
+from .test_gradients import CALLS, F32, call, each_op, seeded_gradients
 from .test_rotary import cache_write
 
 
@@ -129,18 +128,3 @@ def test_compiled_loss_refuses_a_label_outside_the_vocabulary():
     tensors = head(F32) | {"target": torch.full((3, 7), 101)}
     with pytest.raises(RuntimeError, match="outside the vocabulary"):
         compiled_op("linear_cross_entropy", "aot_eager", [])(**tensors)
-
-
-@pytest.mark.parametrize("op", [*DROPS, "linear_cross_entropy", "rotary"])
-def test_the_gpus_self_check_runs_while_compiling(device, monkeypatch, op):
-    monkeypatch.setattr(self_check, "is_needed", lambda x: True)
-    monkeypatch.setattr(routing, "choose", lambda *args: "either")
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    if device == "cpu":
-        monkeypatch.setattr(cuda, "architecture", lambda index: 0)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(self_check, "CHECKED_ARCHITECTURES", frozenset())
-    function, leaves = call(op, device)
-    monkeypatch.setattr(tk.functional, op, compiled_op(op, "eager", []))
-    function(*leaves)
-    assert list(self_check._verdicts.values()) == [True]

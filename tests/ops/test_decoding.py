@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from transformer_kernels.backends import ops
 from transformer_kernels.backends.arguments import DecodeAttention, DecodeLinear
 from transformer_kernels.backends.extension import tape_ops
-from transformer_kernels.functional import decode as routes
-from transformer_kernels.functional import self_check
 from transformer_kernels.reference import decode as reference
 from transformer_kernels.reference.feed_forward import ACTIVATIONS
 
@@ -199,18 +197,6 @@ def test_a_row_with_no_visible_key_is_zero(backend):
     call.key_mask[0] = False
     out = ops.decode_attention(*placed(call, backend.device))
     assert not out[0].any() and out[1].all()
-
-
-@on_backends
-def test_the_self_checks_pass(backend):
-    calls = [
-        linear_call(torch.bfloat16, 1, 8, **LINEARS[x])
-        for x in ("gated", "a post-norm", "a branch")
-    ]
-    calls.append(attention_call(torch.bfloat16, 9, 4, ("rotary", "norm", "padding"), (2, 1), 16))
-    for call in calls:
-        trial, *variant = routes.variant_of(call)
-        assert self_check._fault(trial, torch.device(backend.device), variant) is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

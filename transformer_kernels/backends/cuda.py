@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import checks
+from . import checks, gate
 from .arguments import ARGUMENTS
 from .extension import CUDA_ARCHITECTURES, NAMESPACE
 from .out_of_memory import is_out_of_memory
@@ -73,6 +73,8 @@ def launch_triton(op: str, *args: Any) -> Any:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(device):
             return _launcher(op)(call)
+    except gate.Stopped as stop:
+        binaries, fault = stop.binaries, stop.fault
     except (AttributeError, IndexError):
         # A replay runs no checks, so a launcher looks at its arguments before they are checked.
         checks.for_kernel(call)
@@ -83,6 +85,8 @@ def launch_triton(op: str, *args: Any) -> Any:
         if isinstance(error, torch.OutOfMemoryError) or not is_out_of_memory(error):
             raise
         raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to launch {op}") from error
+    # Outside the handler, whose traceback keeps the launcher's results alive.
+    return gate.keeper.resume(op, call, binaries, fault)
 
 
 _library = torch.library.Library(NAMESPACE, "IMPL")

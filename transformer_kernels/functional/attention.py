@@ -8,7 +8,7 @@ from ..backends import checks
 from ..backends.arguments import Attention
 from ..reference.attention import Alignment, Window, alibi_bias
 from ..reference.dropout import draw_seed
-from . import autocast, gradients, routing, sdpa, self_check, trials
+from . import autocast, gradients, routing, sdpa
 from .attention_gradients import with_kernel, with_reference
 from .attention_operands import are_plain_heads, broadcast, slopes_for_op, sort_masks
 from .attention_options import Masks, head_size_limit, options_in, options_of, sdpa_is_better
@@ -27,7 +27,7 @@ def _settle(call: Attention) -> routing.Route:
     training = gradients.are_needed(call.query, call.key, call.value, call.bias)
     if sdpa_is_better(call, kind, batch * heads * queries * keys, training, decoding):
         return "torch"
-    return self_check.route(trials.attention, call.query, call, training, decoding)
+    return "native"
 
 
 def route_of(call: Attention) -> routing.Route:

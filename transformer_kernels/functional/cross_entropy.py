@@ -7,7 +7,7 @@ from ..backends import checks
 from ..backends.arguments import Loss
 from ..backends.cross_entropy import LossOptions
 from ..backends.torch_private import assert_on_device
-from . import autocast, gradients, routing, self_check, trials
+from . import autocast, gradients, routing
 from .cross_entropy_gradients import with_kernel, with_reference
 from .products import as_rows, cublas_widens
 
@@ -68,7 +68,7 @@ def linear_cross_entropy(
         "cross_entropy", (input, weight, bias, target), _limit(input, weight, bias)
     )
     if route == "either":
-        route = self_check.route(trials.cross_entropy, input, weight, bias, softcap is not None)
+        route = "native"
 
     shape, vocabulary, reduce = target.shape, weight.shape[0], reduction != "none"
     input, target = as_rows(input), target.flatten()

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import cuda, ops
+from ..backends import checked, ops
 from ..backends.arguments import DecodeAttention, DecodeLinear
 from ..backends.checks import DECODE_QUERIES, KERNEL_DTYPES
 from ..reference import decode as reference
-from . import routing, self_check
+from . import routing
 from .problems import Problem, Samples
 
 
 def may_start_early(x: Tensor) -> bool:
-    """Dependent launch can race where no interpreter sees it, so it needs a card's word."""
-    return x.is_cuda and cuda.architecture(x.get_device()) in self_check.CHECKED_ARCHITECTURES
+    """Dependent launch can race where no interpreter sees it, so a card must have been checked."""
+    return x.is_cuda and checked.is_checked(x.get_device())
 
 
 def fuses_products(x: Tensor) -> bool:
@@ -28,20 +28,9 @@ def fuses_products(x: Tensor) -> bool:
     return routing.pays_on_cpu("decode_linear", x, "inference", rows)
 
 
-def variant_of(call: DecodeLinear | DecodeAttention) -> tuple[Any, ...]:
-    """The call with what decides the kernel's code, and no tensor."""
-    described = [x.dtype if isinstance(x, Tensor) else x for x in call]
-    if isinstance(call, DecodeLinear):
-        sizes = (call.input.shape[:-1].numel() == 1, call.w_first.stride(1) == 1)
-        return decode_linear_trial, DecodeLinear._make(described), *sizes
-    *_, heads, dim = call.query.shape
-    group, width = heads // call.cached_keys.shape[1], 0 if call.cos is None else call.cos.shape[2]
-    return decode_attention_trial, DecodeAttention._make(described), group, dim, width
-
-
 def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
     route = routing.choose("decoding", [x for x in call if isinstance(x, Tensor)])
-    return self_check.route(lambda _: variant_of(call), call[0]) if route == "either" else route
+    return "native" if route == "either" else route
 
 
 def decode_linear_trial(

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..backends import checks
 from ..backends.arguments import FeedForward
 from ..reference.dropout import draw_seed
-from ..reference.feed_forward import ACTIVATIONS, hidden_layer
-from . import autocast, gradients, routing, self_check, trials
+from ..reference.feed_forward import hidden_layer
+from . import autocast, gradients, routing
 from .feed_forward_gradients import with_kernel, with_reference
 from .linear import route_of as linear_route
 
@@ -41,11 +41,7 @@ def route_of(call: FeedForward) -> routing.Route:
         pays = routing.pays_on_gpu(
             "feed_forward", input, kind + " training" * call.keep_products, tokens
         )
-    if not (call.dropout_p or pays):
-        return "torch"
-    if call.activation not in ACTIVATIONS:  # the op's own checks name it
-        return "native"
-    return self_check.route(trials.feed_forward, input, call, tokens)
+    return "native" if call.dropout_p or pays else "torch"
 
 
 def takes_residual(call: FeedForward) -> bool:

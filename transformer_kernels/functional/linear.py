@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends import checks
 from ..backends.arguments import Linear, Qkv
-from . import autocast, gradients, routing, self_check, trials
+from . import autocast, gradients, routing
 from .linear_gradients import linear_forward, qkv_forward
 
 
@@ -26,9 +26,7 @@ def route_of(kind: str, tensors: Sequence[Any]) -> routing.Route:
         # As in `layer_norm`, frozen weights take one route with gradients and without.
         use = "training" if gradients.are_needed(*(tensors[1:] or tensors)) else "inference"
         return "native" if routing.pays_on_cpu("linear", input, use, tokens) else "torch"
-    if not routing.pays_on_gpu("linear", input, kind, tokens):
-        return "torch"
-    return self_check.route(trials.linear, input, kind, tokens)
+    return "native" if routing.pays_on_gpu("linear", input, kind, tokens) else "torch"
 
 
 def linear(

@@ -13,7 +13,7 @@ from ..backends.arguments import AddNorm
 from ..backends.torch_private import CUDA_AUTOCAST_WIDENS_RMS_NORM
 from ..reference.dropout import draw_seed
 from ..reference.norm import default_rms_eps, normalise
-from . import autocast, gradients, routing, self_check, trials
+from . import autocast, gradients, routing, self_check
 from .norm_gradients import Options, add_norm_forward
 
 
@@ -21,7 +21,7 @@ def route_of(call: AddNorm) -> routing.Route:
     route = routing.choose(
         "norm", (call.input, call.residual, call.weight, call.bias, call.input_scale)
     )
-    return self_check.route(trials.norm, call.input, call) if route == "either" else route
+    return self_check.norm_route(call) if route == "either" else route
 
 
 def autocast_widens(input: Tensor, rms: bool) -> bool:

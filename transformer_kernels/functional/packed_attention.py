@@ -8,7 +8,7 @@ from ..backends import checks
 from ..backends.arguments import PackedAttention
 from ..reference.attention import Alignment, Window
 from ..reference.dropout import draw_seed
-from . import autocast, gradients, routing, sdpa, self_check, trials
+from . import autocast, gradients, routing, sdpa
 from .attention_gradients import with_kernel, with_reference
 from .attention_operands import slopes_for_op
 from .attention_options import head_size_limit, options_of, refuse_groups, sdpa_is_better
@@ -26,7 +26,7 @@ def route_of(call: PackedAttention) -> routing.Route:
     kind = "padded" if call.bias is None else "scored"
     if sdpa_is_better(call, kind, sys.maxsize, training, decoding=False):
         return "torch"
-    return self_check.route(trials.packed_attention, call.query, call, training)
+    return "native"
 
 
 def _with_slopes_as_bias(call: PackedAttention) -> PackedAttention:

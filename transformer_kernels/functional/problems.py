@@ -63,4 +63,3 @@ class Problem(NamedTuple):
 
 
 Trial = Callable[..., Sequence[Problem]]  # takes `Samples`, and the values that pick a variant
-Variant = tuple[Any, ...]  # a trial, then the plain values that decide which kernel a call launches

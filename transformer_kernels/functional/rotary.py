@@ -8,16 +8,14 @@ from torch import Tensor
 from ..backends import checks, ops
 from ..backends.arguments import Rotary, RotaryIntoCache
 from ..reference.rotary import write_to_cache
-from . import gradients, routing, self_check, trials
+from . import gradients, routing
 from .rotary_gradients import rotary_forward, with_reference
 
 
 def route_of(call: Rotary, into_cache: bool = False) -> routing.Route:
     tensors = (call.query, call.key, call.cos, call.sin, call.query_weight, call.key_weight)
     route = routing.choose("rotary", tensors)
-    if route != "either":
-        return route
-    return self_check.route(trials.rotary, call.query, call, into_cache)
+    return "native" if route == "either" else route
 
 
 def of_tokens(call: Rotary, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor | None]:

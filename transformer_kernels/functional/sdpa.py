@@ -151,12 +151,19 @@ class Spread(NamedTuple):
         return cls(tokens, places, mask | ~mask.any(dim=-1, keepdim=True))
 
 
-def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
+def spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
     """`[tokens, heads, dim]` as `[sequences, heads, longest, dim]`, padded with zeros."""
     tokens = starts[:-1, None] + torch.arange(longest, device=x.device)
     # Another sequence's token would carry a NaN from one to the other in the backward pass.
     real = (tokens < starts[1:, None])[:, :, None, None]
     return torch.where(real, x[tokens.clamp(0, x.shape[0] - 1)], 0).transpose(1, 2)
+
+
+def gathered(x: Tensor, starts: Tensor, tokens: int) -> Tensor:
+    """Undoes `spread`."""
+    token = torch.arange(tokens, dtype=starts.dtype, device=x.device)
+    sequence = torch.searchsorted(starts[1:-1].contiguous(), token, right=True)
+    return x[sequence, :, (token - starts[sequence]).clamp(0, x.shape[2] - 1)]
 
 
 def _ahead(call: PackedAttention, longest_q: int, longest_k: int) -> Tensor:
@@ -189,11 +196,9 @@ def packed(call: PackedAttention) -> Tensor:
         ahead = _ahead(call, longest_q, longest_k)
         mask = mask & (ahead >= -call.left) if call.left >= 0 else mask
         mask = mask & (ahead <= call.right) if call.right >= 0 else mask
-    key, value = (_spread(x, starts_k, longest_k) for x in (call.key, call.value))
+    key, value = (spread(x, starts_k, longest_k) for x in (call.key, call.value))
     bias = None if call.bias is None else call.bias[:, :, :longest_q, :longest_k]
-    heads = (_spread(query, starts_q, longest_q), key, value)
+    heads = (spread(query, starts_q, longest_q), key, value)
     options = options_in(call)._replace(left=-1, right=-1)
     out = dense(Attention._make([*heads, bias, None, mask, None, None, None, *options]))
-    token = torch.arange(query.shape[0], dtype=starts_q.dtype, device=query.device)
-    sequence = torch.searchsorted(starts_q[1:-1].contiguous(), token, right=True)
-    return out[sequence, :, (token - starts_q[sequence]).clamp(0, longest_q - 1)]
+    return gathered(out, starts_q, query.shape[0])

@@ -1,15 +1,11 @@
-"""For each op: a call's variant, and a small trial of that variant.
+"""For each op, small problems with gradients, from which the `check` command makes its cases."""
 
-The self-check tries the variants that a user's calls need, and the `check` command a list of them.
-"""
-
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import arguments, checks, ops
+from ..backends import arguments, ops
 from ..backends.cross_entropy import LossOptions
 from ..reference.rotary import write_to_cache
 from . import (
@@ -21,34 +17,9 @@ from . import (
     rotary_gradients,
 )
 from .attention_options import Options
-from .gradients import are_needed
-from .problems import Problem, Samples, Variant
-from .routing import flag
+from .problems import Problem, Samples
 
 _DROPOUT_P, _SOFTCAP = 0.25, 2.0
-
-
-def _dtype_of(x: Tensor | None) -> torch.dtype | None:
-    return None if x is None else x.dtype
-
-
-def _size_class(size: int, largest: int) -> int:
-    """The next power of two, by comparisons that torch.compile can guard on."""
-    block = 16
-    while block < size and block < largest:
-        block *= 2
-    return block
-
-
-def _token_class(tokens: int) -> int:
-    """A count that takes the same tile as this one."""
-    return 300 if tokens > checks.SHORT_BATCH else 150
-
-
-def _scoring(call: arguments.Attention | arguments.PackedAttention) -> tuple[Any, ...]:
-    sizes = [_size_class(x.shape[-1], checks.MAX_HEAD_SIZE) for x in (call.query, call.value)]
-    flags = (call.alibi_slopes is not None, flag(call.softcap > 0), flag(call.dropout_p > 0))
-    return call.query.dtype, *sizes, _dtype_of(call.bias), *flags
 
 
 def _attention_problem(call: Any, training: bool) -> Problem:
@@ -56,12 +27,6 @@ def _attention_problem(call: Any, training: bool) -> Problem:
     return Problem(
         call, attention_gradients.with_kernel, attention_gradients.with_reference, learned
     )
-
-
-def attention(query: Tensor, call: arguments.Attention, training: bool, decoding: bool) -> Variant:
-    masks = (call.attn_mask is not None, call.key_mask is not None)
-    lengths = (3, 544) if decoding else (160, 288)
-    return attention_trial, *_scoring(call), training, *masks, *lengths
 
 
 def attention_trial(
@@ -103,10 +68,6 @@ def attention_trial(
     return [_attention_problem(call, training)]
 
 
-def packed_attention(query: Tensor, call: arguments.PackedAttention, training: bool) -> Variant:
-    return packed_attention_trial, *_scoring(call), training
-
-
 def packed_attention_trial(
     samples: Samples,
     dtype: torch.dtype,
@@ -128,16 +89,6 @@ def packed_attention_trial(
         query, key, value, bias, slopes, starts, starts, samples.seed, 293, 293, True, *options
     )
     return [_attention_problem(call, training)]
-
-
-def norm(input: Tensor, call: arguments.AddNorm) -> Variant:
-    checks.shapes(call._replace(dropout_p=0.0))
-    # The CUDA kernel is chosen by the count of 256-column chunks, and Triton's by a power of 2.
-    width = 768 if 512 < input.shape[-1] <= 768 else _size_class(input.shape[-1], 1 << 15)
-    width -= 0 if input.shape[-1] % 8 == 0 else 1
-    operands = (input, call.residual, call.weight, call.bias, call.input_scale)
-    flags = (call.rms, flag(call.dropout_p > 0), call.round_first, are_needed(*operands))
-    return norm_trial, *map(_dtype_of, operands), width, *flags
 
 
 def norm_trial(
@@ -192,11 +143,6 @@ def _layer(
     return [weight.T.contiguous().T if dtype and conv1d else weight, samples.normal(dtype, rows)]
 
 
-def linear(input: Tensor, kind: str, tokens: int) -> Variant:
-    """On a GPU the backward pass is cuBLAS's, so training is no variant."""
-    return linear_trial, input.dtype, kind, _token_class(tokens)
-
-
 def linear_trial(
     samples: Samples,
     dtype: torch.dtype,
@@ -229,11 +175,6 @@ def linear_trial(
     return [problem._replace(learned=problem.call._fields if training else ())]
 
 
-def feed_forward(input: Tensor, call: arguments.FeedForward, tokens: int) -> Variant:
-    flags = (call.w_gate is not None, flag(call.dropout_p > 0), call.keep_products)
-    return feed_forward_trial, input.dtype, call.activation, *flags, _token_class(tokens)
-
-
 def feed_forward_trial(
     samples: Samples,
     dtype: torch.dtype,
@@ -258,14 +199,6 @@ def feed_forward_trial(
     learned = call._fields[: len(operands)] if training else ()
     formulas = feed_forward_gradients
     return [Problem(call, formulas.with_kernel, formulas.with_reference, learned)]
-
-
-def rotary(query: Tensor, call: arguments.Rotary, into_cache: bool) -> Variant:
-    checks.shapes(call)
-    sizes = map(operator.index, (query.shape[3], call.cos.shape[2]))
-    dtypes = map(_dtype_of, (query, call.cos, call.query_weight))
-    training = are_needed(query, call.key, call.query_weight)
-    return rotary_trial, *dtypes, *sizes, call.interleaved, training, into_cache
 
 
 def _turned(call: arguments.Rotary | arguments.RotaryIntoCache, source: Any) -> list[Tensor]:
@@ -317,10 +250,6 @@ def rotary_trial(
     learned = ("query", "key", "query_weight", "key_weight") if training else ()
     call = arguments.Rotary(**shared, out_dtype="")
     return [Problem(call, lambda call: rotary_gradients.rotary_forward(*call), _turned, learned)]
-
-
-def cross_entropy(input: Tensor, weight: Tensor, bias: Tensor | None, capped: bool) -> Variant:
-    return cross_entropy_trial, input.dtype, capped, are_needed(input, weight, bias)
 
 
 def cross_entropy_trial(

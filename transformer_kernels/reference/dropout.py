@@ -50,7 +50,9 @@ def philox(counter: list[Tensor], seed: Tensor) -> list[Tensor]:
     return [c0, c1, c2, c3]
 
 
-def drop_planes(x: Tensor, p: float, seed: Tensor | None, first_plane: int = 0) -> Tensor:
+def drop_planes(
+    x: Tensor, p: float, seed: Tensor | None, first_plane: int = 0, first_row: int = 0
+) -> Tensor:
     """Dropout on `[..., rows, cols]`, whose leading dimensions count the planes."""
     if not p:
         return x
@@ -58,7 +60,7 @@ def drop_planes(x: Tensor, p: float, seed: Tensor | None, first_plane: int = 0) 
     assert seed is not None
     *batch, rows, cols = x.shape
     plane = torch.arange(math.prod(batch), device=x.device)[:, None, None] + first_plane
-    row = torch.arange(rows, device=x.device)[:, None]
+    row = torch.arange(first_row, first_row + rows, device=x.device)[:, None]
     call = torch.arange((cols + 31) // 32 * 4, device=x.device)
     words = philox([call, row & _WORD, plane, row >> 32], seed)
     draws = torch.stack([word >> shift & 0xFFFF for word in words for shift in (0, 16)], dim=-1)

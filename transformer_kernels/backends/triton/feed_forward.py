@@ -5,14 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import arguments, outputs
+from .. import arguments, cuda, outputs
 from ..checks import SHORT_BATCH
 from . import feed_forward_tma as tma
 from . import tile_choice
 from .activations import activate
 from .dropout import drop, dropout_of
 from .gemm import block_of_program, gemm_options, multiply
-from .linear import linear_forward
 from .replay import launch, replayed
 from .view import blocks_in, load_vector, mergeable, store, view_of
 
@@ -89,4 +88,6 @@ def feed_forward_forward(call: arguments.FeedForward) -> tuple[Tensor, Tensor]:
     hidden, products = _hidden_layer(call)
     if call.residual is None:
         return F.linear(hidden, call.w_out, call.b_out), products
-    return linear_forward(arguments.Linear(hidden, call.w_out, call.b_out, call.residual)), products
+    # As an op of its own, so that its binary is tried, or replaced, apart from the first.
+    second = (hidden, call.w_out, call.b_out, call.residual)
+    return cuda.launch_triton("linear_forward", *second), products

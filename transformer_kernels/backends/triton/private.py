@@ -1,7 +1,7 @@
 """Every use of an undocumented Triton API. tests/test_private_apis.py fails when one moves."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -32,6 +32,26 @@ def with_scratch(start: Callable[..., Any], /, *args: Any, **keywords: Any) -> A
 def in_order(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """What a compiled kernel takes: every argument, constants too, and no launch option."""
     return (*args, *(keywords[name] for name in kernel.arg_names[len(args) :]))
+
+
+def _kind_of(x: Any, is_specialised: bool = True) -> Hashable:
+    if isinstance(x, Tensor):
+        return x.dtype, x.data_ptr() % 16 == 0
+    if isinstance(x, tuple):
+        return tuple(map(_kind_of, x))
+    if type(x) is int:
+        return -(2**31) <= x < 2**31, is_specialised and x == 1, is_specialised and x % 16 == 0
+    return type(x)
+
+
+def binary_of(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+    """Equal for two launches if Triton gives them one binary. It compiles nothing to find out."""
+    kinds = (
+        x if parameter.is_constexpr else _kind_of(x, not parameter.do_not_specialize)
+        for parameter, x in zip(kernel.params, in_order(kernel, args, keywords), strict=True)
+    )
+    options = (item for item in keywords.items() if item[0] not in kernel.arg_names)
+    return kernel.__name__, *kinds, *options
 
 
 def starter(compiled: Any, programs: int) -> Callable[..., None]:

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import gate
+from ..out_of_memory import is_out_of_memory
 from .dropout import Dropout, numbers_of
-from .private import in_order, starter, with_scratch
+from .private import binary_of, in_order, starter, with_scratch
 from .tile_choice import with_fallback
 
 Launcher = Callable[[Any], tuple[Tensor, ...]]  # of an op's named arguments
@@ -37,10 +39,18 @@ class _Plan(NamedTuple):
     results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
     constants: list[Any]
     launches: list[tuple[Callable[..., None], list[Picker]]]
+    was_admitted: bool  # by the gate, and not merely recorded while that was open
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 class _Recording(threading.local):
-    launches: list[tuple[Any, int, tuple[Any, ...]]]
+    launches: list[_Launch]
     only_compiles = False
     watched: list[Any] | None = None
     heard: list[tuple[Any, int, tuple[Any, ...]]] | None = None
@@ -75,7 +85,8 @@ def watching(only_compiles: bool = False) -> Iterator[list[Any]]:
 def listening() -> Iterator[list[tuple[Any, int, tuple[Any, ...]]]]:
     """For the replay of a whole layer. Launchers run in full inside the block.
 
-    It yields each launch's compiled kernel (None if interpreted), programs and arguments.
+    It yields each launch's compiled kernel, programs and arguments. The kernel is None if it was
+    interpreted, or if torch's ops took its place.
     """
     launches = _recording.heard = []
     try:
@@ -84,20 +95,42 @@ def listening() -> Iterator[list[tuple[Any, int, tuple[Any, ...]]]]:
         _recording.heard = None
 
 
+def note_fallback() -> None:
+    if _recording.heard is not None:
+        _recording.heard.append((None, 0, ()))
+
+
 def launch(kernel: Any, programs: int, *args: Any, **keywords: Any) -> None:
-    """With no programs the kernel is only compiled."""
+    """The kernel starts once the launcher has returned. With no programs it is only compiled."""
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the call needs {programs} programs, and a GPU's limit is {MAX_PROGRAMS}")
     keywords["enable_fp_fusion"] = True  # Triton 3.9 warns that its default will change
-    if _recording.only_compiles:
-        kernel.warmup(*args, grid=(programs,), **keywords)
-        compiled = None
-    else:
-        compiled = with_scratch(kernel[(programs,)], *args, **keywords)
-    if _recording.watched is not None:
-        _recording.watched.append(compiled)
-    if programs:
-        _recording.launches.append((compiled, programs, in_order(kernel, args, keywords)))
+    _recording.launches.append(_Launch(kernel, programs, args, keywords))
+
+
+def _start(launches: list[_Launch]) -> list[tuple[Any, int, tuple[Any, ...]]]:
+    """Returns the compiled kernel, programs and arguments of those that had programs."""
+    started = []
+    for kernel, programs, args, keywords in launches:
+        if _recording.only_compiles:
+            kernel.warmup(*args, grid=(programs,), **keywords)
+            compiled = None
+        else:
+            compiled = with_scratch(kernel[(programs,)], *args, **keywords)
+        if _recording.watched is not None:
+            _recording.watched.append(compiled)
+        if programs:
+            started.append((compiled, programs, in_order(kernel, args, keywords)))
+    return started
+
+
+def _binaries_of(launches: list[_Launch]) -> gate.Binaries:
+    return tuple((binary_of(x.kernel, x.args, x.keywords), x.programs > 0) for x in launches)
+
+
+def _is_gated(input: Tensor) -> bool:
+    """The tuner judges its own kernels, and must hear of their errors."""
+    return _recording.watched is None and gate.keeper.watches(input)
 
 
 def _pickers(
@@ -128,12 +161,22 @@ def _pickers(
 
 def _record(
     launcher: Launcher, call: Any, addresses: list[int]
-) -> tuple[tuple[Tensor, ...], _Plan | None]:
-    launches = _recording.launches = []
+) -> tuple[tuple[Tensor, ...], _Plan | None] | gate.Stopped:
+    """A refusal is returned, since `with_fallback` would blame an error on the tuned tiles."""
+    wanted = _recording.launches = []
     try:
         results = launcher(call)
     finally:
         del _recording.launches
+    is_gated = _is_gated(call[0])
+    if is_gated and wanted and not gate.keeper.admits(call[0], binaries := _binaries_of(wanted)):
+        return gate.Stopped(binaries)
+    try:
+        launches = _start(wanted)
+    except Exception as error:  # a compiler or driver fault of any kind
+        if not is_gated or is_out_of_memory(error):
+            raise
+        raise gate.Stopped(binaries, f"{type(error).__name__}: {error}") from error
     if _recording.heard is not None:
         _recording.heard += launches
     if any(compiled is None for compiled, _, _ in launches):  # interpreted, or only compiled
@@ -144,7 +187,8 @@ def _record(
         (starter(compiled, programs), _pickers(arguments, addresses, constants))
         for compiled, programs, arguments in launches
     ]
-    return results, _Plan([(x.shape, x.stride(), x.dtype) for x in results], constants, steps)
+    layouts = [(x.shape, x.stride(), x.dtype) for x in results]
+    return results, _Plan(layouts, constants, steps, was_admitted=is_gated)
 
 
 def replayed(launcher: Launcher) -> Launcher:
@@ -175,8 +219,11 @@ def replayed(launcher: Launcher) -> Launcher:
             facts.append(torch.backends.cuda.matmul.fp32_precision)
         key = tuple(facts)
         plan = _plans.get(key) if _recording.heard is None else None
-        if plan is None:
-            results, plan = with_fallback(functools.partial(_record, launcher, call, addresses))
+        if plan is None or (not plan.was_admitted and _is_gated(first)):
+            outcome = with_fallback(functools.partial(_record, launcher, call, addresses))
+            if isinstance(outcome, gate.Stopped):
+                raise gate.Stopped(outcome.binaries)
+            results, plan = outcome
             if len(_plans) >= _MAX_PLANS:
                 forget()
             if plan is not None:
