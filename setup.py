@@ -173,8 +173,10 @@ def ninja_file(headers: Path) -> str:
         CSRC / "ops.cpp",
         *sorted(CSRC.glob("bindings/*.cpp")),
         *sorted(CSRC.glob("cpu/*.cpp")),
+        *sorted(CSRC.glob("python/*.cpp")),
     ]:
-        command = compile_for_python if source.stem == "out_of_memory" else compile_cpp + with_cuda
+        calls_python = source.stem == "out_of_memory" or source.parent.name == "python"
+        command = compile_for_python if calls_python else compile_cpp + with_cuda
         commands[f"{source.parent.name}/{source.stem}.o"] = (source, command)
     for isa, flags in ISA_FLAGS[platform.machine()].items():
         for source in sorted(CSRC.glob("cpu/simd/*.cpp")):

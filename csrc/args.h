@@ -1,6 +1,8 @@
-// What each kernel is handed, already checked. In every struct the views come first: the emulator
-// tests ship them to another process as an array.
+// What each kernel is handed, already checked. In every struct the views come first, so that a
+// replay can move them to other memory.
 #pragma once
+
+#include <cstddef>
 
 #include "view.h"
 
@@ -152,5 +154,14 @@ struct FeedForwardBackwardArgs {
   Activation activation;
   DropoutRate dropout;
 };
+
+// Of any of these structs. What follows its views is smaller than one.
+template <class Args, class Visit>
+void each_view(Args& args, const Visit& visit) {
+  View* views = reinterpret_cast<View*>(&args);
+  for (size_t i = 0; i < sizeof(Args) / sizeof(View); ++i) {
+    if (views[i]) visit(views[i]);
+  }
+}
 
 }  // namespace tk

@@ -26,4 +26,14 @@ class OutOfMemory : public pybind11::builtin_exception {
 
 void throw_out_of_memory(const std::string& message) { throw OutOfMemory(message); }
 
+void set_python_error(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const OutOfMemory& error) {
+    error.set_error();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
 }  // namespace tk

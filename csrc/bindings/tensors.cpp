@@ -273,8 +273,9 @@ PartialSums::PartialSums(const Operand& lead, bool needed, int64_t parts, int64_
                          int64_t width)
     : parts_(parts),
       needed_(needed),
-      sums_(needed ? lead.allocate({parts, count, width}, DType::Float32)
-                   : lead.nothing(DType::Float32)) {}
+      sums_(!needed      ? lead.nothing(DType::Float32)
+            : parts == 1 ? lead.allocate({count, width}, DType::Float32)
+                         : lead.allocate({parts, count, width}, DType::Float32)) {}
 
 View PartialSums::view() const {
   View view = sums_.view();
@@ -286,7 +287,7 @@ Tensor PartialSums::total() const {
   const int64_t first[] = {0};
   using Dims = torch::headeronly::IntHeaderOnlyArrayRef;
   const auto sum = [&] { return torch::stable::sum(sums_.tensor(), Dims(first)); };
-  return needed_ ? allocating("the sum of a tensor", sums_, sum) : sums_.tensor();
+  return needed_ && parts_ != 1 ? allocating("the sum of a tensor", sums_, sum) : sums_.tensor();
 }
 
 DType float_named(const char* argument, const std::string& name) {

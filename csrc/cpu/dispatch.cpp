@@ -29,10 +29,15 @@ const Kernels* table_for([[maybe_unused]] const std::string& isa) {
 
 const std::vector<std::string> supported = supported_isas();
 std::atomic<const Kernels*> current = supported.empty() ? nullptr : table_for(supported.front());
+thread_local const Kernels* interceptor = nullptr;
 
 }  // namespace
 
-const Kernels& kernels() {
+const Kernels& kernels() { return interceptor ? *interceptor : selected_kernels(); }
+
+void intercept(const Kernels* table) { interceptor = table; }
+
+const Kernels& selected_kernels() {
   if (!current) throw std::runtime_error("the CPU kernels need a processor with AVX2 or NEON");
   return *current;
 }

@@ -25,8 +25,12 @@ struct Kernels {
 };
 
 // The table in use: the best that this processor runs, unless `select` chose another.
-const Kernels& kernels();
+const Kernels& selected_kernels();
 void select(const char* isa);
+
+// What the bindings call: that table, unless this thread has put another before it.
+const Kernels& kernels();
+void intercept(const Kernels* table);
 
 // The host's thread pool. Tasks are handed out in order, to whichever thread is free.
 int64_t thread_count();

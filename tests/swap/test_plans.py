@@ -1,6 +1,7 @@
 """The named values of a plan, its print, and dropout rates that follow a schedule."""
 
 import ast
+import functools
 
 import pytest
 import torch
@@ -109,8 +110,9 @@ def test_a_rate_is_read_on_each_call(device, how, monkeypatch):
         for rates in SCHEDULE:
             for (layer, binding), own in zip(bound, (rates, rates[::-1]), strict=True):
                 layer.set_rates(own)
-                ours = results(binding.run, layer, again)
-                expected = results(Binding(layer, plan_with(own), None).run, layer, again)
+                ours = results(functools.partial(binding.run, module=layer), layer, again)
+                constant = Binding(layer, plan_with(own), None)
+                expected = results(functools.partial(constant.run, module=layer), layer, again)
                 torch.testing.assert_close(ours, expected, rtol=0, atol=0)
     assert len(plan.programs) == 1
 

@@ -15,11 +15,12 @@ if not _LIBRARY.exists():
     )
 torch.ops.load_library(str(_LIBRARY))
 
-from .. import _facts  # noqa: E402
+from .. import _facts, _ops  # noqa: E402
 
 ops = getattr(torch.ops, NAMESPACE)
 check_ops = torch.ops.tk_checks  # each takes an op's arguments, and only checks them
 tape_ops = torch.ops.tk_tapes  # see csrc/bindings/tape.h
+direct = _ops  # the functions that go past torch's dispatcher
 
 COMPILER = _facts.compiler
 CUDA_ARCHITECTURES = tuple(_facts.cuda_architectures.split())

@@ -25,6 +25,10 @@ CONVERTS_TENSORS = nn.Module._apply.__name__  # the method behind `to`, `cuda` a
 
 CHILDREN = "_modules"  # the attribute that holds a module's table of children
 
+MEMBER_TABLES = (CHILDREN, "_parameters", "_buffers")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+
 COMPILED_CALL = "_compiled_call_impl"  # what a module's `compile` method sets
 
 # The methods of torch's Transformer layers that subclasses often override.
@@ -38,6 +42,16 @@ BelowViewTracking = torch._C._AutoDispatchBelowADInplaceOrView
 def entry_of(op: Any) -> tuple[Callable[..., Any], int]:
     """An op's C function, and how many of its arguments are tensors."""
     return op._op, sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+
+
+def call_past_modes(op: Any, *args: Any) -> Any:
+    """No function mode sees this call, though they see those that the op's own Python makes."""
+    return torch._C._dispatch_call_boxed(op._handle, *args)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel has made it, as it does anew for each call."""
+    return "_is_replica" in module.__dict__
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -72,6 +86,7 @@ function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 is_profiled = torch._C._autograd._profiler_enabled
+is_profiling = torch._C._autograd._profiler_enabled
 backward_pass = torch._C._current_graph_task_id  # negative outside one
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 backward_is_whole = torch.autograd._is_checkpoint_valid  # and not for the gradients of some inputs

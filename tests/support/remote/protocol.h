@@ -26,15 +26,6 @@ void each_entry(const Visit& visit) {
             &Kernels::decode_linear);
 }
 
-// Argument structs start with their views, and the rest is smaller than one.
-template <class Args, class Visit>
-void each_view(Args& args, const Visit& visit) {
-  View* views = reinterpret_cast<View*>(&args);
-  for (size_t i = 0; i < sizeof(Args) / sizeof(View); ++i) {
-    if (views[i]) visit(views[i]);
-  }
-}
-
 inline int64_t extent(const View& v) {
   if (v.batches * v.heads * v.rows * v.cols == 0) return 0;
   return (v.batches - 1) * v.batch_stride + (v.heads - 1) * v.head_stride +

@@ -104,8 +104,8 @@ class Step(NamedTuple("Step", [("op", Any), ("inputs", Named), ("outputs", Named
 class Call(NamedTuple):
     """A step made ready to run."""
 
-    run: Callable[..., Any]
-    inputs: tuple[Value, ...]
+    run: Any  # a function, or None for a call that only names its input
+    inputs: tuple[Any, ...]
     outputs: tuple[int, ...]
 
 

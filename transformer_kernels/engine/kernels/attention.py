@@ -26,7 +26,7 @@ def attention_kernel(op: Attend, site: Site) -> Kernel:
         return _native(op, site)
     is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes.bias))
     if route == "torch" and op.batch_first and is_plain:
-        return Kernel(_on_sdpa(op))
+        return Kernel(_on_sdpa(op), replays=False)
     return general_kernel(op, on_torch=True)
 
 
@@ -96,7 +96,7 @@ def _native(op: Attend, site: Site) -> Kernel:
         bias, attn_mask, band, seed, rate = others
         left, right, bottom_right, offsets, longest, _ = band
         *leading, length, _ = grad.shape
-        learned = bias is not None and bias.requires_grad
+        learned = bias is not None and site.needs.bias
         needs = _OF_HEADS | _OF_BIAS if learned else _OF_HEADS
         if offsets is not None:
             *grads, grad_bias = packed_backward(

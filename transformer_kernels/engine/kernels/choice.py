@@ -14,12 +14,20 @@ from ...functional import norm_gradients, rotary_gradients, routing
 from ...functional.norm import route_of as norm_route
 from ...functional.products import as_rows
 from ...functional.rotary import route_of as rotary_route
+from ...reference.feed_forward import ACTIVATIONS
 from ..ir import steps
 from ..ir.masks import visibility_of
 from . import projections
 from .attention import attention_kernel
 from .projections import side_by_side
 from .site import Kernel, Site, bare, general_kernel
+
+_ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "gelu": torch.ops.aten.gelu_backward.default,
+    "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward.default, approximate="tanh"),
+    "relu": functools.partial(torch.ops.aten.threshold_backward.default, threshold=0),
+    "silu": torch.ops.aten.silu_backward.default,
+}
 
 
 def _norm(op: steps.Norm, site: Site) -> Kernel:
@@ -39,14 +47,15 @@ def _norm(op: steps.Norm, site: Site) -> Kernel:
             out, total = op(*operands)
             return out.to(dtype), total
 
-        return Kernel(run, op.constants)
+        return Kernel(run, op.constants, replays=False)
     # If the weights are of one dtype, their gradients are cast together.
     wanted = {getattr(site.gradient_dtypes, name, None) for name in ("weight", "bias", "scale")}
     wanted.discard(None)
     sums_dtype: Any = wanted.pop() if len(wanted) == 1 else torch.float32
     known = (bare("add_norm_backward"), options, x.dtype, sums_dtype, site.needs)
     backward = functools.partial(norm_gradients.from_kernel, *known)
-    scaled = None if scale is None else "x"  # only the scale's gradient needs the input
+    # Only the scale's gradient needs the input.
+    scaled = "x" if scale is not None and site.needs.scale else None
     saves = ("total" if adds else "x", "weight", scaled, "scale", "seed", "dropout_p")
     return Kernel(site.entries.add_norm, constants, takes_seed=True, backward=backward, saves=saves)
 
@@ -68,7 +77,8 @@ def _rotary(op: steps.Rotary, site: Site) -> Kernel:
         *(site.stand_in(name, 1, 1, op.width).detach() for name in ("cos", "sin")),
         *(site.stand_in(name, op.dim) for name in ("query_weight", "key_weight")),
     )
-    if rotary_route(call) != "native":
+    # The kernel gives the tables no gradient.
+    if rotary_route(call) != "native" or site.needs.cos or site.needs.sin:
         return general_kernel(op)
     options = (op.eps, op.weight_offset, False, DTYPE_NAMES[call.query.dtype])
     backward = functools.partial(rotary_gradients.from_kernel, bare("rotary_backward"), options)
@@ -94,7 +104,30 @@ def _merge_heads(op: steps.MergeHeads, site: Site) -> Kernel:
 def _torch(op: steps.Torch, site: Site) -> Kernel:
     if op.keywords or op.part is not None:
         return general_kernel(op)
-    return Kernel(getattr(Tensor, op.function) if isinstance(op.function, str) else op.function)
+    if op.function == "t":  # of a weight in `Conv1D`'s layout
+        return Kernel(Tensor.t, backward=lambda grad: (grad.t(),))
+    run = getattr(Tensor, op.function) if isinstance(op.function, str) else op.function
+    return Kernel(run, replays=False)
+
+
+def _activate(op: steps.Activate, site: Site) -> Kernel:
+    if (gradient := _ACTIVATION_GRADIENTS.get(op.name)) is None:
+        return Kernel(ACTIVATIONS[op.name])
+    return Kernel(ACTIVATIONS[op.name], backward=lambda x, grad: (gradient(grad, x),), saves=("x",))
+
+
+def _multiply(op: steps.Multiply, site: Site) -> Kernel:
+    """A node would save both operands, which torch does only if both need a gradient."""
+
+    def of_both(x: Tensor, factor: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        for_x, for_factor = grad * factor, grad * x
+        if x.shape == factor.shape:
+            return for_x, for_factor
+        return for_x.sum_to_size(x.shape), for_factor.sum_to_size(factor.shape)
+
+    if "factor" in site.constants:
+        return Kernel(operator.mul, backward=lambda by, grad: (grad * by,), saves=("factor",))
+    return Kernel(operator.mul, backward=of_both if all(site.needs) else None, saves=op.input_names)
 
 
 def _sections(op: steps.Sections, site: Site) -> Kernel:
@@ -125,12 +158,13 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Rotary: _rotary,
     steps.SplitHeads: _split_heads,
     steps.Torch: _torch,
-    steps.Masks: lambda op, site: Kernel(visibility_of, (op.causal, op.finite)),
+    steps.Masks: lambda op, site: Kernel(visibility_of, (op.causal, op.finite), replays=False),
     steps.Sections: _sections,
     steps.Add: lambda op, site: Kernel(operator.add, backward=lambda grad: (grad, grad)),
-    steps.Multiply: lambda op, site: Kernel(operator.mul),
+    steps.Multiply: _multiply,
+    steps.Activate: _activate,
     steps.Cast: lambda op, site: cast_kernel(op.dtype),
-    steps.Get: lambda op, site: Kernel(operator.attrgetter(op.name)),
+    steps.Get: lambda op, site: Kernel(operator.attrgetter(op.name), replays=False),
     steps.MergeHeads: _merge_heads,
     steps.Columns: lambda op, site: Kernel(operator.methodcaller("narrow", -1, op.start, op.count)),
 }

@@ -47,7 +47,8 @@ def linear(op: steps.Linear, site: Site) -> Kernel:
     backward = functools.partial(
         projection_gradients, _product(site), site.needs, site.gradient_dtypes
     )
-    kernel = Kernel(_torch_linear, backward=backward, saves=("x", "weight"), on_torch=True)
+    saves = ("x" if site.needs.weight else None, "weight")
+    kernel = Kernel(_torch_linear, backward=backward, saves=saves, on_torch=True)
     if not _is_ours(site, "plain"):
         return kernel
     return kernel._replace(run=site.entries.linear, constants=(None,), on_torch=False)
@@ -69,61 +70,85 @@ def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor | None:
     return first.as_strided(shape, strides)
 
 
-def _one_product(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_v: Any) -> Any:
+def _joined(w_q: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:
     """Autocast's copies of the weights lie end to end, and so do those of the biases."""
-    sizes, features = (w_q.shape[0], w_k.shape[0], w_v.shape[0]), w_q.shape[1]
-    weight = w_q.as_strided((sum(sizes), features), (features, 1))
-    bias = None if b_q is None else b_q.as_strided((sum(sizes),), (1,))
-    return _torch_linear(x, weight, bias).split_with_sizes(sizes, -1)
+    return w_q.as_strided(
+        (w_q.shape[0] + w_k.shape[0] + w_v.shape[0], *w_q.shape[1:]), w_q.stride()
+    )
+
+
+def _one_product(x: Tensor, w_q: Any, b_q: Any, w_k: Any, b_k: Any, w_v: Any, b_v: Any) -> Any:
+    """The fourth result is the one weight, which may lie apart again once it has been saved."""
+    weight, bias = _joined(w_q, w_k, w_v), None if b_q is None else _joined(b_q, b_k, b_v)
+    sizes = (w_q.shape[0], w_k.shape[0], w_v.shape[0])
+    return *_torch_linear(x, weight, bias).split_with_sizes(sizes, -1), weight
 
 
 def _qkv_gradients(site: Site) -> Callable[..., Sequence[Tensor | None]]:
     product, needs, dtypes = _product(site), site.needs, site.gradient_dtypes
-    has_biases = any(site.dtypes.pick("b_query", "b_key", "b_value"))
+    for_weights = needs.pick("w_query", "w_key", "w_value")
+    sums_dtype = next(filter(None, dtypes and dtypes.pick("b_query", "b_key", "b_value")), None)
+    joins = site.joins_gradients and len(set(for_weights)) == 1
 
-    def backward(x: Tensor, w_q: Tensor, w_k: Tensor, w_v: Tensor, *grads: Tensor) -> Any:
+    def backward(x: Any, w_q: Tensor, w_k: Tensor, w_v: Tensor, one: Any, *grads: Tensor) -> Any:
         """A fourth gradient is what the input has been given so far."""
         weights, (grad_q, grad_k, grad_v, *held) = (w_q, w_k, w_v), grads
         parts = [as_rows(grad_q), as_rows(grad_k), as_rows(grad_v)]
-        whole = side_by_side(parts, 1) if site.joins_gradients else None
-        if whole is None:
+        if (whole := side_by_side(parts, 1) if joins else None) is None:
             return qkv_gradients(
                 product, needs, dtypes, x, weights, (grad_q, grad_k, grad_v), *held
             )
-        sizes, dtype = (w_q.shape[0], w_k.shape[0], w_v.shape[0]), dtypes.w_query
-        for_q, for_k, for_v = product(whole.T, as_rows(x).T, None, dtype).split_with_sizes(sizes)
-        sums = whole.sum(0, dtype=dtype).split_with_sizes(sizes) if has_biases else (None,) * 3
-        one = side_by_side(weights, 0) if site.has_adjacent_weights else None
+        sizes = (w_q.shape[0], w_k.shape[0], w_v.shape[0])
+        own: Sequence[Tensor | None] = (None,) * 3
+        sums = whole.sum(0, dtype=sums_dtype).split_with_sizes(sizes) if sums_dtype else own
+        if all(for_weights):
+            own = product(whole.T, as_rows(x).T, None, dtypes.w_query).split_with_sizes(sizes)
         total: Any = as_rows(held[0]) if held and held[0] is not None else None
-        for grad, weight in zip(parts, weights, strict=True) if one is None else [(whole, one)]:
-            total = product(grad, weight.T, total, dtypes.x)
-        return total.view(x.shape), for_q, sums[0], for_k, sums[1], for_v, sums[2]
+        if needs.x:
+            for grad, weight in zip(parts, weights, strict=True) if one is None else [(whole, one)]:
+                total = product(grad, weight.T, total, dtypes.x)
+            total = total.view(*grad_q.shape[:-1], w_q.shape[1])
+        return total, own[0], sums[0], own[1], sums[1], own[2], sums[2]
 
     return backward
 
 
 def qkv(op: steps.Qkv, site: Site) -> Kernel:
-    is_ours = _is_ours(site, "qkv")
-    is_one = site.has_adjacent_weights and site.entries is BARE
-    run = site.entries.qkv if is_ours else _one_product if is_one else three_products
-    saves = ("x", "w_query", "w_key", "w_value")
-    return Kernel(run, backward=_qkv_gradients(site), saves=saves, on_torch=not is_ours)
+    is_ours, is_one = _is_ours(site, "qkv"), site.has_adjacent_weights
+    apart = site.entries.qkv if is_ours else three_products
+
+    def with_one(x: Tensor, *layers: Any) -> Any:
+        return *apart(x, *layers), _joined(*layers[::2]) if site.entries is BARE else None
+
+    run = apart if not is_one else with_one if is_ours or site.entries is not BARE else _one_product
+    x = "x" if any(site.needs.pick("w_query", "w_key", "w_value")) else None
+    saves = (x, "w_query", "w_key", "w_value", "one" if is_one else None)
+    extras, backward = ("one",) * is_one, _qkv_gradients(site)
+    return Kernel(run, extras=extras, backward=backward, saves=saves, on_torch=not is_ours)
 
 
 def add_product(op: steps.AddProduct, site: Site) -> Kernel:
+    entry, scale, product = site.entries.linear, op.scale, _product(site)
+    needs = (site.needs.x, site.needs.weight, False)
+
+    def backward(x: Tensor | None, weight: Tensor, grad: Tensor) -> Sequence[Tensor | None]:
+        """The two gradients are as thin as the adapter, so it is they that are scaled."""
+        grads = projection_gradients(product, needs, (None,) * 3, x, weight, grad)[:2]
+        return grad, *(y if y is None or scale == 1 else y * scale for y in grads)
+
+    saves = ("x" if site.needs.weight else None, "weight")
     if not _is_ours(site, "plain"):
-        return general_kernel(steps.AddProduct(op.scale, "start" in site.spent), on_torch=True)
-    entry, scale = site.entries.linear, op.scale
-    return Kernel(
-        lambda start, x, weight: entry(x if scale == 1 else x * scale, weight, None, start)
-    )
+        run = steps.AddProduct(scale, in_place="start" in site.spent)
+        return Kernel(run, backward=backward, saves=saves, on_torch=True)
+    ours = lambda start, x, weight: entry(x if scale == 1 else x * scale, weight, None, start)  # noqa: E731
+    return Kernel(ours, backward=backward, saves=saves)
 
 
 def _feed_forward_on_torch(op: steps.FeedForward, site: Site) -> Kernel:
     # cuBLAS adds either a bias or a matrix, and the second only where that lies.
     dtypes, added = site.dtypes, steps.AddProduct(1.0, in_place=True)
     fits = "residual" in site.spent and dtypes.b_out is None and dtypes.residual == dtypes.x
-    if not fits or site.setting.routes_as_training:  # which rounds the product before the sum
+    if not fits:
         return Kernel(with_torch, (None, op.activation, 0.0, False), on_torch=True)
 
     def run(*operands: Any) -> Tensor:
@@ -154,5 +179,6 @@ def feed_forward(op: steps.FeedForward, site: Site) -> Kernel:
     run = entry if in_node and not adds_after else wrapped
     known = (_product(site), op.activation, site.needs, site.gradient_dtypes)
     backward = functools.partial(from_kernel, bare("feed_forward_backward"), *known)
-    saves = ("products", "x", "w_in", "w_gate", "w_out", "seed", "dropout_p")
+    kept = "x" if site.needs.w_in or site.needs.w_gate else None
+    saves = ("products", kept, "w_in", "w_gate", "w_out", "seed", "dropout_p")
     return Kernel(run, constants, ("products",), takes_seed=True, backward=backward, saves=saves)

@@ -48,6 +48,7 @@ class Site(NamedTuple):
     width: int  # of the layer's input
     unread: Container[str] = ()  # its results that no step reads
     spent: Container[str] = ()  # its inputs that nothing else reads, which it may overwrite
+    constants: Container[str] = ()  # its inputs that are the same on every call
     needs: Named = Named(())  # which inputs get a gradient from this kernel
     gradient_dtypes: Named = Named(())  # that the inputs' gradients are wanted in
     has_adjacent_weights: bool = False  # autocast's copies of its three weights lie end to end
@@ -76,11 +77,12 @@ class Kernel(NamedTuple):
     backward: Callable[..., Sequence[Tensor | None]] | None = None
     saves: tuple[str | None, ...] = ()
     on_torch: bool = False  # autocast knows it, and keeps the weights that it has cast
+    replays: bool = True  # what it does follows from its inputs' layouts
 
 
 def general_kernel(op: Any, on_torch: bool = False) -> Kernel:
     """The op's own call, which takes any operands."""
-    return Kernel(op, op.constants, on_torch=on_torch)
+    return Kernel(op, op.constants, on_torch=on_torch, replays=False)
 
 
 class Row(NamedTuple):

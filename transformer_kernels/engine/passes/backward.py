@@ -56,21 +56,27 @@ class _Folder:
         self.change(index, needs=norm.site.needs.replace(scale=True))
         self.change(branch, needs=product.site.needs.replace(**{name: False}))
 
-    def fold_residual(self, index: int) -> None:
-        """A product adds its input's gradient in place, to the one that a later norm has made.
+    def _is_own(self, x: Value, index: int) -> bool:
+        """Whether the gradient that later rows have given `x` is a tensor that nothing else needs.
 
-        That norm may have given its branch the same tensor, which must have been read by then.
+        A norm may have given its branch the same tensor, which must have been read by then.
         """
+        later = [self.rows[other] for other in self._givers(x) if other > index]
+        if x in self._outputs or len(later) != 1:
+            return x not in self._outputs and len(later) > 1  # a sum is new
+        (op, *_), targets = later[0].step, later[0].targets
+        if isinstance(op, _PRODUCTS):
+            return targets.x == x
+        is_residual = isinstance(op, steps.Norm) and targets.residual == x
+        branch = self._branch_of(later[0]) if is_residual else None
+        is_block = isinstance(self.rows[index].step.op, steps.FeedForward)
+        return branch is not None and branch + is_block > index
+
+    def fold_residual(self, index: int) -> None:
+        """A product adds its input's gradient in place, to the one that it has so far."""
         row = self.rows[index]
         x = row.targets.x
-        others = self._givers(x)
-        others.remove(index)
-        if x in self._outputs or len(others) != 1:
-            return
-        later = self.rows[others[0]]
-        is_residual = isinstance(later.step.op, steps.Norm) and later.targets.residual == x
-        branch = self._branch_of(later) if is_residual else None
-        if branch is not None and branch + isinstance(row.step.op, steps.FeedForward) > index:
+        if x is not None and self._givers(x).count(index) == 1 and self._is_own(x, index):
             self.rows[index] = row._replace(reads=(*row.reads, x))
 
     def _whole(self, parts: Sequence[Value]) -> int | None:
@@ -99,7 +105,11 @@ class _Folder:
         readers = self._plan.steps_of(steps.Attend) + self._plan.steps_of(steps.UpdateCache)
         for value in (step.inputs.value for step in readers):
             whole = self._whole([*(step.inputs.x for step in heads), value])
-            if whole is not None and all(later > index for later in self._givers(value)):
+            if (
+                whole is not None
+                and self._givers(value)
+                and all(later > index for later in self._givers(value))
+            ):
                 targets = Named((*row.targets, value), row.targets.names)
                 self.rows[index] = row._replace(reads=(*row.reads, value), targets=targets)
                 self.change(whole, joins_gradients=True)
@@ -112,6 +122,7 @@ def folded(
     plan: Plan,
     sources: Mapping[Value, Value],
     dtypes: Mapping[Value, torch.dtype | None],
+    learned: Container[Value],
 ) -> list[Row]:
     """The rows with their `reads` and `targets`. `sources` says what autocast has cast from what.
 
@@ -120,7 +131,8 @@ def folded(
     wired = []
     for row in rows:
         is_bypassed = row.step.outputs[0] in sources and row.step.outputs[0] not in outputs
-        targets = Named(()) if is_bypassed else row.step.inputs.map(lambda x: sources.get(x, x))
+        targets = row.step.inputs.map(lambda x: sources.get(x, x) if x in learned else None)
+        targets = Named(()) if is_bypassed else targets
         wired.append(row._replace(reads=row.step.outputs, targets=targets))
     folder = _Folder(wired, outputs, plan)
     for index, row in enumerate(wired):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..ir.plan import Constant, Step, Value
+from ..ir.plan import Builder, Constant, Plan, Step, Value
 from ..ir.steps import (
     Activate,
     Add,
@@ -217,3 +217,20 @@ def fuse(
     fuse_qkv(flow)
     _sections(flow)
     return flow.steps
+
+
+def unfused(plan: Plan, blocks: Sequence[Step]) -> Plan:
+    """With these feed-forwards, which have no dropout, spelled out again."""
+    builder = Builder(plan.steps)
+    for step in plan.steps:
+        if step in blocks:
+            x, w_in, b_in, w_gate, b_gate, w_out, b_out, residual = step.inputs
+            active = (w_in, b_in) if w_gate is None else (w_gate, b_gate)
+            hidden = builder.add(Activate(step.op.activation), builder.add(Linear(), x, *active))
+            if w_gate is not None:
+                hidden = builder.add(Multiply(), hidden, builder.add(Linear(), x, w_in, b_in))
+            step = Step(Linear(), (hidden, w_out, b_out), step.outputs)
+            if residual is not None:
+                step = Step(Add(), (builder.add(Linear(), *step.inputs), residual), step.outputs)
+        builder.steps.append(step)
+    return dataclasses.replace(plan, steps=tuple(builder.steps), programs={})

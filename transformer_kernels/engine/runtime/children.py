@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from ...backends import torch_private
 from ..ir import steps
 from ..ir.children import CallChild, ChildResult, LayerChanged, UnexpectedResult, arrived
-from ..ir.plan import Member, Plan
+from ..ir.plan import Argument, Call, Constant, Member, Plan, Value
 from ..plain import is_token_wise, own_class
 from .current import current
 from .guard import Guard
-from .program import Code
+from .probes import Probes
+from .program import Inline, Program, generate
 
 # By each child's path and the count of its calls.
 Results = dict[tuple[str, int], ChildResult | None]
@@ -45,27 +47,55 @@ def guards_after_children(module: nn.Module, plan: Plan, guard: Guard) -> dict[s
     return guards
 
 
-def execute_with_children(code: Code, values: list[Any], holds: Callable[[str], bool]) -> None:
-    """As `execute`, and it keeps what `resume` must not do a second time.
+class ChildWatch:
+    """One run of a plan that calls children. It keeps what `resume` must not do a second time."""
 
-    `holds` is given the path of each child that has run, and says whether the plan still applies.
-    """
-    done, log = [], current.child_log
-    try:
-        for op, inputs, outputs, last_reads in code:
-            operands = [*map(values.__getitem__, inputs)]
-            if log is not None and isinstance(op, CallChild):
-                operands[0] = functools.partial(log.call, operands[0])
-            values[outputs] = result = op(*operands)
-            if isinstance(op, CallChild) and not holds(op.path):
+    def __init__(self, module: nn.Module, guards: dict[str, Guard], members: Probes) -> None:
+        self._module, self._guards, self._members = module, guards, members
+        self._done: list[Any] = []
+
+    def use_cache(self, op: Any, cache: Any, *operands: Any) -> Any:
+        self._done.append((op, cache, result := op(cache, *operands)))
+        return result
+
+    def call(self, op: CallChild, child: Any, *operands: Any) -> Any:
+        log = current.child_log
+        try:
+            result = op(child if log is None else functools.partial(log.call, child), *operands)
+            if not self._guards[op.path].holds(self._module):
                 raise LayerChanged(op.path, _as_returned(op, result))
-            if isinstance(op, CallChild) or type(op) in _CACHE_METHODS:
-                done.append((op, values[inputs[0]], result))
-            for place in last_reads:
-                values[place] = None
-    except UnexpectedResult as surprise:
-        surprise.done = done
-        raise
+        except UnexpectedResult as surprise:
+            surprise.done = self._done
+            raise
+        self._done.append((op, child, result))
+        return result
+
+    def members(self) -> list[Any]:
+        return self._members.read(self._module)
+
+
+def watched_program(
+    calls: Sequence[Call], result: Value, arguments: int, members: Sequence[Member]
+) -> Program:
+    """It takes a `ChildWatch` first.
+
+    After each child it reads the members again, since no guard tells one weight from its like.
+    """
+    watch, numbers = Argument(-1), itertools.count(-1, -1)
+    latest: dict[Value, Any] = {}
+    watched = []
+    for op, inputs, outputs in calls:
+        inputs = tuple(latest.get(x, x) for x in inputs)
+        if isinstance(op, CallChild):
+            again = next(numbers)
+            latest = {x: Inline(f"{{}}[{at}]", (again,)) for at, x in enumerate(members)}
+            watched.append(Call(ChildWatch.call, (watch, Constant(op), *inputs), outputs))
+            watched.append(Call(ChildWatch.members, (watch,), (again,)))
+        elif type(op) in _CACHE_METHODS:
+            watched.append(Call(ChildWatch.use_cache, (watch, Constant(op), *inputs), outputs))
+        else:
+            watched.append(Call(op, inputs, outputs))
+    return generate(watched, [watch, *map(Argument, range(arguments)), *members], result)
 
 
 def _repeating(

@@ -184,7 +184,9 @@ class LayerRunner:
         elif bound.unseen and not plans.child_results:
             choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
         else:
-            choice = bound.refusal or (bound.is_conditional and bound.why_not(leaves)) or bound
+            choice = (
+                bound.refusal or (bound.is_conditional and bound.why_not(module, leaves)) or bound
+            )
         if may_repeat:
             plans.recent.append((weakref.ref(storage), signature, choice))
         return choice

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import torch_private
+from .probes import ROOT, Check, Fetch, Probes
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 # What comparing raises when, say, a tensor has taken a number's place.
@@ -32,12 +33,15 @@ class GlobalsGuard:
     def __init__(self, names: frozenset[str] | None, facts: list[Any]) -> None:
         self._names, self._facts = names, facts
         self._seen: set[Any] = set()
-        self._tables: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._owners: list[Any] = []
-        self._attributes: list[str] = []
-        self._sized: list[Any] = []
-        self._whole: list[Any] = list(torch_private.GLOBAL_HOOK_TABLES)
+        self._probes = Probes()
+        for table in torch_private.GLOBAL_HOOK_TABLES:
+            self._probe(table, Check.CONTENTS)
+
+    def _probe(self, owner: Any, check: Check, fetch: Fetch | None = None, key: str = "") -> None:
+        """Of the owner itself, or of its item or attribute."""
+        at = self._probes.add(Fetch.KEY, ROOT, owner, Check.NOTHING if fetch else check)
+        if fetch:
+            self._probes.add(fetch, at, key, check)
 
     def close(self) -> "GlobalsGuard":
         """Returns one that is in use already, if that watches the same."""
@@ -45,22 +49,15 @@ class GlobalsGuard:
         if (same := _IN_USE.get(key)) is not None and same.holds():
             return same
         del self._facts
-        self._copies, self._state = [x.copy() for x in self._whole], self._read()
+        self._state = self._probes.close().read(None)
         _IN_USE[key] = self
         return self
 
-    def _read(self) -> list[Any]:
-        entries = map(dict.get, self._tables, self._keys)
-        return [*entries, *map(len, self._sized), *map(getattr, self._owners, self._attributes)]
-
     def state(self) -> list[Any]:
-        return [self._read(), [x.copy() for x in self._whole]]
+        return self._probes.read(None)
 
     def holds(self) -> bool:
-        try:
-            return self._whole == self._copies and self._read() == self._state
-        except UNCOMPARABLE:
-            return False
+        return self._probes.match(None, self._state)
 
     def _is_new(self, *key: Any) -> bool:
         new = key not in self._seen
@@ -80,8 +77,7 @@ class GlobalsGuard:
                 if found is _ABSENT or (self._names is None and not callable(found)):
                     continue
                 self._seen.add((owner, name))
-                self._owners.append(owner)
-                self._attributes.append(name)
+                self._probe(owner, Check.VALUE, Fetch.ATTRIBUTE, name)
                 if owner is stock:
                     self.watch_value(found, self._names, depth=2)
 
@@ -90,8 +86,7 @@ class GlobalsGuard:
     ) -> None:
         for name in named(table, names):
             if self._is_new(id(table), name):
-                self._tables.append(table)
-                self._keys.append(name)
+                self._probe(table, Check.VALUE, Fetch.ITEM, name)
             self.watch_value(table[name], names, depth)
 
     def watch_value(self, x: Any, names: frozenset[str] | None, depth: int) -> None:
@@ -100,8 +95,7 @@ class GlobalsGuard:
             # Its closure may hold the model. Autoreload gives the same function other code.
             self._facts += weakref.ref(x), x.__code__
             if self._is_new(x):
-                self._owners.append(x)
-                self._attributes.append("__code__")
+                self._probe(x, Check.VALUE, Fetch.ATTRIBUTE, "__code__")
             return
         if type(x) in _PLAIN or isinstance(x, (BuiltinFunctionType, type)):
             self._facts.append(x)
@@ -125,7 +119,7 @@ class GlobalsGuard:
                 self.watch_entries(vars(x), names, depth - 1)
         elif depth and isinstance(x, (list, set, dict)):
             if self._is_new(id(x)):
-                self._whole.append(x)
+                self._probe(x, Check.CONTENTS)
             for item in x.items() if isinstance(x, dict) else x:
                 self.watch_value(item, names, depth - 1)
         elif depth and hasattr(x, "__dict__"):
@@ -138,7 +132,8 @@ class GlobalsGuard:
         # Its methods may lie in any file, and transformers' configs answer to further names.
         aliases, names = getattr(type(x), "attribute_map", {}), self._names
         names = names and names.union(aliases[name] for name in names.intersection(aliases))
-        self._sized.append(vars(x))  # code may have asked for an attribute that was not there yet
+        # Code may have asked for an attribute that was not there yet.
+        self._probe(vars(x), Check.LENGTH)
         self._facts += named(vars(x), names)
         # Only the names that the code uses are followed, so a chain of them may be of any length.
         self.watch_entries(vars(x), names, depth - (names is None))

@@ -1,10 +1,10 @@
-"""One test, in loops that run in C, that nothing has changed which some code may have read."""
+"""One test, in a loop that runs in C, that nothing has changed which some code may have read."""
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from ..libraries import why_untrusted
 from ..plain import is_dense, why_not_plain
 from ..state import STATE, STOCK, stock_type
 from .globals_guard import UNCOMPARABLE, GlobalsGuard, named
+from .probes import ROOT, Check, Fetch, Probes
 
 _DEPTH = 3  # how far containers and Python modules are followed, as in `torch.nn.functional.relu`
 _MODELESS = (nn.Linear, nn.LayerNorm, nn.Embedding)  # the same in training and in eval mode
-_form_of = operator.attrgetter("dtype", "shape", "layout")
+_FORM = ("dtype", "shape", "layout")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Guard:
 
     It holds no tensor, and nothing that leads back to the root, so a model that is moved or deleted
     gives its memory back at once. Of the modules in `closed` it watches only the outside, and of
-    those in `ignored` nothing.
+    those in `ignored` nothing. The guard of one of DataParallel's replicas serves the others too.
     """
 
     def __init__(
@@ -62,161 +63,130 @@ class Guard:
         sharding: bool = True,
         ignored: Container[nn.Module] = (),
     ) -> None:
-        self.names_read = names_read
+        self.names_read, self._root = names_read, weakref.ref(root)
         self.facts: list[Any] = [any(torch_private.GLOBAL_HOOK_TABLES)]
         self.globals_guard = GlobalsGuard(names_read.names, self.facts)
-        self._own_names: list[str] = []  # the root's attributes
-        self._modules: list[nn.Module] = []
-        self._sized: list[Any] = []
-        self._tables: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._own_rates: list[str] = []
-        self._rate_tables: list[dict[str, Any]] = []
-        self._rate_keys: list[str] = []
-        self._tensor_tables: list[dict[str, Any]] = []
-        self._tensor_keys: list[str] = []
-        self._has_form: list[bool] = []  # lazy tensors and some subclasses raise if asked for it
-        self.patterns: list[tuple[dict[str, Any], str]] = []  # the buffers that are causal masks
-        self._whole: list[Any] = []
-        self._empty: list[Any] = []
-        self._no_backward_hooks: list[Any] = []
-        self._watch(root, closed, sharding, ignored, is_root=True)
+        self.patterns: list[str] = []  # the paths of the buffers that are causal masks
+        self._probes, self._is_replica = Probes(), torch_private.is_replica(root)
+        self._modules: set[int] = set()  # the ids of those that it holds
+        self._tensor_paths: list[str] = []
+        self._tensors: Probes | None = None
+        self._watch(root, ROOT, "", closed, sharding, ignored)
         for scope, names in names_read.scopes:
             self.globals_guard.watch_entries(scope, names, _DEPTH)
         self.globals_guard = self.globals_guard.close()
-        self._copies, self._state = [x.copy() for x in self._whole], self._read(root)
+        self._state, self._versions = self._probes.close().read(root), self._read_versions(root)
 
     def tensors(self) -> list[Tensor]:
-        return list(map(operator.getitem, self._tensor_tables, self._tensor_keys))
+        root: Any = self._root()
+        self._tensors = self._tensors or Probes.of_members(root, self._tensor_paths)
+        return self._tensors.read(root)
 
-    def _read(self, root: nn.Module) -> list[Any]:
-        own, tensors = root.__dict__, [*map(dict.get, self._tensor_tables, self._tensor_keys)]
-        state = [
-            type(root),
-            len(own),
-            *map(own.get, self._own_names),
-            *map(type, self._modules),
-            *map(len, self._sized),
-            *map(dict.get, self._tables, self._keys),
-            *map(type, tensors),
-            *map(_form_of, compress(tensors, self._has_form)),
-        ]
-        rates: list[Any] = [*map(own.get, self._own_rates)]
-        rates += map(dict.get, self._rate_tables, self._rate_keys)
-        if rates:
-            state.append(min(rates) > 0 and max(rates) < 1)
-        for table, key in self.patterns:
-            state += id(table[key]), torch_private.version_of(table[key])
-        return state
+    def _read_versions(self, root: nn.Module) -> list[Any]:
+        found = [operator.attrgetter(path)(root) for path in self.patterns]
+        return [(self._is_replica or (id(x), torch_private.version_of(x))) for x in found]
 
     def state_of(self, root: nn.Module) -> list[Any]:
         """Equal for two moments between which nothing that it watches has changed."""
-        sizes = [*map(len, self._empty), *map(len, self._no_backward_hooks)]
-        return [
-            self._read(root),
-            [x.copy() for x in self._whole],
-            sizes,
-            self.globals_guard.state(),
-        ]
+        return [self._probes.read(root), self._read_versions(root), self.globals_guard.state()]
 
     def watches_the_modules_of(self, other: "Guard") -> bool:
-        return {*self._modules} <= {*other._modules}
+        return self._modules <= other._modules
 
     def holds(self, root: nn.Module, unchanged: set[Any] | None = None) -> bool:
         """`unchanged` has what was found to hold since a user's code last ran, and is added to."""
-        unchanged = set() if unchanged is None else unchanged
-        if self in unchanged:
+        if unchanged is None:
+            unchanged = set()
+        elif self in unchanged:
             return True
         if self.globals_guard not in unchanged and not self.globals_guard.holds():
             return False
-        if any(self._empty) or (torch.is_grad_enabled() and any(self._no_backward_hooks)):
+        if not self._probes.match(root, self._state, torch.is_grad_enabled()):
             return False
-        try:
-            if self._whole != self._copies or self._read(root) != self._state:
-                return False
-        except UNCOMPARABLE:
+        if self.patterns and self._read_versions(root) != self._versions:
             return False
-        unchanged.update((self, self.globals_guard))
+        unchanged.add(self)
+        unchanged.add(self.globals_guard)
         return True
 
     def _watch(
         self,
         module: nn.Module,
+        at: int,
+        prefix: str,
         closed: Container[nn.Module],
         sharding: bool,
         ignored: Container[nn.Module],
-        is_root: bool = False,
     ) -> None:
-        names_read = self.names_read
-        if not is_root:
-            self._watch_outside(module, sharding)
+        """`at` is the probe that fetches the module."""
+        probes = self._probes
+        probes.add(Fetch.SAME, at, check=Check.TYPE)
+        # A replaced or compiled `forward` is a new attribute, and so changes their count.
+        own = probes.add(Fetch.VARIABLES, at, check=Check.LENGTH)
+        if at != ROOT:
+            self._watch_outside(module, own, sharding)
         self.facts.append(stock_type(module))
         self.globals_guard.watch_class(type(module), stock_type(module))
         # A user's code is called and never read, so nothing relies on what it keeps.
-        if module in closed or (
-            names_read.names is not None and why_untrusted(type(module).forward)
-        ):
+        is_read = self.names_read.names is not None
+        if module in closed or (is_read and why_untrusted(type(module).forward)):
             self.facts.append(STOCK.keys().isdisjoint(type(module).__mro__))
             return
-        self._watch_inside(module, names_read, is_root)
-        for name, child in torch_private.member_tables(module)[0].items():
+        # torch's own code reads no member that is added later.
+        is_leaf = type(module) in _MODELESS and is_read
+        self._watch_attributes(module, own, prefix, is_leaf)
+        children, *tensor_tables = torch_private.member_tables(module)
+        for key, table in zip(torch_private.MEMBER_TABLES[1:], tensor_tables, strict=True):
+            if table or not is_leaf:
+                tensors = probes.item(own, key, Check.NOTHING if is_leaf else Check.LENGTH)
+                for name, x in table.items():
+                    self._watch_tensor(x, tensors, prefix, name)
+        if children or not is_leaf:
+            check = Check.CONTENTS if children and not self._is_replica else Check.LENGTH
+            table_of_children = probes.item(own, torch_private.CHILDREN, check)
+        for name, child in children.items():
             self.facts.append(name)
             if child is not None and child not in ignored:
-                self._watch(child, closed, sharding, ignored)
+                at = probes.item(table_of_children, name)
+                self._watch(child, at, f"{prefix}{name}.", closed, sharding, ignored)
 
-    def _watch_outside(self, module: nn.Module, sharding: bool) -> None:
-        """A replaced or compiled `forward` is a new attribute, and so changes their count."""
-        self._modules.append(module)
-        self._sized.append(vars(module))
-        for index, table in enumerate(torch_private.own_hook_tables(module)):
-            unused = self._empty if index < 2 else self._no_backward_hooks
-            (self._whole if table else unused).append(table)
+    def _watch_outside(self, module: nn.Module, own: int, sharding: bool) -> None:
+        if not self._is_replica:
+            self._modules.add(id(module))
+        for key in (*torch_private.FORWARD_HOOKS, *torch_private.BACKWARD_HOOKS):
+            empty = Check.LENGTH if key in torch_private.FORWARD_HOOKS else Check.LENGTH_WITH_GRAD
+            self._probes.item(own, key, Check.CONTENTS if vars(module)[key] else empty)
         self.facts += why_not_plain(module, sharding=sharding), why_not_plain(module, weights=False)
 
-    def _watch_inside(self, module: nn.Module, names_read: NamesRead, is_root: bool) -> None:
-        own, is_leaf = vars(module), type(module) in _MODELESS and names_read.names is not None
-        for name in named(own, names_read.names):
-            if (
-                name == STATE
-                or torch_private.is_bookkeeping(name)
-                or (is_leaf and name == "training")
-            ):
+    def _watch_attributes(self, module: nn.Module, own: int, prefix: str, is_leaf: bool) -> None:
+        names_read = self.names_read
+        for name in named(vars(module), names_read.names):
+            is_unread = name == STATE or (is_leaf and name == "training")
+            if is_unread or torch_private.is_bookkeeping(name):
                 continue
-            if isinstance(own[name], Tensor):  # as the weights of DataParallel's replicas are
-                self._watch_tensor(own, name, names_read)
+            if isinstance(x := vars(module)[name], Tensor):  # as the weights of a replica are
+                self._watch_tensor(x, own, prefix, name)
                 continue
-            may_change = names_read.has_rates and is_rate(name, own[name])
-            if is_root:
-                (self._own_rates if may_change else self._own_names).append(name)
-            else:
-                (self._rate_tables if may_change else self._tables).append(own)
-                (self._rate_keys if may_change else self._keys).append(name)
+            may_change = names_read.has_rates and is_rate(name, x)
+            self._probes.item(own, name, Check.RATE if may_change else Check.VALUE)
             self.facts.append(name)
             if not (may_change or name in names_read.opaque):
-                self.globals_guard.watch_value(own[name], names_read.names, _DEPTH)
-        children, *tensor_tables = torch_private.member_tables(module)
-        for table in tensor_tables:
-            for name in table:
-                self._watch_tensor(table, name, names_read)
-        if not is_leaf:  # torch's own code reads no member that is added later
-            (self._whole if children else self._empty).append(children)
-            for table in tensor_tables:
-                (self._sized if table else self._empty).append(table)
+                self.globals_guard.watch_value(x, names_read.names, _DEPTH)
 
-    def _watch_tensor(self, table: dict[str, Any], name: str, names_read: NamesRead) -> None:
-        x = table[name]
-        if x is None:
-            self._tables.append(table)
-            self._keys.append(name)
-            self.facts.append((name, None))
-            return
-        self._tensor_tables.append(table)
-        self._tensor_keys.append(name)
-        form = None
-        with contextlib.suppress(*UNCOMPARABLE):
-            form = _form_of(x)
-        self._has_form.append(form is not None)
+    def _watch_tensor(self, x: Tensor | None, table: int, prefix: str, name: str) -> None:
+        at, form = self._probes.item(table, name, Check.TYPE), None
+        if x is not None:
+            self._tensor_paths.append(prefix + name)
+            with contextlib.suppress(*UNCOMPARABLE):  # lazy tensors and some subclasses raise
+                form = operator.attrgetter(*_FORM)(x)
         self.facts.append((name, form))
-        if names_read.names is not None and is_causal_pattern(x) and not x.requires_grad:
+        if x is None or form is None:
+            return
+        if Probes.knows_form_of(x):
+            self._probes.add(Fetch.SAME, at, check=Check.FORM)
+        else:
+            for part in _FORM:
+                self._probes.add(Fetch.ATTRIBUTE, at, part, Check.VALUE)
+        if self.names_read.names is not None and is_causal_pattern(x) and not x.requires_grad:
             self.facts.append("causal")
-            self.patterns.append((table, name))
+            self.patterns.append(prefix + name)

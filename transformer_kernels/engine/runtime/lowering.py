@@ -2,34 +2,60 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...backends.checks import DECODE_QUERIES
+from ...backends.torch_private import BelowAutograd
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from ..ir import steps
-from ..ir.plan import INPUT, Argument, Builder, Call, Member, Named, Plan, Step, Value, in_order
+from ..ir.masks import Mask
+from ..ir.plan import (
+    INPUT,
+    Argument,
+    Builder,
+    Call,
+    Constant,
+    Member,
+    Named,
+    Plan,
+    Step,
+    Value,
+    in_order,
+)
 from ..kernels.choice import cast_kernel, kernel_for
 from ..kernels.site import BARE, DIFFERENTIABLE, Kernel, Row, Setting, Site, general_kernel, row_of
 from ..passes.backward import folded
+from ..passes.fuse import unfused
 from ..passes.packing import Move, PackedMasks
-from .autocast import cast_all
+from .autocast import cast_all, copies_in
 from .node import AutogradNode
-from .program import Program, assemble
+from .program import Program, generate, in_tuple
+from .replay import Replay
 
 _PROJECTIONS = (steps.Linear, steps.Qkv)
+_MASKS = (steps.Masks, PackedMasks)
 _WEIGHTS, _BIASES = ("w_query", "w_key", "w_value"), ("b_query", "b_key", "b_value")
 _VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads)
 
 
+def general_calls(plan: Plan) -> list[Call]:
+    return [row_of(step, general_kernel(step.op)).call for step in plan.steps]
+
+
 def general_program(plan: Plan, arguments: int, members: Sequence[Any]) -> Program:
     """It takes any operands, and is what `torch.compile` traces."""
-    calls = [row_of(step, general_kernel(step.op)).call for step in plan.steps]
-    return assemble(calls, plan.result, arguments, members)
+    return generate(general_calls(plan), [*map(Argument, range(arguments)), *members], plan.result)
+
+
+def _may_learn(x: Any) -> bool:
+    """Nothing is known of the tensors in a cache."""
+    is_plain = x is None or isinstance(x, (Mask, int, float, str, torch.dtype))
+    return x.requires_grad if isinstance(x, Tensor) else not is_plain
 
 
 class _Lowering:
@@ -49,8 +75,12 @@ class _Lowering:
         norms = plan.steps_of(steps.Norm)
         fresh += [step.outputs.total for step in norms if step.inputs.residual is not None]
         self._spent = {x for x in fresh if self._reads[x] == 1 and not setting.training}
+        self._learned = {key for key, x in given.items() if setting.training and _may_learn(x)}
         for step in plan.steps:
-            self.dtypes |= zip(step.outputs, self._result_dtypes(step), strict=False)
+            op, inputs, outputs = step
+            self.dtypes |= zip(outputs, self._result_dtypes(step), strict=False)
+            if self._learned.intersection(inputs):
+                self._learned.update(outputs.pick("bias") if isinstance(op, _MASKS) else outputs)
 
     def _operand_dtypes(self, step: Step) -> Named:
         dtypes, autocast = step.inputs.map(self.dtypes.get), self._setting.autocast
@@ -68,7 +98,7 @@ class _Lowering:
                 return self._setting.autocast, total
             widens = autocast_widens(self._input, op.rms) and not op.spelled_out
             return torch.float32 if widens else total, total
-        if isinstance(op, (steps.Masks, PackedMasks)):
+        if isinstance(op, _MASKS):
             return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
         if isinstance(op, steps.UpdateCache):
             return dtypes.key, dtypes.value
@@ -88,9 +118,14 @@ class _Lowering:
             width=self._input.shape[-1],
             unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
             spent=[name for name in inputs.names if getattr(inputs, name) in self._spent],
-            needs=inputs.map(lambda x: x is not None),
+            constants=[name for name in inputs.names if type(getattr(inputs, name)) is Constant],
+            needs=inputs.map(self._learned.__contains__),
             has_adjacent_weights=may_join and inputs.pick(*_WEIGHTS) in triples,
         )
+
+    def feed_forwards_on_torch(self) -> list[Step]:
+        blocks = [x for x in self._plan.steps_of(steps.FeedForward) if not x.op.dropout_p]
+        return [x for x in blocks if kernel_for(x.op, self._site(x, BARE, ())).on_torch]
 
     def _early_casts(self) -> tuple[list[Value], list[tuple[Value, ...]]]:
         """The float32 weights that autocast narrows, and the input if it narrows that.
@@ -140,7 +175,8 @@ class _Lowering:
             first = in_order(self._plan.steps, early, with_effects=False)
             rows += [row_of(step, kernel) for step, kernel, _ in chosen if step in first]
             chosen = [x for x in chosen if x[0] not in first]
-            run = functools.partial(cast_all, dtype, len(triples))
+            run = cast_all if self._setting.training else copies_in
+            run = functools.partial(run, dtype, len(triples))
             rows.append(row_of(Step(steps.Op(), early, narrow), Kernel(run)))
         for step, kernel, site in chosen:
             narrow_inputs = {}
@@ -155,47 +191,86 @@ class _Lowering:
             row = row_of(cast, kernel, seed, builder.new_values(len(kernel.extras)))
             rows.append(row._replace(site=site))
         self._sources = {narrow: x for x, narrow in casts.items()}
+        self._learned.update(narrow for x, narrow in casts.items() if x in self._learned)
         return rows
+
+    def for_inference(self) -> list[Row]:
+        # Steps of generation gain more from autocast's own cache of weights than from one launch.
+        return self.expand(BARE, self._setting.batch * self._setting.queries > DECODE_QUERIES)
+
+    def _read_after(self, run: Sequence[Row], rows: Sequence[Row]) -> tuple[int, ...]:
+        """The results of a run of these rows that any of the others reads, or the layer returns."""
+        inside = set(map(id, run))
+        read = {self._plan.result, *(x for y in rows if id(y) not in inside for x in y.call.inputs)}
+        return tuple(x for row in run for x in row.step.outputs if x in read)
+
+    def in_replays(self) -> list[Call]:
+        """Each run of kernels that look only at layouts becomes one replay."""
+        rows, calls = self.for_inference(), []
+        for is_run, indices in _runs(rows, lambda row: row.kernel.replays):
+            run = [rows[index] for index in indices]
+            if not (is_run and any(row.kernel.backward for row in run)):  # or else only views
+                calls += [row.call for row in run]
+                continue
+            made = {x for row in run for x in row.call.outputs}
+            read = dict.fromkeys(x for row in run for x in row.call.inputs if x not in made)
+            inputs = tuple(x for x in read if x is not None and type(x) is not Constant)
+            outputs = self._read_after(run, rows)
+            result = outputs[0] if len(outputs) == 1 else in_tuple(outputs)
+            replay = Replay([row.call for row in run], inputs, result, self._setting.device)
+            calls.append(Call(replay, inputs, outputs))
+        return calls
 
     def in_nodes(self) -> list[Call]:
         """Each run of steps whose gradients are written out becomes one autograd node."""
         outer = self.expand(DIFFERENTIABLE, casts_all=True)
         bare = self.expand(BARE, casts_all=True)
-        bands = [step.outputs.band for step in self._plan.steps_of((steps.Masks, PackedMasks))]
-        inputs = set(self._inputs)  # which a node may save
+        others = [step.outputs.band for step in self._plan.steps_of(_MASKS)] + [*self._plan.rates]
         tokens: set[Value] = {INPUT}
+        for step, _, call, *_ in bare:
+            if isinstance(step.op, _PROJECTIONS) or tokens.intersection(call.inputs):
+                tokens.update([x for x in call.outputs if self._sources.get(x, INPUT) in tokens])
+        # A node may save the layer's input if one of the steps would.
+        learning = [row for row in bare if self._learned.intersection(row.call.inputs)]
+        if any(self._sources.get(x, x) in self._inputs for row in learning for x in row.saves):
+            exempt = set(self._inputs)
+        else:
+            exempt = set()
+
+        def belongs(row: Row) -> bool:
+            is_worth = tokens.intersection(row.call.outputs) or type(row.step.op) is steps.Torch
+            learns = self._learned.intersection(row.call.inputs)
+            return bool(is_worth and learns and row.kernel.backward)
+
         calls: list[Call] = []
-        run: list[int] = []
-
-        def end_run(later: list[Row]) -> None:
-            """What cannot be in the node runs through autograd, before it or after it."""
-            start, end = _node_within([bare[index] for index in run], tokens - inputs)
-            calls.extend(outer[index].call for index in run[:start])
-            if start < end:
-                rows = [bare[index] for index in run[start:end]]
-                readers = [*(bare[index] for index in run[end:]), *later]
-                read = {self._plan.result, *(x for row in readers for x in row.call.inputs)}
-                outputs = tuple(x for row in rows for x in row.step.outputs if x in read)
-                again = [outer[index].call for index in run[start:end]]
-                rows = folded(rows, outputs, self._plan, self._sources, self.dtypes)
-                node = AutogradNode(rows, again, outputs, self.dtypes, [*bands, *self._plan.rates])
+        for is_run, run in _runs(bare, belongs):
+            # What cannot be in the node runs through autograd, before it or after it.
+            start, end = _node_within([bare[x] for x in run], tokens - exempt) if is_run else (0, 0)
+            calls += [outer[index].call for index in run[:start]]
+            if rows := [bare[index] for index in run[start:end]]:
+                outputs, again = (
+                    self._read_after(rows, bare),
+                    [outer[x].call for x in run[start:end]],
+                )
+                rows = folded(rows, outputs, self._plan, self._sources, self.dtypes, self._learned)
+                node = AutogradNode(rows, again, outputs, self.dtypes, others, self._setting.device)
                 calls.append(Call(node, node.inputs, outputs))
-            calls.extend(outer[index].call for index in run[end:])
-            run.clear()
-
-        for index, (step, kernel, call, *_) in enumerate(bare):
-            has_tokens = isinstance(step.op, _PROJECTIONS) or tokens.intersection(call.inputs)
-            if has_tokens and kernel.backward is not None:
-                run.append(index)
-            else:
-                if {x for other in run for x in bare[other].call.outputs}.intersection(call.inputs):
-                    end_run(bare[index:])
-                calls.append(outer[index].call)
-            tokens.update(
-                [x for x in call.outputs if has_tokens and self._sources.get(x, INPUT) in tokens]
-            )
-        end_run([])
+            calls += [outer[index].call for index in run[end:]]
         return calls
+
+
+def _runs(rows: Sequence[Row], belongs: Callable[[Row], bool]) -> Iterator[tuple[bool, list[int]]]:
+    """The longest runs of rows that belong. Another row goes first, unless it reads the run."""
+    run: list[int] = []
+    for index, row in enumerate(rows):
+        if belongs(row):
+            run.append(index)
+            continue
+        if {x for other in run for x in rows[other].call.outputs}.intersection(row.call.inputs):
+            yield True, run
+            run = []
+        yield False, [index]
+    yield True, run
 
 
 def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
@@ -217,25 +292,24 @@ def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
     return len(rows), len(rows)
 
 
-@torch.enable_grad()  # so that the stand-ins alone tell the routes whether to expect gradients
-def kernel_program(
-    plan: Plan,
-    setting: Setting,
-    arguments: Sequence[Any],
-    members: dict[Any, Any],
-    trains_all: bool,
-) -> Program:
-    """For calls with operands like these. `trains_all` says that every weight takes a gradient.
-
-    One node saves its input and computes every gradient, which would be waste for frozen weights.
-    """
-    given = {Argument(index): x for index, x in enumerate(arguments)} | members
+def _lowering_for(plan: Plan, setting: Setting, given: dict[Value, Any]) -> _Lowering:
+    """torch's ops keep the values inside a feed-forward, so a node takes it step by step."""
     lowering = _Lowering(plan, setting, given)
-    if setting.training and trains_all:
-        calls = lowering.in_nodes()
-    else:
-        entries = DIFFERENTIABLE if setting.training else BARE
-        # Steps of generation gain more from autocast's own cache of weights than from one launch.
-        casts_all = not setting.training and setting.batch * setting.queries > DECODE_QUERIES
-        calls = [row.call for row in lowering.expand(entries, casts_all)]
-    return assemble(calls, plan.result, len(arguments), list(members), not setting.training)
+    if setting.routes_as_training and (blocks := lowering.feed_forwards_on_torch()):
+        return _Lowering(unfused(plan, blocks), setting, given)
+    return lowering
+
+
+@torch.enable_grad()  # so that the stand-ins alone tell the routes whether to expect gradients
+def kernel_calls(plan: Plan, setting: Setting, given: dict[Value, Any]) -> list[Call]:
+    """For inference, below autograd, on operands like those `given`."""
+    return [row.call for row in _lowering_for(plan, setting, given).for_inference()]
+
+
+@torch.enable_grad()
+def kernel_program(plan: Plan, setting: Setting, given: dict[Value, Any]) -> Program:
+    """It takes operands like those `given`, in their order."""
+    lowering = _lowering_for(plan, setting, given)
+    if setting.training:
+        return generate(lowering.in_nodes(), [*given], plan.result)
+    return generate(lowering.in_replays(), [*given], plan.result, within=BelowAutograd)

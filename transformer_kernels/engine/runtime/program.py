@@ -1,70 +1,77 @@
-"""A plan made ready to run: calls that read and write one list of values, in order."""
+"""Turns calls into one Python function of straight-line code, as `torch.fx` does with a graph."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..ir.plan import Argument, Call, Constant, Member, Value
+from ..ir.plan import Call, Constant
 
-# What to call, the places of its inputs and of its results, and the places that it reads last.
-Code = tuple[tuple[Callable[..., Any], tuple[int, ...], int | slice, tuple[int, ...]], ...]
-
-
-def execute(code: Code, values: list[Any]) -> None:
-    read = values.__getitem__
-    for run, inputs, outputs, last_reads in code:
-        values[outputs] = run(*map(read, inputs))
-        for place in last_reads:
-            values[place] = None
+Program = Callable[..., Any]
 
 
-class Layout:
-    """Gives each value its place in the list: arguments, then members, then all else."""
+class Inline(NamedTuple):
+    """An expression that stands where a value does. `template` has a {} for each input."""
 
-    def __init__(self, arguments: int, members: Sequence[Member]) -> None:
-        given: list[Value] = [*map(Argument, range(arguments)), *members]
-        self._places: dict[Value, int] = {x: place for place, x in enumerate(given)}
-        self.blank: list[Any] = []  # the list's tail, with the constants filled in
-        self._given = len(given)
-
-    def place(self, x: Value) -> int:
-        if x not in self._places:
-            self._places[x] = self._given + len(self.blank)
-            self.blank.append(x.value if isinstance(x, Constant) else None)
-        return self._places[x]
-
-    def places(self, values: Iterable[Value]) -> tuple[int, ...]:
-        return tuple(map(self.place, values))
-
-    def code(self, calls: Sequence[Call], kept: Container[Value]) -> Code:
-        """A result is dropped after its last reader, so that its memory can be used again."""
-        last = {x: at for at, call in enumerate(calls) for x in (*call.outputs, *call.inputs)}
-        done: list[list[Value]] = [[] for _ in calls]
-        for x, at in last.items():
-            if isinstance(x, int) and x not in kept:
-                done[at].append(x)
-        code = []
-        for call, last_reads in zip(calls, done, strict=True):
-            inputs, (first, *others) = self.places(call.inputs), self.places(call.outputs)
-            # A call's results are new, so their places follow one another.
-            outputs = slice(first, others[-1] + 1) if others else first
-            code.append((call.run, inputs, outputs, self.places(last_reads)))
-        return tuple(code)
+    template: str
+    inputs: tuple[Any, ...]
 
 
-class Program(NamedTuple):
-    code: Code
-    blank: tuple[Any, ...]
-    result: int
-    below_autograd: bool = False
+def in_tuple(values: Iterable[Any]) -> Inline:
+    inputs = tuple(values)
+    return Inline(f"({'{}, ' * len(inputs)})", inputs)
 
 
-def assemble(
-    calls: Sequence[Call],
-    result: Value,
-    arguments: int,
-    members: Sequence[Member],
-    below_autograd: bool = False,
+def values_in(inputs: Iterable[Any]) -> Iterator[Any]:
+    for x in inputs:
+        yield from values_in(x.inputs) if type(x) is Inline else [x]
+
+
+@functools.lru_cache(maxsize=1024)
+def _maker(source: str) -> Callable[..., Program]:
+    """Functions and constants are not in the text, so calls of other sizes compile nothing."""
+    made: dict[str, Any] = {}
+    exec(compile(source, "<transformer_kernels program>", "exec"), globals(), made)
+    return made["make"]
+
+
+def generate(
+    calls: Sequence[Call], parameters: Sequence[Any], result: Any, within: Any = None
 ) -> Program:
-    layout = Layout(arguments, members)
-    code, place = layout.code(calls, [result]), layout.place(result)
-    return Program(code, tuple(layout.blank), place, below_autograd)
+    """A value is deleted after its last reader, so that its memory can be used again.
+
+    A call whose `run` is None just names its input. All run inside the context `within()`.
+    """
+    names = {x: f"a{index}" for index, x in enumerate(parameters)} | {None: "None"}
+    constants: list[Any] = []
+
+    def text(x: Any) -> str:
+        if type(x) is Inline:
+            return x.template.format(*map(text, x.inputs))
+        if type(x) is Constant:
+            constants.append(x.value)
+            return f"c{len(constants) - 1}"
+        return names[x]
+
+    last = {x: at for at, c in enumerate(calls) for x in (*c.outputs, *values_in(c.inputs))}
+    last |= dict.fromkeys(values_in([result]), len(calls))
+    unneeded = defaultdict(list)
+    for x in (x for call in calls for x in call.outputs):
+        unneeded[last[x]].append(x)
+    lines = []
+    for at, (run, inputs, outputs) in enumerate(calls):
+        given = ", ".join(map(text, inputs))
+        names |= {x: f"v{at}_{index}" for index, x in enumerate(outputs)}
+        value = given if run is None else f"{text(Constant(run))}({given})"
+        lines.append(f"{', '.join(map(text, outputs)) or '_'} = {value}")
+        lines += [f"del {names[x]}" for x in unneeded[at]]
+    lines.append(f"return {text(result)}")
+    if within is not None:
+        lines = [f"with {text(Constant(within))}():", *(f"    {line}" for line in lines)]
+    source = [
+        f"def make({', '.join(f'c{index}' for index in range(len(constants)))}):",
+        f"    def program({', '.join(f'a{index}' for index in range(len(parameters)))}):",
+        *(f"        {line}" for line in lines),
+        "    return program",
+    ]
+    return _maker("\n".join(source))(*constants)

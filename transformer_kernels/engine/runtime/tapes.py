@@ -9,7 +9,7 @@ from torch import Tensor
 from ...backends.extension import tape_ops
 from ...backends.torch_private import entry_of
 from ..ir.plan import Argument, Call, Constant, Value
-from .program import Program, assemble
+from .program import Program, generate
 from .trace import Traced
 
 _replay = entry_of(tape_ops.replay.default)[0]
@@ -36,7 +36,6 @@ def record(traced: Sequence[Traced], result: Value, batch: int) -> tuple[Program
     fixed: set[Value] = set()
     copies: dict[Value, Tensor] = {}
     calls: list[Call] = []
-    unread = iter(range(-1, -(1 << 30), -1))  # names for results that nothing reads
     is_recording = False
 
     def read(x: Value) -> Any:
@@ -47,14 +46,14 @@ def record(traced: Sequence[Traced], result: Value, batch: int) -> tuple[Program
             return read(x)
         if x not in copies:
             copies[x] = values[x].clone()
-            calls.append(Call(Tensor.copy_, (Constant(copies[x]), x), (next(unread),)))
+            calls.append(Call(Tensor.copy_, (Constant(copies[x]), x), ()))
         return copies[x]
 
     def end_tape() -> None:
         nonlocal is_recording
         if is_recording:
             is_recording = False
-            calls.append(Call(_Tape(), (Constant(batch), Argument(0)), (next(unread),)))
+            calls.append(Call(_Tape(), (Constant(batch), Argument(0)), ()))
 
     try:
         for (run, inputs, outputs), kind, _ in traced:
@@ -75,4 +74,4 @@ def record(traced: Sequence[Traced], result: Value, batch: int) -> tuple[Program
     finally:
         end_tape()
     returned = Constant(values[result]) if result in fixed else result
-    return assemble(calls, returned, 1, ()), read(result)
+    return generate(calls, [Argument(0)], returned), read(result)

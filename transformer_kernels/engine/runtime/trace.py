@@ -16,13 +16,13 @@ from ...backends.checks import KERNEL_DTYPES
 from ...functional import decode, routing
 from ..ir import steps
 from ..ir.children import CallChild
-from ..ir.plan import Builder, Call, Constant, Member, Plan, Value
+from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
 from ..kernels.site import BARE, Setting, bare
 from ..passes import decoding
 from ..passes.decoding import AttendCached, CacheOperands, Project, Unsuited
 from .current import current
-from .lowering import general_program, kernel_program
-from .program import Program, execute
+from .lowering import general_program, kernel_calls
+from .program import Program, generate
 from .signature import BY_VALUE
 
 # A kernel can go on a CPU's tape. A view's results share its only tensor's memory.
@@ -170,8 +170,7 @@ class Trace:
             _check_biases(biases, leaves, members)
         members = {key: members[key] for key in plan.members}
         program = _program_for(plan, leaves, members)
-        code: Any = [(functools.partial(self.run_call, run), *rest) for run, *rest in program.code]
-        result, hidden, *operands = _run(program._replace(code=code), *leaves, *members.values())
+        result, hidden, *operands = program(self, *leaves, *members.values())
         if tail:
             self._tails[id(hidden)] = tail, operands
         return result
@@ -188,17 +187,18 @@ class Trace:
         return kept[::-1], value
 
 
-def _run(program: Program, *given: Any) -> Any:
-    execute(program.code, values := [*given, *program.blank])
-    return values[program.result]
-
-
 def _program_for(plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Program:
+    """It takes a trace first, which makes each of its calls."""
     x, mode = leaves[0], routing.current_mode()
     setting = Setting(x.device, None, mode, False, False, len(x), 1, "dense")
     dtypes = tuple(getattr(y, "dtype", None) for y in (*leaves, *members.values()))
     if (key := (setting, dtypes, routing.CPU_ROUTES)) not in plan.programs:
-        plan.programs[key] = kernel_program(plan, setting, leaves, members, trains_all=False)
+        trace, given = Argument(-1), {Argument(at): y for at, y in enumerate(leaves)} | members
+        calls = [
+            Call(Trace.run_call, (trace, Constant(run), *inputs), outputs)
+            for run, inputs, outputs in kernel_calls(plan, setting, given)
+        ]
+        plan.programs[key] = generate(calls, [trace, *given], plan.result)
     return plan.programs[key]
 
 
@@ -206,7 +206,7 @@ def _check_biases(biases: Plan, leaves: Sequence[Any], members: dict[Member, Any
     """A bias is made for all of the cache's slots, so later slots must not change a key's."""
     names = [*members, decoding.KEY_COUNT]
     program = general_program(biases, len(leaves), names)
-    few, more = (_run(program, *leaves, *members.values(), count) for count in (2, 3))
+    few, more = (program(*leaves, *members.values(), count) for count in (2, 3))
     if not all(torch.equal(x[..., :2], y[..., :2]) for x, y in zip(few, more, strict=True)):
         raise Unsuited("its position bias depends on the count of keys")
 

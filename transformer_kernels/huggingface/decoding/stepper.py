@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ...backends import capture, torch_private
+from ...engine.ir.plan import Argument
 from ...engine.passes.decoding import Unsuited
 from ...engine.runtime import tapes
 from ...engine.runtime.child_log import ChildLog
-from ...engine.runtime.program import Program, assemble, execute
+from ...engine.runtime.program import Program, generate
 from .cache import Buffers, parts_of, with_parts
 from .readiness import Readiness
 from .tracing import trace_step
@@ -139,7 +140,8 @@ class Stepper:
     def forget_weights(self, storages: set[int]) -> None:
         """A graph needs only their addresses, and must not keep weights that have been replaced."""
         if self._program is not None:
-            tensors = [x for x in self._program.blank if isinstance(x, Tensor)]
+            read = [x for traced in self._traced[0] for x in traced.call.inputs]
+            tensors = [x.value for x in read if isinstance(getattr(x, "value", None), Tensor)]
             self._constants = [x for x in tensors if x.untyped_storage().data_ptr() not in storages]
             self._traced = self._program = None
 
@@ -174,9 +176,7 @@ class Stepper:
 
     def _execute(self) -> Tensor:
         assert self._program is not None
-        values: list[Any] = [len(self._going), *self._program.blank]
-        execute(self._program.code, values)
-        return values[self._program.result]
+        return self._program(len(self._going))
 
     def _early_step(self) -> Tensor:
         calls, result, logits = self._traced
@@ -186,7 +186,7 @@ class Stepper:
         if self._has_tapes:
             self._program, logits = tapes.record(calls, result, len(logits))
             return logits
-        self._program = assemble([x.call for x in calls], result, 1, ())
+        self._program = generate([x.call for x in calls], [Argument(0)], result)
         if self._graphs is None or self.called:
             return self._execute()
         logits, graph = self._graphs.attempt(self.key, self._capture, self._execute, lambda x: [x])

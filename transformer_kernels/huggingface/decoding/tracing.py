@@ -153,7 +153,7 @@ class _TracedCall(ModelCall):
             path: _layer_guard(module, guard, leaves[0])
             for path, guard in bound.binding.later_guards.items()
         }
-        return self.trace.run_layer(bound.plan, leaves, bound.binding.members())
+        return self.trace.run_layer(bound.plan, leaves, bound.binding.members(module))
 
     def run_own_code(self, module: Any, own_code: Any, args: Any, kwargs: Any) -> Any:
         reason, why = f"a {type(module).__name__} has no plan", state_of(module).latest
