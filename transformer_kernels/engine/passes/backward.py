@@ -105,11 +105,7 @@ class _Folder:
         readers = self._plan.steps_of(steps.Attend) + self._plan.steps_of(steps.UpdateCache)
         for value in (step.inputs.value for step in readers):
             whole = self._whole([*(step.inputs.x for step in heads), value])
-            if (
-                whole is not None
-                and self._givers(value)
-                and all(later > index for later in self._givers(value))
-            ):
+            if whole is not None and all(later > index for later in self._givers(value)):
                 targets = Named((*row.targets, value), row.targets.names)
                 self.rows[index] = row._replace(reads=(*row.reads, value), targets=targets)
                 self.change(whole, joins_gradients=True)

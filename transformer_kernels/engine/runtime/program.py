@@ -27,6 +27,15 @@ def values_in(inputs: Iterable[Any]) -> Iterator[Any]:
         yield from values_in(x.inputs) if type(x) is Inline else [x]
 
 
+def _text(names: dict[Any, str], constants: list[Any], x: Any) -> str:
+    if type(x) is Inline:
+        return x.template.format(*(_text(names, constants, y) for y in x.inputs))
+    if type(x) is Constant:
+        constants.append(x.value)
+        return f"c{len(constants) - 1}"
+    return names[x]
+
+
 @functools.lru_cache(maxsize=1024)
 def _maker(source: str) -> Callable[..., Program]:
     """Functions and constants are not in the text, so calls of other sizes compile nothing."""
@@ -44,15 +53,7 @@ def generate(
     """
     names = {x: f"a{index}" for index, x in enumerate(parameters)} | {None: "None"}
     constants: list[Any] = []
-
-    def text(x: Any) -> str:
-        if type(x) is Inline:
-            return x.template.format(*map(text, x.inputs))
-        if type(x) is Constant:
-            constants.append(x.value)
-            return f"c{len(constants) - 1}"
-        return names[x]
-
+    text = functools.partial(_text, names, constants)
     last = {x: at for at, c in enumerate(calls) for x in (*c.outputs, *values_in(c.inputs))}
     last |= dict.fromkeys(values_in([result]), len(calls))
     unneeded = defaultdict(list)

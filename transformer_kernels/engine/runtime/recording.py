@@ -26,9 +26,9 @@ _FACTS = FACTS - {"requires_grad"} | words(
 )
 _ALLOCATIONS = words("empty empty_like empty_strided new_empty new_empty_strided")
 # The layouts of their results follow from those of their operands. SDPA's do not.
-_COMPUTATIONS = words("""linear mm addmm addmm_ add add_ mul mul_ sum sum_to_size cat to contiguous reshape
-flatten clone copy_ _foreach_copy_ new_zeros zero_ randint dropout gelu silu relu sigmoid square
-gelu_backward silu_backward threshold_backward""")
+_COMPUTATIONS = words("""linear mm addmm addmm_ add add_ mul mul_ sum sum_to_size cat to contiguous
+reshape flatten clone copy_ _foreach_copy_ new_zeros zero_ randint dropout gelu silu relu sigmoid
+square gelu_backward silu_backward threshold_backward""")
 # Beyond this the host's share is nothing, and one workspace would outgrow the caches.
 _LARGEST_WORKSPACE = 8 << 20
 _ALIGNMENT = 64
