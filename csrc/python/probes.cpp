@@ -16,25 +16,28 @@ struct Probe {
   Check check;
 };
 
+bool is_dict(PyObject* x) { return PyDict_CheckExact(x) || PyDict_Check(x); }
+
 // An absent item is None, and so is any part of None. What an attribute raises is left set.
-Owned fetched(Fetch fetch, PyObject* source, PyObject* key) {
+Owned fetched(Fetch fetch, PyObject* source, PyObject* keys, size_t at) {
+  const auto key = [&] { return PyTuple_GetItem(keys, at); };
   switch (fetch) {
     case Fetch::Key:
-      return share(key);
+      return share(key());
     case Fetch::Same:
       return share(source);
     case Fetch::Item: {
-      PyObject* item = PyDict_Check(source) ? PyDict_GetItemWithError(source, key) : nullptr;
+      PyObject* item = is_dict(source) ? PyDict_GetItemWithError(source, key()) : nullptr;
       return share(item ? item : Py_None);
     }
     case Fetch::Attribute:
-      return source == Py_None ? share(source) : Owned(PyObject_GetAttr(source, key));
+      return source == Py_None ? share(source) : Owned(PyObject_GetAttr(source, key()));
     default:
       return source == Py_None ? share(source) : Owned(PyObject_GenericGetDict(source, nullptr));
   }
 }
 
-Py_ssize_t length_of(PyObject* x) { return PyDict_Check(x) ? PyDict_Size(x) : -1; }
+Py_ssize_t length_of(PyObject* x) { return is_dict(x) ? PyDict_Size(x) : -1; }
 
 bool is_rate(PyObject* x) {
   return PyFloat_CheckExact(x) && PyFloat_AsDouble(x) > 0 && PyFloat_AsDouble(x) < 1;
@@ -111,7 +114,7 @@ bool walk(PyObject* const* args, bool with_grad, const Visit& visit) {
       ++checks;
       continue;
     }
-    Owned& x = objects[i + 1] = fetched(fetch, objects[source].get(), PyTuple_GetItem(args[2], i));
+    Owned& x = objects[i + 1] = fetched(fetch, objects[source].get(), args[2], i);
     if (!x || (check != Check::Nothing && !visit(check, checks++, x.get()))) return false;
   }
   return true;

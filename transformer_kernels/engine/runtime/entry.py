@@ -184,9 +184,8 @@ class LayerRunner:
         elif bound.unseen and not plans.child_results:
             choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
         else:
-            choice = (
-                bound.refusal or (bound.is_conditional and bound.why_not(module, leaves)) or bound
-            )
+            why_not = bound.refusal or (bound.is_conditional and bound.why_not(module, leaves))
+            choice = why_not or bound
         if may_repeat:
             plans.recent.append((weakref.ref(storage), signature, choice))
         return choice
@@ -195,7 +194,7 @@ class LayerRunner:
         if bound.called:
             self.unchanged = None
         mask = None if (index := bound.binding.mask_index) is None else leaves[index]
-        if type(mask) is Mask and (mask.packing is not None or mask.first_tokens):
+        if type(mask) is Mask and (mask.packing is not None or mask.last_layer == id(module)):
             return bound.binding.run(leaves, module, bound.variant_for(mask, module))
         return bound.binding.run(leaves, module)
 

@@ -71,6 +71,7 @@ class Guard:
         self._modules: set[int] = set()  # the ids of those that it holds
         self._tensor_paths: list[str] = []
         self._tensors: Probes | None = None
+        self._probes.add(Fetch.SAME, ROOT, check=Check.TYPE)
         self._watch(root, ROOT, "", closed, sharding, ignored)
         for scope, names in names_read.scopes:
             self.globals_guard.watch_entries(scope, names, _DEPTH)
@@ -120,7 +121,6 @@ class Guard:
     ) -> None:
         """`at` is the probe that fetches the module."""
         probes = self._probes
-        probes.add(Fetch.SAME, at, check=Check.TYPE)
         # A replaced or compiled `forward` is a new attribute, and so changes their count.
         own = probes.add(Fetch.VARIABLES, at, check=Check.LENGTH)
         if at != ROOT:
@@ -147,7 +147,7 @@ class Guard:
         for name, child in children.items():
             self.facts.append(name)
             if child is not None and child not in ignored:
-                at = probes.item(table_of_children, name)
+                at = probes.item(table_of_children, name, Check.TYPE)
                 self._watch(child, at, f"{prefix}{name}.", closed, sharding, ignored)
 
     def _watch_outside(self, module: nn.Module, own: int, sharding: bool) -> None:
