@@ -49,6 +49,12 @@ def call_past_modes(op: Any, *args: Any) -> Any:
     return torch._C._dispatch_call_boxed(op._handle, *args)
 
 
+def cuda_settings() -> tuple[str, bool, int]:
+    """`fp32_precision`, `allow_fp16_accumulation` and the current device, with no Python run."""
+    precision = torch._C._get_fp32_precision_getter("cuda", "matmul")
+    return precision, torch._C._get_cublas_allow_fp16_accumulation(), torch._C._cuda_getDevice()
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether DataParallel has made it, as it does anew for each call."""
     return "_is_replica" in module.__dict__
@@ -86,7 +92,6 @@ function_mode_count = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 is_profiled = torch._C._autograd._profiler_enabled
-is_profiling = torch._C._autograd._profiler_enabled
 backward_pass = torch._C._current_graph_task_id  # negative outside one
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 backward_is_whole = torch.autograd._is_checkpoint_valid  # and not for the gradients of some inputs

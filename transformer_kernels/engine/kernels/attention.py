@@ -26,7 +26,9 @@ def attention_kernel(op: Attend, site: Site) -> Kernel:
         return _native(op, site)
     is_plain = not (op.dropout_p or op.softcap or (op.packed and site.dtypes.bias))
     if route == "torch" and op.batch_first and is_plain:
-        return Kernel(_on_sdpa(op), replays=False)
+        # Layers share a mask that has been merged, of which a recording knows nothing.
+        has_mask = site.setting.mask != "dense" or op.cached or op.packed or site.dtypes.bias
+        return Kernel(_on_sdpa(op), replays=not has_mask)
     return general_kernel(op, on_torch=True)
 
 

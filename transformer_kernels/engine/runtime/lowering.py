@@ -34,8 +34,8 @@ from ..passes.fuse import unfused
 from ..passes.packing import Move, PackedMasks
 from .autocast import cast_all, copies_in
 from .node import AutogradNode
-from .program import Program, generate, in_tuple
-from .replay import Replay
+from .program import Program, generate
+from .replay import as_one
 
 _PROJECTIONS = (steps.Linear, steps.Qkv)
 _MASKS = (steps.Masks, PackedMasks)
@@ -211,14 +211,9 @@ class _Lowering:
             run = [rows[index] for index in indices]
             if not (is_run and any(row.kernel.backward for row in run)):  # or else only views
                 calls += [row.call for row in run]
-                continue
-            made = {x for row in run for x in row.call.outputs}
-            read = dict.fromkeys(x for row in run for x in row.call.inputs if x not in made)
-            inputs = tuple(x for x in read if x is not None and type(x) is not Constant)
-            outputs = self._read_after(run, rows)
-            result = outputs[0] if len(outputs) == 1 else in_tuple(outputs)
-            replay = Replay([row.call for row in run], inputs, result, self._setting.device)
-            calls.append(Call(replay, inputs, outputs))
+            else:
+                outputs = self._read_after(run, rows)
+                calls.append(as_one([row.call for row in run], outputs, self._setting.device))
         return calls
 
     def in_nodes(self) -> list[Call]:

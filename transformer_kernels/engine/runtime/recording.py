@@ -25,10 +25,10 @@ _FACTS = FACTS - {"requires_grad"} | words(
     "stride itemsize element_size nbytes get_device data_ptr storage_offset untyped_storage"
 )
 _ALLOCATIONS = words("empty empty_like empty_strided new_empty new_empty_strided")
-# The layouts of their results follow from those of their operands. SDPA's do not.
+# The layouts of their results follow from those of their operands.
 _COMPUTATIONS = words("""linear mm addmm addmm_ add add_ mul mul_ sum sum_to_size cat to contiguous
 reshape flatten clone copy_ _foreach_copy_ new_zeros zero_ randint dropout gelu silu relu sigmoid
-square gelu_backward silu_backward threshold_backward""")
+square repeat_interleave gelu_backward silu_backward threshold_backward""")
 # Beyond this the host's share is nothing, and one workspace would outgrow the caches.
 _LARGEST_WORKSPACE = 8 << 20
 _ALIGNMENT = 64
@@ -51,6 +51,12 @@ def _name_of(function: Any) -> str:
 
 def _tensors_in(values: Any) -> list[Tensor]:
     return [x for x in torch_private.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _with_strides(strides: tuple[int, ...], function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """SDPA's backends lay their results out differently, and any of them may be turned off."""
+    out = function(*args, **kwargs)
+    return out if out.stride() == strides else out.new_empty_strided(out.shape, strides).copy_(out)
 
 
 class _Recording(OwnMode):
@@ -193,7 +199,9 @@ class _Recording(OwnMode):
                     if x is not source:
                         self._add_view(x, source)
                 return
-        if name not in _COMPUTATIONS:
+        if name == "scaled_dot_product_attention":
+            function = functools.partial(_with_strides, result.stride(), function)
+        elif name not in _COMPUTATIONS:
             raise _Refused
         self._add_call(function, args, kwargs, result)
 

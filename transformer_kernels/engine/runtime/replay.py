@@ -10,24 +10,20 @@ import torch
 
 from ...backends.extension import direct
 from ...backends.torch_private import (
+    cuda_settings,
     dispatch_mode_count,
     function_mode_count,
     function_modes,
-    is_profiling,
+    is_profiled,
 )
 from ...functional import routing
-from ..ir.plan import Call
-from .program import Program, generate
+from ..ir.plan import Call, Constant
+from .program import Program, generate, in_tuple
 from .recording import record
 
 # A recording takes about as long as this many replays save.
 CALLS_BEFORE_RECORDING = 32
 _MAX_LAYOUTS = 512
-
-
-def _gpu_settings() -> tuple[Any, ...]:
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision, matmul.allow_fp16_accumulation, torch.cuda.current_device()
 
 
 class Replay:
@@ -46,14 +42,14 @@ class Replay:
             torch.compiler.is_compiling()
             or dispatch_mode_count()
             or (function_mode_count() and function_modes())
-            or is_profiling()
+            or is_profiled()
             or routing.current_mode() != "auto"
             or (layout := direct.layout_of(*inputs)) is None
         ):
             return self._program(*inputs)
         kind = self._kind
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = layout, autocast, kind == "cuda" and _gpu_settings()
+        key = layout, autocast, kind == "cuda" and cuda_settings()
         known = self._known.get(key, 0)
         if not isinstance(known, int):
             return known(*inputs)
@@ -65,3 +61,12 @@ class Replay:
         result, recorded = record(self._program, inputs, self._device)
         self._known[key] = recorded or self._program
         return result
+
+
+def as_one(calls: Sequence[Call], outputs: tuple[int, ...], device: torch.device) -> Call:
+    """The calls as one replay, which gives those of their results that are `outputs`."""
+    made = {x for call in calls for x in call.outputs}
+    read = dict.fromkeys(x for call in calls for x in call.inputs if x not in made)
+    inputs = tuple(x for x in read if x is not None and type(x) is not Constant)
+    result = outputs[0] if len(outputs) == 1 else in_tuple(outputs)
+    return Call(Replay(calls, inputs, result, device), inputs, outputs)

@@ -1,15 +1,23 @@
-"""Puts each run of kernels on a tape, which a CPU replays in one call: csrc/bindings/tape.h."""
+"""Makes a traced step cheap to repeat.
 
+On a CPU each run of kernels goes on a tape, which is one call: csrc/bindings/tape.h. On a GPU each
+layer is a replay.
+"""
+
+import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...backends.extension import tape_ops
 from ...backends.torch_private import entry_of
 from ..ir.plan import Argument, Call, Constant, Value
-from .program import Program, generate
+from .program import Program, generate, in_tuple
+from .replay import Replay
 from .trace import Traced
 
 _replay = entry_of(tape_ops.replay.default)[0]
@@ -56,7 +64,7 @@ def record(traced: Sequence[Traced], result: Value, batch: int) -> tuple[Program
             calls.append(Call(_Tape(), (Constant(batch), Argument(0)), ()))
 
     try:
-        for (run, inputs, outputs), kind, _ in traced:
+        for (run, inputs, outputs), kind, *_ in traced:
             if kind == "kernel" and not is_recording:
                 is_recording = True
                 tape_ops.begin()
@@ -75,3 +83,47 @@ def record(traced: Sequence[Traced], result: Value, batch: int) -> tuple[Program
         end_tape()
     returned = Constant(values[result]) if result in fixed else result
     return generate(calls, [Argument(0)], returned), read(result)
+
+
+@functools.lru_cache(maxsize=256)
+def _replay_of(shape: tuple[Any, ...], outputs: tuple[int, ...], device: torch.device) -> Replay:
+    """One for all the layers, and all the calls of `generate`, whose calls have this shape."""
+    calls = [
+        Call(run, tuple(Constant(*x) if type(x) is tuple else x for x in inputs), results)
+        for run, inputs, results in shape
+    ]
+    read = dict.fromkeys(x for call in calls for x in call.inputs if type(x) is Argument)
+    return Replay(calls, [*read], outputs[0] if len(outputs) == 1 else in_tuple(outputs), device)
+
+
+def _as_replay(calls: Sequence[Call], read_later: set[Value], device: torch.device) -> Call:
+    """Weights and buffers become its arguments, and its own values are numbered from 0."""
+    given: list[Value] = []
+    names: dict[Value, Any] = {None: None}
+
+    def renamed(x: Value) -> Any:
+        if isinstance(x, Constant) and not isinstance(x.value, Tensor):
+            return (x.value,)
+        if x not in names:
+            names[x] = Argument(len(given))
+            given.append(x)
+        return names[x]
+
+    shape = []
+    for run, inputs, results in calls:
+        inputs = tuple(map(renamed, inputs))
+        names |= zip(results, itertools.count(len(names)))
+        shape.append((run, inputs, tuple(map(names.get, results))))
+    outputs = tuple(x for call in calls for x in call.outputs if x in read_later)
+    return Call(_replay_of(tuple(shape), tuple(map(renamed, outputs)), device), (*given,), outputs)
+
+
+def in_replays(traced: Sequence[Traced], result: Value, device: torch.device) -> Program:
+    """The program's one argument is not read."""
+    runs = itertools.groupby(traced, lambda x: x.kind in ("kernel", "view") and x.layer)
+    calls: list[Call] = []
+    read_later = {result}
+    for is_layer, run in reversed([(key, [x.call for x in run]) for key, run in runs]):
+        calls += [_as_replay(run, read_later, device)] if is_layer and run[1:] else reversed(run)
+        read_later.update(x for call in run for x in call.inputs)
+    return generate(calls[::-1], [Argument(0)], result)

@@ -5,6 +5,7 @@ loop changes in place. All shapes stay as they are.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -40,6 +41,7 @@ class Traced(NamedTuple):
     call: Call
     kind: Kind
     stale: str | None  # an argument of the model that it reads, which later steps would not renew
+    layer: int  # counted from 1. Outside the layers it is 0.
 
 
 def _items(x: Any) -> Sequence[Any]:
@@ -64,6 +66,7 @@ class Trace:
         self.kernel_rows: set[tuple[int, ...]] = set()  # the first two sizes of their inputs
         self.after_children: dict[str, Callable[[], None]] = {}  # the running layer's guards
         self._traced: list[Traced] = []
+        self._layer, self._layer_numbers = 0, itertools.count(1)
         self._new_values = Builder().new_values
         # By a tensor's id. Each entry holds its tensor, so that no other can get that id.
         self._made: dict[int, tuple[Tensor, int]] = {}
@@ -87,7 +90,9 @@ class Trace:
         if not (isinstance(x, _CONTAINERS) and tensors_in([x])):
             return None if x is None else Constant(x)
         inputs, outputs = tuple(map(self._value_of, _items(x))), self._new_values(1)
-        self._traced.append(Traced(Call(steps.Collect(type(x)), inputs, outputs), "other", None))
+        self._traced.append(
+            Traced(Call(steps.Collect(type(x)), inputs, outputs), "other", None, self._layer)
+        )
         return outputs[0]
 
     def add(self, run: Callable[..., Any], args: Sequence[Any], result: Any, kind: Kind) -> None:
@@ -107,7 +112,7 @@ class Trace:
         call = Call(run, tuple(map(self._value_of, args)), self._new_values(len(results)))
         if is_tuple and len(results) == 1:
             call = call._replace(run=lambda *given: run(*given)[0])
-        self._traced.append(Traced(call, kind, stale or None))
+        self._traced.append(Traced(call, kind, stale or None, self._layer))
         if kind == "in place":
             self._tails.clear()
         for x, at in zip(results, call.outputs, strict=True):
@@ -170,7 +175,9 @@ class Trace:
             _check_biases(biases, leaves, members)
         members = {key: members[key] for key in plan.members}
         program = _program_for(plan, leaves, members)
+        self._layer = next(self._layer_numbers)
         result, hidden, *operands = program(self, *leaves, *members.values())
+        self._layer = 0
         if tail:
             self._tails[id(hidden)] = tail, operands
         return result

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ...backends import capture, torch_private
-from ...engine.ir.plan import Argument
 from ...engine.passes.decoding import Unsuited
 from ...engine.runtime import tapes
 from ...engine.runtime.child_log import ChildLog
-from ...engine.runtime.program import Program, generate
+from ...engine.runtime.program import Program
 from .cache import Buffers, parts_of, with_parts
 from .readiness import Readiness
 from .tracing import trace_step
@@ -186,7 +185,7 @@ class Stepper:
         if self._has_tapes:
             self._program, logits = tapes.record(calls, result, len(logits))
             return logits
-        self._program = generate([x.call for x in calls], [Argument(0)], result)
+        self._program = tapes.in_replays(calls, result, self._device)
         if self._graphs is None or self.called:
             return self._execute()
         logits, graph = self._graphs.attempt(self.key, self._capture, self._execute, lambda x: [x])
