@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import torch_private
+from ...backends.extension import direct
 from ..ir.children import LayerChanged, UnexpectedResult
 from ..ir.masks import Mask
 from ..redirect import is_observed, leave_own_modes, redirecting
@@ -19,7 +20,14 @@ from .binding import run_traceable, traceable_program
 from .bound_plan import BoundPlan, Conditions, Read
 from .children import Results, observing, resume
 from .guarded_cache import WHY_NONE, GuardedCache
-from .signature import BY_VALUE, Signature, flattened, layer_index_of, signature_of
+from .signature import (
+    BY_VALUE,
+    Signature,
+    depends_on_layer,
+    flattened,
+    layer_index_of,
+    signature_of,
+)
 
 Method = Callable[..., Any]
 # Makes a plan's arguments where they are not the call's own, given the children that it calls.
@@ -108,6 +116,7 @@ class LayerRunner:
     unchanged: set[Any] | None = None
     head_owners: Container[int] = ()  # ids of modules that stay under the mode withholding logits
     row_mask: Any = None  # puts a `Mask` in the place of a row that the running model made itself
+    _latest: tuple[Any, ...] = (None,) * 5  # what `_described` knows of the last layer's call
 
     def run(
         self,
@@ -131,8 +140,7 @@ class LayerRunner:
             plans = state.plans or LayerPlans(module, state)
             if not plans.is_block:
                 return self.run_own_code(module, own_code, args, kwargs)
-            leaves: list[Any] = []
-            signature = signature_of(args, kwargs, leaves, plans.layer_index)
+            signature, leaves = self._described(args, kwargs, plans.layer_index)
             bound = state.latest = self._choose(module, read, plans, signature, leaves)
             if plans.unseen and isinstance(bound, str):
                 with observing(module, plans.unseen) as results:
@@ -160,6 +168,22 @@ class LayerRunner:
         finally:
             for mode in modes:
                 torch_private.push_function_mode(mode)
+
+    def _described(self, args: Any, kwargs: Any, layer_index: int | None) -> tuple[Any, list[Any]]:
+        """The call's signature and leaves. A library's stack gives its layers the same objects."""
+        key = None
+        if self.unchanged is not None and args and (layout := direct.layout_of(args[0])):
+            key = [layout, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+            key += *kwargs, *map(id, args[1:]), *map(id, kwargs.values())
+            unchanged, last_key, signature, others, _ = self._latest
+            if key == last_key and unchanged is self.unchanged:
+                return signature, [args[0], *others]
+        leaves: list[Any] = []
+        signature = signature_of(args, kwargs, leaves, layer_index)
+        if key and signature and not depends_on_layer(signature):
+            # It holds the arguments, so that no others can get their ids.
+            self._latest = self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
+        return signature, leaves
 
     def _choose(
         self, module: nn.Module, read: Read, plans: LayerPlans, signature: Any, leaves: list[Any]
