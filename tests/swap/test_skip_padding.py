@@ -112,6 +112,27 @@ def test_true_keeps_real_tokens_and_zeroes_the_rest(device, name, padding, hidde
         assert kernels["packed_attention_forward"] == 2
 
 
+class Broadcasts(transformers.BertModel):
+    def forward(self, input_ids, attention_mask):
+        hidden = super().forward(input_ids, attention_mask=attention_mask)[0]
+        return hidden[:, :1].expand_as(hidden), hidden
+
+
+class Inherits(transformers.BertModel):
+    pass
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cls", [Broadcasts, Inherits])
+def test_true_zeroes_nothing_that_a_users_forward_returns(cls, compiled):
+    stock, inputs = cls(tiny("BertModel", num_hidden_layers=1).config).eval(), batch()
+    fast = tk.accelerate(copy.deepcopy(stock), skip_padding=True)
+    fast = torch.compile(fast, backend="eager", fullgraph=True) if compiled else fast
+    kept = inputs["attention_mask"][..., None] if cls is Inherits else 1
+    with torch.no_grad():
+        assert_same(fast(**inputs)[0], stock(**inputs)[0] * kept)
+
+
 def test_true_is_refused_where_it_cannot_work():
     for model in (
         tiny("ConvNextModel", "cpu", "eager", depths=[1] * 4, hidden_sizes=[8] * 4),

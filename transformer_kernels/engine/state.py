@@ -37,7 +37,6 @@ class State:
         self.plans: Any = None  # a layer's `LayerPlans`
         self.latest: Any = None  # what its latest call ran, or why not, which `explain` reports
         self.notes: dict[str, Note] = {}  # by topic: the other decisions of its latest calls
-        self.needs_real_logits = False  # as an earlier call with `fused_loss` has shown
         self.graphs: Any = None
         self.decoding: Any = None
 

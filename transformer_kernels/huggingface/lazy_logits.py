@@ -30,7 +30,7 @@ _ON_THE_WAY = words("mul __rmul__ div add tanh float contiguous view reshape __g
 _CONSTRUCTORS = words("tensor as_tensor asarray new_tensor data")
 # These hand out a tensor's memory, to code whose writes no mode sees.
 _EXPORTS = words("numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage")
-UNSEEN_USE = "its logits go into TorchScript, torch.func or a constructor"
+_UNSEEN_USE = "its logits go into TorchScript, torch.func or a constructor"
 _as_plain_tensors: Any = nn.Parameter.__torch_function__  # runs an op, and asks no subclass
 
 
@@ -106,7 +106,7 @@ class _UnseenUses(OwnDispatchMode):
         if is_used or is_edited:
             with enable_reentrant_dispatch(), torch_private.WithoutDispatchModes():
                 if is_used:
-                    self._source.fill_in(UNSEEN_USE)
+                    self._source.fill_in(_UNSEEN_USE)
                 if is_edited:
                     self._source.before_an_edit()
         return op(*args, **kwargs)

@@ -24,7 +24,7 @@ from .analysis import ModelPlan
 from .bound_model import bound_model_for
 from .calls import ModelCall, with_zeros_at_padding
 from .inputs import signature_for
-from .lazy_logits import UNSEEN_USE, LazilyWithheld
+from .lazy_logits import LazilyWithheld
 from .logits import WithheldLogits, way_to_head, why_not_withheld
 from .method_copies import mask_methods
 
@@ -51,8 +51,6 @@ def check(models: Sequence[Any], options: Options) -> None:
 def _note_loss(model: Any, why_off: str | None, warns: bool = True) -> None:
     text = f"fused loss is off: {why_off}" if why_off else "fused loss"
     state_of(model).notes["loss"] = Note(text, not why_off)
-    # Once TorchScript has seen a placeholder, it may fuse a kernel that would read one unseen.
-    state_of(model).needs_real_logits |= why_off == UNSEEN_USE
     if why_off and warns:
         message = f"fused_loss had no effect on this call of {type(model).__name__}: {why_off}"
         warnings.warn(message, stacklevel=2)
@@ -95,7 +93,7 @@ def _withhold_lazily(model: Any) -> LazilyWithheld | None:
     """For code that is not known to hand its logits straight to a cross-entropy."""
     way = way_to_head(model)
     reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
-    if reason := reason or (UNSEEN_USE if state_of(model).needs_real_logits else None):
+    if reason:
         _note_loss(model, reason)
         return None
     return LazilyWithheld(model.get_output_embeddings().weight, {*map(id, way.values())})
@@ -150,7 +148,7 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
                     outputs = withheld.without_logits(call.run_body(model, forward, args, kwargs))
         if withheld is not None and not torch.compiler.is_compiling():
             _note_loss(model, withheld.finish())
-        if options_of(model).skip_padding is True and not call.trace and _is_innermost(model):
+        if options_of(model).skip_padding is True and not call.trace and _is_bare(model, stock):
             return with_zeros_at_padding(outputs, arguments)
         return outputs
 
@@ -159,8 +157,15 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
     return run, members | generation.members_for(base)
 
 
-def _is_innermost(model: nn.Module) -> bool:
-    return not any(is_pretrained(x) and x is not model for x in model.modules())
+@torch_private.constant_when_compiling
+def _is_librarys(forward: Method) -> bool:
+    return _users_plan(forward) is None
+
+
+def _is_bare(model: nn.Module, forward: Method) -> bool:
+    """Whether it returns its stack's own result. A user's `forward` may return anything."""
+    has_body = any(is_pretrained(x) and x is not model for x in model.modules())
+    return not has_body and _is_librarys(forward)
 
 
 def _mask_method(base: Any, key: int, name: str) -> Method:
