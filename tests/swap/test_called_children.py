@@ -249,3 +249,15 @@ def test_what_a_child_changes_in_its_layer_applies_when_it_would_in_stock(
     stock, fast = family_pair("Llama", "cpu")
     assert_same(in_turns(fast, owner, change), in_turns(stock, owner, change), atol=1e-4)
     assert ("changed its layer" in str(tk.explain(fast))) != keeps_its_plan
+
+
+def test_what_a_child_changes_in_its_layer_applies_under_compile():
+    stock, fast = family_pair("Llama", "cpu")
+    ids = torch.arange(3, 15).view(2, 6)
+    for model in (stock, fast):
+        layer = model.model.layers[0]
+        layer.input_layernorm.register_forward_hook(lambda *_, x=layer: sets_the_scale(x, 1))
+    compiled = torch.compile(fast, backend="eager")
+    assert_same(
+        compiled(ids, use_cache=False).logits, stock(ids, use_cache=False).logits, atol=1e-4
+    )

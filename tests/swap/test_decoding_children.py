@@ -1,8 +1,10 @@
 """A child that a plan calls keeps the decoding loop, and meets what it would in stock."""
 
 import copy
+import itertools
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
@@ -244,3 +246,64 @@ def test_a_child_sees_a_cache_that_the_caller_gave_as_it_grows(device):
         generated(model, prompts_for(model), past_key_values=cache, **TWELVE)
         seen.append(lengths)
     assert seen[0] == seen[1] and len({*seen[0]}) == 12
+
+
+def scale_adapters(model):
+    for part in model.modules():
+        if isinstance(part, peft.tuners.lora.LoraLayer):
+            part.scale_layer(0.3)
+
+
+def give_other_memory(model):
+    for weight in model.parameters():
+        weight.data = weight.data * 0.7
+
+
+def hook_every_norm(model):
+    for name, part in model.named_modules():
+        if name.endswith("input_layernorm"):
+            part.register_forward_hook(lambda module, args, out: out * 0.5)
+
+
+@pytest.mark.parametrize("call", [1, 7], ids=["in the prompt", "in a step"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        scale_adapters,
+        give_other_memory,
+        hook_every_norm,
+        lambda model: model.base_model.disable_adapter_layers(),
+        lambda model: model.merge_and_unload(),
+    ],
+    ids=["scale", "memory", "hooks", "disable", "merge"],
+)
+def test_what_a_child_changes_before_itself_applies_only_from_the_next_call(change, call):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(family_pair("Llama", "cpu")[0], config).eval()
+    inputs, logits = prompts_for(stock), []
+    for model in (tk.accelerate(copy.deepcopy(stock)), stock):
+        calls = itertools.count(1)
+
+        def hook(*_, model=model, calls=calls):
+            if next(calls) == call:
+                change(model)
+
+        model.base_model.model.model.layers[1].post_attention_layernorm.register_forward_hook(hook)
+        logits.append(generated(model, inputs, **TWELVE, **EVERYTHING).logits)
+    assert_same(*logits, atol=1e-4)
+
+
+def test_a_later_child_may_write_to_the_input_that_an_earlier_one_kept():
+    stock, logits = family_pair("Llama", "cpu")[0], []
+    inputs = prompts_for(stock)
+    for model in (fast := tk.accelerate(copy.deepcopy(stock)), stock):
+        layer, kept = model.model.layers[1], []
+
+        def halve(*_, kept=kept):
+            kept.pop().mul_(0.5)
+
+        layer.post_attention_layernorm.register_forward_pre_hook(lambda _, x, k=kept: k.extend(x))
+        layer.mlp.act_fn.register_forward_hook(halve)
+        logits.append(generated(model, inputs, **TWELVE, **EVERYTHING).logits)
+    assert_same(*logits, atol=1e-4)
+    assert refusal(fast) is None

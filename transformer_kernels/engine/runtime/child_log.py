@@ -23,6 +23,8 @@ class ChildLog:
         self.inputs: list[Tensor] = []
         self._repeats, self._keeps_inputs = repeats, keeps_inputs
         self._calls: dict[int, deque[tuple[list[Tensor], Any]]] = defaultdict(deque)  # by child
+        self.lent: tuple[int, dict[int, tuple[Tensor, Tensor]]] = (0, {})  # see `trace._call_child`
+        self.when_repeated: Callable[[], None] = lambda: None  # once every call has been
 
     def around(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return _with_log(self, run, args, kwargs)
@@ -34,6 +36,8 @@ class ChildLog:
             edited, result = earlier.popleft()
             for x, values in zip(given, edited, strict=True):  # it may have written to them
                 x.copy_(values)
+            if not any(self._repeats._calls.values()):
+                self.when_repeated()
             return result
         if self._repeats is not None and self._keeps_inputs:
             raise Interrupted("the model's own step did not call the same children")

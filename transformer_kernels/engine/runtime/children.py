@@ -18,6 +18,7 @@ from .current import current
 from .guard import Guard
 from .probes import Probes
 from .program import Inline, Program, generate
+from .rewind import Rewind
 
 # By each child's path and the count of its calls.
 Results = dict[tuple[str, int], ChildResult | None]
@@ -110,16 +111,21 @@ def _as_returned(op: CallChild, result: Any) -> Any:
     return (op.merged(out), *others) if is_tuple else op.merged(out)
 
 
-def _with_children(module: nn.Module, replaced: dict[str, Any], prefix: str = "") -> nn.Module:
-    """A shallow copy. Recording has shown that only a library's code will meet it."""
+def _with_children(
+    module: nn.Module, replaced: dict[str, Any], copies: dict[str, Any], prefix: str = ""
+) -> nn.Module:
+    """A shallow copy. Recording has shown that only a library's code will meet it.
+
+    Those that are in `copies` already are brought up to date.
+    """
     children = dict(torch_private.member_tables(module)[0])
     for name, child in children.items():
         if (path := prefix + name) in replaced:
             children[name] = replaced[path]
-        elif any(x.startswith(f"{path}.") for x in replaced):
-            children[name] = _with_children(child, replaced, f"{path}.")
+        elif child is not None and any(x.startswith(f"{path}.") for x in replaced):
+            children[name] = _with_children(child, replaced, copies, f"{path}.")
     # The layer keeps its class, or transformers would put a second checkpoint around it.
-    copy = object.__new__(own_class(module) if prefix else type(module))
+    copy = copies.setdefault(prefix, object.__new__(own_class(module) if prefix else type(module)))
     vars(copy).update(vars(module) | {torch_private.CHILDREN: children})
     return copy
 
@@ -143,7 +149,7 @@ def observing(module: nn.Module, paths: tuple[str, ...]) -> Iterator[Results]:
 
 
 def resume(
-    module: nn.Module, plan: Plan, surprise: UnexpectedResult, run: Callable[..., Any], *args: Any
+    module: nn.Module, bound: Any, surprise: UnexpectedResult, run: Callable[..., Any], *args: Any
 ) -> tuple[Any, Results]:
     """`run(module, *args)` runs the layer's own code, in which no child or cache is called twice.
 
@@ -158,18 +164,26 @@ def resume(
     earlier[surprise.path].append(surprise.result)
 
     def call(path: str, /, *args: Any, **kwargs: Any) -> Any:
+        is_the_surprise = path == surprise.path and len(earlier[path]) == 1
         # A child without effects may have had packed tokens, whose result would not fit here.
-        results = [] if is_token_wise(module, path) else earlier[path]
-        result = _repeating(results, module.get_submodule(path), *args, **kwargs)
+        if earlier[path] and not is_token_wise(module, path):
+            result = earlier[path].pop(0)
+        else:
+            del earlier[path][:1]
+            result = module.get_submodule(path)(*args, **kwargs)
         _note(found, path, None, args, kwargs, result)
+        if is_the_surprise:
+            rewind.close()
+            _with_children(module, calls, copies)
         return result
 
-    copy = _with_children(module, {path: functools.partial(call, path) for path, _ in plan.called})
-    with contextlib.ExitStack() as patches:
+    calls = {path: functools.partial(call, path) for path in bound.called}
+    copies: dict[str, Any] = {}
+    with Rewind(bound.guard, module) as rewind, contextlib.ExitStack() as patches:
         for op, cache, _ in surprise.done:
             if name := _CACHE_METHODS.get(type(op)):
                 method, own = getattr(cache, name), vars(cache)
                 undo = (own.__setitem__, name, method) if name in own else (own.pop, name)
                 patches.callback(*undo)
                 own[name] = functools.partial(_repeating, earlier[id(cache), type(op)], method)
-        return run(copy, *args), found
+        return run(_with_children(module, calls, copies), *args), found

@@ -13,6 +13,7 @@ from ...backends import torch_private
 from ...backends.extension import direct
 from ..ir.children import LayerChanged, UnexpectedResult
 from ..ir.masks import Mask
+from ..plain import is_token_wise
 from ..redirect import is_observed, leave_own_modes, redirecting
 from ..state import STATE, State, state_of
 from ..structure import is_block
@@ -161,7 +162,7 @@ class LayerRunner:
                 state.latest = str(surprise)
                 plans.refusal = str(surprise) if type(surprise) is LayerChanged else None
                 out, results = resume(
-                    module, bound.plan, surprise, self.run_own_code, own_code, args, kwargs
+                    module, bound, surprise, self.run_own_code, own_code, args, kwargs
                 )
                 plans.learn(signature, results)
                 return out
@@ -243,8 +244,12 @@ def _for_dynamo(module: nn.Module, key: tuple[Read, Any]) -> _Traced | None:
     if not plans.is_block:
         return None
     bound = plans.get(module, read, signature)
-    state_of(module).latest = WHY_NONE if bound is None else bound.refusal or bound
-    if bound is None or bound.refusal:
+    refusal = WHY_NONE if bound is None else bound.refusal
+    # Dynamo follows what a child does to its layer, and a plan's constants would not.
+    for path, why in bound.plan.called if bound and not refusal else ():
+        refusal = refusal or (None if is_token_wise(module, path) else f"{path} {why}")
+    state_of(module).latest = refusal or bound
+    if bound is None or refusal:
         return None
     programs, name = bound.plan.programs, ("dynamo", bound.conditions)
     if name not in programs:

@@ -5,7 +5,7 @@ import functools
 import logging
 import numbers
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -55,6 +55,9 @@ class GlobalsGuard:
 
     def state(self) -> list[Any]:
         return self._probes.read(None)
+
+    def walk(self) -> Iterator[tuple[Any, ...]]:
+        return self._probes.walk(None, self._state)
 
     def holds(self) -> bool:
         return self._probes.match(None, self._state)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,6 +90,11 @@ class Guard:
     def state_of(self, root: nn.Module) -> list[Any]:
         """Equal for two moments between which nothing that it watches has changed."""
         return [self._probes.read(root), self._read_versions(root), self.globals_guard.state()]
+
+    def walk(self, root: nn.Module) -> Iterator[tuple[Any, ...]]:
+        """See `Probes.walk`."""
+        yield from self._probes.walk(root, self._state)
+        yield from self.globals_guard.walk()
 
     def watches_the_modules_of(self, other: "Guard") -> bool:
         return self._modules <= other._modules

@@ -2,6 +2,7 @@
 
 import enum
 from array import array
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -71,6 +72,23 @@ class Probes:
     def knows_form_of(x: Any) -> bool:
         """C++ cannot look at a subclass, or at a tensor that is sparse or has no memory."""
         return _FORM.read(x) != [None]
+
+    def walk(self, root: Any, expected: list[Any]) -> Iterator[tuple[Any, ...]]:
+        """For each check: its fetch, owner, key, kind and object, and what was expected of that.
+
+        The caller may edit each object before the next is fetched.
+        """
+        objects, olds = [root], iter(expected)
+        for at, key in enumerate(self._keys):
+            fetch, source, check = self._numbers[3 * at : 3 * at + 3]
+            x = owner = key if fetch == Fetch.KEY else objects[source]
+            if fetch == Fetch.ITEM:
+                x = (owner or {}).get(key)
+            elif fetch in (Fetch.ATTRIBUTE, Fetch.VARIABLES):
+                x = getattr(owner, key or "__dict__", None)
+            objects.append(x)
+            if check:
+                yield fetch, owner, key, check, x, next(olds)
 
     def read(self, root: Any) -> list[Any]:
         return direct.read_probes(root, self._code, self._keys)

@@ -152,7 +152,9 @@ class Trace:
         out = x.new_zeros(*x.shape[:-1], op.expected.width, dtype=op.expected.dtype)
         rest = [x.new_zeros(()) if is_there else None for is_there in op.expected.others or ()]
         result = (out, *rest) if rest else out
-        self.add(functools.partial(_call_child, op, child), (x, *others), result, "in place")
+        self.add(
+            functools.partial(_call_child, op, child, self._layer), (x, *others), result, "in place"
+        )
         self.add(self.after_children[op.path], (), None, "in place")
         return result
 
@@ -218,10 +220,17 @@ def _check_biases(biases: Plan, leaves: Sequence[Any], members: dict[Member, Any
         raise Unsuited("its position bias depends on the count of keys")
 
 
-def _call_child(op: CallChild, child: Any, *args: Any) -> Any:
-    """The child gets copies, which it may keep. What it writes to them reaches the layer."""
-    copies = [x.clone() if isinstance(x, Tensor) else x for x in args]
-    result = op(functools.partial(current.child_log.call, child), *copies)
-    for x, edited in zip(tensors_in(args), tensors_in(copies), strict=True):
+def _call_child(op: CallChild, child: Any, layer: int, *args: Any) -> Any:
+    """The child gets copies, which it may keep.
+
+    What is written to them reaches the layer, also if a later child of that layer writes it.
+    """
+    log = current.child_log
+    lent = log.lent[1] if log.lent[0] == layer else {}
+    log.lent = layer, lent
+    lent |= {id(x): (x, x.clone()) for x in tensors_in(args) if id(x) not in lent}
+    copies = [lent[id(x)][1] if isinstance(x, Tensor) else x for x in args]
+    result = op(functools.partial(log.call, child), *copies)
+    for x, edited in lent.values():
         x.copy_(edited)
     return result

@@ -14,6 +14,7 @@ from ...engine.passes.decoding import Unsuited
 from ...engine.redirect import is_observed, without_redirect
 from ...engine.runtime.child_log import ChildLog, Interrupted
 from ...engine.runtime.graphs.state import settings_of
+from ...engine.runtime.rewind import Rewind
 from ...functional.agreement import agree, tolerance_for
 from .. import private
 from .cache import parts_of, shapes_of, stand_in_that_forgets, why_not_growable
@@ -56,6 +57,7 @@ class StepRunner:
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children, self._surprises = False, 0
+        self._memories: list[tuple[Tensor, Tensor]] = []  # of the weights, if a child may swap them
         self._refusal = self._readiness.why_not(kind, self.cache)
 
     @property
@@ -76,7 +78,10 @@ class StepRunner:
         if stepper.stage >= self._readiness.checked[self._kind]:
             return self._checked_step(stepper, given or {}, input_ids)
         if logits is None and (logits := self._try(stepper, given or {}, log)) is None:
-            return self._own_step(input_ids, ChildLog(repeats=log))
+            again = ChildLog(repeats=log)
+            with Rewind(self._readiness.snapshot.guard, self._model, self._memories) as rewind:
+                again.when_repeated = rewind.close
+                return self._own_step(input_ids, again)
         stepper.advance()
         self._behind += 1
         return logits
@@ -222,6 +227,8 @@ class StepRunner:
             if stepper.graph is None:
                 stepper.trace(self._model, readiness.layers, inputs)
                 self._calls_children |= stepper.called is not None
+                if self._calls_children:
+                    self._memories = [(x, x.detach()) for x in readiness.snapshot.tensors()]
         except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
             readiness.refusals[self._kind] = str(reason)
             raise

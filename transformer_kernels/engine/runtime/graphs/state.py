@@ -114,8 +114,8 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, closed: Container[nn.Module] = ()) -> None:
-        self._guard = Guard(model, NamesRead(names=None), closed)
-        self._is_ordinary = list(map(has_address, self._guard.tensors()))
+        self.guard = Guard(model, NamesRead(names=None), closed)
+        self._is_ordinary = list(map(has_address, self.guard.tensors()))
         self._addresses = self._read_addresses()
         # A guard follows a class's own methods, and not those that `super()` reaches.
         self._classes = list({x for module in model.modules() for x in type(module).__mro__})
@@ -123,7 +123,7 @@ class Snapshot:
         self._globals_guards: set[GlobalsGuard] = set()
 
     def tensors(self) -> Iterator[Tensor]:
-        return itertools.compress(self._guard.tensors(), self._is_ordinary)
+        return itertools.compress(self.guard.tensors(), self._is_ordinary)
 
     def _read_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.tensors()))
@@ -141,6 +141,6 @@ class Snapshot:
         self._globals_guards = self._globals_guards | set(filter(GlobalsGuard.holds, found))
 
     def holds(self, model: nn.Module) -> bool:
-        if not (self._guard.holds(model) and all(map(GlobalsGuard.holds, self._globals_guards))):
+        if not (self.guard.holds(model) and all(map(GlobalsGuard.holds, self._globals_guards))):
             return False
         return self._read_addresses() == self._addresses and self._read_forwards() == self._forwards

@@ -1,0 +1,56 @@
+"""Takes a child's changes to the model back for a while.
+
+When a child changes what comes after it, the model's own code has to run again from the start of
+the layer or the step. Up to that child it must meet the model as it was.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .globals_guard import UNCOMPARABLE
+from .guard import Guard
+from .probes import Check, Fetch
+
+
+def _fill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _differs(x: Any, old: Any) -> bool:
+    with contextlib.suppress(*UNCOMPARABLE):
+        return bool(x is not old and x != old)
+    return True
+
+
+class Rewind(contextlib.ExitStack):
+    """`close` makes the changes again. `memories` are weights, each with the memory that it had."""
+
+    def __init__(
+        self, guard: Guard, root: nn.Module, memories: Iterable[tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        super().__init__()
+        self._refilled: set[int] = set()
+        for probe in guard.walk(root):
+            self._restore(*probe)
+        for weight, memory in memories:
+            if weight.data_ptr() != memory.data_ptr():
+                self.callback(setattr, weight, "data", weight.data)
+                weight.data = memory
+        # Merging writes to the weights, which cannot be taken back, and changes no result.
+        if any(id(vars(x).get("merged_adapters")) in self._refilled for x in root.modules()):
+            self.close()
+
+    def _restore(self, fetch: Fetch, owner: Any, key: Any, check: Check, x: Any, old: Any) -> None:
+        if check in (Check.LENGTH, Check.LENGTH_WITH_GRAD) and x and old == 0:
+            check, old = Check.CONTENTS, {}
+        if check == Check.CONTENTS and x is not None and _differs(x, old):
+            self._refilled.add(id(x))
+            self.callback(_fill, x, x.copy())
+            _fill(x, old)
+        elif (check, fetch) == (Check.VALUE, Fetch.ITEM) and owner and _differs(x, old):
+            self.callback(*((owner.__setitem__, key, x) if key in owner else (owner.pop, key)))
+            owner[key] = old
