@@ -71,7 +71,7 @@ format: $(VENV)/installed
 
 # These two use the packages that $(PYTHON) already has, and no network.
 gpu-first:
-	$(PYTHON) -m benchmarks.gpu_first --results $(RESULTS) $(STAGES)
+	$(PYTHON) -m benchmarks.gpu_check --first --results $(RESULTS) $(STAGES)
 
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(STAGES)
@@ -80,7 +80,7 @@ gpu-check:
 gpu-first-rehearse: $(OLDEST)/installed
 	mkdir -p $(COPY) && find $(COPY) -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
 	git ls-files -co --exclude-standard | tar -cT - --ignore-failed-read | tar -xC $(COPY)
-	cd $(COPY) && "$(OLDEST)/bin/python" -m benchmarks.gpu_first --rehearse --results ../gpu-first $(STAGES)
+	cd $(COPY) && "$(OLDEST)/bin/python" -m benchmarks.gpu_check --first --rehearse --results ../gpu-first $(STAGES)
 
 gpu-rehearse: $(VENV)/installed
 	$(RUN) python -m benchmarks.gpu_check --rehearse --results build/rehearsal/gpu-check $(STAGES)

@@ -370,10 +370,15 @@ def test_all_models_together_keep_to_their_share_of_the_memory(monkeypatch):
 def test_a_cache_that_is_too_large_to_keep_is_replayed_and_then_freed(monkeypatch):
     _, fast = pair("GPT2LMHeadModel", "cuda")
     prompt = batch("cuda", "left", (6, 3))
-    tk.accelerate(fast, cuda_graphs=False).generate(**prompt, **TOKENS)
     allow(monkeypatch, 1000)
-    before = torch.cuda.memory_reserved()
-    assert replays_in(lambda: tk.accelerate(fast).generate(**prompt, **TOKENS)) > 4
+    peaks = []
+    for option in (False, False, "auto"):  # the first call also checks the kernels
+        tk.accelerate(fast, cuda_graphs=option)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        replays = replays_in(lambda: fast.generate(**prompt, **TOKENS))
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert replays > 4 and peaks[2] < 1.5 * peaks[1]  # its cache was not rounded up
     assert torch.cuda.memory_reserved() - before <= 1000
 
 

@@ -253,7 +253,8 @@ class StepRunner:
         if is_masked and not memory_mask.any(dim=1).all():  # type: ignore[union-attr]
             raise Unsuited("one of its sources is all padding")
         is_padded = mask is not None and not mask.all()
-        if self._readiness.graphs is None:
+        readiness, capacity = self._readiness, _power_of_two(length + room, _LEAST_ROOM)
+        if readiness.graphs is None or not readiness.may_keep(self.cache, capacity):
             return BufferSizes(length + room, is_padded, slots, is_masked)
         slots = _power_of_two(slots, least=64) if is_masked else slots
-        return BufferSizes(_power_of_two(length + room, _LEAST_ROOM), is_padded, slots, is_masked)
+        return BufferSizes(capacity, is_padded, slots, is_masked)
