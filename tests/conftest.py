@@ -8,10 +8,14 @@ import pytest
 import torch
 
 from transformer_kernels.engine import libraries
+from transformer_kernels.engine.runtime import replay
 
 from .card.plugin import Plugin, has_real_gpu
 from .support.accuracy import DTYPES
 from .support.backends import BACKENDS
+
+# The first layer of a tiny model then records and the second replays, so every test covers both.
+replay.CALLS_BEFORE_RECORDING = 0
 
 FIRST_BACKEND = next(iter(BACKENDS.values()))
 

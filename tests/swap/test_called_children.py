@@ -261,3 +261,14 @@ def test_what_a_child_changes_in_its_layer_applies_under_compile():
     assert_same(
         compiled(ids, use_cache=False).logits, stock(ids, use_cache=False).logits, atol=1e-4
     )
+
+
+def test_a_compiled_forward_may_change_a_layer_before_it_calls_it():
+    stock, fast = family_pair("Llama", "cpu")
+
+    def run(model, ids):
+        model.model.layers[1].self_attn.scaling = 20.0
+        return model(ids, use_cache=False).logits
+
+    ids = torch.arange(3, 15).view(2, 6)
+    assert_same(torch.compile(run, backend="eager")(fast, ids), run(stock, ids), atol=1e-4)

@@ -133,7 +133,14 @@ def _decide_now(context: Any) -> None:
         for name in ("module", "decide")
     )
     key, decide = context.get_local("key").as_python_constant(), decide.get_function()
-    decision = _decisions.pending = decide(module.value, key) if module.source else None
+    # The real module does not yet show what the traced code has assigned to it.
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    edited = {id(getattr(x, "value", x)) for x in tracer.output.side_effects.store_attr_mutations}
+    parts = (x for part in module.value.modules() for x in (part, *vars(part).values()))
+    if not module.source or (edited and not edited.isdisjoint(map(id, parts))):
+        _decisions.pending = None
+        return
+    decision = _decisions.pending = decide(module.value, key)
 
     def holds(x: Any) -> bool:
         return isinstance(x, nn.Module) and decide(x, key) is decision
@@ -147,8 +154,7 @@ def _decide_now(context: Any) -> None:
             closure_vars={**_get_closure_vars(), "___same_plan": holds},
         )
 
-    if module.source:
-        install_guard(module.source.make_guard(add_guard))
+    install_guard(module.source.make_guard(add_guard))
 
 
 @constant_when_compiling
@@ -161,7 +167,8 @@ def _decision_name() -> str:
 def decide_when_compiling(decide: Callable[[Any, Any], Any], module: nn.Module, key: Any) -> Any:
     """`decide(module, key)`, run for real while Dynamo traces. `key` is made of constants.
 
-    The compiled code is used only for as long as `decide` returns that same object.
+    The compiled code is used only for as long as `decide` returns that same object. It gives
+    None for a module that the traced code has made or changed.
     """
     from torch._dynamo.comptime import comptime
 

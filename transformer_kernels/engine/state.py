@@ -4,6 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from ..backends.torch_private import is_replica
+
 STATE = "_transformer_kernels"  # the attribute that holds a module's `State`
 STOCK: dict[type, type] = {}  # from `tk.nn`'s classes, and from those that `accelerate` generates
 OWN_FORWARDS: dict[type, Any] = {}  # of those same classes, which shows when one has been patched
@@ -39,6 +41,7 @@ class State:
         self.notes: dict[str, Note] = {}  # by topic: the other decisions of its latest calls
         self.graphs: Any = None
         self.decoding: Any = None
+        self.of_replica: State | None = None  # whose plans serve the later replicas of its module
 
     def note(self, topic: str, refusal: str | None) -> None:
         """Stores that what `topic` names has run, or else the sentence that says why not."""
@@ -52,7 +55,12 @@ def state_of(module: nn.Module) -> State:
     state = module.__dict__.get(STATE)
     # DataParallel's replicas, and shallow copies, start with the original's `__dict__`.
     if state is None or state.owner != id(module):
-        state = module.__dict__[STATE] = State(id(module), state and state.options)
+        original, state = state, State(id(module), state and state.options)
+        module.__dict__[STATE] = state
+        if original is not None and is_replica(module):
+            if original.of_replica is None or original.of_replica.readings is None:
+                original.of_replica = state
+            state.readings, state.plans = original.of_replica.readings, original.of_replica.plans
     return state
 
 

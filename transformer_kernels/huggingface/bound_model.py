@@ -1,9 +1,10 @@
 """A model's plan for each kind of call, bound to its modules and guarded."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..backends.torch_private import is_replica
 from ..engine.capture import cache, planner
 from ..engine.capture.code_watcher import CodeWatcher
 from ..engine.capture.dummy import Unfit, undisturbed
@@ -30,7 +31,8 @@ class BoundModel:
     """It serves for as long as `guard` holds."""
 
     def __init__(self, model: nn.Module, plan: ModelPlan, guard: Guard) -> None:
-        self.plan, self.guard, self._is_sharded = plan, guard, has_fsdp(model)
+        self.plan, self.guard = plan, guard
+        self._is_sharded = not is_replica(model) and has_fsdp(model)
         self.head_owners = {*map(id, way_to_head(model).values())} if plan.head else ()
         self.stacks: dict[int, tuple[Stack, list[nn.Module]]] = {}  # by the body's id
         for path, stack in plan.stacks.items():
@@ -49,6 +51,13 @@ class BoundModel:
         return None
 
 
+class _Unbound(NamedTuple):
+    """What DataParallel's replicas share. Each has other modules, which must not be kept."""
+
+    plan: ModelPlan
+    guard: Guard
+
+
 def _analysed(model: nn.Module, signature: ModelSignature) -> tuple[ModelPlan, NamesRead]:
     watcher = CodeWatcher(whole_model=True)
     try:
@@ -61,7 +70,7 @@ def _analysed(model: nn.Module, signature: ModelSignature) -> tuple[ModelPlan, N
     return plan, watcher.names_read(also=_SETTINGS, has_rates=True)
 
 
-def _bind(model: nn.Module, signature: Any) -> BoundModel:
+def _bind(model: nn.Module, signature: Any) -> BoundModel | _Unbound:
     plan, guard = cache.recall(
         model,
         signature,
@@ -69,11 +78,12 @@ def _bind(model: nn.Module, signature: Any) -> BoundModel:
         closed=set(layers_of(model).values()),
         sharding=False,
     )
-    return BoundModel(model, plan, guard)
+    return _Unbound(plan, guard) if is_replica(model) else BoundModel(model, plan, guard)
 
 
 def bound_model_for(model: nn.Module, signature: Any) -> BoundModel | None:
     """None while its settings keep changing, or once it has seen too many kinds of call."""
     state = state_of(model)
     state.readings = state.readings or GuardedCache()
-    return state.readings.get(model, signature, _bind, model, signature)
+    found = state.readings.get(model, signature, _bind, model, signature)
+    return BoundModel(model, *found) if type(found) is _Unbound else found

@@ -108,7 +108,7 @@ def _begin(model: Any, stock: Method, arguments: dict[str, Any], first: Any, out
         plan = _UNUSUAL
     elif is_compiled:
         signature = signature_for(model, arguments, first, fuses_loss)
-        plan = torch_private.decide_when_compiling(_compiled_plan, model, signature)
+        plan = torch_private.decide_when_compiling(_compiled_plan, model, signature) or _UNSETTLED
     elif _is_watched():
         plan = _WATCHED
     elif users := _users_plan(stock):

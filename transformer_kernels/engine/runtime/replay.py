@@ -3,6 +3,7 @@
 All the layers that share a plan share its recordings, and only fill in their own addresses.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,12 @@ from .recording import record
 
 # A recording takes about as long as this many replays save.
 CALLS_BEFORE_RECORDING = 32
-_MAX_LAYOUTS = 512
+_MAX_LAYOUTS = 2048
+
+# By a replay's number and its inputs: a recording, or how often one was wanted.
+_known: dict[Any, Program | int] = {}
+_numbers = itertools.count()
+forget = _known.clear
 
 
 class Replay:
@@ -33,8 +39,7 @@ class Replay:
         self, calls: Sequence[Call], parameters: Sequence[Any], result: Any, device: torch.device
     ) -> None:
         self._program, self._device = generate(calls, parameters, result), device
-        self._kind = device.type
-        self._known: dict[Any, Program | int] = {}  # a recording, or how often it was wanted
+        self._number, self._kind = next(_numbers), device.type
 
     def __call__(self, *inputs: Any) -> Any:
         # Whoever watches must see each op go through torch's dispatcher, and so must "native".
@@ -49,17 +54,17 @@ class Replay:
             return self._program(*inputs)
         kind = self._kind
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = layout, autocast, kind == "cuda" and cuda_settings()
-        known = self._known.get(key, 0)
+        key = self._number, layout, autocast, kind == "cuda" and cuda_settings()
+        known = _known.get(key, 0)
         if not isinstance(known, int):
             return known(*inputs)
-        if len(self._known) >= _MAX_LAYOUTS:
-            self._known.clear()
+        if len(_known) >= _MAX_LAYOUTS:
+            _known.clear()
         if known < CALLS_BEFORE_RECORDING:
-            self._known[key] = known + 1
+            _known[key] = known + 1
             return self._program(*inputs)
         result, recorded = record(self._program, inputs, self._device)
-        self._known[key] = recorded or self._program
+        _known[key] = recorded or self._program
         return result
 
 
