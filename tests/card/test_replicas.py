@@ -6,6 +6,7 @@ import weakref
 from unittest import mock
 
 import pytest
+import torch
 from torch.nn.parallel import replicate
 
 import transformer_kernels as tk
