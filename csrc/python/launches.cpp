@@ -80,10 +80,10 @@ PyObject* end_listening(PyObject*, PyObject* const*, Py_ssize_t) {
   cpu::intercept(nullptr);
   Owned launches(PyList_New(0));
   for (const auto& [launch, addresses] : heard) {
-    const Owned pair(Py_BuildValue(
-        "NN", PyBytes_FromStringAndSize(launch.data(), launch.size()),
-        PyBytes_FromStringAndSize(reinterpret_cast<const char*>(addresses.data()),
-                                  addresses.size() * sizeof(char*))));
+    const Owned pair(
+        Py_BuildValue("NN", PyBytes_FromStringAndSize(launch.data(), launch.size()),
+                      PyBytes_FromStringAndSize(reinterpret_cast<const char*>(addresses.data()),
+                                                addresses.size() * sizeof(char*))));
     if (!launches || !pair || PyList_Append(launches.get(), pair.get())) return nullptr;
   }
   return launches.release();
