@@ -17,6 +17,7 @@ from transformer_kernels.backends.arguments import ARGUMENTS
 from transformer_kernels.backends.triton import replay, rotary
 from transformer_kernels.functional import fallbacks, routing, self_check, trial_calls
 
+from ..gpu_proofs import calls
 from ..support import direct_calls, interpreter, layouts
 from ..support.backends import BACKENDS, redirected
 from ..support.servers import ROOT
@@ -193,6 +194,40 @@ def test_a_fault_in_the_call_is_not_blamed_on_the_kernel(trials):
     with pytest.raises(ValueError, match="sin"):
         ops.rotary_forward(**given | {"sin": given["sin"][..., :2]})
     assert not trials
+
+
+SOUND = {
+    "attention": lambda: calls.attention(BF16, 64, ("padding", "dropout")),
+    "attention backward": lambda: calls.attention(BF16, 64, ("bias", "mask", "softcap"), needs=15),
+    "packed attention": lambda: calls.packed_attention(BF16, 64, ("checked",)),
+    "packed backward": lambda: calls.packed_attention(BF16, 64, ("joined",), needs=7),
+    "split keys": lambda: calls.decode(BF16, 64, ("padding", "alibi"), keys=3000),
+    "a mask's summary": calls.summarise_mask,
+    "projections": lambda: calls.projections(BF16, 100),
+    "feed-forward": lambda: calls.feed_forward(BF16, True, "relu_squared"),
+    "feed-forward backward": lambda: calls.feed_forward(BF16, True, "silu", needs=7),
+    "norm": lambda: calls.add_norm(BF16, 768, training=True),
+    "norm backward": lambda: calls.add_norm(BF16, 768, training=True, needs=15),
+    "rotary": lambda: calls.rotary(BF16, heads=(4, 2), normed=True),
+    "rotary backward": lambda: calls.rotary(BF16, heads=(4, 2), needs=1),
+    "loss": lambda: calls.cross_entropy(BF16, needs=1, softcap=30.0),
+    "a step's products": lambda: calls.matvec(BF16),
+    "a step's attention": lambda: calls.cache_attention(BF16, 64, ("rotary", "padding"), 4096),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SOUND)
+def test_tritons_kernels_pass_with_half_the_tolerance_to_spare(monkeypatch, name):
+    def only_try(op, *arguments):
+        call = ARGUMENTS[op](*arguments)
+        binaries = binaries_of(op, call)
+        assert self_check._as_trial(lambda: self_check._try_binaries(op, call, binaries)) is None
+
+    monkeypatch.setattr(calls, "launch_triton", only_try)
+    monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 2)
+    with BACKENDS["triton_interpreter"].switch():
+        SOUND[name]()
 
 
 @pytest.mark.slow

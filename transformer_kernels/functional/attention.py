@@ -102,6 +102,9 @@ def attention(
         query, key, value, leading = broadcast(query, key, value, enable_gqa)
     batch, heads, queries, dim = query.shape
     options = options_of(dim, scale, is_causal, window, align, dropout_p, softcap)
+    # A trace must hold for other lengths too.
+    if query.is_cuda and not (torch.compiler.is_compiling() or routing.is_exporting()):
+        options = options.without_idle_edges(queries, key.shape[2])
     scores = (*((batch, heads) if leading is None else leading), queries, key.shape[2])
     masks: Masks = (None, None, None)
     mask_may_change = False

@@ -31,6 +31,12 @@ class Options(NamedTuple):
             return False
         return not self.bottom_right or flag(queries == keys)
 
+    def without_idle_edges(self, queries: int, keys: int) -> "Options":
+        """An edge of the band that hides no key would keep the call from the vendor's kernel."""
+        shift = keys - queries if self.bottom_right else 0
+        left = -1 if self.left >= queries - 1 + shift else self.left
+        return self._replace(left=left, right=-1 if self.right >= keys - 1 - shift else self.right)
+
     def as_keywords(self) -> dict[str, Any]:
         """The same options as `tk.reference` takes them."""
         return {

@@ -39,9 +39,9 @@ def _summarise_mask(call: arguments.SummariseMask) -> tuple[Tensor, Tensor]:
 def _feed_forward(call: arguments.FeedForward) -> tuple[Tensor, Tensor | None]:
     layers = ((call.w_in, call.b_in), (call.w_gate, call.b_gate))
     products = [F.linear(call.input, weight, bias) for weight, bias in layers if weight is not None]
-    hidden = ACTIVATIONS[call.activation](products[-1])
+    hidden = ACTIVATIONS[call.activation](products[-1].float())
     hidden = hidden if call.w_gate is None else hidden * products[0]
-    hidden = drop_rows(hidden, call.dropout_p, call.seed)
+    hidden = drop_rows(hidden, call.dropout_p, call.seed).to(call.input.dtype)
     out = reference.linear(hidden, call.w_out, call.b_out, residual=call.residual)
     return out, torch.stack([*map(as_rows, products)]) if call.keep_products else None
 

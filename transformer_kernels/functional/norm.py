@@ -28,6 +28,16 @@ def autocast_widens(input: Tensor, rms: bool) -> bool:
     return input.is_cuda and autocast.is_on(input) and (not rms or CUDA_AUTOCAST_WIDENS_RMS_NORM)
 
 
+def _saves_nothing(call: AddNorm) -> bool:
+    """On a GPU, torch's lone norm is one launch and one pass too, unless it casts or learns."""
+    input, weights = call.input, (call.weight, call.bias)
+    if not input.is_cuda or routing.current_mode() != "auto" or gradients.are_needed(*weights):
+        return False
+    if call.weight_offset or call.round_first or (call.out_dtype and input.itemsize == 2):
+        return False
+    return all(x is None or x.dtype == input.dtype for x in weights)
+
+
 def _norm(
     input: Tensor,
     shape: Sequence[int],
@@ -54,7 +64,7 @@ def _norm(
     call = AddNorm(
         input, None, weight, bias, None, None, *options, False, "float32" if widen else ""
     )
-    route = route_of(call)
+    route = "torch" if _saves_nothing(call) else route_of(call)
     if route == "native":
         return add_norm_forward(*call)[0]
     checks.shapes(call)
