@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 from transformer_kernels.backends import cuda
 from transformer_kernels.backends.cuda import launch_triton
-from transformer_kernels.backends.triton import replay
+from transformer_kernels.backends.triton import private, replay
 
 from ..ops.test_threads import at_once
 from ..support.offline import CALLS, compiling_for
@@ -101,6 +101,27 @@ def test_another_layout_is_not_replayed():
             assert len(compiled) == before + 1
         with pytest.raises(ValueError, match="residual must have shape"):
             _norm(x, y[:3])
+
+
+def test_launches_have_one_name_just_if_triton_gives_them_one_binary(monkeypatch):
+    names, start = [], replay._start
+
+    def note(launches):
+        names.extend(private.binary_of(x.kernel, x.args, x.keywords) for x in launches)
+        return start(launches)
+
+    monkeypatch.setattr(replay, "_start", note)
+    wide = torch.zeros(16, 256)
+    residuals = [wide[:rows, :64] for rows in (1, 4, 16)]
+    residuals += [wide[:4, 1:65], wide[:4, 4:68], wide[:4, :128:2], wide[:4, :64].half()]
+    residuals += [torch.zeros(4, pitch)[:, :64] for pitch in (65, 72, 80)]
+    residuals.append(torch.empty(2**31 + 64, device="meta").as_strided((2, 64), (2**31, 1)))
+    with compiling_for(90) as launches:
+        for residual in residuals:
+            _norm(residual.new_zeros(residual.shape, dtype=torch.float32), residual)
+    hashes = [launch.kernel.hash for launch in launches]
+    assert [*map(names.index, names)] == [*map(hashes.index, hashes)]
+    assert 1 < len(set(names)) < len(residuals)
 
 
 @pytest.mark.parametrize("offset", [0, 256])
