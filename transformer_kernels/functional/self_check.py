@@ -165,7 +165,8 @@ def _try_norms(device: torch.device, width: int, options: tuple[Any, ...]) -> st
     # The caller may be autograd's own thread for this device, rerunning a checkpoint.
     with torch.autograd.set_multithreading_enabled(False):
         for size in {width, width | 1}:
-            (problem,) = trials.norm_trial(Samples(device), *dtypes, size, *flags)
+            variant: tuple[Any, ...] = (*dtypes, size, *flags)
+            (problem,) = trials.norm_trial(Samples(device), *variant)
             expected = problem.solve(copy_of(problem.call), reference)
             if fault := _fault(functools.partial(problem.solve, problem.call), expected):
                 return fault

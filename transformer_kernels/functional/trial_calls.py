@@ -134,7 +134,9 @@ def _packed_attention(call: Any) -> Recipe:
 def _summarise_mask(call: arguments.SummariseMask) -> Recipe:
     batch, heads, queries, keys = own = call.attn_mask.shape
     sizes = ([2, batch], [2, heads], sizes_for(queries, _QUERIES), sizes_for(keys, _SPLIT_KEYS))
-    return sizes, lambda new, *shape: call._make([_mask(new, call.attn_mask, own, shape)])
+    return sizes, lambda new, *shape: arguments.SummariseMask(
+        _mask(new, call.attn_mask, own, shape)
+    )
 
 
 def _product_sizes(input: Tensor, is_persistent: bool = False) -> list[list[int]]:
@@ -150,9 +152,9 @@ def _product_sizes(input: Tensor, is_persistent: bool = False) -> list[list[int]
 
 def _linear(call: arguments.Linear) -> Recipe:
     def build(new: Operands, tokens: int, features: int, units: int) -> Any:
-        layer = new.layer(call.weight, call.bias, units, features)
+        weight, bias = new.layer(call.weight, call.bias, units, features)
         residual = new.rows(call.residual, tokens, units)
-        return call._make([new.rows(call.input, tokens, features), *layer, residual])
+        return arguments.Linear(new.rows(call.input, tokens, features), weight, bias, residual)
 
     return [*_product_sizes(call.input), sizes_for(len(call.weight), _UNITS)], build
 
@@ -162,7 +164,7 @@ def _qkv(call: arguments.Qkv) -> Recipe:
 
     def build(new: Operands, tokens: int, features: int, *widths: int) -> Any:
         made = (new.layer(*x, units, features) for x, units in zip(layers, widths, strict=True))
-        return call._make([new.rows(call.input, tokens, features), *itertools.chain(*made)])
+        return arguments.Qkv(new.rows(call.input, tokens, features), *itertools.chain(*made))
 
     return [*_product_sizes(call.input), *(sizes_for(len(w), 144) for w, _ in layers)], build
 
@@ -296,9 +298,10 @@ def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> Recipe:
         labels = [width * row // max(rows - 1, 1) - (rows > 1) for row in range(rows)]
         # Spread so widely that some probabilities are large enough for their errors to show.
         logits = new.normal(call.logits, rows, width, scale=6.0)
-        factors = new.normal(call.factors, rows)
-        options = (0.1, 0.7, 20.0 if call.softcap else 0.0)
-        return call._make([logits, new.numbers(call.target, labels), factors, *options])
+        return arguments.CrossEntropyRows(
+            logits, new.numbers(call.target, labels), new.normal(call.factors, rows),
+            label_smoothing=0.1, logit_scale=0.7, softcap=20.0 if call.softcap else 0.0,
+        )  # fmt: skip
 
     rows, width = call.logits.shape
     return ([9, rows], sizes_for(width, 33008)), build

@@ -41,7 +41,7 @@ def _kind_of(x: Any, is_specialised: bool = True) -> Hashable:
         return tuple(map(_kind_of, x))
     if type(x) is int:
         return -(2**31) <= x < 2**31, is_specialised and x == 1, is_specialised and x % 16 == 0
-    return type(x)
+    return type(x).__name__
 
 
 def binary_of(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
