@@ -64,12 +64,15 @@ def fold_keys(
         tl.zeros([ROWS], tl.float32),
     )
     start, inner_start, inner_stop, edges = key_blocks(at, first_row, ROWS, COLS)
-    for first_col in range(inner_start, inner_stop, COLS):
-        state = _fold_block(
-            state, q, key, value, masks, dropout, scored, key_head, flat_head, rows,
-            tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), unmasked, scale,
-            False, FOLD, DIM, VALUE_DIM, PRECISION,
-        )  # fmt: skip
+    # With a mask's summary, the way round an empty loop would write the sums' registers before
+    # the wait for the last product, and ptxas would then serialise Hopper's tensor cores.
+    if masks.blocks is None or inner_start < inner_stop:
+        for first_col in range(inner_start, inner_stop, COLS):
+            state = _fold_block(
+                state, q, key, value, masks, dropout, scored, key_head, flat_head, rows,
+                tl.multiple_of(first_col, COLS), tl.full([COLS], True, tl.int1), unmasked, scale,
+                False, FOLD, DIM, VALUE_DIM, PRECISION,
+            )  # fmt: skip
     for index in range(edges):
         edge = edge_block(index, start, inner_start, inner_stop, COLS)
         seen = keys_of_tile(masks, at, edge + tl.arange(0, COLS), first_row, ROWS)
