@@ -46,14 +46,17 @@ def multiply(
     weights = pointers(weight, 0, 0, col % units, down)
     first = tl.zeros([row.shape[0], col.shape[1]], tl.float32)
     second = tl.zeros_like(first)
-    for start in range(0, features, DEPTH):
-        x = _step(input, start, inputs, across, features, EVEN)
-        w = _step(weight, start, weights, down, features, EVEN)
-        first = tl.dot(x, w, first, input_precision=PRECISION)
-        if second_weight is not None:
-            others = pointers(second_weight, 0, 0, col % units, down)
-            w = _step(second_weight, start, others, down, features, EVEN)
-            second = tl.dot(x, w, second, input_precision=PRECISION)
+    # The way round an empty loop would write the sums' registers before the wait for the last
+    # product, and ptxas would then serialise Hopper's tensor cores.
+    if features > 0:
+        for start in range(0, features, DEPTH):
+            x = _step(input, start, inputs, across, features, EVEN)
+            w = _step(weight, start, weights, down, features, EVEN)
+            first = tl.dot(x, w, first, input_precision=PRECISION)
+            if second_weight is not None:
+                others = pointers(second_weight, 0, 0, col % units, down)
+                w = _step(second_weight, start, others, down, features, EVEN)
+                second = tl.dot(x, w, second, input_precision=PRECISION)
     return first, second
 
 
