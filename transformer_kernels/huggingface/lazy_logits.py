@@ -17,7 +17,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import enable_reentrant_dispatch
 
 from ..backends import torch_private
-from ..engine.capture.dummy import current_place, name_of, words
+from ..engine.capture.dummy import current_place
+from ..engine.functions import name_of, words
 from ..engine.plain import is_dense
 from ..engine.redirect import OwnDispatchMode, is_observed
 from ..functional import autocast

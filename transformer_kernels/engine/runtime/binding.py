@@ -17,8 +17,9 @@ from ..ir.steps import Attend, Masks
 from ..kernels.site import Setting
 from ..passes.packing import Variant, own_masks, rewritten
 from .children import ChildWatch, guards_after_children, watched_program
+from .grouping import kernel_program
 from .guard import Guard
-from .lowering import general_calls, general_program, kernel_program
+from .lowering import general_calls, general_program
 from .probes import Probes
 from .program import Program
 

@@ -1,15 +1,14 @@
-"""Turns a plan into a program: on `tk.functional`, or on straight calls of the kernels."""
+"""Turns a plan into calls: of `tk.functional`, or straight of the kernels."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...backends.checks import DECODE_QUERIES
-from ...backends.torch_private import BelowAutograd
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
 from ..ir import steps
@@ -28,19 +27,15 @@ from ..ir.plan import (
     in_order,
 )
 from ..kernels.choice import cast_kernel, kernel_for
-from ..kernels.site import BARE, DIFFERENTIABLE, Kernel, Row, Setting, Site, general_kernel, row_of
-from ..passes.backward import folded
+from ..kernels.site import BARE, Kernel, Row, Setting, Site, general_kernel, row_of
 from ..passes.fuse import unfused
 from ..passes.packing import Move, PackedMasks
 from .autocast import cast_all, copies_in
-from .node import AutogradNode
 from .program import Program, generate
-from .replay import as_one
 
-_PROJECTIONS = (steps.Linear, steps.Qkv)
-_MASKS = (steps.Masks, PackedMasks)
+PROJECTIONS = (steps.Linear, steps.Qkv)
+MASKS = (steps.Masks, PackedMasks)
 _WEIGHTS, _BIASES = ("w_query", "w_key", "w_value"), ("b_query", "b_key", "b_value")
-_VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads)
 
 
 def general_calls(plan: Plan) -> list[Call]:
@@ -58,32 +53,33 @@ def _may_learn(x: Any) -> bool:
     return x.requires_grad if isinstance(x, Tensor) else not is_plain
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, plan: Plan, setting: Setting, given: dict[Value, Any]) -> None:
-        self._plan, self._setting, self._input = plan, setting, given[INPUT]
+        self.plan, self.setting, self._input = plan, setting, given[INPUT]
         self.dtypes: dict[Value, torch.dtype | None] = {
             key: x.dtype for key, x in given.items() if isinstance(x, Tensor)
         }
         self._reads = Counter([plan.result, *(x for step in plan.steps for x in step.inputs)])
-        self._sources: dict[Value, Value] = {}  # what each of autocast's casts is of
+        self.sources: dict[Value, Value] = {}  # what each of autocast's casts is of
         # Packed, the layer's input is the result of a step.
         packs = [step for step in plan.steps_of(Move) if step.inputs.x == INPUT]
-        self._inputs: list[Value] = [INPUT, *(step.outputs.out for step in packs)]
+        self.inputs: list[Value] = [INPUT, *(step.outputs.out for step in packs)]
         narrowing = plan.steps if setting.autocast else ()
         self._narrowed = [x for op, inputs, _ in narrowing for x in inputs.pick(*op.narrowed)]
-        fresh = [x for step in plan.steps_of(_PROJECTIONS) for x in step.outputs]
+        fresh = [x for step in plan.steps_of(PROJECTIONS) for x in step.outputs]
         norms = plan.steps_of(steps.Norm)
         fresh += [step.outputs.total for step in norms if step.inputs.residual is not None]
         self._spent = {x for x in fresh if self._reads[x] == 1 and not setting.training}
-        self._learned = {key for key, x in given.items() if setting.training and _may_learn(x)}
+        # The values that may need a gradient.
+        self.learned = {key for key, x in given.items() if setting.training and _may_learn(x)}
         for step in plan.steps:
             op, inputs, outputs = step
             self.dtypes |= zip(outputs, self._result_dtypes(step), strict=False)
-            if self._learned.intersection(inputs):
-                self._learned.update(outputs.pick("bias") if isinstance(op, _MASKS) else outputs)
+            if self.learned.intersection(inputs):
+                self.learned.update(outputs.pick("bias") if isinstance(op, MASKS) else outputs)
 
     def _operand_dtypes(self, step: Step) -> Named:
-        dtypes, autocast = step.inputs.map(self.dtypes.get), self._setting.autocast
+        dtypes, autocast = step.inputs.map(self.dtypes.get), self.setting.autocast
         narrowed = [name for name in step.op.narrowed if autocast and getattr(dtypes, name)]
         return dtypes.replace(**dict.fromkeys(narrowed, autocast))
 
@@ -95,10 +91,10 @@ class _Lowering:
             if not isinstance(op, steps.Norm):
                 return [total]
             if 0 < self._narrowed.count(out) == self._reads[out]:  # so it needs no cast
-                return self._setting.autocast, total
+                return self.setting.autocast, total
             widens = autocast_widens(self._input, op.rms) and not op.spelled_out
             return torch.float32 if widens else total, total
-        if isinstance(op, _MASKS):
+        if isinstance(op, MASKS):
             return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
         if isinstance(op, steps.UpdateCache):
             return dtypes.key, dtypes.value
@@ -109,9 +105,9 @@ class _Lowering:
     def _site(self, step: Step, entries: Any, triples: Sequence[Sequence[Value]]) -> Site:
         op, inputs, outputs = step
         # One product for all three may sum in another order than the three of a training pass.
-        may_join = isinstance(op, steps.Qkv) and not self._plan.has_adapters
+        may_join = isinstance(op, steps.Qkv) and not self.plan.has_adapters
         return Site(
-            setting=self._setting,
+            setting=self.setting,
             entries=entries,
             dtypes=self._operand_dtypes(step),
             result_dtype=self.dtypes.get(outputs[0]),
@@ -119,12 +115,12 @@ class _Lowering:
             unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
             spent=[name for name in inputs.names if getattr(inputs, name) in self._spent],
             constants=[name for name in inputs.names if type(getattr(inputs, name)) is Constant],
-            needs=inputs.map(self._learned.__contains__),
+            needs=inputs.map(self.learned.__contains__),
             has_adjacent_weights=may_join and inputs.pick(*_WEIGHTS) in triples,
         )
 
     def feed_forwards_on_torch(self) -> list[Step]:
-        blocks = [x for x in self._plan.steps_of(steps.FeedForward) if not x.op.dropout_p]
+        blocks = [x for x in self.plan.steps_of(steps.FeedForward) if not x.op.dropout_p]
         return [x for x in blocks if kernel_for(x.op, self._site(x, BARE, ())).on_torch]
 
     def _early_casts(self) -> tuple[list[Value], list[tuple[Value, ...]]]:
@@ -133,20 +129,20 @@ class _Lowering:
         The list starts with the triples that are to lie end to end, which it also returns.
         """
         known: set[Value] = {x for x in self.dtypes if isinstance(x, Member)}
-        for step in self._plan.steps:
+        for step in self.plan.steps:
             if step.inputs and all(x in known for x in step.inputs):
                 known.update(step.outputs)  # a transposed weight, or a part of one
-        known.update(self._inputs)
+        known.update(self.inputs)
         early = [x for x in self._narrowed if x in known and self.dtypes[x] == torch.float32]
         triples: list[tuple[Value, ...]] = []
-        for step in self._plan.steps_of(steps.Qkv):
+        for step in self.plan.steps_of(steps.Qkv):
             both = (step.inputs.pick(*_WEIGHTS), step.inputs.pick(*_BIASES))
             own = [triple for triple in both if triple != (None,) * 3]
             triples += own if all(early.count(x) == 1 for triple in own for x in triple) else []
         return list(dict.fromkeys([*(x for triple in triples for x in triple), *early])), triples
 
     def _inputs_to_cast(self, step: Step, autocast_casts_weights: bool) -> list[str]:
-        names, autocast = step.op.narrowed if self._setting.autocast else (), self._setting.autocast
+        names, autocast = step.op.narrowed if self.setting.autocast else (), self.setting.autocast
         dtypes = step.inputs.map(self.dtypes.get)
         if getattr(step.op, "cached", False):  # a cache may hold any dtype
             dtypes = dtypes.replace(key=torch.float32, value=torch.float32)
@@ -155,28 +151,28 @@ class _Lowering:
 
     def expand(self, entries: Any, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
-        builder, rows = Builder(self._plan.steps), []
+        builder, rows = Builder(self.plan.steps), []
         early, triples = self._early_casts() if casts_all else ([], [])
-        sites = [(step, self._site(step, entries, triples)) for step in self._plan.steps]
+        sites = [(step, self._site(step, entries, triples)) for step in self.plan.steps]
         chosen = [(step, kernel_for(step.op, site), site) for step, site in sites]
         seeded = [step for step, kernel, _ in chosen if kernel.takes_seed and step.op.dropout_p]
         seeds = builder.new_values(len(seeded))
         if seeds:
-            draw = functools.partial(draw_seeds, len(seeds), self._setting.device)
+            draw = functools.partial(draw_seeds, len(seeds), self.setting.device)
             run = draw if len(seeds) > 1 else lambda: draw()[0]
             rows.append(row_of(Step(steps.Op(), (), seeds), Kernel(run)))
         casts: dict[Value, int] = {}
-        dtype: Any = self._setting.autocast
+        dtype: Any = self.setting.autocast
         if len(early) > 1:
             narrow = builder.new_values(len(early))
             casts |= zip(early, narrow, strict=True)
             self.dtypes |= dict.fromkeys(narrow, dtype)
             # The steps that make those values have to come first.
-            first = in_order(self._plan.steps, early, with_effects=False)
+            first = in_order(self.plan.steps, early, with_effects=False)
             rows += [row_of(step, kernel) for step, kernel, _ in chosen if step in first]
             chosen = [x for x in chosen if x[0] not in first]
-            run = cast_all if self._setting.training else copies_in
-            run = functools.partial(run, dtype, len(triples))
+            copy: Any = cast_all if self.setting.training else copies_in
+            run = functools.partial(copy, dtype, len(triples))
             rows.append(row_of(Step(steps.Op(), early, narrow), Kernel(run)))
         for step, kernel, site in chosen:
             narrow_inputs = {}
@@ -190,121 +186,24 @@ class _Lowering:
             cast = step._replace(inputs=step.inputs.replace(**narrow_inputs))
             row = row_of(cast, kernel, seed, builder.new_values(len(kernel.extras)))
             rows.append(row._replace(site=site))
-        self._sources = {narrow: x for x, narrow in casts.items()}
-        self._learned.update(narrow for x, narrow in casts.items() if x in self._learned)
+        self.sources = {narrow: x for x, narrow in casts.items()}
+        self.learned.update(narrow for x, narrow in casts.items() if x in self.learned)
         return rows
 
     def for_inference(self) -> list[Row]:
         # Steps of generation gain more from autocast's own cache of weights than from one launch.
-        return self.expand(BARE, self._setting.batch * self._setting.queries > DECODE_QUERIES)
-
-    def _read_after(self, run: Sequence[Row], rows: Sequence[Row]) -> tuple[int, ...]:
-        """The results of a run of these rows that any of the others reads, or the layer returns."""
-        inside = set(map(id, run))
-        read = {self._plan.result, *(x for y in rows if id(y) not in inside for x in y.call.inputs)}
-        return tuple(x for row in run for x in row.step.outputs if x in read)
-
-    def in_replays(self) -> list[Call]:
-        """Each run of kernels that look only at layouts becomes one replay."""
-        rows, calls = self.for_inference(), []
-        for is_run, indices in _runs(rows, lambda row: row.kernel.replays):
-            run = [rows[index] for index in indices]
-            if not (is_run and any(row.kernel.backward for row in run)):  # or else only views
-                calls += [row.call for row in run]
-            else:
-                outputs = self._read_after(run, rows)
-                calls.append(as_one([row.call for row in run], outputs, self._setting.device))
-        return calls
-
-    def in_nodes(self) -> list[Call]:
-        """Each run of steps whose gradients are written out becomes one autograd node."""
-        outer = self.expand(DIFFERENTIABLE, casts_all=True)
-        bare = self.expand(BARE, casts_all=True)
-        others = [step.outputs.band for step in self._plan.steps_of(_MASKS)] + [*self._plan.rates]
-        tokens: set[Value] = {INPUT}
-        for step, _, call, *_ in bare:
-            if isinstance(step.op, _PROJECTIONS) or tokens.intersection(call.inputs):
-                tokens.update([x for x in call.outputs if self._sources.get(x, INPUT) in tokens])
-        # A node may save the layer's input if one of the steps would.
-        learning = [row for row in bare if self._learned.intersection(row.call.inputs)]
-        if any(self._sources.get(x, x) in self._inputs for row in learning for x in row.saves):
-            exempt = set(self._inputs)
-        else:
-            exempt = set()
-
-        def belongs(row: Row) -> bool:
-            is_worth = tokens.intersection(row.call.outputs) or type(row.step.op) is steps.Torch
-            learns = self._learned.intersection(row.call.inputs)
-            return bool(is_worth and learns and row.kernel.backward)
-
-        calls: list[Call] = []
-        for is_run, run in _runs(bare, belongs):
-            # What cannot be in the node runs through autograd, before it or after it.
-            start, end = _node_within([bare[x] for x in run], tokens - exempt) if is_run else (0, 0)
-            calls += [outer[index].call for index in run[:start]]
-            if rows := [bare[index] for index in run[start:end]]:
-                outputs, again = (
-                    self._read_after(rows, bare),
-                    [outer[x].call for x in run[start:end]],
-                )
-                rows = folded(rows, outputs, self._plan, self._sources, self.dtypes, self._learned)
-                node = AutogradNode(rows, again, outputs, self.dtypes, others, self._setting.device)
-                calls.append(Call(node, node.inputs, outputs))
-            calls += [outer[index].call for index in run[end:]]
-        return calls
+        return self.expand(BARE, self.setting.batch * self.setting.queries > DECODE_QUERIES)
 
 
-def _runs(rows: Sequence[Row], belongs: Callable[[Row], bool]) -> Iterator[tuple[bool, list[int]]]:
-    """The longest runs of rows that belong. Another row goes first, unless it reads the run."""
-    run: list[int] = []
-    for index, row in enumerate(rows):
-        if belongs(row):
-            run.append(index)
-            continue
-        if {x for other in run for x in rows[other].call.outputs}.intersection(row.call.inputs):
-            yield True, run
-            run = []
-        yield False, [index]
-    yield True, run
-
-
-def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
-    """A node saves its inputs, so it starts where all that it is given would be saved anyway.
-
-    It returns no view, which autograd would not let anyone edit.
-    """
-    end = len(rows)
-    while end and isinstance(rows[end - 1].step.op, _VIEWS):
-        end -= 1
-    for start in range(end - 1):
-        kept: set[Value] = set()
-        for row in rows[start:end]:
-            kept.update(row.call.outputs, row.saves)
-            if isinstance(row.step.op, steps.Attend):
-                kept.update(row.call.inputs)  # as views, with their heads apart
-        if all(x in kept for row in rows[start:end] for x in row.call.inputs if x in tokens):
-            return start, end
-    return len(rows), len(rows)
-
-
-def _lowering_for(plan: Plan, setting: Setting, given: dict[Value, Any]) -> _Lowering:
+def lowering_for(plan: Plan, setting: Setting, given: dict[Value, Any]) -> Lowering:
     """torch's ops keep the values inside a feed-forward, so a node takes it step by step."""
-    lowering = _Lowering(plan, setting, given)
+    lowering = Lowering(plan, setting, given)
     if setting.routes_as_training and (blocks := lowering.feed_forwards_on_torch()):
-        return _Lowering(unfused(plan, blocks), setting, given)
+        return Lowering(unfused(plan, blocks), setting, given)
     return lowering
 
 
 @torch.enable_grad()  # so that the stand-ins alone tell the routes whether to expect gradients
-def kernel_calls(plan: Plan, setting: Setting, given: dict[Value, Any]) -> list[Call]:
+def kernel_calls(plan: Plan, setting: Setting, given: dict[Any, Any]) -> list[Call]:
     """For inference, below autograd, on operands like those `given`."""
-    return [row.call for row in _lowering_for(plan, setting, given).for_inference()]
-
-
-@torch.enable_grad()
-def kernel_program(plan: Plan, setting: Setting, given: dict[Value, Any]) -> Program:
-    """It takes operands like those `given`, in their order."""
-    lowering = _lowering_for(plan, setting, given)
-    if setting.training:
-        return generate(lowering.in_nodes(), [*given], plan.result)
-    return generate(lowering.in_replays(), [*given], plan.result, within=BelowAutograd)
+    return [row.call for row in lowering_for(plan, setting, given).for_inference()]

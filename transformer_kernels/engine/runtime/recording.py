@@ -111,7 +111,7 @@ class _Recording(OwnMode):
 
     def _add_view(self, x: Tensor, source: Tensor) -> None:
         _, _, base, offset = self._find(source)
-        offset += (x.storage_offset() - source.storage_offset()) * x.itemsize
+        offset += int(x.storage_offset() - source.storage_offset()) * x.itemsize
         layout: list[Any] = [Constant(tuple(x.shape)), Constant(x.stride())]
         if offset:
             layout.append(
@@ -257,7 +257,7 @@ def _placed(call: Call, parts: dict[Any, tuple[int, int]]) -> Call:
         return call
     heard: Any = call.inputs[0]
     bases: dict[Any, int] = {}
-    packed = []
+    packed: list[bytes] = []
     for launch, places in heard.value:
         moved = [(*parts.get(base, (base, 0)), offset) for base, offset in places]
         numbered = [(bases.setdefault(x, len(bases)), start + more) for x, start, more in moved]

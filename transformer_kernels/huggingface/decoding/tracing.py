@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backends import torch_private
-from ...engine.capture.dummy import current_place, draws_random_numbers, name_of, words
+from ...engine.capture.dummy import current_place, draws_random_numbers
+from ...engine.functions import FACTS, SIZES, name_of, words
 from ...engine.ir import steps
 from ...engine.ir.children import CallChild
 from ...engine.ir.plan import Argument, Step
@@ -32,9 +33,6 @@ from ..calls import ModelCall
 from ..method_copies import copies_of
 
 CHANGED = "the model or a setting was changed while it generated"
-_SIZES = words("shape size numel __len__")
-_FACTS = _SIZES | words("""dim ndim dtype device is_floating_point is_nested is_cpu is_cuda is_meta
-requires_grad layout is_contiguous""")
 _SIZED_BY_NUMBERS = words(
     "ones zeros empty full arange new_ones new_zeros new_empty new_full narrow"
 )
@@ -58,8 +56,8 @@ class _OwnCode(OwnMode):
     ) -> Any:
         trace, kwargs, name = self._trace, kwargs or {}, name_of(function)
         operands = (*args, *kwargs.values())
-        if name in _FACTS:
-            if name in _SIZES and (stale := trace.stale_among(args[:1])):
+        if name in FACTS:
+            if name in SIZES and (stale := trace.stale_among(args[:1])):
                 raise _refusal(f"reads the size of {stale}")
             return function(*args, **kwargs)
         if function is F.linear and not kwargs and _is_few_rows(*args):
