@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from ..functions import words
 from ..ir import steps
 from ..ir.plan import Argument, Member
 from ..runtime.guard import is_causal_pattern
-from .dummy import CASTS, Unfit, words
+from .dummy import CASTS, Unfit
 from .layout import Tokens
 from .recorder import LAYOUTS, Node
 

@@ -19,14 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from ...backends import torch_private
 from ...functional.threads import in_own_thread
+from ..functions import name_of, words
 from ..libraries import module_of
 from ..plain import own_class
 from ..state import STATE
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
 
 _RANK = 16  # of the products that stand in for a layer's own
 CASTS = words("to float double half bfloat16 type type_as")
@@ -157,12 +153,6 @@ class Dummies:
 
 def draws_random_numbers(name: str) -> bool:
     return name in _DRAWS or any(word in name for word in _RANDOM)
-
-
-def name_of(function: Any) -> str:
-    """`x.shape` reaches a mode as its descriptor's `__get__`."""
-    name = getattr(function, "__name__", str(function))
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

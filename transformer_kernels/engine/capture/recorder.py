@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...backends.torch_private import tree_map
+from ..functions import name_of, words
 from ..ir.plan import Argument, Member, Rate
 from ..runtime.guard import is_rate
 from ..runtime.signature import Signature
 from .child_stub import CalledChildren, ChildStub
-from .dummy import CASTS, CheapOps, Dummies, Unfit, current_place, name_of, words
+from .dummy import CASTS, CheapOps, Dummies, Unfit, current_place
 from .samples import Opaque, Samples, Sizes
 
 LAYOUTS = words("""view reshape transpose permute contiguous unsqueeze squeeze expand flatten

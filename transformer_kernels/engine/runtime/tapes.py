@@ -18,6 +18,7 @@ from ...backends.torch_private import entry_of
 from ..ir.plan import Argument, Call, Constant, Value
 from .program import Program, generate, in_tuple
 from .replay import Replay
+from .signature import BY_VALUE
 from .trace import Traced
 
 _replay = entry_of(tape_ops.replay.default)[0]
@@ -103,7 +104,8 @@ def _as_replay(calls: Sequence[Call], read_later: set[Value], device: torch.devi
 
     def renamed(x: Value) -> Any:
         if isinstance(x, Constant) and not isinstance(x.value, Tensor):
-            return (x.value,)
+            # An index or a list of sizes cannot be hashed, and so counts by its identity.
+            return (x.value,) if type(x.value) in BY_VALUE | {int} else x
         if x not in names:
             names[x] = Argument(len(given))
             given.append(x)
