@@ -1,6 +1,7 @@
 """What runs this package's ops on the card."""
 
 import contextlib
+import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -47,6 +48,42 @@ def launches_only() -> Iterator[None]:
         yield
 
 
+class _Binary:
+    """What a real launch returns, which starts the kernel again on bare addresses."""
+
+    is_returned = False
+
+    def __init__(self, kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        given = args + tuple(options[name] for name in kernel.arg_names[len(args) :])
+        leaves, self._structure = tree_flatten(given)
+        self._kernel = kernel
+        self._layouts = [
+            (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else None for x in leaves
+        ]
+
+    @staticmethod
+    def _tensor_at(address: int, dtype: Any, shape: Any, strides: Any) -> Any:
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        memory = (ctypes.c_char * (max(span, 1) * dtype.itemsize)).from_address(address)
+        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        from ..support.interpreter import interpreting
+
+        def start(*args: Any) -> None:
+            pairs = zip(tree_flatten(args)[0], self._layouts, strict=True)
+            with torch._C.DisableTorchFunction(), interpreting():
+                leaves = [self._tensor_at(x, *layout) if layout else x for x, layout in pairs]
+                self._kernel.run(*tree_unflatten(leaves, self._structure), grid=grid, warmup=False)
+
+        return start
+
+
+def replayable() -> contextlib.AbstractContextManager[Any]:
+    """Lets the interpreter's launches be replayed by address. No graph can hold those."""
+    return mock.patch.object(_Binary, "is_returned", True)
+
+
 def _interpreter() -> Callable[..., Any]:
     """Each launch becomes an op of the card, so its devices are checked and graphs can hold it."""
     from triton.runtime.jit import JITFunction
@@ -63,14 +100,16 @@ def _interpreter() -> Callable[..., Any]:
         with interpreting():
             kernel.run(*args, **options)
 
-    def queue(kernel: Any, *args: Any, **options: Any) -> None:
+    def queue(kernel: Any, *args: Any, **options: Any) -> _Binary | None:
         leaves, structure = tree_flatten((args, options))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         if any(x.get_device() != torch.cuda.current_device() for x in tensors):
             raise ValueError(f"{kernel.__name__} is given a tensor that is not on the current card")
         blanks = [torch.Tensor if isinstance(x, torch.Tensor) else x for x in leaves]
         launches.append((kernel, blanks, structure))
-        torch.ops.card.interpret(tensors, len(launches) - 1)
+        with torch._C.DisableTorchFunction():  # a real launch is no call of torch's
+            torch.ops.card.interpret(tensors, len(launches) - 1)
+        return _Binary(kernel, args, options) if _Binary.is_returned else None
 
     def run(name: str, *args: Any) -> Any:
         with mock.patch.object(JITFunction, "run", queue):
