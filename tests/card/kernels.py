@@ -63,6 +63,8 @@ class _Binary:
 
     @staticmethod
     def _tensor_at(address: int, dtype: Any, shape: Any, strides: Any) -> Any:
+        if not address:
+            return torch.empty(shape, dtype=dtype)
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         memory = (ctypes.c_char * (max(span, 1) * dtype.itemsize)).from_address(address)
         return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)

@@ -50,7 +50,7 @@ def test_direct_launches_give_the_bits_of_the_ops(name, run, monkeypatch):
     monkeypatch.setattr(self_check, "is_needed", lambda x: False)
     inputs = labelled(name, batch("cuda", lengths=(7, 3)))
     with mock.patch.object(replay.direct, "layout_of", lambda *_: None):
-        expected = run(fast, inputs)
+        expected = [run(fast, inputs) for _ in range(2)][-1]
     replay.forget()
     try:
         with kernels.replayable():
@@ -61,11 +61,13 @@ def test_direct_launches_give_the_bits_of_the_ops(name, run, monkeypatch):
     assert_same(ours, expected, rtol=0, atol=0)
 
 
-def test_a_recording_follows_cublas_settings(monkeypatch):
+def test_a_recording_follows_cublas_settings(request):
     """With `allow_fp16_accumulation`, the products that were recorded without it would raise."""
     fast, inputs = pair("BertForMaskedLM", "cuda")[1].train(), batch("cuda", padding="none")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "allow_fp16_accumulation", False))
     for allows in (False, False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", allows)
+        matmul.allow_fp16_accumulation = allows
         with torch.autocast("cuda", torch.half):
             loss = fast(**inputs, labels=inputs["input_ids"]).loss
         loss.backward()

@@ -67,6 +67,7 @@ class _Recording(OwnMode):
         self._calls: list[Call] = []
         self._optional: set[int] = set()  # views and buffers, which are made only if they are read
         self._sizes: dict[int, int] = {}  # of the buffers
+        self._dtypes: dict[Any, torch.dtype] = {}
         self._seen: dict[int, _Seen] = {}
         self._on_cpu: list[tuple[bytes, list[tuple[Any, int]]]] = []  # since the last other call
         self._numbers, self._launch_count, self._is_in_op = itertools.count(), 0, False
@@ -75,6 +76,7 @@ class _Recording(OwnMode):
 
     def _see(self, x: Tensor, value: Any, base: Any = None, offset: int = 0) -> None:
         self._seen[id(x)] = _Seen(weakref.ref(x), value, value if base is None else base, offset)
+        self._dtypes[value] = x.dtype
 
     def _see_input(self, x: Any, value: Any) -> None:
         if isinstance(x, Tensor):
@@ -117,7 +119,10 @@ class _Recording(OwnMode):
             layout.append(
                 Inline("{}.storage_offset() + {}", (base, Constant(offset // x.itemsize)))
             )
-        self._see(x, self._add_optional(Tensor.as_strided, base, *layout), base, offset)
+        value = self._add_optional(Tensor.as_strided, base, *layout)
+        if x.dtype != self._dtypes[base]:  # Triton is given a mask as bytes
+            value = self._add_optional(Tensor.view, value, Constant(x.dtype))
+        self._see(x, value, base, offset)
 
     def _add_call(self, run: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self._end_cpu_launches()
@@ -194,7 +199,7 @@ class _Recording(OwnMode):
         writes = name[-1] == "_" != name[-2] or "out" in kwargs or kwargs.get("inplace")
         if made and source is not None and not writes:
             storage = source.untyped_storage()
-            if all(x.untyped_storage() is storage and x.dtype == source.dtype for x in made):
+            if all(x.untyped_storage() is storage and x.itemsize == source.itemsize for x in made):
                 for x in made:
                     if x is not source:
                         self._add_view(x, source)
