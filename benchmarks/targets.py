@@ -44,7 +44,7 @@ def _memory_beside_liger(row: dict) -> float:
 
 
 CPU = [
-    Target("inference", r"BERT-base, (1 x 32|. x 128),", "the fastest peer", _over_all(""), 1.0),
+    Target("inference", r"BERT-base, . x 128,", "the fastest peer", _over_all(""), 1.0),
     Target(
         "inference",
         "BERT-base, 8 x 16-256",
@@ -52,6 +52,8 @@ CPU = [
         _over_all("(?!.*unpadded|CTranslate2)"),
         1.9,
     ),
+    Target("inference", "BERT-base, 1 x 32, fp32", "the fastest peer", _over_all(""), 1.2),
+    Target("inference", "BERT-base, 1 x 32, bf16", "the fastest peer", _over_all(""), 1.05),
     Target("inference", "BERT-base, 1 x 32, fp32", "OpenVINO", over("OpenVINO$"), 1.25),
     Target("inference", "BERT-base, 8 x 128, fp32", "OpenVINO", over("OpenVINO$"), 1.1),
     Target("inference", "BERT-base, 8 x 16-256, fp32", "OpenVINO", over("OpenVINO$"), 2.15),
@@ -63,7 +65,7 @@ CPU = [
     Target("families", None, "eager, in the worst row", over("eager$"), 1.0),
     Target("fine_tuning", None, "eager, in the worst row", over("eager$"), 1.0),
     Target("interfaces", None, "eager, in the worst row", over("eager$"), 1.0),
-    Target("host", ".*inference", "eager", over("eager$"), 2.5),
+    Target("host", ".*inference", "eager", over("eager$"), 3.0),
     Target("host", ".*training", "eager", over("eager$"), 2.0),
     Target("feed_forward", "GELU 1024 x .*fp32, forward$", "the peak", _share, 0.85, True),
     Target("attention", "4 x 12 x 512 x 64, fp32, forward$", "SDPA", over("eager"), 1.2),
