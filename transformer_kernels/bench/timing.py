@@ -36,9 +36,9 @@ class Race:
         self._calls = dict.fromkeys(rivals, 1)
         self._round_seconds = 0.0
         for name in rivals:
-            # Graphs are captured on the second or third call.
+            # Graphs are captured, and layers recorded, on the second or third call.
             once = self.lap(name)
-            for _ in range(0 if warm or once > 1 else 3):
+            for _ in range(0 if once > (4 * _LAP_SECONDS if warm else 1) else 3):
                 once = self.lap(name)
             self._calls[name] = max(int(_LAP_SECONDS / once), 1)
             self._round_seconds += once * self._calls[name]

@@ -12,7 +12,7 @@ from . import gradients, routing
 from .rotary_gradients import rotary_forward, with_reference
 
 
-def route_of(call: Rotary, into_cache: bool = False) -> routing.Route:
+def route_of(call: Rotary) -> routing.Route:
     tensors = (call.query, call.key, call.cos, call.sin, call.query_weight, call.key_weight)
     route = routing.choose("rotary", tensors)
     return "native" if route == "either" else route
@@ -97,7 +97,7 @@ def rotary_into_cache(
         key_weight, cached_keys, cached_values, start, eps, weight_offset, round_first, interleaved,
     )  # fmt: skip
     tensors = (query, key, value, cos, sin, query_weight, key_weight, cached_keys, cached_values)
-    if not gradients.are_needed(*tensors) and route_of(turn, into_cache=True) == "native":
+    if not gradients.are_needed(*tensors) and route_of(turn) == "native":
         return ops.rotary_into_cache(*call).transpose(1, 2)
     checks.shapes(call)
     query, turned = of_tokens(turn)

@@ -147,24 +147,25 @@ void attention(const AttentionArgs& args) {
   const bool is_short =
       groups.parts() == 1 && args.key.rows * args.key.batches <= kShort * sequence_count(args);
   const Partition runs(planes, 1, is_short ? 4 * thread_count() : planes);
-  parallel(runs.parts() * groups.parts(), [&](int64_t task) {
-    // Last queries first: under a causal mask they are the longest tasks.
-    const Span group = groups[groups.parts() - 1 - task % groups.parts()];
-    const Span run = runs[task / groups.parts()];
-    for (int64_t plane = run.first; plane < run.end(); ++plane) {
-      const Head head(args, plane / heads, plane % heads);
-      Prefetcher ahead;
-      if (is_short) ahead.add(head.of_queries(args.out));
-      if (plane + 1 < run.end()) {
-        const Head next(args, (plane + 1) / heads, (plane + 1) % heads);
-        ahead.add(next.of_queries(args.query));
-        ahead.add(next.of_keys(args.key));
-        ahead.add(next.of_keys(args.value));
-      }
-      const int64_t count = least(group.count, head.query_count() - group.first);
-      if (count > 0) attend(args, head, {group.first, count}, ahead);
-    }
-  });
+  parallel_if(is_worth_threads(args.key, planes * most(longest, kLanes)),
+              runs.parts() * groups.parts(), [&](int64_t task) {
+                // Last queries first: under a causal mask they are the longest tasks.
+                const Span group = groups[groups.parts() - 1 - task % groups.parts()];
+                const Span run = runs[task / groups.parts()];
+                for (int64_t plane = run.first; plane < run.end(); ++plane) {
+                  const Head head(args, plane / heads, plane % heads);
+                  Prefetcher ahead;
+                  if (is_short) ahead.add(head.of_queries(args.out));
+                  if (plane + 1 < run.end()) {
+                    const Head next(args, (plane + 1) / heads, (plane + 1) % heads);
+                    ahead.add(next.of_queries(args.query));
+                    ahead.add(next.of_keys(args.key));
+                    ahead.add(next.of_keys(args.value));
+                  }
+                  const int64_t count = least(group.count, head.query_count() - group.first);
+                  if (count > 0) attend(args, head, {group.first, count}, ahead);
+                }
+              });
 }
 
 }  // namespace tk::cpu::TK_ISA

@@ -365,7 +365,9 @@ void attention_backward(const AttentionBackwardArgs& args) {
   if (planes == 0) return;
   if (args.grad_bias) return run_with_bias(args);
   if (2 * planes > thread_count()) {
-    return parallel(planes, [&](int64_t plane) {
+    const AttentionArgs& forward = args.forward;
+    const int64_t queries = sequence_count(forward) * forward.query.heads * forward.longest_query;
+    return parallel_if(is_worth_threads(forward.key, 4 * queries), planes, [&](int64_t plane) {
       run_key_head(args, plane / key_heads, plane % key_heads, {});
     });
   }

@@ -95,27 +95,31 @@ void run_split(const FeedForwardArgs& args, Span slab) {
         .slice_rows(units.first, units.count);
   };
 
-  parallel(unit_blocks.parts() * panels.parts(), [&](int64_t task) {
+  const bool threaded = is_worth_threads(args.w_in, slab.count);
+  parallel_if(threaded, unit_blocks.parts() * panels.parts(), [&](int64_t task) {
     const int64_t panel = task % panels.parts();
     const Span units = unit_blocks[task / panels.parts()];
     Scratch scratch;
     HiddenLayer(scratch, args, tokens_of(panel)).compute(units, hidden_of(panel, units));
   });
-  parallel(output_blocks.parts() * panels.parts(), [&](int64_t task) {
-    const int64_t panel = task % panels.parts();
-    const Span outputs = output_blocks[task / panels.parts()], tokens = tokens_of(panel);
-    const Matrix weight = args.w_out.slice_rows(outputs.first, outputs.count);
-    Scratch scratch;
-    const Tile out = Tile::allocate(scratch, outputs.count, tokens.count);
-    read(bias_block(args.b_out, outputs, tokens), out);
-    for (int64_t i = 0; i < unit_blocks.parts(); ++i) {
-      const Span units = unit_blocks[i];
-      const Panel room = {hidden_of(panel, units), uses_pairs(args.input.dtype)};
-      multiply(weight.slice_cols(units.first, units.count), room.slice_depth(0, units.count), out,
-               Into::Add);
-    }
-    write_sum(out, block_of(args.residual, outputs, tokens), block_of(args.out, outputs, tokens));
-  });
+  parallel_if(is_worth_threads(args.w_out, slab.count), output_blocks.parts() * panels.parts(),
+              [&](int64_t task) {
+                const int64_t panel = task % panels.parts();
+                const Span outputs = output_blocks[task / panels.parts()],
+                           tokens = tokens_of(panel);
+                const Matrix weight = args.w_out.slice_rows(outputs.first, outputs.count);
+                Scratch scratch;
+                const Tile out = Tile::allocate(scratch, outputs.count, tokens.count);
+                read(bias_block(args.b_out, outputs, tokens), out);
+                for (int64_t i = 0; i < unit_blocks.parts(); ++i) {
+                  const Span units = unit_blocks[i];
+                  const Panel room = {hidden_of(panel, units), uses_pairs(args.input.dtype)};
+                  multiply(weight.slice_cols(units.first, units.count),
+                           room.slice_depth(0, units.count), out, Into::Add);
+                }
+                write_sum(out, block_of(args.residual, outputs, tokens),
+                          block_of(args.out, outputs, tokens));
+              });
 }
 
 void run_thin(const FeedForwardArgs& args) {

@@ -102,7 +102,8 @@ void feed_forward_backward(const FeedForwardBackwardArgs& args) {
   const int64_t unit_count = args.products.cols;
   const Partition blocks(args.products.rows, 1, args.partials.heads);
   const Partition panels(unit_count, kPanelCols, ceil_div(unit_count, kPanelCols));
-  parallel(blocks.parts() * panels.parts(), [&](int64_t task) {
+  const bool threaded = is_worth_threads(args.w_out, args.products.rows);
+  parallel_if(threaded, blocks.parts() * panels.parts(), [&](int64_t task) {
     const int64_t block = task / panels.parts();
     run_block(args, blocks[block], panels[task % panels.parts()], args.partials.matrix(0, block));
   });

@@ -47,6 +47,11 @@ TK_INLINE bool is_worth_threads(const Matrix& m) {
   return is_worth_threads(m.rows * m.cols * size_of(m.dtype));
 }
 
+// The same for multiplying a matrix by so many columns, which fill at least one vector.
+TK_INLINE bool is_worth_threads(const Matrix& m, int64_t cols) {
+  return double(m.rows) * m.cols * most(cols, kLanes) >= 1 << 18;
+}
+
 template <class Task>
 TK_INLINE void parallel_if(bool threaded, int64_t count, const Task& task) {
   if (threaded) return parallel(count, task);

@@ -35,7 +35,7 @@ void run_product(Matrix left, Matrix right, Matrix start, Matrix residual, Matri
   const int64_t block_rows = stretch > 1 ? 8 * kRowUnit : kBlockRows;
   const Partition blocks =
       balanced(out.rows, kRowUnit, ceil_div(out.rows, block_rows), panels.parts());
-  parallel(blocks.parts() * panels.parts(), [&](int64_t task) {
+  parallel_if(is_worth_threads(left, out.cols), blocks.parts() * panels.parts(), [&](int64_t task) {
     // Neighbouring tasks share a block of the left operand while it is in the last-level cache.
     const Span rows = blocks[task / panels.parts()], cols = panels[task % panels.parts()];
     const auto part_of = [&](const Matrix& m) {
@@ -88,7 +88,7 @@ void qkv(const QkvArgs& args) {
   const Partition panels = panels_of(input.rows);
   const int64_t shares =
       balanced(widest, kRowUnit, ceil_div(widest, kBlockRows), panels.parts()).parts();
-  parallel(shares * panels.parts(), [&](int64_t task) {
+  parallel_if(is_worth_threads(input, 3 * widest), shares * panels.parts(), [&](int64_t task) {
     const int64_t share = task / panels.parts();
     const Span tokens = panels[task % panels.parts()];
     Scratch scratch;
