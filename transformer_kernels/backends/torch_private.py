@@ -185,6 +185,11 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._modules, module._parameters, module._buffers
 
 
+def weight_of(module: Any) -> Any:
+    """As `weight_and_bias`, for a module that has no bias, whose look-up would be slow."""
+    return module._parameters["weight"] if "weight" in module._parameters else module.weight
+
+
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     """In a tenth of the time of `getattr`, if they are parameters. None for one that is missing."""
     own = module._parameters

@@ -1,7 +1,7 @@
 from torch import Tensor, nn
 
 from .. import functional
-from ..backends.torch_private import weight_and_bias
+from ..backends.torch_private import weight_and_bias, weight_of
 from ..engine.plain import is_dense
 from .drop_in import drop_in
 
@@ -23,4 +23,4 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not is_dense(x):
             return nn.RMSNorm.forward(self, x)
-        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return functional.rms_norm(x, self.normalized_shape, weight_of(self), self.eps)
