@@ -41,8 +41,10 @@ def test_binary_links_the_stable_abi_only():
     assert "libtorch_cpu.so" in needed and not re.search("cuda|python|c10", needed)
     symbols = subprocess.check_output(["nm", "-DCu", library], text=True)
     assert "aoti_torch_" in symbols and not re.search(r"\b(at|c10|torch)::", symbols)
-    of_python = {"PyErr_SetString", "PyImport_ImportModule", "PyObject_GetAttrString", "Py_DecRef"}
-    assert set(re.findall(r"\b_?Py\w+", symbols)) == of_python  # all are in its stable ABI
+    # CPython's own tests list its stable ABI, but a distribution may leave them out.
+    listed = pytest.importorskip("test.test_stable_abi_ctypes").SYMBOL_NAMES
+    of_python = set(re.findall(r"\b_?Py\w+", symbols)) - {"PyInit__ops"}
+    assert of_python and of_python <= {*listed, "PyModule_Create2"}
 
 
 def test_no_instruction_set_shares_a_function_with_another():

@@ -2,11 +2,11 @@ from typing import Any
 
 from torch import Tensor
 
-def read_probes(root: Any, code: bytes, keys: tuple[Any, ...]) -> list[Any]:
+def read_probes(code: bytes, keys: tuple[Any, ...], root: Any) -> list[Any]:
     """What each of the probes that check something finds."""
 
 def probes_match(
-    root: Any, code: bytes, keys: tuple[Any, ...], expected: list[Any], with_grad: bool
+    code: bytes, keys: tuple[Any, ...], root: Any, expected: list[Any], with_grad: bool
 ) -> bool:
     """Whether `read_probes` would give `expected`."""
 

@@ -98,23 +98,23 @@ bool matches(Check check, PyObject* x, PyObject* expected) {
   }
 }
 
-// `args` are the root, the probes and their keys. `visit` takes a check, the count of those before
+// `args` are the probes, their keys and the root. `visit` takes a check, the count of those before
 // it and its object, and says whether to go on.
 template <class Visit>
 bool walk(PyObject* const* args, bool with_grad, const Visit& visit) {
-  const std::string_view code = bytes_in(args[1]);
+  const std::string_view code = bytes_in(args[0]);
   const auto probes = reinterpret_cast<const Probe*>(code.data());
   const size_t count = code.size() / sizeof(Probe);
   // Each is owned, since a comparison may run code that drops it.
   std::vector<Owned> objects(count + 1);
-  objects[0] = share(args[0]);
+  objects[0] = share(args[2]);
   for (size_t i = 0, checks = 0; i < count; ++i) {
     const auto [fetch, source, check] = probes[i];
     if (check == Check::LengthWithGrad && !with_grad) {
       ++checks;
       continue;
     }
-    Owned& x = objects[i + 1] = fetched(fetch, objects[source].get(), args[2], i);
+    Owned& x = objects[i + 1] = fetched(fetch, objects[source].get(), args[1], i);
     if (!x || (check != Check::Nothing && !visit(check, checks++, x.get()))) return false;
   }
   return true;

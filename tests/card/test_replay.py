@@ -10,7 +10,7 @@ from transformer_kernels.engine.runtime import replay
 from transformer_kernels.functional import self_check
 
 from ..support.models import assert_same, batch, labelled, pair
-from . import kernels
+from . import journal, kernels
 
 
 def trained(model, inputs):
@@ -72,3 +72,12 @@ def test_a_recording_follows_cublas_settings(request):
             loss = fast(**inputs, labels=inputs["input_ids"]).loss
         loss.backward()
         assert all(x.grad.isfinite().all() for x in fast.parameters())
+
+
+@pytest.mark.card(kernels="launcher")
+def test_direct_launches_go_to_the_models_device():
+    fast, inputs = pair("LlamaForCausalLM", "cuda:1")[1], batch("cuda:1")
+    with kernels.launches_only(), journal.recording() as entries:
+        for _ in range(2):
+            fast.generate(**inputs, max_new_tokens=4, eos_token_id=None)
+    assert {entry.device for entry in entries if entry.kind == "triton"} == {1}

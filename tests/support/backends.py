@@ -12,6 +12,7 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cuda, extension, ops
+from transformer_kernels.engine.runtime import replay
 
 from . import servers
 
@@ -50,7 +51,11 @@ def redirected(names, run, key="CPU", must_run=True):
         called.append(name)
         return run(name, *args)
 
-    with torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library:
+    # A recording goes past the dispatcher, and so must not outlast the kernels that it heard.
+    with (
+        torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library,
+        mock.patch.object(replay, "_known", {}),
+    ):
         for name in names:
             library.impl(name, functools.partial(record, name), key, allow_override=True)
         yield

@@ -259,6 +259,13 @@ def give_other_memory(model):
         weight.data = weight.data * 0.7
 
 
+def replace_every_norm(model):
+    for name, part in model.named_modules():
+        if name.endswith("input_layernorm"):
+            part.weight = torch.nn.Parameter(part.weight * 2)
+            part.forward = lambda x, own=part.forward: own(x) + 0.1
+
+
 def hook_every_norm(model):
     for name, part in model.named_modules():
         if name.endswith("input_layernorm"):
@@ -271,11 +278,12 @@ def hook_every_norm(model):
     [
         scale_adapters,
         give_other_memory,
+        replace_every_norm,
         hook_every_norm,
         lambda model: model.base_model.disable_adapter_layers(),
         lambda model: model.merge_and_unload(),
     ],
-    ids=["scale", "memory", "hooks", "disable", "merge"],
+    ids=["scale", "memory", "replace", "hooks", "disable", "merge"],
 )
 def test_what_a_child_changes_before_itself_applies_only_from_the_next_call(change, call):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)

@@ -49,10 +49,10 @@ def call_past_modes(op: Any, *args: Any) -> Any:
     return torch._C._dispatch_call_boxed(op._handle, *args)
 
 
-def cuda_settings() -> tuple[str, bool, int]:
-    """`fp32_precision`, `allow_fp16_accumulation` and the current device, with no Python run."""
+def cuda_settings() -> tuple[int, str, bool]:
+    """The current device, `fp32_precision` and `allow_fp16_accumulation`, with no Python run."""
     precision = torch._C._get_fp32_precision_getter("cuda", "matmul")
-    return precision, torch._C._get_cublas_allow_fp16_accumulation(), torch._C._cuda_getDevice()
+    return torch._C._cuda_getDevice(), precision, torch._C._get_cublas_allow_fp16_accumulation()
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -187,7 +187,8 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 def weight_of(module: Any) -> Any:
     """As `weight_and_bias`, for a module that has no bias, whose look-up would be slow."""
-    return module._parameters["weight"] if "weight" in module._parameters else module.weight
+    weight = module._parameters.get("weight")
+    return module.weight if weight is None else weight
 
 
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """A layer's answer to one kind of call: its plan, bound and guarded, or why it has none."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,7 +96,7 @@ class BoundPlan:
         self.why_padding_matters = next(iter(reasons), None)
         self._ends_on_first_tokens = not reasons and packing.ends_on_first_tokens(plan)
         is_causal = any(step.op.causal for step in plan.steps_of(steps.Masks))
-        self._patterns = guard.patterns if is_causal else []
+        self._patterns = guard.patterns if is_causal else None
         self.is_conditional = self.conditions != Conditions() or bool(reasons or self._patterns)
 
     def why_not(self, module: nn.Module, leaves: list[Any]) -> str | None:
@@ -106,11 +105,11 @@ class BoundPlan:
         if self.why_padding_matters and any(type(x) is Mask and x.packing for x in leaves):
             return f"its tokens were packed, and {self.why_padding_matters}"
         # No guard sees an edit through `.data`, so the part that this call reads is looked at.
-        for path in self._patterns if leaves[0].is_cpu else ():
+        for buffer in self._patterns.read(module) if self._patterns and leaves[0].is_cpu else ():
             index = self.binding.mask_index
             packed = None if index is None else getattr(leaves[index], "packing", None)
             length = leaves[0].shape[-2] if packed is None else packed.shape[1]
-            part = operator.attrgetter(path)(module)[..., :length, :length]
+            part = buffer[..., :length, :length]
             if part.shape[-1] != length or not torch.equal(part, torch.ones_like(part).tril()):
                 return "its causal buffer was edited, or is too short"
         return self.conditions.why_unmet(leaves)

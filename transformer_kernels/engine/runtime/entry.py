@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -21,14 +22,7 @@ from .binding import run_traceable, traceable_program
 from .bound_plan import BoundPlan, Conditions, Read
 from .children import Results, observing, resume
 from .guarded_cache import WHY_NONE, GuardedCache
-from .signature import (
-    BY_VALUE,
-    Signature,
-    depends_on_layer,
-    flattened,
-    layer_index_of,
-    signature_of,
-)
+from .signature import BY_VALUE, Signature, flattened, layer_index_of, signature_of
 
 Method = Callable[..., Any]
 # Makes a plan's arguments where they are not the call's own, given the children that it calls.
@@ -181,7 +175,8 @@ class LayerRunner:
                 return signature, [args[0], *others]
         leaves: list[Any] = []
         signature = signature_of(args, kwargs, leaves, layer_index)
-        if key and signature and not depends_on_layer(signature):
+        # Whether a cache holds a layer's cross-attention keys differs from layer to layer.
+        if key and not any(map(hasattr, leaves, repeat("is_updated"))):
             # It holds the arguments, so that no others can get their ids.
             self._latest = self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
         return signature, leaves

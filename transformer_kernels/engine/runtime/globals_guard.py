@@ -60,7 +60,7 @@ class GlobalsGuard:
         return self._probes.walk(None, self._state)
 
     def holds(self) -> bool:
-        return self._probes.match(None, self._state)
+        return self._probes.match(None, self._state, True)
 
     def _is_new(self, *key: Any) -> bool:
         new = key not in self._seen

@@ -82,6 +82,7 @@ def _in_nodes(lowering: Lowering) -> list[Call]:
             tokens.update([x for x in call.outputs if sources.get(x, INPUT) in tokens])
     # Any node may save the layer's input if one of the steps would.
     saved = {sources.get(x, x) for y in bare if learned & {*y.call.inputs} for x in y.saves}
+    saved.update(step.inputs.x for step in plan.steps_of(steps.BatchNorm))
     costly = tokens if saved.isdisjoint(lowering.inputs) else tokens - {*lowering.inputs}
 
     def belongs(row: Row) -> bool:

@@ -66,7 +66,7 @@ class Guard:
         self.names_read, self._root = names_read, weakref.ref(root)
         self.facts: list[Any] = [any(torch_private.GLOBAL_HOOK_TABLES)]
         self.globals_guard = GlobalsGuard(names_read.names, self.facts)
-        self.patterns: list[str] = []  # the paths of the buffers that are causal masks
+        self._pattern_paths: list[str] = []
         self._probes, self._is_replica = Probes(), torch_private.is_replica(root)
         self._modules: set[int] = set()  # the ids of those that it holds
         self._tensor_paths: list[str] = []
@@ -76,6 +76,10 @@ class Guard:
         for scope, names in names_read.scopes:
             self.globals_guard.watch_entries(scope, names, _DEPTH)
         self.globals_guard = self.globals_guard.close()
+        # Of the buffers that are causal masks, if there are any.
+        self.patterns = (
+            Probes.of_members(root, self._pattern_paths) if self._pattern_paths else None
+        )
         self._state, self._versions = self._probes.close().read(root), self._read_versions(root)
 
     def tensors(self) -> list[Tensor]:
@@ -84,8 +88,8 @@ class Guard:
         return self._tensors.read(root)
 
     def _read_versions(self, root: nn.Module) -> list[Any]:
-        found = [operator.attrgetter(path)(root) for path in self.patterns]
-        return [(self._is_replica or (id(x), torch_private.version_of(x))) for x in found]
+        found = self.patterns.read(root) if self.patterns and not self._is_replica else ()
+        return [*map(id, found), *map(torch_private.version_of, found)]
 
     def state_of(self, root: nn.Module) -> list[Any]:
         """Equal for two moments between which nothing that it watches has changed."""
@@ -194,4 +198,4 @@ class Guard:
                 self._probes.add(Fetch.ATTRIBUTE, at, part, Check.VALUE)
         if self.names_read.names is not None and is_causal_pattern(x) and not x.requires_grad:
             self.facts.append("causal")
-            self.patterns.append(prefix + name)
+            self._pattern_paths.append(prefix + name)

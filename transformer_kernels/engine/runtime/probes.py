@@ -1,6 +1,7 @@
 """Look-ups that start at a module, as a list that a loop in C runs: csrc/python/probes.cpp."""
 
 import enum
+import functools
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,7 @@ class Probes:
 
     def __init__(self) -> None:
         self._numbers = array("i")
-        self._keys: Any = []
+        self._keys: list[Any] = []
         self._variables: dict[str, int] = {}  # of modules, by path
 
     def add(self, fetch: Fetch, source: int, key: Any = None, check: Check = Check.NOTHING) -> int:
@@ -51,7 +52,10 @@ class Probes:
         return self._variables[path]
 
     def close(self) -> "Probes":
-        self._code, self._keys = self._numbers.tobytes(), tuple(self._keys)
+        """Makes `read` and `match`, which are those of `_ops.pyi` for these probes."""
+        probes = self._numbers.tobytes(), tuple(self._keys)
+        self.read = functools.partial(direct.read_probes, *probes)
+        self.match = functools.partial(direct.probes_match, *probes)
         return self
 
     @classmethod
@@ -89,12 +93,6 @@ class Probes:
             objects.append(x)
             if check:
                 yield fetch, owner, key, check, x, next(olds)
-
-    def read(self, root: Any) -> list[Any]:
-        return direct.read_probes(root, self._code, self._keys)
-
-    def match(self, root: Any, expected: list[Any], with_grad: bool = True) -> bool:
-        return direct.probes_match(root, self._code, self._keys, expected, with_grad)
 
 
 _FORM = Probes()

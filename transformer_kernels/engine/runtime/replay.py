@@ -54,7 +54,13 @@ class Replay:
             return self._program(*inputs)
         kind = self._kind
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = self._number, layout, autocast, kind == "cuda" and cuda_settings()
+        key: Any = self._number, layout, autocast
+        if kind == "cuda":
+            device, *settings = cuda_settings()
+            if device != self._device.index:  # Triton launches on the current device
+                with torch.cuda.device(self._device):
+                    return self(*inputs)
+            key += tuple(settings)
         known = _known.get(key, 0)
         if not isinstance(known, int):
             return known(*inputs)

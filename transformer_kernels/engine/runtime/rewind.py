@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...backends.torch_private import member_tables
 from .globals_guard import UNCOMPARABLE
 from .guard import Guard
 from .probes import Check, Fetch
@@ -26,17 +27,27 @@ def _differs(x: Any, old: Any) -> bool:
     return True
 
 
-class Rewind(contextlib.ExitStack):
-    """`close` makes the changes again. `memories` are weights, each with the memory that it had."""
+class Saved:
+    """What no guard holds: a model's attributes and tensors, and the memory of each tensor."""
 
-    def __init__(
-        self, guard: Guard, root: nn.Module, memories: Iterable[tuple[Tensor, Tensor]] = ()
-    ) -> None:
+    def __init__(self, model: nn.Module, tensors: Iterable[Tensor]) -> None:
+        tables = (x for part in model.modules() for x in (vars(part), *member_tables(part)))
+        self.tables = [(x, x.copy()) for x in tables]
+        self.memories = [(x, x.detach()) for x in tensors]
+
+
+class Rewind(contextlib.ExitStack):
+    """`close` makes the changes again."""
+
+    def __init__(self, guard: Guard, root: nn.Module, saved: Saved | None = None) -> None:
         super().__init__()
         self._refilled: set[int] = set()
+        for table, old in saved.tables if saved else ():
+            if len(table) != len(old) or any(table.get(key) is not x for key, x in old.items()):
+                self._refill(table, old)
         for probe in guard.walk(root):
             self._restore(*probe)
-        for weight, memory in memories:
+        for weight, memory in saved.memories if saved else ():
             if weight.data_ptr() != memory.data_ptr():
                 self.callback(setattr, weight, "data", weight.data)
                 weight.data = memory
@@ -44,13 +55,16 @@ class Rewind(contextlib.ExitStack):
         if any(id(vars(x).get("merged_adapters")) in self._refilled for x in root.modules()):
             self.close()
 
+    def _refill(self, container: Any, old: Any) -> None:
+        self._refilled.add(id(container))
+        self.callback(_fill, container, container.copy())
+        _fill(container, old)
+
     def _restore(self, fetch: Fetch, owner: Any, key: Any, check: Check, x: Any, old: Any) -> None:
         if check in (Check.LENGTH, Check.LENGTH_WITH_GRAD) and x and old == 0:
             check, old = Check.CONTENTS, {}
         if check == Check.CONTENTS and x is not None and _differs(x, old):
-            self._refilled.add(id(x))
-            self.callback(_fill, x, x.copy())
-            _fill(x, old)
+            self._refill(x, old)
         elif (check, fetch) == (Check.VALUE, Fetch.ITEM) and owner and _differs(x, old):
             self.callback(*((owner.__setitem__, key, x) if key in owner else (owner.pop, key)))
             owner[key] = old

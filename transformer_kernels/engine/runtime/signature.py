@@ -61,12 +61,6 @@ def flattened(kinds: Iterable[Any]) -> list[Any]:
     return [x for kind in kinds for x in (flattened(kind[1]) if kind[0] == "tuple" else [kind])]
 
 
-def depends_on_layer(signature: tuple[Any, ...]) -> bool:
-    """Whether another layer that is given the same objects might have another."""
-    kinds = flattened(Signature(*signature).arguments)
-    return any(kind[0] == "cache" and kind[2] is not None for kind in kinds)
-
-
 def layer_index_of(module: nn.Module) -> int | None:
     for part in module.modules():
         if isinstance(index := getattr(part, LAYER_INDEX, None), int):

@@ -14,7 +14,7 @@ from ...engine.passes.decoding import Unsuited
 from ...engine.redirect import is_observed, without_redirect
 from ...engine.runtime.child_log import ChildLog, Interrupted
 from ...engine.runtime.graphs.state import settings_of
-from ...engine.runtime.rewind import Rewind
+from ...engine.runtime.rewind import Rewind, Saved
 from ...functional.agreement import agree, tolerance_for
 from .. import private
 from .cache import parts_of, shapes_of, stand_in_that_forgets, why_not_growable
@@ -57,7 +57,7 @@ class StepRunner:
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children, self._surprises = False, 0
-        self._memories: list[tuple[Tensor, Tensor]] = []  # of the weights, if a child may swap them
+        self._saved: Saved | None = None  # if a child may change the model
         self._refusal = self._readiness.why_not(kind, self.cache)
 
     @property
@@ -79,7 +79,7 @@ class StepRunner:
             return self._checked_step(stepper, given or {}, input_ids)
         if logits is None and (logits := self._try(stepper, given or {}, log)) is None:
             again = ChildLog(repeats=log)
-            with Rewind(self._readiness.snapshot.guard, self._model, self._memories) as rewind:
+            with Rewind(self._readiness.snapshot.guard, self._model, self._saved) as rewind:
                 again.when_repeated = rewind.close
                 return self._own_step(input_ids, again)
         stepper.advance()
@@ -228,7 +228,7 @@ class StepRunner:
                 stepper.trace(self._model, readiness.layers, inputs)
                 self._calls_children |= stepper.called is not None
                 if self._calls_children:
-                    self._memories = [(x, x.detach()) for x in readiness.snapshot.tensors()]
+                    self._saved = Saved(self._model, readiness.snapshot.tensors())
         except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
             readiness.refusals[self._kind] = str(reason)
             raise
