@@ -157,6 +157,31 @@ def test_an_ops_entry_below_autograd():
     assert tensors == 4 and entry(x, x, None, None).requires_grad
 
 
+def test_an_op_is_called_past_function_modes():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *_, **__):
+            raise AssertionError
+
+    x = torch.ones(2)
+    with Refusing():
+        result = torch_private.call_past_modes(torch.ops.aten.neg.default, x)
+    assert result.tolist() == [-1, -1]
+
+
+def test_a_replica_shows():
+    layer = nn.Linear(2, 2)
+    assert torch_private.is_replica(layer._replicate_for_data_parallel())
+    assert not torch_private.is_replica(layer)
+
+
+def test_the_settings_of_cublas():
+    assert hasattr(torch._C, "_cuda_getDevice") or torch.version.cuda is None
+    matmul = torch.backends.cuda.matmul
+    with mock.patch.object(torch._C, "_cuda_getDevice", lambda: 3, create=True):
+        found = torch_private.cuda_settings()
+    assert found == (3, matmul.fp32_precision, matmul.allow_fp16_accumulation)
+
+
 def test_an_untracked_view_counts_its_own_writes():
     with torch_private.BelowViewTracking():
         first, second = torch.ones(2, 2).unbind()
