@@ -115,7 +115,6 @@ def through(
         OURS: lambda: entry(*_through(interface, feature, stock, width)),
     }
     if interface.endswith("compile"):
-        rivals["compile"] = lambda: entry(
-            stock, functools.partial(feature.call, compiled(model_copy(stock)))
-        )
+        copy = model_copy(stock)
+        rivals["compile"] = lambda: entry(copy, functools.partial(feature.call, compiled(copy)))
     return Workload(rivals, dtype, tolerance=3, weighed=())
