@@ -1,6 +1,7 @@
 """What a call costs the host: Python frames, launches, waits for the device and bytes moved."""
 
 import gc
+import re
 import sys
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -12,15 +13,18 @@ from ..card import journal
 from .models import Kernels, UnseenMode
 
 _TESTS = str(Path(__file__).parents[1])
+# These wrap the CUDA driver. benchmarks/host_on_card.py has them in its times.
+_DRIVER = re.compile(r"/triton/(backends/nvidia/driver|runtime/_allocation)\.py|/torch/cuda/")
 
 
 def frames(call):
-    """Of Python, less the tests' own."""
+    """Of Python, less the tests' own and the driver's."""
     count = 0
 
     def note(frame, event, _):
         nonlocal count
-        count += event == "call" and not frame.f_code.co_filename.startswith(_TESTS)
+        file = frame.f_code.co_filename
+        count += event == "call" and not (file.startswith(_TESTS) or _DRIVER.search(file))
 
     gc.disable()
     sys.setprofile(note)

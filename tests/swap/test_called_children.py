@@ -7,10 +7,13 @@ import torch
 from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import transformer_kernels as tk
 from transformer_kernels.engine.ir import steps
+from transformer_kernels.engine.runtime.guard import Guard, NamesRead
+from transformer_kernels.engine.runtime.rewind import Rewind
 
 from ..support.models import assert_same, batch, labelled, pair, plans_run, whole_layers
 from .test_families import family_pair
@@ -272,3 +275,12 @@ def test_a_compiled_forward_may_change_a_layer_before_it_calls_it():
 
     ids = torch.arange(3, 15).view(2, 6)
     assert_same(torch.compile(run, backend="eager")(fast, ids), run(stock, ids), atol=1e-4)
+
+
+def test_a_table_with_code_of_its_own_is_never_rewound():
+    held = [*dict.items(ACT2FN)]
+    layer = nn.Module()
+    layer.activations = ACT2FN
+    with Rewind(Guard(layer, NamesRead(names=None)), layer):
+        assert [*dict.items(ACT2FN)] == held
+    assert [*dict.items(ACT2FN)] == held

@@ -5,6 +5,7 @@ the layer or the step. Up to that child it must meet the model as it was.
 """
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,9 @@ from ...backends.torch_private import member_tables
 from .globals_guard import UNCOMPARABLE
 from .guard import Guard
 from .probes import Check, Fetch
+
+# A subclass may hand out other items than it holds, as transformers' table of activations does.
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 def _fill(container: Any, contents: Any) -> None:
@@ -61,10 +65,11 @@ class Rewind(contextlib.ExitStack):
         _fill(container, old)
 
     def _restore(self, fetch: Fetch, owner: Any, key: Any, check: Check, x: Any, old: Any) -> None:
+        is_entry = (check, fetch) == (Check.VALUE, Fetch.ITEM) and type(owner) is dict
         if check in (Check.LENGTH, Check.LENGTH_WITH_GRAD) and x and old == 0:
             check, old = Check.CONTENTS, {}
-        if check == Check.CONTENTS and x is not None and _differs(x, old):
+        if check == Check.CONTENTS and type(x) in _CONTAINERS and _differs(x, old):
             self._refill(x, old)
-        elif (check, fetch) == (Check.VALUE, Fetch.ITEM) and owner and _differs(x, old):
+        elif is_entry and _differs(x, old):
             self.callback(*((owner.__setitem__, key, x) if key in owner else (owner.pop, key)))
             owner[key] = old
