@@ -110,7 +110,11 @@ def spoiled(op, spoil):
         spoil(arguments, results if isinstance(results, tuple) else (results,))
         return results
 
-    with torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library:
+    # A replay starts the real kernel itself, and so would go past this fault.
+    with (
+        torch.library._scoped_library(extension.NAMESPACE, "IMPL") as library,
+        mock.patch.object(extension.direct, "layout_of", lambda *_: None),
+    ):
         library.impl(op, run, "CPU", with_keyset=True, allow_override=True)
         yield
 

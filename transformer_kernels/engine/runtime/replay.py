@@ -22,7 +22,7 @@ from ..ir.plan import Call, Constant
 from .program import Program, generate, in_tuple
 from .recording import record
 
-# A recording takes about as long as this many replays save.
+# A recording costs many calls, so a layout that comes only a few times must not cause one.
 CALLS_BEFORE_RECORDING = 32
 _MAX_LAYOUTS = 2048
 
