@@ -59,6 +59,12 @@ def _is_cache(x: Any) -> bool:
     return hasattr(x, "get_seq_length")
 
 
+def _containers_in(outputs: Any) -> list[Any]:
+    """Objects of unknown content, such as a table of keys that layers share."""
+    plain = (Tensor, int, *BY_VALUE)
+    return [x for x in tree_leaves(outputs) if not (isinstance(x, plain) or _is_cache(x))]
+
+
 def _stock_call(dummy: DummyModel) -> DummyCall:
     """A stub does not know what its layer returns, so it tries each length of tuple."""
     faults = []
@@ -133,7 +139,7 @@ class _Stacks:
         real: Any = given != 0 if makes_row else next(iter(paddings), None)
         stack = Stack(
             layers=tuple((x.path, _signature_of(x, makes_row, signature)) for x in calls),
-            obstacle=self._obstacle(calls, bool(masks or makes_row)),
+            obstacle=self._obstacle(body, makes_row),
             watcher=self._call.watchers.get(body),
             makes_row=makes_row,
             windowed=any(x.band.left >= 0 for x in masks),
@@ -149,21 +155,30 @@ class _Stacks:
         first_tokens = reads == "first token" and self._reads_first_tokens(body)
         return replace(stack, reads=reads, first_tokens=first_tokens)
 
-    def _obstacle(self, calls: list[LayerCall], has_mask: bool) -> str | None:
-        if not (has_mask and calls) or calls[0].result.dim() != 3:
+    def _obstacle(self, body: str, makes_row: bool) -> str | None:
+        calls, masks = self._call.layers[body], self._call.masks.get(body, [])
+        if not ((masks or makes_row) and calls) or calls[0].result.dim() != 3:
             return "its layers take no mask of padding"
         if len({self._model.get_submodule(x.path) for x in calls}) < len(calls):
             return "it runs a layer more than once"
         if not all(b.args and b.args[0] is a.result for a, b in itertools.pairwise(calls)):
             return "the hidden states between its layers are read"
+        # A layer learns from its mask that the tokens are packed.
+        if other := next((x for x in calls if not (makes_row or x.gets(masks))), None):
+            return f"{other.path} takes another kind of mask"
+        others = (x for path, own in self._call.layers.items() if path != body for x in own)
+        if any(x.gets(masks) for x in others):
+            return "another stack shares its mask"
+        if any(x.gets(_containers_in(self._call.outputs)) for x in calls):
+            return "it returns an object that its layers may write to"
         return next(filter(None, (self._call.dummy.watched.get(x.path) for x in calls)), None)
 
     def _can_tell(self, body: str, name: str) -> bool:
         """Whether the sample stands for every call. One that a stack has subsampled does not."""
-        call, plain = self._call, (Tensor, int, *BY_VALUE)
+        call = self._call
         if body in call.watchers or (body in call.picked and name in NEVER_PICKED):
             return False
-        is_visible = all(isinstance(x, plain) or _is_cache(x) for x in tree_leaves(call.outputs))
+        is_visible = not _containers_in(call.outputs)
         return is_visible and call.layers[body][0].result.shape[1] >= REAL.shape[1]
 
     def _is_read(self, body: str) -> bool:

@@ -13,7 +13,7 @@ from ..engine.state import Note, options_of, state_of
 from . import private
 from .analysis import ModelPlan, Stack
 from .bound_model import BoundModel
-from .light_masks import RowMask
+from .light_masks import RowMask, handed_masks
 from .logits import WithheldLogits
 from .reads import READS
 
@@ -57,6 +57,8 @@ class ModelCall(LayerRunner):
         try:
             if not torch.compiler.is_compiling():
                 self._enter(body)
+                for mask in handed_masks(kwargs):
+                    self.on_own_mask(mask)
             return forward(body, *args, **kwargs)
         finally:
             current.call, self.unchanged = outer, None
@@ -79,8 +81,7 @@ class ModelCall(LayerRunner):
             if reruns or given.is_floating_point():
                 self._note("it makes its own mask, which is of floats or goes into a checkpoint")
             else:
-                padding, length = self.padding_of(given, given != 0), given.shape[1]
-                self.row_mask = RowMask(padding, lambda x: self.on_own_mask(x, length, length))
+                self.row_mask = RowMask(self.padding_of(given, given != 0), self.on_own_mask)
         elif stack.obstacle:
             self._note(stack.obstacle)
 
@@ -95,25 +96,27 @@ class ModelCall(LayerRunner):
         self._paddings.append((given, Padding(real)))
         return self._paddings[-1][1]
 
-    def on_own_mask(self, mask: Mask, queries: int, keys: int) -> None:
+    def on_own_mask(self, mask: Mask) -> None:
         """Decides, before a stack's first layer runs, what of its work can be skipped."""
         stack, layers = self._stacks.get(id(self._body), _NO_STACK)
-        if not layers or queries == 1 < keys:  # after `generate`, the note is still the prompt's
+        is_square = not mask.band.bottom_right
+        # After `generate`, the note is still the prompt's.
+        if not layers or (mask.queries == 1 and not is_square):
             return
-        if queries == keys and not private.is_collecting():
+        if is_square and not private.is_collecting():
             mask.last_layer = id(layers[-1])
             mask.first_tokens = stack.first_tokens and self._option == "auto"
         if mask.padding is None:
             state_of(self._body).notes.pop("padding", None)
             return
         if id(self._body) not in self._packings:
-            packing, reason = self._packing(stack, mask, queries == keys)
+            packing, reason = self._packing(stack, mask, is_square)
             self._packings[id(self._body)] = packing
             if packing is None:
                 self._note(reason)
             else:
                 state_of(self._body).notes["padding"] = Note(f"skips padding{reason}", True)
-        if queries == keys and mask.documents is None:
+        if is_square and mask.documents is None:
             mask.packing = self._packings[id(self._body)]
 
     def _packing(self, stack: Stack, mask: Any, is_square: bool) -> tuple[Packing | None, str]:
@@ -124,6 +127,9 @@ class ModelCall(LayerRunner):
             return None, "its hidden states or attentions were asked for"
         if mask.documents is not None:
             return None, "its rows hold several documents"
+        # From there on, only some of its masks are light.
+        if 0 < (getattr(self._body.config, "attention_chunk_size", 0) or 0) <= mask.queries:
+            return None, "its text fills a chunk of its attention"
         caches = [x for x in self._arguments.values() if hasattr(x, "get_seq_length")]
         is_new = all(type(x).__name__ in _EXACT_CACHES and not x.get_seq_length() for x in caches)
         if not (is_square and is_new):

@@ -26,7 +26,7 @@ from ..engine.state import STOCK
 from ..engine.structure import is_pretrained, layers_of
 from ..functional import routing
 from . import inputs
-from .light_masks import mask_function_of
+from .light_masks import handed_masks, mask_function_of
 from .logits import Logits, WithheldLogits
 from .method_copies import Copies
 
@@ -65,6 +65,10 @@ class LayerCall(NamedTuple):
     kwargs: dict[str, Any]
     result: Tensor
 
+    def gets(self, objects: list[Any]) -> bool:
+        """Whether one of these very objects is among its arguments."""
+        return any(x is y for x in (*self.args, *self.kwargs.values()) for y in objects)
+
 
 class Probe(NamedTuple):
     """Packed tokens show as NaN wherever they leak. `change` edits the last layer's result."""
@@ -94,6 +98,13 @@ def _picks_tokens(name: str, args: Any) -> bool:
     return by_index or name in _PICKS or reaches_past_the_end(*args)
 
 
+def _takes_all(name: str, args: Any) -> bool:
+    """Whether it is an index such as `x[:, 0:]`, which gives all of any tensor."""
+    if name != "__getitem__" or type(args[1]) is not tuple:
+        return False
+    return all(type(x) is slice and x in (slice(None), slice(0, None)) for x in args[1])
+
+
 class DummyCall(CheapOps):
     """One call of the dummy. To the masks' makers, it stands for a `ModelCall`."""
 
@@ -110,14 +121,19 @@ class DummyCall(CheapOps):
     def padding_of(self, given: Any, real: Tensor) -> Padding:
         return Padding(real)
 
-    def on_own_mask(self, mask: Mask, queries: int, keys: int) -> None:
+    def on_own_mask(self, mask: Mask) -> None:
         self.masks.setdefault(self.running[-1], []).append(mask)
+
+    def _results(self) -> list[Tensor]:
+        return [x.result for calls in self.layers.values() for x in calls]
 
     def compute(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "rand" and not kwargs and args == ([],):
             return torch.zeros(())  # LayerDrop then drops every layer that it ever might
+        if _takes_all(name, args) and any(args[0] is x for x in self._results()):
+            return args[0]
         unpacks = name in ("__iter__", "unbind") or (name == "__getitem__" and type(args[1]) is int)
-        if unpacks and any(args[0] is x.result for calls in self.layers.values() for x in calls):
+        if unpacks and any(args[0] is x for x in self._results()):
             raise Unfit("its layers return several values")
         if _picks_tokens(name, args):
             self.picked.update(body for body, calls in self.layers.items() if calls)
@@ -129,9 +145,11 @@ class DummyCall(CheapOps):
             few.weight, few.bias = few.weight[:_LABELS], None
         return super().compute(function, name, args, kwargs)
 
-    def on_body(self, path: str) -> None:
+    def on_body(self, path: str, kwargs: dict[str, Any]) -> None:
         self.running.append(path)
         self.layers.setdefault(path, [])
+        for mask in handed_masks(kwargs):
+            self.on_own_mask(mask)
 
     def on_layer(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         calls, probe = self.layers[self.running[-1]], self._probe
@@ -204,7 +222,9 @@ class DummyModel:
                 raise Unfit(f"it {reason}", place="")
             for name, method in copies[id(own_class(dummy))].items():
                 vars(dummy)[name] = MethodType(method, dummy)
-            dummy.register_forward_pre_hook(lambda *_: current.call.on_body(path))
+            dummy.register_forward_pre_hook(
+                lambda _, args, kwargs: current.call.on_body(path, kwargs), with_kwargs=True
+            )
             dummy.register_forward_hook(lambda *_: current.call.running.__delitem__(-1))
 
     def run(self, failure: str, light: bool, head: str = "", probe: Probe | None = None) -> Any:

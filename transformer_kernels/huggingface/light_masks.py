@@ -5,7 +5,7 @@ transformers' own rules still decide what the mask is. Only its last step is put
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,13 @@ from . import private
 
 _NAME = "transformer_kernels"
 _STOCK = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask}
-MAKERS = tuple(
-    getattr(masking_utils, f"create_{kind}_mask")
-    for kind in ("causal", "bidirectional", "sliding_window_causal", "bidirectional_sliding_window")
+MAKERS = (
+    masking_utils.create_causal_mask,
+    masking_utils.create_bidirectional_mask,
+    masking_utils.create_sliding_window_causal_mask,
+    masking_utils.create_bidirectional_sliding_window_mask,
+    masking_utils.create_chunked_causal_mask,
+    masking_utils.create_masks_for_generate,  # which gives a dict of them, by the kind of layer
 )
 
 
@@ -47,15 +51,27 @@ class _Asking:
     def __getattr__(self, name: str) -> Any:
         return _NAME if name == private.IMPLEMENTATION else getattr(self.config, name)
 
+    def get_text_config(self) -> "_Asking":
+        return _Asking(self.config.get_text_config())
 
-def _band_and_documents(pattern: Any) -> tuple[int, int, Tensor | None] | None:
-    if pattern is masking_utils.causal_mask_function:
-        return -1, 0, None
-    if pattern is masking_utils.bidirectional_mask_function:
-        return -1, -1, None
+
+class _Pattern(NamedTuple):
+    """Which keys a query sees, padding apart. A negative reach is endless."""
+
+    left: int
+    right: int
+    documents: Tensor | None = None
+    chunk: int = 0  # if not 0, it sees only its own run of so many positions
+
+
+def _pattern_of(function: Any) -> _Pattern | None:
+    if function is masking_utils.causal_mask_function:
+        return _Pattern(-1, 0)
+    if function is masking_utils.bidirectional_mask_function:
+        return _Pattern(-1, -1)
     if torch.compiler.is_dynamo_compiling():
         return None
-    found = list(private.conditions_of(pattern))
+    found = list(private.conditions_of(function))
     conditions = dict(found)
     if len(found) != len(conditions):
         return None
@@ -63,21 +79,23 @@ def _band_and_documents(pattern: Any) -> tuple[int, int, Tensor | None] | None:
     if "sliding_window_overlay" in conditions:
         left = conditions.pop("sliding_window_overlay") - 1
     documents = conditions.pop("packed_sequence_mask_function", None)
+    chunk = conditions.pop("chunked_overlay", 0) if documents is None else 0
     if conditions.keys() == {"causal_mask_function"}:
-        return left, 0, documents
-    return (
-        (left, right, documents) if conditions.keys() == {"bidirectional_mask_function"} else None
-    )
+        return _Pattern(left, 0, documents, chunk)
+    is_bidirectional = conditions.keys() == {"bidirectional_mask_function"} and not chunk
+    return _Pattern(left, right, documents) if is_bidirectional else None
 
 
 def _described(name: str, asked: dict[str, Any], padding_of: Callable[[Tensor], Padding]) -> Any:
     """None where a band and a row of padding do not say all."""
-    found = _band_and_documents(asked["mask_function"])
+    found = _pattern_of(asked["mask_function"])
     queries, keys, real = asked["q_length"], asked["kv_length"], asked["attention_mask"]
     first_query, first_key = asked["q_offset"], asked["kv_offset"]
     if found is None or isinstance(first_key, Tensor):
         return None
-    left, right, documents = found
+    left, right, documents, chunk = found
+    if 0 < chunk <= first_key + keys:  # within the first chunk, nothing more is hidden
+        return None
     # A static cache's last query does not line up with its last key.
     lines_up = not isinstance(first_query, Tensor) and first_query - first_key == keys - queries
     if (left >= 0 or right >= 0) and not lines_up:
@@ -109,9 +127,11 @@ def _as_when_captured(asked: dict[str, Any], given: dict[str, Any]) -> dict[str,
     """A capture hides from transformers that a mask is full, or a row one document."""
     if asked["attention_mask"] is not None:
         return asked | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    found, positions = _band_and_documents(asked["mask_function"]), given.get("position_ids")
+    found, positions = _pattern_of(asked["mask_function"]), given.get("position_ids")
     has_cache = any(hasattr(x, "get_seq_length") for x in given.values())
-    if positions is None or has_cache or found is None or found[1] != 0 or found[2] is not None:
+    if positions is None or has_cache or found is None:
+        return asked
+    if found.right != 0 or found.documents is not None:
         return asked
     documents = positions.new_zeros(asked["batch_size"], asked["q_length"])
     pattern = masking_utils.packed_sequence_mask_function(documents)
@@ -125,8 +145,8 @@ def _needs_whole_mask() -> Tensor:
 
 def _for_a_step(name: str, asked: dict[str, Any]) -> Mask:
     """In the decoding loop the lengths change from step to step, and only the pattern counts."""
-    found, real = _band_and_documents(asked["mask_function"]), asked["attention_mask"]
-    if found is None or found[2] is not None:
+    found, real = _pattern_of(asked["mask_function"]), asked["attention_mask"]
+    if found is None or found.documents is not None or found.chunk:
         raise Unsuited("its mask is more than causality, a window and padding")
     dtype = torch.bool if name == "sdpa" else asked["dtype"]
     return Mask(_needs_whole_mask, dtype, None if real is None else Padding(real), Band(*found[:2]))
@@ -145,7 +165,26 @@ def mask_function_of(config: Any) -> Any:
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(private.implementation(config))
 
 
+def _light(request: Any, call: Any, config: Any, given: dict[str, Any]) -> Any:
+    """What the model's code gets in place of one mask. `given` are the arguments of its maker."""
+    if not isinstance(request, _Request):
+        return _summarised(request)
+    name, asked = private.implementation(config), {**request.arguments, "config": config}
+    if call.trace is not None:
+        return _for_a_step(name, asked)
+    if not torch.compiler.is_compiling() and capture.hides_values():
+        asked = _as_when_captured(asked, given)
+    mask = _described(name, asked, lambda real: call.padding_of(given.get("attention_mask"), real))
+    if mask is None:
+        return _summarised(_STOCK[name](**asked))
+    if given.get("encoder_hidden_states") is None:
+        call.on_own_mask(mask)
+    return mask
+
+
 def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
+    reads_text_config = make is masking_utils.create_masks_for_generate
+
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         call = current.call
         if args or kwargs.get("config") is None or call is None or not call.has_light_masks:
@@ -153,27 +192,23 @@ def stand_in_for(make: Callable[..., Any]) -> Callable[..., Any]:
         return without_redirect(make_light, call, kwargs)
 
     def make_light(call: Any, kwargs: dict[str, Any]) -> Any:
-        config = kwargs["config"]
+        config = kwargs["config"].get_text_config() if reads_text_config else kwargs["config"]
         name = private.implementation(config)
         if name not in _STOCK or mask_function_of(config) is not _STOCK[name]:
             return make(**kwargs)
-        request = make(**{**kwargs, "config": _Asking(config)})
-        if not isinstance(request, _Request):
-            return _summarised(request)
-        asked = {**request.arguments, "config": config}
-        if call.trace is not None:
-            return _for_a_step(name, asked)
-        given = kwargs.get("attention_mask")
-        if not torch.compiler.is_compiling() and capture.hides_values():
-            asked = _as_when_captured(asked, kwargs)
-        mask = _described(name, asked, lambda real: call.padding_of(given, real))
-        if mask is None:
-            return _summarised(_STOCK[name](**asked))
-        if kwargs.get("encoder_hidden_states") is None:
-            call.on_own_mask(mask, asked["q_length"], asked["kv_length"])
-        return mask
+        made = make(**{**kwargs, "config": _Asking(config)})
+        if type(made) is dict:
+            return {kind: _light(x, call, config, kwargs) for kind, x in made.items()}
+        return _light(made, call, config, kwargs)
 
     return stand_in
+
+
+def handed_masks(kwargs: dict[str, Any]) -> list[Mask]:
+    """Those that an outer model has made for this one's layers, as a multimodal model does."""
+    given = kwargs.get("attention_mask")
+    masks = given.values() if type(given) is dict else ()
+    return [x for x in masks if type(x) is Mask and x.is_described]
 
 
 class RowMask:

@@ -6,7 +6,7 @@ runs only in the calls that this analysis serves.
 
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -33,8 +33,14 @@ _STAND_INS: dict[int, Any] = {id(make): stand_in_for(make) for make in MAKERS}
 _STAND_INS[id(_LOSS)] = _cross_entropy_loss
 
 
+def _names_in(code: CodeType) -> set[str]:
+    """With those of its lambdas and comprehensions."""
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def _stand_ins(function: Any) -> dict[str, Any]:
-    names = function.__code__.co_names
+    names = _names_in(function.__code__)
     named = {name: function.__globals__.get(name) for name in names}
     found = {name: _STAND_INS[id(x)] for name, x in named.items() if id(x) in _STAND_INS}
     if _LOSS.__name__ in names and named.get("nn") is nn and nn.CrossEntropyLoss is _LOSS:
