@@ -38,6 +38,7 @@ struct AttentionArgs {
   View stats;               // [batch, head, 2, query]: each row's maximum and 1 / sum
   View bias, mask;          // [sequence, head, query, key], counted within the sequence
   View alibi_slopes;        // [sequence, head]: what a score loses for each step of distance
+  View sinks;               // [head]: one more score in each row, which has no value
   View mask_blocks;         // the mask's summary
   View key_mask;            // [batch, head, 1, key]
   View q_starts, k_starts;  // packed batches: one batch of tokens, cut at these int32 offsets
@@ -76,6 +77,25 @@ struct FeedForwardArgs {
   DropoutRate dropout;
 };
 
+// How the rows of an expert's first weight hold its gate: before the other rows, or between them.
+enum class Gate : int32_t { None, Concatenated, Interleaved };
+
+// A mixture of feed-forward blocks, and the ones that each token has chosen.
+struct Experts {
+  View indices, weights;          // [token, choice]. It is the kernel that checks the indices.
+  View w_in, b_in, w_out, b_out;  // [expert, output, feature] and [expert, output]
+  Activation activation;
+  Gate gate;
+  float limit, alpha, up_offset;  // a limit of 0 is none
+  bool weight_inputs;
+};
+
+struct MoeArgs {
+  View input, residual, out;
+  View products;  // of w_in: a row for each choice, in the order of a stable sort by expert
+  Experts experts;
+};
+
 enum class NormKind : int32_t { None, Layer, Rms };
 
 // The projections of norm(input), side by side in `out`. With an activation there is only one, or
@@ -101,6 +121,7 @@ struct Rotation {
   View query_weight, key_weight;  // of an RMSNorm over each head, which comes first
   float eps, weight_offset;
   bool round_first, interleaved;
+  int64_t start = 0;  // the first feature that is turned
 };
 
 struct RotaryArgs {
@@ -153,6 +174,12 @@ struct FeedForwardBackwardArgs {
   View seed;
   Activation activation;
   DropoutRate dropout;
+};
+
+struct MoeBackwardArgs {
+  View grad_out, products, input;
+  View grad_input, grad_weights, grad_w_in, grad_b_in, grad_w_out, grad_b_out;
+  Experts experts;
 };
 
 // Of any of these structs. What follows its views is smaller than one.

@@ -36,7 +36,8 @@ struct Op<Function> {
 template <class Visit>
 void each_op(const Visit& visit) {
   const std::string heads =
-      "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? alibi_slopes, ";
+      "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? alibi_slopes, "
+      "Tensor? sinks, ";
   const std::string scoring =
       "float scale, int left, int right, bool bottom_right, float dropout_p, float softcap";
   const std::string dense =
@@ -91,6 +92,23 @@ void each_op(const Visit& visit) {
         "float dropout_p, int needs",
         "Tensor grad_products, Tensor hidden, Tensor grad_biases");
 
+  // `gate` is "concatenated", "interleaved" or empty, and a `limit` of 0 stands for none.
+  // `products` has a row of w_in's outputs for each of `expert_indices`, in the order of their
+  // stable sort.
+  const std::string choices = "Tensor expert_indices, Tensor expert_weights, ";
+  const std::string hidden_layer =
+      "str activation, str gate, float limit, float alpha, float up_offset, bool weight_inputs, ";
+  visit(Op<tk::moe_forward>{}, "moe_forward",
+        "Tensor input, " + choices +
+            "Tensor w_in, Tensor? b_in, Tensor w_out, Tensor? b_out, Tensor? residual, " +
+            hidden_layer + "bool keep_products",
+        "Tensor out, Tensor products");
+  visit(Op<tk::moe_backward>{}, "moe_backward",
+        "Tensor grad_out, Tensor products, Tensor? input, " + choices +
+            "Tensor w_in, Tensor w_out, Tensor? b_out, " + hidden_layer + "int needs",
+        "Tensor grad_input, Tensor grad_expert_weights, Tensor grad_w_in, Tensor grad_b_in, "
+        "Tensor grad_w_out, Tensor grad_b_out");
+
   // A head gets an RMSNorm first if its weight is given.
   const std::string tables = "Tensor cos, Tensor sin, Tensor? query_weight, Tensor? key_weight, ";
   const std::string turning = "float eps, float weight_offset, bool round_first, bool interleaved";
@@ -119,12 +137,14 @@ void each_op(const Visit& visit) {
         "str activation, bool starts_early",
         "Tensor out, Tensor stream");
   // The cache is a ring: the token at `position` takes that slot modulo the count of slots, and
-  // sees all that have been filled. With no key, nothing is written and every slot is seen.
+  // sees all that have been filled. With no key nothing is written, and with no position either
+  // every slot is seen. With a key and no value, the values are the keys' first features.
   visit(Op<tk::decode_attention>{}, "decode_attention",
         "Tensor query, Tensor? key, Tensor? value, Tensor? cos, Tensor? sin, Tensor? query_weight, "
         "Tensor? key_weight, Tensor(a!) cached_keys, Tensor(b!) cached_values, Tensor? position, "
-        "Tensor? bias, Tensor? key_mask, float scale, float softcap, float eps, "
-        "float weight_offset, bool round_first, bool starts_early",
+        "Tensor? bias, Tensor? key_mask, Tensor? sinks, float scale, float softcap, float eps, "
+        "float weight_offset, bool round_first, bool interleaved, int rotary_start, "
+        "bool starts_early",
         "Tensor out");
 
   visit(Op<tk::dropout_forward>{}, "dropout_forward", "Tensor input, Tensor seed, float dropout_p",

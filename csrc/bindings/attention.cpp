@@ -77,11 +77,13 @@ struct Inputs {
 
 // `scores` is [sequences, heads, queries, keys].
 void add_biases(AttentionArgs& args, const Operand& query, const Shape& scores,
-                const MaybeTensor& bias, const MaybeTensor& alibi_slopes) {
+                const MaybeTensor& bias, const MaybeTensor& alibi_slopes,
+                const MaybeTensor& sinks) {
   args.bias = Operand("bias", bias, &query).is_float().broadcast_view(scores);
   args.alibi_slopes = Operand("alibi_slopes", alibi_slopes, &query)
                           .has_dtype(DType::Float32)
                           .broadcast_view({scores[0], scores[1]});
+  args.sinks = Operand("sinks", sinks, &query).is_float().has_shape({scores[1]}).view();
 }
 
 // A row of blocks is padded, so that Triton compiles for the same strides at any length.
@@ -230,60 +232,60 @@ TensorQuad backward(Mode mode, const Inputs& inputs, AttentionBackwardArgs args,
 }  // namespace
 
 TensorPair attention_forward(Mode mode, Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                             MaybeTensor alibi_slopes, MaybeTensor attn_mask,
+                             MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor attn_mask,
                              MaybeTensor mask_blocks, MaybeTensor key_mask, MaybeTensor seed,
                              double scale, int64_t left, int64_t right, bool bottom_right,
                              double dropout_p, double softcap) {
   const Inputs inputs(query, key, value, seed, false);
   AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   const Shape scores = with_last(inputs.query.shape(), args.key.rows);
-  add_biases(args, inputs.query, scores, bias, alibi_slopes);
+  add_biases(args, inputs.query, scores, bias, alibi_slopes, sinks);
   add_masks(args, inputs.query, scores, attn_mask, mask_blocks, key_mask);
   return forward(mode, inputs, args);
 }
 
 TensorPair packed_attention_forward(Mode mode, Tensor query, Tensor key, Tensor value,
-                                    MaybeTensor bias, MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
-                                    Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                    int64_t max_seqlen_k, bool, double scale, int64_t left,
-                                    int64_t right, bool bottom_right, double dropout_p,
-                                    double softcap) {
+                                    MaybeTensor bias, MaybeTensor alibi_slopes, MaybeTensor sinks,
+                                    Tensor cu_seqlens_q, Tensor cu_seqlens_k, MaybeTensor seed,
+                                    int64_t max_seqlen_q, int64_t max_seqlen_k, bool, double scale,
+                                    int64_t left, int64_t right, bool bottom_right,
+                                    double dropout_p, double softcap) {
   const Inputs inputs(query, key, value, seed, true);
   AttentionArgs args = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   const Shape scores =
       add_offsets(mode, args, inputs.query, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
-  add_biases(args, inputs.query, scores, bias, alibi_slopes);
+  add_biases(args, inputs.query, scores, bias, alibi_slopes, sinks);
   return forward(mode, inputs, args);
 }
 
 TensorQuad attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats, Tensor query,
                               Tensor key, Tensor value, MaybeTensor bias, MaybeTensor alibi_slopes,
-                              MaybeTensor attn_mask, MaybeTensor mask_blocks, MaybeTensor key_mask,
-                              MaybeTensor seed, double scale, int64_t left, int64_t right,
-                              bool bottom_right, double dropout_p, double softcap, int64_t needs,
-                              bool joined) {
+                              MaybeTensor sinks, MaybeTensor attn_mask, MaybeTensor mask_blocks,
+                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
+                              int64_t right, bool bottom_right, double dropout_p, double softcap,
+                              int64_t needs, bool joined) {
   const Inputs inputs(query, key, value, seed, false);
   AttentionBackwardArgs args = {};
   args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   const Shape scores = with_last(inputs.query.shape(), args.forward.key.rows);
-  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes);
+  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes, sinks);
   add_masks(args.forward, inputs.query, scores, attn_mask, mask_blocks, key_mask);
   return backward(mode, inputs, args, grad_out, out, stats, bias, scores, needs, joined);
 }
 
 TensorQuad packed_attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats,
                                      Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                                     MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
-                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                     int64_t max_seqlen_k, bool, double scale, int64_t left,
-                                     int64_t right, bool bottom_right, double dropout_p,
-                                     double softcap, int64_t needs, bool joined) {
+                                     MaybeTensor alibi_slopes, MaybeTensor sinks,
+                                     Tensor cu_seqlens_q, Tensor cu_seqlens_k, MaybeTensor seed,
+                                     int64_t max_seqlen_q, int64_t max_seqlen_k, bool, double scale,
+                                     int64_t left, int64_t right, bool bottom_right,
+                                     double dropout_p, double softcap, int64_t needs, bool joined) {
   const Inputs inputs(query, key, value, seed, true);
   AttentionBackwardArgs args = {};
   args.forward = inputs.args(scale, {left, right, bottom_right}, dropout_p, softcap);
   const Shape scores = add_offsets(mode, args.forward, inputs.query, cu_seqlens_q, cu_seqlens_k,
                                    max_seqlen_q, max_seqlen_k);
-  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes);
+  add_biases(args.forward, inputs.query, scores, bias, alibi_slopes, sinks);
   return backward(mode, inputs, args, grad_out, out, stats, bias, scores, needs, joined);
 }
 

@@ -10,6 +10,9 @@
 namespace tk {
 namespace {
 
+// DeepSeek's latent keys and values. Wider ones would not fit a GPU's shared memory.
+constexpr int64_t kMaxCachedKeySize = 576, kMaxCachedValueSize = 512;
+
 NormKind norm_named(const std::string& name) {
   require(name.empty() || name == "layer" || name == "rms",
           "norm must be layer, rms or empty, not ", name);
@@ -24,8 +27,8 @@ void attend_at(const View& position, RotaryArgs turn, AttentionArgs attend, int6
     std::memcpy(&at, position.data, sizeof at);
     require(at >= 0, "position is ", at, ", which does not fit a cache");
     const int64_t slots = attend.key.rows;
-    turn.key_out = slots_of(attend.key, at % slots, 1);
-    turn.value_out = slots_of(attend.value, at % slots, 1);
+    if (turn.key) turn.key_out = slots_of(attend.key, at % slots, 1);
+    if (turn.value) turn.value_out = slots_of(attend.value, at % slots, 1);
     attend.key.rows = attend.value.rows = least(at, slots - 1) + 1;
     attend.bias.cols = attend.key_mask.cols = attend.key.rows;
   }
@@ -108,8 +111,10 @@ Tensor decode_attention(Mode mode, Tensor query_tensor, MaybeTensor key_tensor,
                         MaybeTensor value_tensor, MaybeTensor cos_tensor, MaybeTensor sin_tensor,
                         MaybeTensor query_weight_tensor, MaybeTensor key_weight_tensor,
                         Tensor keys_tensor, Tensor values_tensor, MaybeTensor position_tensor,
-                        MaybeTensor bias_tensor, MaybeTensor key_mask_tensor, double scale,
-                        double softcap, double eps, double weight_offset, bool round_first, bool) {
+                        MaybeTensor bias_tensor, MaybeTensor key_mask_tensor,
+                        MaybeTensor sinks_tensor, double scale, double softcap, double eps,
+                        double weight_offset, bool round_first, bool interleaved,
+                        int64_t rotary_start, bool) {
   const Operand query("query", query_tensor), key("key", key_tensor, &query);
   const Operand value("value", value_tensor, &query), position("position", position_tensor, &query);
   const Operand cos("cos", cos_tensor, &query), sin("sin", sin_tensor, &query);
@@ -118,58 +123,74 @@ Tensor decode_attention(Mode mode, Tensor query_tensor, MaybeTensor key_tensor,
   const Operand keys("cached_keys", keys_tensor, &query);
   const Operand values("cached_values", values_tensor, &query);
   const Operand bias("bias", bias_tensor, &query), key_mask("key_mask", key_mask_tensor, &query);
+  const Operand sinks("sinks", sinks_tensor, &query);
   const DType dtype = query.is_float().has_rank(4).is_within_limits().dtype();
   const int64_t batch = query.size(0), heads = query.size(2), dim = query.size(3);
   query.has_shape({batch, 1, heads, dim});
-  require(dim >= 1 && dim <= kMaxHeadSize, "query has head size ", dim,
-          ", and the kernels take 1 to ", kMaxHeadSize);
+  const int64_t value_dim = values.has_rank(4).size(3);
+  for (const auto& [name, size, limit] : {std::tuple{"query", dim, kMaxCachedKeySize},
+                                          {"cached_values", value_dim, kMaxCachedValueSize}}) {
+    require(size >= 1 && size <= limit, name, " has head size ", size,
+            ", and the kernels take 1 to ", limit);
+  }
   const int64_t key_heads = keys.has_rank(4).size(1), slots = keys.size(2);
   require(key_heads > 0 && heads > 0 && heads % key_heads == 0, "cached_keys has ", key_heads,
           " heads and query has ", heads, ": query heads must be a multiple of key heads");
   require(slots > 0 && slots < kLengthLimit, "cached_keys has ", slots,
           " slots, and must have 1 to ", kLengthLimit - 1);
-  require(bool(key) == bool(value) && bool(key) == bool(position),
-          "key, value and position must be given together");
+  require(key || !value, "value was given without key");
+  require(position || !key, "key was given without position");
   key.has_dtype(dtype).has_shape({batch, 1, key_heads, dim});
-  value.has_dtype(dtype).has_shape({batch, 1, key_heads, dim});
+  value.has_dtype(dtype).has_shape({batch, 1, key_heads, value_dim});
   position.has_dtype(DType::Int64).has_rank(0);
-  for (const Operand* cache : {&keys, &values}) {
-    cache->has_dtype(dtype).has_shape({batch, key_heads, slots, dim});
-    if (!key) continue;
+  keys.has_dtype(dtype).has_shape({batch, key_heads, slots, dim});
+  values.has_dtype(dtype).has_shape({batch, key_heads, slots, value_dim});
+  for (const Operand* cache : {key ? &keys : nullptr, value ? &values : nullptr}) {
+    if (!cache) continue;
     cache->is_writable();
     for (const Operand* read : {&query, &key, &value, &position}) read->is_apart_from(*cache);
   }
-  if (key) values.is_apart_from(keys);
+  if (value) values.is_apart_from(keys);
+  require(!key || value || (value_dim <= dim && values.is_slice_of(keys)),
+          "with a key and no value, cached_values must be a view of cached_keys' first features");
   require(bool(cos) == bool(sin), "cos and sin must be given together");
   require(cos || !(query_weight || key_weight), "query_weight and key_weight need cos and sin");
 
   RotaryArgs turn = {};
   if (cos) {
     turn.rotation = rotation_of(query, bool(key), *cos_tensor, *sin_tensor, query_weight_tensor,
-                                key_weight_tensor, eps, weight_offset, round_first, false);
+                                key_weight_tensor, eps, weight_offset, round_first, interleaved);
   }
+  const int64_t unturned = dim - turn.rotation.cos.cols;
+  require(rotary_start >= 0 && rotary_start <= unturned, "rotary_start must be 0 to ", unturned,
+          ", not ", rotary_start);
+  turn.rotation.start = rotary_start;
   AttentionArgs attend = {};
   attend.bias = bias.is_float().broadcast_view({batch, heads, 1, slots});
   key_mask.has_dtype(DType::Bool).has_shape({batch, 1, 1, slots});
   attend.key_mask = key_mask.broadcast_view({batch, heads, 1, slots});
   attend.key_mask.head_stride = 0;
+  attend.sinks = sinks.is_float().has_shape({heads}).view();
   attend.longest_query = 1, attend.band = {-1, -1, false};
   attend.scale = scale, attend.softcap = checked_softcap(softcap);
   attend.dropout = dropout_rate(0, Operand("seed", {}));
   if (mode == Mode::Check) return {};
 
   const Operand turned = query.allocate(query.shape(), dtype);
-  const Operand out = query.allocate({batch, 1, heads * dim}, dtype);
+  const Operand out = query.allocate({batch, 1, heads * value_dim}, dtype);
   const Operand stats = query.allocate({batch, heads, 2, 1}, DType::Float32);
   turn.query = query.view(), turn.query_out = turned.view();
   turn.key = key.view(), turn.value = value.view();
-  attend.query = attend.out = with_heads_and_rows_swapped(turned.view());
-  attend.out.data = out.view().data;
+  attend.query = with_heads_and_rows_swapped(turned.view());
+  attend.out = out.view();
+  attend.out.batches = batch, attend.out.batch_stride = attend.out.head_stride;
+  attend.out.heads = heads, attend.out.head_stride = value_dim * size_of(dtype);
+  attend.out.cols = value_dim;
   attend.key = keys.view(), attend.value = values.view(), attend.stats = stats.view();
   if (batch > 0) {
     tape::run(std::bind_front(attend_at, position.view(), turn, attend),
               {&query, &key, &value, &cos, &sin, &query_weight, &key_weight, &keys, &values,
-               &position, &bias, &key_mask, &turned, &out, &stats});
+               &position, &bias, &key_mask, &sinks, &turned, &out, &stats});
   }
   return out.tensor();
 }

@@ -13,34 +13,36 @@ enum class Mode { Run, Check };
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
 using TensorQuad = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using TensorSextet = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 TensorPair attention_forward(Mode mode, Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                             MaybeTensor alibi_slopes, MaybeTensor attn_mask,
+                             MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor attn_mask,
                              MaybeTensor mask_blocks, MaybeTensor key_mask, MaybeTensor seed,
                              double scale, int64_t left, int64_t right, bool bottom_right,
                              double dropout_p, double softcap);
 
 TensorPair packed_attention_forward(Mode mode, Tensor query, Tensor key, Tensor value,
-                                    MaybeTensor bias, MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
-                                    Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                    int64_t max_seqlen_k, bool trusts_offsets, double scale,
-                                    int64_t left, int64_t right, bool bottom_right,
+                                    MaybeTensor bias, MaybeTensor alibi_slopes, MaybeTensor sinks,
+                                    Tensor cu_seqlens_q, Tensor cu_seqlens_k, MaybeTensor seed,
+                                    int64_t max_seqlen_q, int64_t max_seqlen_k, bool trusts_offsets,
+                                    double scale, int64_t left, int64_t right, bool bottom_right,
                                     double dropout_p, double softcap);
 
 TensorQuad attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats, Tensor query,
                               Tensor key, Tensor value, MaybeTensor bias, MaybeTensor alibi_slopes,
-                              MaybeTensor attn_mask, MaybeTensor mask_blocks, MaybeTensor key_mask,
-                              MaybeTensor seed, double scale, int64_t left, int64_t right,
-                              bool bottom_right, double dropout_p, double softcap, int64_t needs,
-                              bool joined);
+                              MaybeTensor sinks, MaybeTensor attn_mask, MaybeTensor mask_blocks,
+                              MaybeTensor key_mask, MaybeTensor seed, double scale, int64_t left,
+                              int64_t right, bool bottom_right, double dropout_p, double softcap,
+                              int64_t needs, bool joined);
 
 TensorQuad packed_attention_backward(Mode mode, Tensor grad_out, Tensor out, Tensor stats,
                                      Tensor query, Tensor key, Tensor value, MaybeTensor bias,
-                                     MaybeTensor alibi_slopes, Tensor cu_seqlens_q,
-                                     Tensor cu_seqlens_k, MaybeTensor seed, int64_t max_seqlen_q,
-                                     int64_t max_seqlen_k, bool trusts_offsets, double scale,
-                                     int64_t left, int64_t right, bool bottom_right,
-                                     double dropout_p, double softcap, int64_t needs, bool joined);
+                                     MaybeTensor alibi_slopes, MaybeTensor sinks,
+                                     Tensor cu_seqlens_q, Tensor cu_seqlens_k, MaybeTensor seed,
+                                     int64_t max_seqlen_q, int64_t max_seqlen_k,
+                                     bool trusts_offsets, double scale, int64_t left, int64_t right,
+                                     bool bottom_right, double dropout_p, double softcap,
+                                     int64_t needs, bool joined);
 
 TensorPair summarise_mask(Mode mode, Tensor attn_mask);
 
@@ -72,6 +74,18 @@ TensorTriple feed_forward_backward(Mode mode, Tensor grad_out, Tensor w_out, Ten
                                    MaybeTensor seed, StringHandle activation, double dropout_p,
                                    int64_t needs);
 
+TensorPair moe_forward(Mode mode, Tensor input, Tensor expert_indices, Tensor expert_weights,
+                       Tensor w_in, MaybeTensor b_in, Tensor w_out, MaybeTensor b_out,
+                       MaybeTensor residual, StringHandle activation, StringHandle gate,
+                       double limit, double alpha, double up_offset, bool weight_inputs,
+                       bool keep_products);
+
+TensorSextet moe_backward(Mode mode, Tensor grad_out, Tensor products, MaybeTensor input,
+                          Tensor expert_indices, Tensor expert_weights, Tensor w_in, Tensor w_out,
+                          MaybeTensor b_out, StringHandle activation, StringHandle gate,
+                          double limit, double alpha, double up_offset, bool weight_inputs,
+                          int64_t needs);
+
 TensorPair rotary_forward(Mode mode, Tensor query, MaybeTensor key, Tensor cos, Tensor sin,
                           MaybeTensor query_weight, MaybeTensor key_weight, double eps,
                           double weight_offset, bool round_first, bool interleaved,
@@ -98,9 +112,10 @@ TensorPair decode_linear(Mode mode, Tensor input, MaybeTensor norm_weight, Maybe
 Tensor decode_attention(Mode mode, Tensor query, MaybeTensor key, MaybeTensor value,
                         MaybeTensor cos, MaybeTensor sin, MaybeTensor query_weight,
                         MaybeTensor key_weight, Tensor cached_keys, Tensor cached_values,
-                        MaybeTensor position, MaybeTensor bias, MaybeTensor key_mask, double scale,
-                        double softcap, double eps, double weight_offset, bool round_first,
-                        bool starts_early);
+                        MaybeTensor position, MaybeTensor bias, MaybeTensor key_mask,
+                        MaybeTensor sinks, double scale, double softcap, double eps,
+                        double weight_offset, bool round_first, bool interleaved,
+                        int64_t rotary_start, bool starts_early);
 
 Tensor dropout_forward(Mode mode, Tensor input, Tensor seed, double dropout_p);
 

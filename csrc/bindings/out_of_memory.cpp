@@ -31,6 +31,8 @@ void set_python_error(const std::exception_ptr& failure) {
     std::rethrow_exception(failure);
   } catch (const OutOfMemory& error) {
     error.set_error();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }

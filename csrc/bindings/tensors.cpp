@@ -184,6 +184,14 @@ bool Operand::is_same_as(const Operand& other) const {
          strides_ == other.strides_;
 }
 
+bool Operand::is_slice_of(const Operand& whole) const {
+  if (is_stand_in() || is_empty()) return true;
+  for (int64_t d = 0; d < shape_.size(); ++d) {
+    if (shape_[d] > 1 && strides_[d] != whole.strides_[d]) return false;
+  }
+  return data() == whole.data();
+}
+
 View Operand::view() const {
   if (!*this) return {};
   int64_t sizes[] = {1, 1, 1, 1}, strides[] = {0, 0, 0, size_of(dtype_)};

@@ -70,6 +70,8 @@ class Operand {
   // Neither starts before the other ends.
   const Operand& is_apart_from(const Operand& written) const;
   bool is_same_as(const Operand& other) const;
+  // Whether it starts where `whole` does and has its strides. A stand-in is taken to.
+  bool is_slice_of(const Operand& whole) const;
 
   // The trailing dimensions as [batch, head, row, col]. Missing ones have size 1.
   View view() const;

@@ -12,6 +12,7 @@ struct Kernels {
   void (*product)(const ProductArgs&);
   void (*qkv)(const QkvArgs&);
   void (*feed_forward)(const FeedForwardArgs&);
+  void (*moe)(const MoeArgs&);
   void (*decode_linear)(const DecodeLinearArgs&);
   void (*dropout)(const DropoutArgs&);
   void (*rotary)(const RotaryArgs&);
@@ -19,6 +20,7 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackwardArgs&);
   void (*norm_backward)(const NormBackwardArgs&);
   void (*feed_forward_backward)(const FeedForwardBackwardArgs&);
+  void (*moe_backward)(const MoeBackwardArgs&);
   void (*rotary_backward)(const RotaryBackwardArgs&);
   // Runs nothing but multiply-adds on every thread, and returns how many operations that was.
   double (*burn)(DType, int64_t steps);

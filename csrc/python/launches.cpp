@@ -66,7 +66,7 @@ const Kernels listening =
                  &Kernels::qkv, &Kernels::feed_forward, &Kernels::decode_linear, &Kernels::dropout,
                  &Kernels::rotary, &Kernels::cross_entropy, &Kernels::attention_backward,
                  &Kernels::norm_backward, &Kernels::feed_forward_backward,
-                 &Kernels::rotary_backward>();
+                 &Kernels::rotary_backward, &Kernels::moe, &Kernels::moe_backward>();
 
 }  // namespace
 

@@ -31,6 +31,7 @@ def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
     masks = (
         operand("bias", bias_dtype or dtype, 1, 4, length, length),
         operand("alibi", torch.float32, 1, 4),
+        operand("sinks", dtype, 4),
         mask,
         None if mask is None else outputs.summarise_mask(mask)[0],
         operand("padding", torch.bool, 2, 1, 1, length),
@@ -52,6 +53,7 @@ def decode(dtype, dim, features=(), keys=320, queries=1, bias_dtype=None):
     masks = {
         "bias": torch.empty(queries, keys, 8, dtype=bias_dtype or dtype).permute(2, 0, 1)[None],
         "alibi": torch.empty(1, 8),
+        "sinks": torch.empty(8, dtype=dtype),
         "mask": torch.empty(2, 1, queries, keys, dtype=torch.bool),
         "blocks": None,
         "padding": torch.empty(2, 1, 1, keys, dtype=torch.bool),
@@ -80,7 +82,10 @@ def packed_attention(dtype, dim, features=(), length=320, needs=0):
     bias = torch.empty(1, 4, length, length, dtype=dtype) if "bias" in features else None
     offsets = (starts, starts, SEED, length, length, "checked" not in features)
     _attend(
-        "packed_attention", (x, x, x, bias, None, *offsets, *options), needs, "joined" in features
+        "packed_attention",
+        (x, x, x, bias, None, None, *offsets, *options),
+        needs,
+        "joined" in features,
     )
 
 
@@ -175,5 +180,6 @@ def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=Fal
         position,
         operand("bias", 1, heads[0], 1, slots),
         operand("padding", 2, 1, 1, slots, dtype=torch.bool),
-        *(0.125, 50.0 * ("softcap" in features), 1e-6, 1.0, True, early),
+        operand("sinks", heads[0]),
+        *(0.125, 50.0 * ("softcap" in features), 1e-6, 1.0, True, False, 0, early),
     )

@@ -141,7 +141,7 @@ def test_a_grid_past_cudas_limit_is_refused():
     options = (None, 1 << 20, 1 << 20, True, 1.0, -1, -1, False, 0.0, 0.0)
     with compiling_for(90), pytest.raises(ValueError, match="programs"):
         launch_triton(
-            "packed_attention_forward", heads, heads, heads, None, None, starts, starts, *options
+            "packed_attention_forward", heads, heads, heads, *[None] * 3, starts, starts, *options
         )
 
 

@@ -440,7 +440,7 @@ def test_another_documents_blocks_are_never_read(backend):
 
 @pytest.mark.parametrize("dim", [16, 256])
 def test_joined_gradients_are_the_three_side_by_side(backend, dim):
-    ops, options = torch.ops.transformer_kernels, (*[None] * 6, 0.3, -1, 0, False, 0.0, 0.0)
+    ops, options = torch.ops.transformer_kernels, (*[None] * 7, 0.3, -1, 0, False, 0.0, 0.0)
     operands = [
         x.to(backend.device)
         for x in heads(torch.bfloat16, 20, dim=dim, batch=2, count=4, key_count=2).values()
@@ -450,3 +450,24 @@ def test_joined_gradients_are_the_three_side_by_side(backend, dim):
         ops.attention_backward(out, out, stats, *operands, *options, 7, x) for x in (False, True)
     )
     assert torch.equal(joined[0], torch.cat(apart[:3], dim=1).transpose(1, 2))
+
+
+# With 3 queries the decode kernels run, and with a bias the scale is not folded into the exponent.
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"softcap": 2.0, "dropout_p": 0.25}, {"scale": -0.3}],
+    ids=["causal", "capped", "negative"],
+)
+def test_sinks(backend, dtype, queries, options):
+    tensors = heads(dtype, queries, 130, count=4, key_count=2)
+    sinks = torch.tensor([-2.0, 0.5, 3.0, 9.0]).to(dtype)
+    check(backend, tensors, sinks=sinks, enable_gqa=True, **options)
+
+
+@pytest.mark.parametrize("queries", [3, 20])
+def test_extreme_sinks_and_a_row_with_no_visible_key(backend, queries):
+    tensors = heads(torch.float32, queries, 9, batch=2, count=3)
+    seen = torch.tensor([[True], [False]]).expand(2, 9)
+    out = check(backend, tensors, sinks=torch.tensor([-torch.inf, 1.0, 200.0]), key_mask=seen)
+    assert out[0, :2].all() and not out[1].any()

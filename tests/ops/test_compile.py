@@ -52,7 +52,9 @@ def every_op(device):
     return calls.seen
 
 
-NAMES = sorted({*cuda.TRITON_OPS, "linear_forward", "dropout_forward"})
+NAMES = sorted(
+    {*cuda.TRITON_OPS, "linear_forward", "dropout_forward", "moe_forward", "moe_backward"}
+)
 NAMES += ["linear_cross_entropy_forward", "linear_cross_entropy_backward"]
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import transformer_kernels as tk
 from transformer_kernels.backends import ops
 from transformer_kernels.backends.arguments import DecodeAttention, DecodeLinear
 from transformer_kernels.backends.extension import tape_ops
+from transformer_kernels.functional.problems import copy_of
 from transformer_kernels.reference import decode as reference
 from transformer_kernels.reference.feed_forward import ACTIVATIONS
 
@@ -16,13 +18,14 @@ on_backends = pytest.mark.family("decoding")
 
 
 def widened(call):
-    return call._make(
-        x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in call
-    )
+    return copy_of(call, in_float64=True)
 
 
 def placed(call, device):
-    return call._make(place(x, device) for x in call)
+    copy = call._make(place(x, device) for x in call)
+    if isinstance(call, DecodeAttention) and call.key is not None and call.value is None:
+        return copy._replace(cached_values=copy.cached_keys[..., : call.cached_values.shape[3]])
+    return copy
 
 
 def linear_call(dtype, tokens, features, widths, conv1d=False, biased=True, **options):
@@ -96,29 +99,40 @@ def test_linear_at_a_real_size(backend, dtype, case, tokens, conv1d):
     check_linear(backend, linear_call(dtype, tokens, 1536, conv1d=conv1d, **options))
 
 
-def attention_call(dtype, slots, position, features=(), heads=(6, 2), dim=24, batch=2):
+def attention_call(
+    dtype, slots, position, features=(), heads=(6, 2), dim=24, batch=2, value_dim=None
+):
     def normal(*shape, wanted=None):
         return torch.randn(shape).to(dtype) if wanted in (None, *features) else None
 
-    width = dim // 3 if "partial" in features else dim
-    angles = torch.randn(batch, 1, width // 2).repeat(1, 1, 2)
+    value_dim, is_latent = value_dim or dim, "latent" in features
+    width = dim - value_dim if is_latent else dim // 3 if "partial" in features else dim
+    angles = torch.randn(batch, 1, width // 2)
+    angles = angles.repeat_interleave(2, 2) if "interleaved" in features else angles.repeat(1, 1, 2)
     tables = [f(angles).to(dtype) if "rotary" in features else None for f in (torch.cos, torch.sin)]
-    new = [None if position is None else normal(batch, 1, heads[1], dim) for _ in "kv"]
-    cache, key_mask = normal(2, batch, heads[1], slots, dim), None
+    writes = position is not None and "shared" not in features
+    key = normal(batch, 1, heads[1], dim) if writes else None
+    value = normal(batch, 1, heads[1], value_dim) if writes and not is_latent else None
+    cache, key_mask = normal(2, batch, heads[1], slots, max(dim, value_dim)), None
     if "padding" in features:
         key_mask = torch.rand(batch, 1, 1, slots) < 0.7
         key_mask[..., (position or 0) % slots] = True
         cache.masked_fill_(~key_mask.mT, torch.nan)
     if position is not None:  # what has not been written may hold anything
-        cache[:, :, :, position:] = cache[:, :, :, position % slots] = torch.nan
+        cache[:, :, :, position + 1 :] = torch.nan
+    if writes:
+        cache[:, :, :, position % slots] = torch.nan
+    keys = cache[0, ..., :dim].clone()
     return DecodeAttention(
-        *(normal(batch, 1, heads[0], dim), *new, *tables),
-        *(normal(dim, wanted="norm") for _ in "qk"),
-        *(x.clone() for x in cache),
+        *(normal(batch, 1, heads[0], dim), key, value, *tables),
+        *(normal(dim, wanted="norm"), normal(dim, wanted="norm") if writes else None),
+        *(keys, keys[..., :value_dim] if is_latent else cache[1, ..., :value_dim].clone()),
         None if position is None else torch.tensor(position),
         normal(1, heads[0], 1, slots, wanted="bias"),
         key_mask,
-        *(dim**-0.5, 2.0 * ("softcap" in features), 1e-6, 0.5, "round" in features, False),
+        normal(heads[0], wanted="sinks"),
+        *(dim**-0.5, 2.0 * ("softcap" in features), 1e-6, 0.5, "round" in features),
+        *("interleaved" in features, value_dim if is_latent else 0, False),
     )
 
 
@@ -126,10 +140,10 @@ def on_torch(call):
     """With torch's own attention in the call's dtype, on the cache that the reference writes."""
     turned = call.query.transpose(1, 2)
     if call.cos is not None:
-        names = ("query_weight", "eps", "weight_offset", "round_first")
-        turned = reference.rotary(
-            turned, call.cos, call.sin, **{x: getattr(call, x) for x in names}
-        )
+        names = ("query_weight", "eps", "weight_offset", "round_first", "interleaved")
+        first, start = turned.roll(-call.rotary_start, -1), call.rotary_start
+        options = {x: getattr(call, x) for x in names}
+        turned = tk.reference.rotary(first, call.cos, call.sin, **options).roll(start, -1)
     reference.decode_attention(call)
     slots = call.cached_keys.shape[2]
     seen = torch.arange(slots) <= (slots if call.position is None else call.position)
@@ -140,8 +154,10 @@ def on_torch(call):
     )
     scores = turned @ keys.mT * call.scale
     scores = torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
-    scores = scores if call.bias is None else scores + call.bias
-    weights = F.softmax(scores.masked_fill(~seen, -torch.inf), -1, dtype=torch.float32)
+    scores = (scores if call.bias is None else scores + call.bias).masked_fill(~seen, -torch.inf)
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.view(-1, 1, 1).expand(len(scores), -1, 1, 1)], -1)
+    weights = F.softmax(scores, -1, dtype=torch.float32)[..., :slots]
     return (weights.to(values.dtype) @ values).transpose(1, 2).flatten(2)
 
 
@@ -189,6 +205,40 @@ def test_a_cache_that_is_split(backend, position):
 @pytest.mark.parametrize(("heads", "dim"), [((20, 1), 16), ((3, 3), 256), ((1, 1), 2)])
 def test_other_heads(backend, dtype, heads, dim):
     check_attention(backend, attention_call(dtype, 40, 33, ("rotary",), heads, dim))
+
+
+@on_backends
+@pytest.mark.parametrize(
+    ("features", "heads", "dim", "value_dim"),
+    [
+        (("sinks", "rotary", "padding"), (6, 2), 24, 24),
+        (("sinks", "bias", "softcap"), (6, 2), 24, 24),
+        (("rotary", "interleaved", "partial"), (6, 2), 24, 24),
+        (("rotary",), (6, 2), 24, 10),
+        (("rotary",), (2, 2), 8, 40),
+        (("shared", "rotary", "norm"), (6, 2), 24, 24),
+        (("latent", "rotary", "interleaved", "padding"), (6, 1), 30, 22),
+        (("latent",), (128, 1), 576, 512),
+        (("rotary", "norm"), (4, 1), 512, 512),
+    ],
+    ids=str,
+)
+def test_newer_kinds_of_attention(backend, dtype, features, heads, dim, value_dim):
+    check_attention(backend, attention_call(dtype, 40, 33, features, heads, dim, 2, value_dim))
+
+
+@on_backends
+@pytest.mark.parametrize("kind", ["sinks", "latent", "shared"])
+def test_newer_kinds_in_a_ring_that_is_split(backend, kind):
+    call = attention_call(torch.float32, 1100, 1500, (kind, "rotary"), (2, 1), 24, 1, 16)
+    check_attention(backend, call)
+
+
+def test_latent_values_must_be_a_view_of_the_keys():
+    call = attention_call(torch.float32, 9, 4, ("latent",), value_dim=16)
+    for values in (call.cached_values.clone(), call.cached_keys[..., 8:]):
+        with pytest.raises(ValueError, match="cached_values must be a view"):
+            ops.decode_attention(*call._replace(cached_values=values))
 
 
 @on_backends

@@ -33,6 +33,7 @@ CASES = {
         {
             "bias": None,
             "alibi_slopes": None,
+            "sinks": None,
             "mask_blocks": None,
             "attn_mask": None,
             "key_mask": None,
@@ -46,16 +47,19 @@ CASES = {
             "attn_mask": [z(2, 4, 5, 7).bool(), z(2, 4, 5, 6).long(), z(1, 2, 4, 5, 6).bool()],
             "bias": [z(2, 3, 5, 6), z(2, 4, 5, 6).bool()],
             "alibi_slopes": [z(3), z(3, 4), z(4).long()],
+            "sinks": [z(3), z(1, 4), z(4).long()],
             "key_mask": [z(2, 7).bool(), z(2, 6), z(3, 1, 1, 6).bool()],
             "dropout_p": [-0.1, 1.5, float("nan")],
         },
     ),
     "packed_attention": (
         PACKED,
-        {"bias": None, "alibi_slopes": None, "seed": None, "trusts_offsets": False, **BAND},
+        {"bias": None, "alibi_slopes": None, "sinks": None, "seed": None, **BAND}
+        | {"trusts_offsets": False},
         {
             "bias": [z(1, 4, 3, 4), z(3, 4, 3, 3), z(1, 4, 3, 3).long()],
             "alibi_slopes": [z(3, 4)],
+            "sinks": [z(5)],
             "query": [z(1, 5, 4, 8)],
             "key": [z(5, 3, 8), z(5, 4, 9)],
             "value": [z(4, 4, 8)],

@@ -19,6 +19,7 @@ from .test_attention import heads
 from .test_cross_entropy import head
 from .test_feed_forward import block
 from .test_linear import layer
+from .test_moe import mixture
 from .test_norm import WITH_RESIDUAL, operands
 from .test_packed_attention import packed
 from .test_projections import three_layers
@@ -32,13 +33,16 @@ CALLS = {
         | {"bias": torch.randn(1, 2, n, n + 3).to(dtype), "is_causal": True, "enable_gqa": True}
         | {"query": torch.randn(2, n, 2, 16).to(dtype).transpose(1, 2)}  # as a model has it
     ),
-    "packed_attention": lambda dtype, n: packed(dtype, [n - 4, 4]),
+    "packed_attention": lambda dtype, n: (
+        packed(dtype, [n - 4, 4]) | {"sinks": torch.randn(2).to(dtype)}
+    ),
     "add_norm": lambda dtype, n: operands(dtype, n, 40, names=WITH_RESIDUAL),
     "layer_norm": lambda dtype, n: operands(dtype, n, 40) | {"normalized_shape": (40,)},
     "rms_norm": lambda dtype, n: (
         operands(dtype, n, 40, names=("input", "weight")) | {"normalized_shape": (40,), "eps": 1e-6}
     ),
     "feed_forward": lambda dtype, n: block(dtype, (n,), 16, 40, gated=True),
+    "moe_feed_forward": lambda dtype, n: mixture(dtype, (n,), 16, 12, gate="concatenated"),
     "rotary": lambda dtype, n: (
         embedding(dtype, n, with_key=False) | {"query_weight": torch.randn(16).to(dtype)}
     ),
@@ -49,6 +53,7 @@ CALLS = {
 DROPS = ("attention", "packed_attention", "add_norm", "feed_forward")
 FAMILY = {
     "project_qkv": "projections",
+    "moe_feed_forward": "moe",
     "packed_attention": "attention",
     "linear_cross_entropy": "cross_entropy",
 }

@@ -72,9 +72,9 @@ def test_the_bindings_and_the_gpus_checks_refuse_the_same_calls(op):
         for given in spoiled_calls(op, step):
             binding = refusal(getattr(ops, op), given)
             verdicts.add(binding is None)
-            # The dispatcher stops sparse tensors, and only a CPU reads offsets and slots.
+            # The dispatcher stops sparse tensors, and only a CPU reads offsets and indices.
             if is_sparse(given) or re.search(
-                "must (start|end|not dec)|has length|not fit", binding or ""
+                "must (start|end|not dec)|has length|not fit|indices holds", binding or ""
             ):
                 continue
             python = refusal(getattr(outputs, op), given)
@@ -186,14 +186,17 @@ LENGTH, SIZE = 1 << 28, 1 << 30
         ("attention_", {"q": LENGTH}, f"query has {LENGTH} tokens"),
         ("attention_", {"k": LENGTH}, f"key has {LENGTH} tokens"),
         ("decode_attention", {"k": LENGTH}, f"cached_keys has {LENGTH} slots"),
-        ("attention", {"d": 257}, "query has head size 257"),
+        ("attention_", {"d": 257}, "query has head size 257"),
+        ("decode_attention", {"d": 577}, "query has head size 577"),
+        ("decode_attention", {"d": 513}, "cached_values has head size 513"),
         ("attention_", {"e": 257}, "value has head size 257"),
         ("^attention", {"b": SIZE // 4, "q": 1}, "query has shape .* limit"),
         ("packed", {"s": SIZE // 4 + 1}, "cu_seqlens_q has .* limit"),
-        ("norm|linear|feed|product|rows", {"t": SIZE}, "limit"),
+        ("norm|linear|feed|moe|product|rows", {"t": SIZE}, "limit"),
         ("norm|linear|feed_forward_forward|product", {"i": SIZE}, "limit"),
         ("linear|feed|product|rows", {"o": SIZE}, "limit"),
-        ("feed", {"u": SIZE}, "limit"),
+        ("feed|moe", {"u": SIZE}, "limit"),
+        ("moe", {"j": SIZE // 8}, "expert_indices has .* limit"),
     ],
 )
 def test_a_size_past_a_limit_is_refused_by_name(checker, ops_named, sizes, message):

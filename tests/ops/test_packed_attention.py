@@ -100,3 +100,10 @@ def test_alibi_counts_from_each_sequences_own_corner(backend, frozen):
 
 def test_softcap(backend, dtype):
     check_op(backend, "packed_attention", **packed(dtype, [40, 3, 21]), softcap=1.5, is_causal=True)
+
+
+@pytest.mark.parametrize("lengths", [[40, 0, 3, 21], [2, 1]], ids=["many", "few"])
+def test_sinks_and_values_narrower_than_keys(backend, dtype, lengths):
+    tensors = packed(dtype, lengths) | {"sinks": torch.tensor([-1.0, 2.0])}
+    tensors["value"] = tensors["value"][..., :20]
+    check_op(backend, "packed_attention", **tensors, is_causal=True)

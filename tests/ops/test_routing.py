@@ -65,6 +65,7 @@ OPTIONS = [
     {"is_causal": True},
     {"is_causal": True, "align": "bottom_right"},
     {"alibi_slopes": torch.rand(2, 2).double(), "align": "bottom_right"},
+    {"sinks": torch.randn(2).double(), "is_causal": True},
     {"window": (2, 1), "key_mask": lengths_mask([9, 3], 9)},
     {"bias": torch.randn(2, 6, 9).double(), "attn_mask": torch.rand(6, 9) < 0.5, "scale": 0.4},
 ]
@@ -86,6 +87,7 @@ def test_attention_without_a_kernel(mode, options):
         {},
         {"is_causal": True},
         {"window": (1, 1), "align": "bottom_right"},
+        {"sinks": torch.randn(2).double()},
         {
             "bias": torch.randn(4, 2, 5, 6).double(),
             "alibi_slopes": torch.rand(2).double(),

@@ -88,7 +88,7 @@ def test_a_trial_has_the_calls_binaries_and_a_sound_kernel_passes_it(hopper, op,
 def test_a_trial_is_neither_as_small_nor_as_large_as_its_call(hopper, batch, length):
     heads = torch.empty(batch, length, 8, 64, dtype=BF16, device="meta").transpose(1, 2)
     call = ARGUMENTS["attention_forward"](
-        heads, heads, heads, *[None] * 6, 0.125, -1, 0, False, 0.0, 0.0
+        heads, heads, heads, *[None] * 7, 0.125, -1, 0, False, 0.0, 0.0
     )
     with mock.patch.object(trial_calls, "Operands", lambda _, new=trial_calls.Operands: new("cpu")):
         trial = trial_of("attention_forward", call)

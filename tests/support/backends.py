@@ -23,6 +23,7 @@ FAMILIES = {
     + ["summarise_mask"],
     "norm": ["add_norm_forward", "add_norm_backward"],
     "feed_forward": ["feed_forward_forward", "feed_forward_backward"],
+    "moe": ["moe_forward", "moe_backward"],
     "cross_entropy": ["product_into", "cross_entropy_rows"],
     "rotary": ["rotary_forward", "rotary_backward", "rotary_into_cache"],
     "linear": ["linear_forward"],

@@ -24,6 +24,8 @@ SIZES = {
     "i": 8,  # input features
     "u": 6,  # hidden units
     "o": 9,  # output features
+    "n": 3,  # experts
+    "j": 2,  # the experts that a token chooses
 }
 _MOST_ELEMENTS = 1 << 22  # a larger tensor is one element, expanded
 
@@ -45,7 +47,7 @@ def _floats(**dimensions):
 
 _DROP = {"seed": Spec("1", torch.int64), "dropout_p": 0.25}
 _BAND = {"scale": 0.3, "left": 3, "right": 2, "bottom_right": True, "softcap": 3.0, **_DROP}
-_BAND |= {"alibi_slopes": Spec("1h")}
+_BAND |= {"alibi_slopes": Spec("1h"), "sinks": Spec("h")}
 _DENSE = _floats(query="bhqd", key="bgkd", value="bgke", bias="1hqk") | _BAND
 _DENSE |= {
     "attn_mask": Spec("b1qk", torch.bool),
@@ -62,6 +64,9 @@ _NORM |= {"input_scale": Spec("i"), "input_factor": 0.5}
 _TURN = _floats(query="bthd", key="btgd", cos="1te", sin="1te", query_weight="d", key_weight="d")
 _TURN |= {"eps": 1e-6, "weight_offset": 1.0, "round_first": True, "interleaved": False}
 _BLOCK = {"w_out": Spec("ou"), "activation": "gelu", **_DROP}
+_EXPERTS = _floats(input="bti", expert_weights="btj", w_in="nvi", w_out="nou", b_out="no")
+_EXPERTS |= {"expert_indices": Spec("btj", torch.int64), "activation": "silu", "limit": 0.3}
+_EXPERTS |= {"gate": "interleaved", "alpha": 1.5, "up_offset": 1.0, "weight_inputs": False}
 _LABELS = {
     "target": Spec("t", torch.int64),
     "label_smoothing": 0.1,
@@ -94,6 +99,8 @@ SPECS = {
     | _floats(input="bti", w_in="ui", b_in="u", w_gate="ui", b_gate="u", b_out="o", residual="bto")
     | {"keep_products": True},
     "feed_forward_backward": _BLOCK | _floats(grad_out="to", products="2tu") | {"needs": 7},
+    "moe_forward": _EXPERTS | _floats(b_in="nv", residual="bto") | {"keep_products": True},
+    "moe_backward": _EXPERTS | _floats(grad_out="bto", products="rv") | {"needs": 63},
     "dropout_forward": _floats(input="bti") | _DROP,
     "rotary_forward": _TURN | {"out_dtype": ""},
     "rotary_backward": _TURN
@@ -109,9 +116,9 @@ SPECS = {
     | {"keep_stream": True, "activation": "", "starts_early": False},
     "decode_attention": _TURN
     | _floats(query="b1hd", key="b1gd", value="b1gd", cos="11e", sin="11e", bias="1h1k")
-    | _floats(cached_keys="bgkd", cached_values="bgkd")
+    | _floats(cached_keys="bgkd", cached_values="bgkd", sinks="h")
     | {"position": Spec("", torch.int64), "key_mask": Spec("b11k", torch.bool)}
-    | {"scale": 0.3, "softcap": 3.0, "starts_early": False},
+    | {"scale": 0.3, "softcap": 3.0, "rotary_start": 0, "starts_early": False},
     "product_into": _floats(out="to", left="ti", right="io", start="to"),
     "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
     "linear_cross_entropy_forward": _LOSS | {"reduce": True},
@@ -140,7 +147,7 @@ def _tensor(name, spec, sizes):
         return torch.ones(shape, dtype=spec.dtype)
     values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
     if spec.dtype == torch.int64:
-        return (values * sizes["o"]).long()
+        return (values * sizes["n" if name == "expert_indices" else "o"]).long()
     return values > 0.2 if spec.dtype == torch.bool else values - (name != "stats") / 2
 
 
@@ -151,6 +158,7 @@ def arguments(op, **sizes):
     sizes |= {"x": -(-sizes["q"] // 64), "y": -(-sizes["k"] // 1024) * 16}  # a mask's blocks
     sizes["c"] = sizes["t"] + 2  # a cache's slots
     sizes["w"] = sizes["o"] + 2 * sizes["u"]  # three projections side by side
+    sizes |= {"v": 2 * sizes["u"], "r": sizes["b"] * sizes["t"] * sizes["j"]}  # experts' products
     given |= {k: sizes[x.letter] for k, x in given.items() if isinstance(x, Size)}
     return {k: _tensor(k, x, sizes) if isinstance(x, Spec) else x for k, x in given.items()}
 

@@ -54,7 +54,8 @@ def client_ops():
 
 def _cpu_sources(csrc):
     simd = sorted(csrc.glob("cpu/simd/*.cpp"))
-    return ["-DTK_ISA=served", REMOTE / "cpu_server.cpp", csrc / "cpu/scratch.cpp", *simd]
+    shared = [csrc / "cpu/scratch.cpp", csrc / "cpu/choices.cpp"]
+    return ["-DTK_ISA=served", REMOTE / "cpu_server.cpp", *shared, *simd]
 
 
 def neon_command():

@@ -11,6 +11,7 @@ class Attention(NamedTuple):
     value: Tensor
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    sinks: Tensor | None
     attn_mask: Tensor | None
     mask_blocks: Tensor | None
     key_mask: Tensor | None
@@ -29,6 +30,7 @@ class PackedAttention(NamedTuple):
     value: Tensor
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    sinks: Tensor | None
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     seed: Tensor | None
@@ -52,6 +54,7 @@ class AttentionBackward(NamedTuple):
     value: Tensor
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    sinks: Tensor | None
     attn_mask: Tensor | None
     mask_blocks: Tensor | None
     key_mask: Tensor | None
@@ -75,6 +78,7 @@ class PackedAttentionBackward(NamedTuple):
     value: Tensor
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    sinks: Tensor | None
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     seed: Tensor | None
@@ -178,6 +182,42 @@ class FeedForwardBackward(NamedTuple):
     needs: int
 
 
+class Moe(NamedTuple):
+    input: Tensor
+    expert_indices: Tensor
+    expert_weights: Tensor
+    w_in: Tensor
+    b_in: Tensor | None
+    w_out: Tensor
+    b_out: Tensor | None
+    residual: Tensor | None
+    activation: str
+    gate: str
+    limit: float
+    alpha: float
+    up_offset: float
+    weight_inputs: bool
+    keep_products: bool
+
+
+class MoeBackward(NamedTuple):
+    grad_out: Tensor
+    products: Tensor
+    input: Tensor | None
+    expert_indices: Tensor
+    expert_weights: Tensor
+    w_in: Tensor
+    w_out: Tensor
+    b_out: Tensor | None
+    activation: str
+    gate: str
+    limit: float
+    alpha: float
+    up_offset: float
+    weight_inputs: bool
+    needs: int
+
+
 class Rotary(NamedTuple):
     query: Tensor
     key: Tensor | None
@@ -260,11 +300,14 @@ class DecodeAttention(NamedTuple):
     position: Tensor | None
     bias: Tensor | None
     key_mask: Tensor | None
+    sinks: Tensor | None
     scale: float
     softcap: float
     eps: float
     weight_offset: float
     round_first: bool
+    interleaved: bool
+    rotary_start: int
     starts_early: bool
 
 
@@ -320,6 +363,8 @@ ARGUMENTS: dict[str, type] = {
     "product_into": ProductInto,
     "feed_forward_forward": FeedForward,
     "feed_forward_backward": FeedForwardBackward,
+    "moe_forward": Moe,
+    "moe_backward": MoeBackward,
     "rotary_forward": Rotary,
     "rotary_backward": RotaryBackward,
     "rotary_into_cache": RotaryIntoCache,

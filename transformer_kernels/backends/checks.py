@@ -15,6 +15,7 @@ from .torch_private import WithoutDispatchModes, WithoutFunctionModes, assert_on
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in KERNEL_DTYPES}
 MAX_HEAD_SIZE = 256
+MAX_CACHED_KEY_SIZE, MAX_CACHED_VALUE_SIZE = 576, 512  # of `decode_attention`
 MAX_SPLIT_HEAD_SIZE = 128  # a larger float32 head's bfloat16 parts overflow a GPU's registers
 LARGEST_FACTOR = 1e38  # the kernels hold it as float32
 SHORT_BATCH = 256  # tokens, for which large tiles would leave most of a GPU idle
@@ -86,6 +87,19 @@ def offsets_on_device(side: str, cu_seqlens: Tensor, tokens: int, max_seqlen: in
         in_range & (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens),
         f"cu_seqlens_{side} must rise from 0 to the token count, in steps of at most max_seqlen",
     )
+
+
+def expert_indices(indices: Tensor, experts: int) -> None:
+    """For routes that wait for the values anyway. The message is the CPU kernel's."""
+    if len(outside := indices[(indices < 0) | (indices >= experts)]):
+        raise ValueError(
+            f"expert_indices holds {outside[0].item()}, and there are {experts} experts"
+        )
+
+
+def expert_indices_on_device(indices: Tensor, experts: int) -> None:
+    in_range = ((indices >= 0) & (indices < experts)).all()
+    assert_on_device(in_range, "expert_indices must be at least 0 and under the count of experts")
 
 
 def is_stored(x: Tensor) -> bool:

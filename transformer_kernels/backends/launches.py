@@ -19,7 +19,7 @@ Heard = list[tuple[bytes, list[int]]]  # each launch of a CPU kernel, and the ad
 # The bindings of the other ops also read values, or write some themselves.
 _ONLY_LAUNCH = frozenset(
     f"{op}_{way}"
-    for op in ("attention", "add_norm", "linear", "qkv", "feed_forward", "rotary", "dropout")
+    for op in ("attention", "add_norm", "linear", "qkv", "feed_forward", "moe", "rotary", "dropout")
     for way in ("forward", "backward")
 ) | {"product_into"}
 

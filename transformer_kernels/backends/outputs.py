@@ -162,6 +162,36 @@ def feed_forward_backward(call: arguments.FeedForwardBackward) -> tuple[Tensor, 
 
 
 @_outputs
+def moe_forward(call: arguments.Moe) -> tuple[Tensor, Tensor]:
+    input, shape = call.input, (call.expert_indices.numel(), call.w_in.shape[1])
+    dtype = _dtype_of_sum(input, call.residual)
+    out = input.new_empty(*input.shape[:-1], call.w_out.shape[1], dtype=dtype)
+    return out, _result(call.keep_products, input, shape)
+
+
+def _stack_like(is_wanted: bool, weight: Tensor) -> Tensor:
+    """In the weight's own layout, which autograd then keeps without a copy."""
+    experts, rows, cols = weight.shape
+    if is_wanted and weight.stride(1) < weight.stride(2):
+        return weight.new_empty(experts, cols, rows).mT
+    return _result(is_wanted, weight, weight.shape)
+
+
+@_outputs
+def moe_backward(call: arguments.MoeBackward) -> tuple[Tensor, ...]:
+    for_input, for_weights, for_w_in, for_b_in, for_w_out, for_b_out = _wanted(call.needs, 6)
+    grad, w_in, w_out = call.grad_out, call.w_in, call.w_out
+    return (
+        _result(for_input, grad, (*grad.shape[:-1], w_in.shape[2])),
+        _result(for_weights, call.expert_weights, call.expert_weights.shape),
+        _stack_like(for_w_in, w_in),
+        _result(for_b_in, w_in, w_in.shape[:2]),
+        _stack_like(for_w_out, w_out),
+        _result(for_b_out, w_out, w_out.shape[:2]),
+    )
+
+
+@_outputs
 def rotary_forward(call: arguments.Rotary) -> tuple[Tensor, Tensor]:
     query, dtype = call.query, _DTYPES.get(call.out_dtype)
     key_shape = (0,) if call.key is None else call.key.shape
@@ -194,8 +224,8 @@ def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, Tensor]:
 
 @_outputs
 def decode_attention(call: arguments.DecodeAttention) -> Tensor:
-    batch, _, heads, dim = call.query.shape
-    return call.query.new_empty(batch, 1, heads * dim)
+    batch, _, heads, _ = call.query.shape
+    return call.query.new_empty(batch, 1, heads * call.cached_values.shape[3])
 
 
 @_outputs

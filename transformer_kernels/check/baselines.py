@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..reference.attention import Alignment, Window
 from ..reference.dropout import draw_seed, drop_planes, drop_rows
+from ..reference.moe import moe_feed_forward as moe_feed_forward  # it keeps the operands' dtype
 
 
 def _band(
@@ -46,6 +47,7 @@ def attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     seed: Tensor | None = None,
     first_plane: int = 0,
 ) -> Tensor:
@@ -68,10 +70,15 @@ def attention(
     mask = mask.masked_fill(empty, 0)
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    if dropout_p or softcap:
+    if dropout_p or softcap or sinks is not None:
         scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        out = drop_planes((scores + mask).softmax(-1), dropout_p, seed, first_plane) @ value
+        scores = scores + mask
+        if sinks is not None:
+            column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, column], dim=-1)
+        weights = scores.softmax(-1)[..., : key.shape[-2]]
+        out = drop_planes(weights, dropout_p, seed, first_plane) @ value
     else:
         out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return out.masked_fill(empty, 0)

@@ -159,6 +159,7 @@ def _loss(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
 def _kinds(named: Any, dtype: torch.dtype, tensors: str, **options: Any) -> Any:
     """A decoding op's call with a dtype in place of each of `tensors`, as its trial takes it."""
     plain = {"eps": 1e-6, "weight_offset": 0.0, "round_first": False, "starts_early": False}
+    plain |= {"interleaved": False, "rotary_start": 0} if named is DecodeAttention else {}
     given = plain | dict.fromkeys(tensors.split(), dtype) | options
     return named(**dict.fromkeys(named._fields) | given)
 

@@ -140,6 +140,7 @@ def _call(kind: Any, **given: Any) -> Any:
         "softcap": 0.0,
     }
     unused |= {"norm": "", "keep_stream": False, "activation": ""}
+    unused |= {"interleaved": False, "rotary_start": 0}
     return kind(**{name: given.get(name, unused.get(name)) for name in kind._fields})
 
 

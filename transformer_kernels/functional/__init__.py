@@ -5,6 +5,7 @@ from .cross_entropy import linear_cross_entropy
 from .dropout import dropout
 from .feed_forward import feed_forward
 from .linear import linear, project_qkv
+from .moe import moe_feed_forward
 from .norm import add_norm, layer_norm, rms_norm
 from .packed_attention import packed_attention
 from .rotary import rotary, rotary_into_cache
@@ -17,6 +18,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "moe_feed_forward",
     "packed_attention",
     "project_qkv",
     "rms_norm",

@@ -24,7 +24,7 @@ def _settle(call: Attention) -> routing.Route:
         kind = "scored"
     else:
         kind = "padded" if banded or call.key_mask is not None else "dense"
-    training = gradients.are_needed(call.query, call.key, call.value, call.bias)
+    training = gradients.are_needed(call.query, call.key, call.value, call.bias, call.sinks)
     if sdpa_is_better(call, kind, batch * heads * queries * keys, training, decoding):
         return "torch"
     return "native"
@@ -32,7 +32,7 @@ def _settle(call: Attention) -> routing.Route:
 
 def route_of(call: Attention) -> routing.Route:
     limit = head_size_limit(call.query.shape[3], call.value.shape[3])
-    masks = (call.bias, call.alibi_slopes, call.attn_mask, call.key_mask)
+    masks = (call.bias, call.alibi_slopes, call.sinks, call.attn_mask, call.key_mask)
     route = routing.choose("attention", (call.query, call.key, call.value, *masks), limit)
     return _settle(call) if route == "either" else route
 
@@ -64,6 +64,7 @@ def attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + bias) @ value` on `[batch, heads, length, dim]`.
 
@@ -81,10 +82,12 @@ def attention(
     softcap: each scaled score s becomes `softcap * tanh(s / softcap)`, before the bias is added.
     alibi_slopes: `[heads]` or `[batch, heads]`. A score loses its head's slope times the distance
         between its query and its key, which `align` lines up.
+    sinks: `[heads]`. One more score in each of the head's rows, which has no value, and takes no
+        scale, softcap or dropout.
     """
     checks.are_tensors(query=query, key=key, value=value)
     plain = (
-        attn_mask is key_mask is window is bias is softcap is alibi_slopes is None
+        attn_mask is key_mask is window is bias is softcap is alibi_slopes is sinks is None
         and dropout_p == 0
         and not is_causal
     )
@@ -96,6 +99,8 @@ def attention(
             )
         except RuntimeError:
             pass
+    if sinks is not None:
+        checks.are_tensors(sinks=sinks)
     query, key, value = autocast.narrow(query, key, value)
     leading = None  # the output's leading shape, if the operands have to be broadcast
     if not are_plain_heads(query.shape, key.shape, value.shape, enable_gqa):
@@ -114,10 +119,13 @@ def attention(
         # SDPA saves a caller's own mask only in its fused kernels, and only if it needs no cast.
         is_fused = not dropout_p and leading is None and dim == value.shape[3]
         is_saved = is_fused and attn_mask is not None and attn_mask.dtype == query.dtype
-        mask_may_change = bias is None and not is_saved and gradients.are_needed(query, key, value)
+        learns = gradients.are_needed(query, key, value, sinks)
+        mask_may_change = bias is None and not is_saved and learns
     bias, attn_mask, key_mask = masks
     slopes = None if alibi_slopes is None else slopes_for_op(alibi_slopes, query, scores[:-2])
-    call = Attention(query, key, value, bias, slopes, attn_mask, None, key_mask, None, *options)
+    call = Attention(
+        query, key, value, bias, slopes, sinks, attn_mask, None, key_mask, None, *options
+    )
     route = route_of(call)
     if slopes is not None and (route != "native" or gradients.are_needed(slopes)):
         penalty = alibi_bias(slopes, queries, key.shape[2], align)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..backends import checks
 from ..backends.arguments import Attention, AttentionBackward
 from ..reference.dropout import drop_planes
+from .attention_gradients import folded_scale
 from .sdpa import gathered, spread
 
 _SCORES_AT_ONCE = 1 << 24
@@ -63,9 +64,13 @@ def _blocks(call: Any, shift: Tensor | int | None) -> Iterator[_Block]:
         if call.bias is not None:
             scores += _of_rows(call.bias, rows)
         top = scores.masked_fill_(~visible, -torch.inf).amax(-1, keepdim=True)
+        sinks = None if call.sinks is None else call.sinks.float()[:, None, None]
+        top = top if sinks is None else torch.maximum(top, sinks)
         is_empty = top == -torch.inf
         weights = scores.sub_(top.masked_fill_(is_empty, 0)).exp_()
-        inverse = weights.sum(-1, keepdim=True).reciprocal_().masked_fill_(is_empty, 0)
+        total = weights.sum(-1, keepdim=True)
+        total = total if sinks is None else total + (sinks - top).exp()
+        inverse = total.reciprocal_().masked_fill_(is_empty, 0)
         yield _Block(rows, key, value, slopes, weights.mul_(inverse), top, inverse)
 
 
@@ -77,11 +82,9 @@ def forward(call: Any, shift: Tensor | int | None = None) -> tuple[Tensor, Tenso
     batch, heads, queries, _ = call.query.shape
     out = call.query.new_zeros(batch, heads, queries, call.value.shape[3])
     stats = out.new_zeros(batch, heads, 2, queries, dtype=torch.float32)
-    # The kernels leave a plain score unscaled, and fold the scale into their exponent.
-    is_folded = call.bias is call.alibi_slopes is None and not call.softcap and call.scale > 0
     for block in _blocks(call, shift):
         out[:, :, block.rows] = _dropped(block.weights, call, block) @ block.value
-        top = block.top / call.scale if is_folded else block.top
+        top = block.top / folded_scale(call)
         stats[..., block.rows] = torch.cat([top, block.inverse], dim=-1).mT
     return out, stats
 

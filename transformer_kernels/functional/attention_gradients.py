@@ -41,7 +41,7 @@ def with_reference(call: Attention | PackedAttention, source: Any = reference) -
     """`source` is a module with `tk.reference`'s functions."""
     heads = (call.query, call.key, call.value)
     keywords = {"bias": call.bias, "alibi_slopes": call.alibi_slopes, "seed": call.seed}
-    keywords.update(options_in(call).as_keywords())
+    keywords.update(options_in(call).as_keywords(), sinks=call.sinks)
     if isinstance(call, PackedAttention):
         offsets = (call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k)
         return source.packed_attention(*heads, *offsets, **keywords)
@@ -55,15 +55,38 @@ def _save(ctx: Any, call: Attention | PackedAttention, output: tuple[Tensor, Ten
     gradients.save_call(ctx, call, *output)
 
 
+def folded_scale(call: Any) -> float:
+    """What a row's saved maximum lacks: the kernels leave a plain score unscaled."""
+    is_plain = call.bias is call.alibi_slopes is None and not call.softcap
+    return call.scale if is_plain and call.scale > 0 else 1.0
+
+
+def sink_gradient(
+    grad_out: Tensor, out: Tensor, stats: Tensor, sinks: Tensor, folded_scale: float
+) -> Tensor:
+    """A sink has no value, so all the weight that it gains is lost to its row's output."""
+    dots = (grad_out.float() * out).sum(-1)
+    top, inverse = stats.unbind(-2)
+    # The kernels' own rounding, under which a sink that is the maximum has the weight `inverse`.
+    weights = ((sinks.float()[:, None] / folded_scale - top) * folded_scale).exp() * inverse
+    grads = weights * dots.T if out.dim() == 3 else (weights * dots).sum(0)
+    return -grads.sum(-1).to(sinks.dtype)
+
+
 def _backward(op: gradients.Op, ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
     call, (out, stats) = gradients.saved_call(ctx)
-    if not gradients.is_differentiated_again():
-        return op(grad_out, out, stats, *call, gradients.as_bits(ctx.needs_input_grad), False)
+    if gradients.is_differentiated_again():
+        learned = call[: call._fields.index("sinks") + 1]
 
-    def plain(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-        return with_reference(call._replace(query=query, key=key, value=value, bias=bias))
+        def plain(*tensors: Any) -> Tensor:
+            return with_reference(call._make([*tensors, *call[len(tensors) :]]))
 
-    return gradients.through(plain, (call.query, call.key, call.value, call.bias), grad_out)
+        return gradients.through(plain, learned, grad_out)
+    needs = gradients.as_bits(ctx.needs_input_grad[:4])
+    grads = op(grad_out, out, stats, *call, needs, False) if needs else [None] * 4
+    if call.sinks is None or not gradients.needs_of(ctx, type(call)).sinks:
+        return grads
+    return *grads, None, sink_gradient(grad_out, out, stats, call.sinks, folded_scale(call))
 
 
 attention_forward, packed_attention_forward = (

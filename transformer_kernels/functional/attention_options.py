@@ -85,7 +85,7 @@ def sdpa_is_better(
     call: Attention | PackedAttention, kind: str, scores: int, training: bool, decoding: bool
 ) -> bool:
     query = call.query
-    if call.softcap or call.alibi_slopes is not None:  # SDPA has neither
+    if call.softcap or call.alibi_slopes is not None or call.sinks is not None:  # not in SDPA
         return False
     # Its kernels round the dropout rate, and their backward passes need not repeat.
     if call.dropout_p or (training and torch.are_deterministic_algorithms_enabled()):

@@ -16,7 +16,14 @@ from .attention_options import head_size_limit, options_of, refuse_groups, sdpa_
 
 def route_of(call: PackedAttention) -> routing.Route:
     heads = (call.query, call.key, call.value)
-    tensors = (*heads, call.bias, call.alibi_slopes, call.cu_seqlens_q, call.cu_seqlens_k)
+    tensors = (
+        *heads,
+        call.bias,
+        call.alibi_slopes,
+        call.sinks,
+        call.cu_seqlens_q,
+        call.cu_seqlens_k,
+    )
     limit = head_size_limit(call.query.shape[2], call.value.shape[2])
     route = routing.choose("attention", tensors, limit)
     if route != "either":
@@ -73,6 +80,7 @@ def packed_attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`attention` on `[tokens, heads, dim]`. Sequence i is `cu_seqlens[i]:cu_seqlens[i + 1]`.
 
@@ -98,5 +106,7 @@ def packed_attention(
         bias = bias[(None,) * (4 - bias.dim())]
     if alibi_slopes is not None:
         alibi_slopes = slopes_for_op(alibi_slopes, query, (cu_seqlens_q.numel() - 1, heads))
+    if sinks is not None:
+        checks.are_tensors(sinks=sinks)
     offsets = (cu_seqlens_q, cu_seqlens_k, None, max_seqlen_q, max_seqlen_k, False)
-    return run(PackedAttention(query, key, value, bias, alibi_slopes, *offsets, *options))
+    return run(PackedAttention(query, key, value, bias, alibi_slopes, sinks, *offsets, *options))

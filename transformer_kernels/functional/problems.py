@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.arguments import DecodeAttention
+
 
 class Samples:
     """Random inputs that leave torch's generator alone."""
@@ -37,7 +39,10 @@ def copy_of(call: Any, in_float64: bool = False) -> Any:
     def copied(x: Tensor) -> Tensor:
         return x.double() if in_float64 and x.is_floating_point() else x.clone()
 
-    return call._make(copied(x) if isinstance(x, Tensor) else x for x in call)
+    copy = call._make(copied(x) if isinstance(x, Tensor) else x for x in call)
+    if isinstance(call, DecodeAttention) and call.key is not None and call.value is None:
+        return copy._replace(cached_values=copy.cached_keys[..., : call.cached_values.shape[3]])
+    return copy
 
 
 class Problem(NamedTuple):

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..backends.arguments import Attention, PackedAttention
 from ..backends.torch_private import under_transform
 from ..reference.attention import band_mask, softmax_or_zeros
+from .attention_gradients import with_reference
 from .attention_options import Options, options_in
 from .routing import flag, is_exporting
 
@@ -51,6 +52,8 @@ def merged(
 
 def dense(call: Attention) -> Tensor:
     """ALiBi is in the bias already."""
+    if call.sinks is not None:  # SDPA has none, so this holds every score
+        return with_reference(call)
     query, key, value, options = call.query, call.key, call.value, options_in(call)
     bias, attn_mask, key_mask = call.bias, call.attn_mask, call.key_mask
     queries, keys = query.shape[2], key.shape[2]
@@ -200,5 +203,5 @@ def packed(call: PackedAttention) -> Tensor:
     bias = None if call.bias is None else call.bias[:, :, :longest_q, :longest_k]
     heads = (spread(query, starts_q, longest_q), key, value)
     options = options_in(call)._replace(left=-1, right=-1)
-    out = dense(Attention._make([*heads, bias, None, mask, None, None, None, *options]))
+    out = dense(Attention._make([*heads, bias, None, call.sinks, mask, None, None, None, *options]))
     return gathered(out, starts_q, query.shape[0])

@@ -63,7 +63,7 @@ def attention_trial(
     band = (window, 0 if causal else window, True)
     options = Options(dim**-0.5, *band, _DROPOUT_P * dropout, _SOFTCAP * capped)
     call = arguments.Attention(
-        query, key, value, bias, slopes, attn_mask, None, key_mask, samples.seed, *options
+        query, key, value, bias, slopes, None, attn_mask, None, key_mask, samples.seed, *options
     )
     return [_attention_problem(call, training)]
 
@@ -86,7 +86,19 @@ def packed_attention_trial(
     options = Options(dim**-0.5, -1, -1, False, _DROPOUT_P * dropout, _SOFTCAP * capped)
     # An assertion that went off by mistake could not be recovered from.
     call = arguments.PackedAttention(
-        query, key, value, bias, slopes, starts, starts, samples.seed, 293, 293, True, *options
+        query,
+        key,
+        value,
+        bias,
+        slopes,
+        None,
+        starts,
+        starts,
+        samples.seed,
+        293,
+        293,
+        True,
+        *options,
     )
     return [_attention_problem(call, training)]
 

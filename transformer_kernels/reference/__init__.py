@@ -3,6 +3,7 @@
 from .attention import attention, packed_attention
 from .cross_entropy import linear_cross_entropy
 from .feed_forward import feed_forward, linear, project_qkv
+from .moe import moe_feed_forward
 from .norm import add_norm, layer_norm, rms_norm
 from .rotary import rotary, rotary_into_cache
 from .transformer import Transformer, TransformerConfig
@@ -16,6 +17,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "moe_feed_forward",
     "packed_attention",
     "project_qkv",
     "rms_norm",

@@ -41,8 +41,11 @@ def per_score(key_mask: Tensor, rank: int) -> Tensor:
     return key_mask.reshape(*batch, *[1] * (rank - key_mask.dim()), keys)
 
 
-def softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A row that is all -inf gets zeros, and passes no gradient."""
+def softmax_or_zeros(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """A row that is all -inf gets zeros, and passes no gradient. Sinks get no column."""
+    if sinks is not None:
+        column = sinks.to(scores.dtype)[..., None, None].expand(*scores.shape[:-1], 1)
+        return softmax_or_zeros(torch.cat([scores, column], dim=-1))[..., :-1]
     empty = (scores == -torch.inf).all(dim=-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(dim=-1).masked_fill(empty, 0)
 
@@ -63,6 +66,7 @@ def attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     seed: Tensor | None = None,
     first_plane: int = 0,
 ) -> Tensor:
@@ -94,7 +98,7 @@ def attention(
     for addend in (attn_mask, bias):
         if addend is not None and addend.dtype != torch.bool:
             scores = scores + addend
-    weights = softmax_or_zeros(scores.masked_fill(~visible, -torch.inf))
+    weights = softmax_or_zeros(scores.masked_fill(~visible, -torch.inf), sinks)
     return (drop_planes(weights, dropout_p, seed, first_plane) @ value).to(dtype)
 
 
@@ -122,6 +126,7 @@ def packed_attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:
     """See `tk.functional.packed_attention`: attention on one sequence after another."""
@@ -146,6 +151,7 @@ def packed_attention(
             else _of_sequence(bias, 4, index)[:, : q.stop - q.start, : k.stop - k.start],
             softcap=softcap,
             alibi_slopes=None if alibi_slopes is None else _of_sequence(alibi_slopes, 2, index),
+            sinks=sinks,
             seed=seed,
             first_plane=index * query.size(1),
         ).transpose(0, 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .attention import attention
 from .feed_forward import hidden_layer
 from .norm import normalise
-from .rotary import rotary, write_to_cache
+from .rotary import normalised, rotate
 
 
 def decode_linear(call: Any) -> tuple[Tensor, Tensor]:
@@ -29,23 +29,34 @@ def decode_linear(call: Any) -> tuple[Tensor, Tensor]:
     return out if call.residual is None else out + call.residual, x if total is None else total
 
 
+def _turned(call: Any, heads: Tensor, weight: Tensor | None) -> Tensor:
+    """From `[batch, 1, heads, dim]` to `[batch, heads, 1, dim]`."""
+    heads, start = heads.transpose(1, 2), call.rotary_start
+    if call.cos is None:
+        return heads
+    wide = normalised(heads, weight, call.eps, call.weight_offset, call.round_first)
+    rest = rotate(wide[..., start:], call.cos[:, None], call.sin[:, None], call.interleaved)
+    return torch.cat([wide[..., :start], rest], dim=-1).to(heads.dtype)
+
+
 def decode_attention(call: Any) -> Tensor:
-    query, key = (None if x is None else x.transpose(1, 2) for x in (call.query, call.key))
-    assert query is not None
-    if call.cos is not None:
-        names = ("query_weight", "key_weight", "eps", "weight_offset", "round_first")
-        turned = rotary(query, call.cos, call.sin, key=key, **{x: getattr(call, x) for x in names})
-        query, key = turned if isinstance(turned, tuple) else (turned, None)
     keys, values = call.cached_keys, call.cached_values
     slots = keys.shape[2]
     seen = torch.ones(len(keys), slots, dtype=torch.bool, device=keys.device)
-    if key is not None:
-        write_to_cache(key, call.value.transpose(1, 2), keys, values, call.position % slots)
+    if call.key is not None:
+        key, slot = _turned(call, call.key, call.key_weight), (call.position % slots).view(1)
+        keys.index_copy_(2, slot, key)
+        if call.value is None:
+            values = keys[..., : values.shape[3]]
+        else:
+            values.index_copy_(2, slot, call.value.transpose(1, 2))
+    if call.position is not None:
         seen &= torch.arange(slots, device=keys.device) <= call.position
     if call.key_mask is not None:
         seen &= call.key_mask[:, 0, 0]
     out = attention(
-        query, keys, values, scale=call.scale, enable_gqa=True, key_mask=seen, bias=call.bias,
-        softcap=call.softcap or None,
+        _turned(call, call.query, call.query_weight), keys, values, scale=call.scale,
+        enable_gqa=True, key_mask=seen, bias=call.bias, softcap=call.softcap or None,
+        sinks=call.sinks,
     )  # fmt: skip
     return out.transpose(1, 2).flatten(2)

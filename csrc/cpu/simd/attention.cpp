@@ -87,6 +87,7 @@ void attend(const AttentionArgs& args, const Head& head, Span queries, Prefetche
   Scratch scratch;
 
   const Partition panels = panels_of(queries.count);
+  const float sink = head.sink();
   Softmax states[kPanelsPerTask];
   for (int64_t p = 0; p < panels.parts(); ++p) {
     const Span span = {queries.first + panels[p].first, panels[p].count};
@@ -94,8 +95,8 @@ void attend(const AttentionArgs& args, const Head& head, Span queries, Prefetche
     states[p] = {span, pack(columns, paired, Tile::allocate(scratch, dim, span.count)),
                  Tile::allocate(scratch, value_dim, span.count),
                  Tile::allocate(scratch, 2, span.count), false};
-    fill(states[p].stats.slice_rows(0, 1), -kInfinity);
-    fill(states[p].stats.slice_rows(1, 1), 0);
+    fill(states[p].stats.slice_rows(0, 1), sink);
+    fill(states[p].stats.slice_rows(1, 1), sink != -kInfinity);
   }
 
   const Tile key_room = Tile::allocate(scratch, kKeyBlock, dim);

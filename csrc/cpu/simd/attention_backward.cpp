@@ -3,7 +3,7 @@
 //
 // Where one key has most of a query's weight, its score's gradient is a difference of near-equal
 // numbers, one of them from the rounded output. A row's gradients sum to zero, so that key is left
-// out of the tiles, and afterwards gets minus the sum of the others.
+// out of the tiles, and afterwards gets minus the sum of the others, of which a sink is one.
 #include <initializer_list>
 
 #include "decode.h"
@@ -135,6 +135,7 @@ void add_top_keys(const AttentionArgs& args, const Head& head, const Queries& q,
   Scratch scratch;
   const Tile key = Tile::allocate(scratch, 1, args.key.cols);
   const Tile query = Tile::allocate(scratch, 1, args.key.cols);
+  const float sink = head.sink();
   const Matrix keys = head.of_keys(args.key), queries = head.of_queries(args.query);
   for (int64_t c = 0; c < q.span.count; ++c) {
     const int64_t row = q.span.first + c;
@@ -143,9 +144,11 @@ void add_top_keys(const AttentionArgs& args, const Head& head, const Queries& q,
     const auto own = [&](const View& tops) {
       return reinterpret_cast<float*>(head.of_queries(tops).at(row, 0));
     };
-    // The product with zero keeps a NaN or an infinity that the top key alone has met.
+    // With no sink this weight is zero, and keeps a NaN or an infinity that the top key alone met.
+    const float of_sink = exp2(splat((sink - q.stats.row(kMaximum)[c]) * head.exponent_scale))[0] *
+                          q.stats.row(kInverseSum)[c];
     float grad = share.takes_tops ? *own(share.takes_tops)
-                                  : q.stats.row(kDot)[c] * 0 - q.stats.row(kOthers)[c];
+                                  : q.stats.row(kDot)[c] * of_sink - q.stats.row(kOthers)[c];
     if (share.gives_tops) *own(share.gives_tops) = grad;
     if (share.grad_bias) {
       *reinterpret_cast<float*>(head.tile_of(share.grad_bias, {row, 1}, {top, 1}).data) += grad;

@@ -89,6 +89,7 @@ class Group {
 
   // Divides by the sum and writes the results. A query with no visible key gets zeros.
   void finish(const Partial& result) const {
+    if (args_.sinks) add_sinks(result);
     for (int64_t r = 0; r < rows(); ++r) {
       const Tile row = result.out.slice_rows(r, 1);
       if (result.total(r) == 0) {
@@ -109,6 +110,16 @@ class Group {
   }
 
  private:
+  void add_sinks(const Partial& result) const {
+    Scratch scratch;
+    const Partial sinks = Partial::allocate(scratch, rows(), args_.out.cols);
+    fill(sinks.out, 0);
+    for (int64_t r = 0; r < rows(); ++r) {
+      sinks.maximum(r) = head_.sink(r / queries_), sinks.total(r) = 1;
+    }
+    merge(result, sinks, head_.exponent_scale);
+  }
+
   void attend_block(const Tile& query, Span keys, const Partial& result) const {
     Scratch scratch;
     const Tile scores = Tile::allocate(scratch, rows(), keys.count);

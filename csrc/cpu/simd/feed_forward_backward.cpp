@@ -10,14 +10,6 @@ namespace {
 
 constexpr int64_t kRowsAtOnce = 16;  // the epilogue's five tiles stay in L1
 
-// Where ReLU is off it passes nothing back, not even a NaN, as in torch.
-template <Activation A>
-TK_INLINE Vec times_slope(Vec grad, Vec slope) {
-  if constexpr (A == Activation::Relu) return slope == 0 ? Vec{} : grad;
-  if constexpr (A == Activation::ReluSquared) return slope == 0 ? Vec{} : grad * slope;
-  return grad * slope;
-}
-
 // On entry `grad` is the hidden layer's gradient, and `keep` holds dropout's factors. On return
 // `pre` and `gate` hold their own gradients, and `keep` the hidden layer.
 template <Activation A>

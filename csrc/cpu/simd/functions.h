@@ -102,6 +102,14 @@ TK_INLINE Tangent activate_with_slope(Vec x) {
   }
 }
 
+// Where ReLU is off it passes nothing back, not even a NaN, as in torch.
+template <Activation A>
+TK_INLINE Vec times_slope(Vec grad, Vec slope) {
+  if constexpr (A == Activation::Relu) return slope == 0 ? Vec{} : grad;
+  if constexpr (A == Activation::ReluSquared) return slope == 0 ? Vec{} : grad * slope;
+  return grad * slope;
+}
+
 template <auto Value>
 struct Constant {
   static constexpr auto value = Value;

@@ -5,7 +5,6 @@ namespace {
 
 // Sums restart this often: one long float32 sum would lose more than torch's blocked ones.
 constexpr int64_t kSumSteps = 128;
-constexpr int64_t kStepsPerFetch = 4;
 
 // Adds one strip's products to `sums`.
 template <bool Paired, int Rows, int Vectors>

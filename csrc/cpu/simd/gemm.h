@@ -18,6 +18,8 @@ constexpr int64_t kStripRows = 6;  // rows of the left operand that share one pa
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 constexpr int64_t kPassCols = kMaxVectors * kLanes;  // the panel's columns in one pass
 
+constexpr int64_t kStepsPerFetch = 4;  // of a pass, between two doses of its Prefetcher
+
 // Whether products in this dtype take two steps of depth at a time, as bfloat16 pairs.
 TK_INLINE bool uses_pairs(DType dtype) { return kHasPairDot && dtype == DType::BFloat16; }
 

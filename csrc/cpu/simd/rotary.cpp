@@ -1,5 +1,5 @@
-// x * cos + turned(x) * sin on each head's first features, where a pair (a, b) turns to (-b, a).
-// A head that has a weight gets an RMSNorm first.
+// x * cos + turned(x) * sin on a stretch of each head's features, where a pair (a, b) turns to (-b,
+// a). A head that has a weight gets an RMSNorm first.
 #include "entries.h"
 #include "norm.h"
 
@@ -40,9 +40,10 @@ class Turner {
 
   // Each loop may write past its end, where the next one then writes the right values.
   void turn(const Tile& head, const Tile& turned) const {
-    const float *x = head.data, *cos = cos_.data, *sin = sin_.data;
-    float* out = turned.data;
-    const int64_t half = half_, dim = head.cols;
+    const int64_t half = half_, start = rotation_.start, dim = head.cols - start;
+    for (int64_t c = 0; c < start; c += kLanes) store(turned.data + c, load(head.data + c));
+    const float *x = head.data + start, *cos = cos_.data, *sin = sin_.data;
+    float* out = turned.data + start;
     const auto mix = [&](int64_t c, Vec partner) {
       store(out + c, fma(load(x + c), load(cos + c), partner * load(sin + c)));
     };
@@ -106,6 +107,7 @@ void forward_tokens(const RotaryArgs& args, Span tokens) {
   Scratch scratch;
   const Turner turner(scratch, rotation, false);
   const Tile head = roomy_row(scratch, dim), turned = roomy_row(scratch, dim);
+  const Tile value = Tile::allocate(scratch, 1, args.value.cols);
   const float* query_weight = weight_of(scratch, rotation, rotation.query_weight);
   const float* key_weight = weight_of(scratch, rotation, rotation.key_weight);
   for (int64_t token = tokens.first; token < tokens.end(); ++token) {
@@ -121,7 +123,7 @@ void forward_tokens(const RotaryArgs& args, Span tokens) {
     turner.move_to(token / length, token % length);
     turn_heads(own(args.query), own(args.query_out), query_weight);
     turn_heads(own(args.key), own(args.key_out), key_weight);
-    copy_heads(own(args.value), own(args.value_out), head);
+    copy_heads(own(args.value), own(args.value_out), value);
   }
 }
 

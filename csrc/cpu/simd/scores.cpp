@@ -75,6 +75,12 @@ Matrix Head::stats(int64_t later) const {
   return args_.stats.matrix(batch_, head_ + later).slice_cols(queries_.first, queries_.count);
 }
 
+float Head::sink(int64_t later) const {
+  if (!args_.sinks) return -kInfinity;
+  const float sink = read_one(args_.sinks, 0, head_ + later);
+  return folds_scale(args_) ? sink / args_.scale : sink;
+}
+
 Span Head::visible_keys(Span queries, Span within) const {
   const int64_t first = most(most(within.first, first_key_), queries.first + low_);
   const int64_t end = least(least(within.end(), end_key_), queries.end() + high_);

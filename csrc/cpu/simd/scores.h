@@ -26,6 +26,8 @@ class Head {
   // The [key, query] block of one that is laid out like the scores.
   Matrix tile_of(const View& view, Span queries, Span keys) const;
   Matrix stats(int64_t later = 0) const;
+  // The head's sink as a finished score, or -inf if it has none.
+  float sink(int64_t later = 0) const;
   TK_INLINE int64_t query_count() const { return queries_.count; }
   TK_INLINE int64_t key_count() const { return keys_.count; }
 

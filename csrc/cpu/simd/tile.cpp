@@ -117,6 +117,14 @@ void read(const Matrix& from, const Tile& to) {
   with_float_element(from.dtype, read_as);
 }
 
+float read_one(const Matrix& from, int64_t row, int64_t col) {
+  float value;
+  with_float_element(from.dtype, [&](auto element) {
+    value = decltype(element)::gather(from.at(row, col), element.kSize, 1)[0];
+  });
+  return value;
+}
+
 void write(const Tile& from, const Matrix& to) {
   if (!to) return;
   with_float_element(to.dtype, [&](auto element) {

@@ -36,6 +36,7 @@ void fill(const Tile& tile, float value);
 void scale(const Tile& tile, float factor);
 // Pads each row with zeros. An absent matrix reads as zeros, and a Bool one as zero or not.
 void read(const Matrix& from, const Tile& to);
+float read_one(const Matrix& from, int64_t row, int64_t col);
 // Writing to an absent matrix does nothing.
 void write(const Tile& from, const Matrix& to);
 // Writes the tile plus `addend`, which may be absent or be `to`.

@@ -77,6 +77,12 @@ TK_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
                   I / Unit % 2 * kLanes)...>(a, b);
 }
 
+// The even (Odd = 0) or odd lanes of a followed by b.
+template <int Odd, int... I>
+TK_INLINE Vec unzip(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  return shuffle<(2 * I + Odd)...>(a, b);
+}
+
 // Lanes that are Distance apart change places.
 template <int Distance, int... I>
 TK_INLINE Vec swap_lanes(Vec v, std::integer_sequence<int, I...>) {

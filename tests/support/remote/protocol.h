@@ -23,7 +23,7 @@ void each_entry(const Visit& visit) {
             &Kernels::dropout, &Kernels::rotary, &Kernels::cross_entropy,
             &Kernels::attention_backward, &Kernels::norm_backward, &Kernels::feed_forward_backward,
             &Kernels::summarise_mask, &Kernels::qkv, &Kernels::rotary_backward,
-            &Kernels::decode_linear);
+            &Kernels::decode_linear, &Kernels::moe, &Kernels::moe_backward);
 }
 
 inline int64_t extent(const View& v) {

@@ -300,7 +300,7 @@ class Attend(Op):
             scoring = Options(
                 self.scale, band.left, band.right, False, dropout_p, self.softcap or 0
             )
-            call = arguments.PackedAttention(q, k, v, bias, None, *offsets, *scoring)
+            call = arguments.PackedAttention(q, k, v, bias, None, None, *offsets, *scoring)
             return run_packed_attention(call).reshape(query.shape)
         q, k, v = self.heads_first(query, self.heads), key, value
         if not self.cached:

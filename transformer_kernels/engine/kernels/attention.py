@@ -41,12 +41,12 @@ def _route(op: Attend, site: Site) -> routing.Route:
         query, key = (site.stand_in("query", queries, count, op.dim) for count in heads)
         offsets = (flags, flags, None, queries, queries, True)
         return packed_attention_route(
-            arguments.PackedAttention(query, key, key, bias, None, *offsets, *options)
+            arguments.PackedAttention(query, key, key, bias, None, None, *offsets, *options)
         )
     query, key = (site.stand_in("query", batch, count, queries, op.dim) for count in heads)
     attn_mask = flags if kind == "scored" and bias is None else None
     masks = (attn_mask, None, None if kind == "dense" else flags)
-    call = arguments.Attention._make([query, key, key, bias, None, *masks, None, *options])
+    call = arguments.Attention._make([query, key, key, bias, None, None, *masks, None, *options])
     return attention_route(call)
 
 
@@ -65,8 +65,8 @@ def _native(op: Attend, site: Site) -> Kernel:
             query = query.reshape(-1, heads, dim)
             key, value = key.reshape(-1, key_heads, dim), value.reshape(-1, key_heads, dim)
             out, stats = packed(
-                query, key, value, bias, None, offsets, offsets, seed, longest, longest, True,
-                scale, left, right, False, rate, cap,
+                query, key, value, bias, None, None, offsets, offsets, seed, longest, longest,
+                True, scale, left, right, False, rate, cap,
             )  # fmt: skip
             return out.view(*leading, length, -1), out, stats, query, key, value, None, None
         query = query.view(-1, length, heads, dim).transpose(1, 2)
@@ -83,8 +83,8 @@ def _native(op: Attend, site: Site) -> Kernel:
                 shared[lengths] = summarised(attn_mask, key_mask, *lengths)
             blocks, key_mask = shared[lengths]
         out, stats = dense(
-            query, key, value, bias, None, attn_mask, blocks, key_mask, seed, scale, left, right,
-            bottom_right, rate, cap,
+            query, key, value, bias, None, None, attn_mask, blocks, key_mask, seed, scale, left,
+            right, bottom_right, rate, cap,
         )  # fmt: skip
         mixed = (out if batch_first else out.transpose(0, 2)).transpose(1, 2)
         return mixed.reshape(*leading, length, -1), out, stats, query, key, value, blocks, key_mask
@@ -102,16 +102,16 @@ def _native(op: Attend, site: Site) -> Kernel:
         needs = _OF_HEADS | _OF_BIAS if learned else _OF_HEADS
         if offsets is not None:
             *grads, grad_bias = packed_backward(
-                grad.reshape(-1, heads, dim), out, stats, query, key, value, bias, None, offsets,
-                offsets, seed, longest, longest, True, scale, left, right, False, rate, cap, needs,
-                joined,
+                grad.reshape(-1, heads, dim), out, stats, query, key, value, bias, None, None,
+                offsets, offsets, seed, longest, longest, True, scale, left, right, False, rate,
+                cap, needs, joined,
             )  # fmt: skip
         else:
             grad = grad.reshape(-1, length, heads, dim).transpose(1, 2)
             *grads, grad_bias = dense_backward(
                 grad if batch_first else grad.transpose(0, 2), out, stats, query, key, value, bias,
-                None, attn_mask, blocks, key_mask, seed, scale, left, right, bottom_right, rate,
-                cap, needs, joined,
+                None, None, attn_mask, blocks, key_mask, seed, scale, left, right, bottom_right,
+                rate, cap, needs, joined,
             )  # fmt: skip
         if joined:
             grads = grads[0].view(*leading, length, -1).split_with_sizes(widths, -1)

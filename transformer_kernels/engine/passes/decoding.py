@@ -55,6 +55,8 @@ class AttendCached(steps.Op):
     eps: float = 0.0
     weight_offset: float = 0.0
     round_first: bool = False
+    interleaved: bool = False
+    rotary_start: int = 0
 
 
 @dataclass(frozen=True)
