@@ -1,5 +1,6 @@
 """The runs that `verify` compares: one call, on one copy after another."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .copies import copied, tensors_in
+from .forced_routing import ForcedRouting, has_experts
 from .invocation import Invocation, gradients_of, own_loss
 
 Tensors = dict[str, Tensor]
@@ -35,10 +37,11 @@ def _as_real(named: Iterable[tuple[str, Tensor]]) -> Tensors:
 
 
 class Runs:
-    """Each starts from the same random state."""
+    """Each starts from the same random state. The first decides a router's ties within `floor`."""
 
-    def __init__(self, call: Invocation) -> None:
+    def __init__(self, call: Invocation, floor: float) -> None:
         self._call, self._masks = call, call.masks()
+        self._routing = ForcedRouting(floor) if has_experts(call.model) else None
         self._invoke: Callable[..., Any] = lambda method, /, *a, **k: method(*a, **k)
         if call.generates:
             from .forced_tokens import ForcedTokens
@@ -50,8 +53,10 @@ class Runs:
         call = self._call._replace(args=copied(self._call.args, dtype))
         call = call._replace(kwargs=copied(call.kwargs, dtype))
         inputs = dict(tensors_in(call.arguments))
-        with call.keeping_random_state():
+        with call.keeping_random_state(), self._routing or contextlib.nullcontext():
             outputs = self._invoke(getattr(model.eval(), call.method), *call.args, **call.kwargs)
+        if self._routing is not None:
+            self._routing.leads = False
         return _as_real(tensors_in(outputs)), inputs
 
     def _parts(self, outputs: Tensors) -> Iterator[tuple[str, Tensor]]:

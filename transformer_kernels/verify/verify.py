@@ -103,11 +103,11 @@ def _needs_centring(name: str, ours: Tensors, stock: Tensors, exact: Tensors) ->
 
 
 def _outputs(call: Invocation, fast: nn.Module) -> tuple[tuple[Comparison, ...], bool]:
-    runs = Runs(call)
+    runs = Runs(call, floor_of(_precision(call)))
+    ours, options = runs.outputs(fast), list(map(options_of, fast.modules()))
     with backend("auto"):
         stock = runs.outputs(stock_copy(call.model))
         exact = _widened(call, runs.outputs)
-    ours, options = runs.outputs(fast), list(map(options_of, fast.modules()))
     names = list(stock)
     if any(x.fused_loss for x in options) and "loss" in ours:
         names = [name for name in names if name in ours or "logits" not in name]
@@ -130,7 +130,8 @@ def _outputs(call: Invocation, fast: nn.Module) -> tuple[tuple[Comparison, ...],
 
 
 def _gradients(call: Invocation, fast: nn.Module) -> tuple[Comparison, ...]:
-    runs, precision = Runs(call), _precision(call)
+    precision = _precision(call)
+    runs = Runs(call, floor_of(precision))
     slack: dict[str, Size] = {}
 
     def exactly(model: nn.Module, dtype: torch.dtype) -> Tensors:
@@ -143,16 +144,16 @@ def _gradients(call: Invocation, fast: nn.Module) -> tuple[Comparison, ...]:
         slack.update({name: distance(x, exact[name]) for name, x in flipped.items()})
         return exact
 
+    for module in fast.modules():  # these runs are in eval mode, and stand for training
+        if (options := options_of(module)).fused_loss:
+            state_of(module).options = options._replace(fused_loss="always")
+    ours = runs.gradients(fast)
     with backend("auto"):
         stock = runs.gradients(stock_copy(call.model))
         exact = _widened(call, exactly)
     # Eager attention rounds float64's mask to minus infinity, which makes every gradient NaN.
     if exact and not all(torch.equal(x.isfinite(), stock[k].isfinite()) for k, x in exact.items()):
         exact, slack = None, {}
-    for module in fast.modules():  # these runs are in eval mode, and stand for training
-        if (options := options_of(module)).fused_loss:
-            state_of(module).options = options._replace(fused_loss="always")
-    ours = runs.gradients(fast)
     judge = functools.partial(
         compare_gradients, ours, exact=exact, floor=_floor(call, exact), slack=slack
     )
