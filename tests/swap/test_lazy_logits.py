@@ -155,10 +155,29 @@ def edits_a_sparse_tensor(logits, labels):
     return plain(logits, labels) + torch.eye(2).to_sparse().mul_(2).sum()
 
 
-FUSED = [plain, ahead, edits_its_prior, edits_a_sparse_tensor]
+def picks_tokens(logits, labels):
+    kept = labels[:, 1:] % 3 != 0
+    return plain(logits[..., :-1, :][kept].contiguous(), labels[:, 1:][kept])
+
+
+def edits_picked_tokens(logits, labels):
+    picked = logits[labels % 3 != 0]
+    picked[:, 0] = 3
+    return plain(logits, labels) + plain(picked, labels[labels % 3 != 0])
+
+
+def hooks_them_after_picking(logits, labels):
+    loss = picks_tokens(logits, labels)
+    logits.register_hook(lambda grad: grad.roll(1, -1))
+    return loss
+
+
+FUSED = [plain, ahead, picks_tokens, edits_its_prior, edits_a_sparse_tensor]
 COMPUTED = {
     "view": edits_a_view,
     "base": edits_the_base,
+    "picked": edits_picked_tokens,
+    "late hook before picking": hooks_them_after_picking,
     "function": lambda x, _: Squares.apply(x[:, 1:] * 2),
     "edit and function": edits_and_applies_a_function,
     "no_grad": measures_without_gradients,

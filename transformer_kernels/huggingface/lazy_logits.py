@@ -72,7 +72,7 @@ class LazyLogits(Tensor):
             return self
         # The hidden states have the layout of the real logits, so they show what a view can do.
         shares_memory = logits.hidden.untyped_storage() is self.logits.hidden.untyped_storage()
-        is_view = name in ("view", "__getitem__") or (name == "reshape" and shares_memory)
+        is_view = name == "view" or (name in ("reshape", "__getitem__") and shares_memory)
         logits = logits if is_view else logits.contiguous()
         return self.source.defer(logits, function, (self,), operands, is_view)
 

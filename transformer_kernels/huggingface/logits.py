@@ -84,6 +84,8 @@ class Logits:
         return self._of(self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
 
     def __getitem__(self, index: Any) -> "Logits":
+        if type(index) is Tensor and index.dtype == torch.bool and index.shape == self.shape[:-1]:
+            return self._of(self.hidden[index])  # such as the tokens that are not padding
         parts = index if isinstance(index, tuple) else (index,)
         if all(part is Ellipsis or type(part) in (slice, int) for part in parts):
             reaches_the_labels = len(parts) == len(self.shape) or Ellipsis in parts
