@@ -14,6 +14,8 @@ from . import interface_cases as interfaces
 from . import model_cases as models
 from . import op_cases as ops
 from . import own_code_cases as own_code
+from . import recent_cases as recent
+from .recent_models import CLASSES as RECENT
 from .workload import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
 
 PASSES = {False: "forward", True: "forward and backward"}
@@ -160,6 +162,39 @@ def _generation() -> Iterator[Case]:
         yield Case("generation", work, partial(generation.transcription, 64))
 
 
+def _experts() -> Iterator[Case]:
+    tokens, sizes = (4096, recent.A3B) if ON_GPU else (512, {})
+    label = "2048 x 768, 8 of 128" if ON_GPU else "1024 x 512, 8 of 32"
+    for dtype in (MAIN,) if ON_GPU else (MAIN, *OTHERS):
+        for train in PASSES:
+            build = partial(recent.experts, DTYPES[dtype], train, tokens, **sizes)
+            yield Case("experts", f"{tokens} x {label}, {dtype}, {PASSES[train]}", build)
+        if not ON_GPU:
+            build = partial(recent.experts_of_a_token, DTYPES[dtype])
+            yield Case("experts", f"1 x {label}, {dtype}, forward", build)
+
+
+def _recent() -> Iterator[Case]:
+    if ON_GPU:
+        model = "Qwen3-MoE", DTYPES[MAIN]
+        build = partial(recent.step, *model, True, 4096, layers=1, **recent.A3B)
+        yield Case("recent", f"Qwen3-30B-A3B, 1 layer, {MAIN}, training on 4096 tokens", build)
+        # With one layer, choosing the token would take most of a step.
+        build = partial(recent.generation, *model, layers=8, **recent.A3B)
+        yield Case("recent", f"Qwen3-30B-A3B, 8 layers, {MAIN}, generation", build)
+        return
+    wide = {"Qwen3-MoE": MAIN, "gpt-oss": "bf16"}
+    for name, dtype in (wide | dict.fromkeys(("DeepSeek-V3", "Qwen3.5", "Gemma 4"), MAIN)).items():
+        work = f"{name}, 2 layers of 1024, {dtype}"
+        for train in STEPS if name in wide else ():
+            build = partial(recent.step, name, DTYPES[dtype], train, 512)
+            yield Case("recent", f"{work}, {'training' if train else 'prompt'}", build)
+        yield Case("recent", f"{work}, generation", partial(recent.generation, name, DTYPES[dtype]))
+    for name in RECENT:
+        build = partial(recent.generation, name, DTYPES[MAIN], width=512, layers=4)
+        yield Case("recent", f"{name}, 4 layers of 512, {MAIN}, generation", build)
+
+
 def _fine_tuning() -> Iterator[Case]:
     usual, small = ("32x16-128", "8x8-64") if ON_GPU else ("8x16-128", "4x8-32")
     decoder, tokens = ("Llama of 1B", "2x1024") if ON_GPU else ("SmolLM2-135M", "4x32-128")
@@ -293,7 +328,7 @@ def _models() -> Iterator[Case]:
 
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
-CASES += [*_fine_tuning(), *_own_code(), *_interfaces()]
+CASES += [*_fine_tuning(), *_own_code(), *_interfaces(), *_experts(), *_recent()]
 
 # For a first look at a card: BERT, GPT-2 and a Llama in each kind of work. A CPU rehearses that.
 _FIRST_ON_A_GPU = {

@@ -20,14 +20,18 @@ _WHISPER = "openai/whisper-tiny"
 
 
 def _weights_of_a_step(model: Any) -> int:
-    """The bytes that one token needs. Of a table of embeddings it reads one row."""
+    """The bytes that one token needs: a row of each table of embeddings, and its own experts."""
     tables = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
     tables.discard(id(model.get_output_embeddings().weight))
-    return sum(x.nbytes for x in model.parameters() if id(x) not in tables)
+    return sum(
+        x[: model.config.num_experts_per_tok].nbytes if ".experts." in name else x.nbytes
+        for name, x in model.named_parameters()
+        if id(x) not in tables
+    )
 
 
 def _workload(
-    stock: Any, entry: Callable[..., Rival], peer: Callable[[], Rival], tokens: int, **facts: Any
+    stock: Any, entry: Callable[..., Rival], peer: Any, tokens: int, **facts: Any
 ) -> Workload:
     rivals = {EAGER: lambda: entry(stock)}
     if ON_GPU:
@@ -40,7 +44,7 @@ def _workload(
         )
     else:
         rivals[OURS] = lambda: entry(tk.accelerate(model_copy(stock)))
-        rivals |= {"CTranslate2": peer} if stock.dtype == torch.float32 else {}
+        rivals |= {"CTranslate2": peer} if peer and stock.dtype == torch.float32 else {}
     # In 16 bits, rounding decides between near-equal logits and the texts then part.
     random = stock.dtype != torch.float32
     return Workload(
@@ -55,14 +59,20 @@ def _workload(
 
 
 def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Workload:
-    checkpoint, shape = MODELS[name][0] or "google-t5/t5-small", Shape.parse(batch)
+    checkpoint = MODELS[name][0] or "google-t5/t5-small"
     stock = load(name, dtype) if ON_GPU else checkpoints.load(checkpoint, dtype)
+    return of_model(stock, batch, new_tokens, checkpoint)
+
+
+def of_model(stock: Any, batch: str, new_tokens: int, checkpoint: str | None = None) -> Workload:
+    """With a checkpoint, CTranslate2 is a rival too."""
+    shape = Shape.parse(batch)
     prompts = batches.make_prompts(stock, shape)
 
     @torch.no_grad()
     def read(tokens: Tensor) -> Tensor:
         """In 16 bits: how likely eager finds each token, beside the one that it finds likeliest."""
-        if dtype == torch.float32:
+        if stock.dtype == torch.float32:
             return tokens[:, -new_tokens:]
         logits = stock(tokens[:, :-1]).logits[:, -new_tokens:].float()
         return (logits.gather(2, tokens[:, -new_tokens:, None])[..., 0] - logits.amax(2)).exp()
@@ -72,12 +82,13 @@ def greedy(name: str, dtype: torch.dtype, batch: str, new_tokens: int) -> Worklo
         run = functools.partial(model.generate, **prompts, **options)
         return Rival(torch.inference_mode()(run), read)
 
-    peer = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
+    runtime = runtimes.translator if stock.config.is_encoder_decoder else runtimes.generator
+    peer = checkpoint and functools.partial(runtime, checkpoint, prompts, new_tokens)
     facts: dict[str, Any] = {}
     if (shape.batch, shape.length) == (1, 32) and not stock.config.is_encoder_decoder:
         facts = {"bytes": new_tokens * _weights_of_a_step(stock), "only_reads": True, "rounds": 7}
     tokens = shape.batch * new_tokens
-    return _workload(stock, entry, lambda: peer(checkpoint, prompts, new_tokens), tokens, **facts)
+    return _workload(stock, entry, peer, tokens, **facts)
 
 
 def transcription(new_tokens: int) -> Workload:

@@ -34,7 +34,7 @@ def _native(function: Op) -> Op:
     return run
 
 
-def _workload(
+def workload_of(
     ours: Op,
     eager: Op,
     peers: dict[str, Callable[[], Op]],
@@ -100,7 +100,7 @@ def attention(
             peers["flash-attn"] = lambda: op_peers.flash_attn(causal, dropout_p)
     scores = heads * length * int(lengths.sum()) / (2 if causal else 1)
     facts = {"flops": scores * dim * (14 if train else 4), "random": dropout_p > 0}
-    workload = _workload(ours, eager, peers, operands, upstream if train else None, **facts)
+    workload = workload_of(ours, eager, peers, operands, upstream if train else None, **facts)
     if padded and not biased:
         _add_unpadded(workload, operands, upstream if train else None, real, dropout_p)
     return workload
@@ -202,7 +202,7 @@ def norm(
     upstream = torch.randn_like(rows[0]) if train else None
     facts = {"bytes": passes * rows[0].nbytes, "random": bool(dropout_p)}
     facts["rounds"] = 21  # a virtual machine's first few huge pages are very slow to come
-    workload = _workload(ours, eager, peers, operands, upstream, **facts)
+    workload = workload_of(ours, eager, peers, operands, upstream, **facts)
     if train and dtype != torch.float32 and not ON_GPU:
         # torch sums the weight's gradient in 16 bits there, so only the input's is a yardstick.
         _read_with(workload, operator.itemgetter(0))
@@ -222,7 +222,7 @@ def rotary(
     eager = lambda query, key: apply_rotary_pos_emb(query, key, cos, sin)  # noqa: E731
     upstream: Any = [torch.randn_like(x) for x in operands] if train else None
     size = sum(x.nbytes for x in operands) * (4 if train else 2)
-    return _workload(ours, eager, _usual_peers(eager, None), operands, upstream, bytes=size)
+    return workload_of(ours, eager, _usual_peers(eager, None), operands, upstream, bytes=size)
 
 
 def feed_forward(
@@ -246,7 +246,7 @@ def feed_forward(
     peers = _usual_peers(eager, op_peers.liger_gated if gated else None)
     peers |= {OWN_KERNEL: lambda: _native(ours)} if ON_GPU else {}
     flops = 2 * tokens * width * units * (2 + gated) * (3 if train else 1)
-    return _workload(
+    return workload_of(
         ours, eager, peers, operands, torch.randn_like(x) if train else None, flops=flops
     )
 
@@ -259,7 +259,7 @@ def loss(dtype: torch.dtype, train: bool, tokens: int, width: int, vocabulary: i
     peers = _usual_peers(eager, lambda: op_peers.liger_loss(target))
     flops = 2 * tokens * width * vocabulary * (3 if train else 1)
     upstream = torch.ones((), device=DEVICE) if train else None
-    return _workload(ours, eager, peers, operands, upstream, flops=flops)
+    return workload_of(ours, eager, peers, operands, upstream, flops=flops)
 
 
 def few_rows(dtype: torch.dtype, rows: int, width: int, units: int, conv1d: bool) -> Workload:

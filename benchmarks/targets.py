@@ -74,6 +74,17 @@ CPU = [
     Target("generation", r"[GS].*, 32 .*fp32", "CTranslate2", over("CTranslate2"), 1.2),
     Target("generation", r"[GS].*, 32 ", "reading the weights", _share, 0.85, True),
     Target("generation", r"T5|Whisper|.*, (8 x|900)", "CTranslate2", over("CTranslate2"), 1.1),
+    *(
+        Target("recent", rows, "eager", over("eager$"), least)
+        for rows, least in (
+            ("Qwen3-MoE, 2 .*(prompt|generation)", 2.3),
+            ("Qwen3-MoE, 2 .*training", 2.2),
+            ("gpt-oss, 2 .*(prompt|training)", 1.4),
+            ("gpt-oss, 2 .*generation", 2.5),
+            (r"(DeepSeek-V3|Qwen3\.5|Gemma 4), 2 ", 2.0),
+            (".*4 layers of 512", 1.3),
+        )
+    ),
 ]
 _SDPA, _OWN, _BOTH = "SDPA|eager$", "our own kernel", ".*forward and backward"
 _DENSE = r"[\dx ]+(, causal)?, (bf|fp)\d+,"
@@ -117,6 +128,8 @@ GPU = [
     Target("generation", "GPT-2, 32 ", "compile with graphs", over("compile with"), 3.0),
     Target("generation", "Llama of 1B, 32 ", "compile with graphs", over("compile with"), 2.0),
     Target("generation", "Llama of 1B, 32 ", "reading the weights", _share, 0.75, True),
+    Target("recent", ".*training", "compile", over("compile"), 1.3),
+    Target("recent", ".*generation", "reading the weights", _share, 0.7, True),
     *(
         Target(group, None, "eager, in the worst row", over("eager$"), 1.0)
         for group in (
