@@ -62,19 +62,31 @@ class _Guesser:
             side, frames = self.vision.patch_size, getattr(self.vision, "temporal_patch_size", 1)
             patches = torch.randn(_ROWS * 4 * 4, 3 * frames * side * side)
             grid = torch.tensor([[1, 4, 4]] * _ROWS)
-            yield {"pixel_values": patches, "image_grid_thw": grid}
+            merges = {"image_merge_sizes": torch.full((_ROWS,), 2)}
+            merges = merges if merges.keys() <= self.arguments.keys() else {}
+            yield {"pixel_values": patches, "image_grid_thw": grid} | merges
             yield {"pixel_values": patches.view(-1, 3, side, side), "image_grid_thw": grid}
             return
+        side = getattr(self.vision, "patch_size", None)
+        if side and "image_position_ids" in self.arguments:  # each patch has a column and a row
+            places = torch.cartesian_prod(*[torch.arange(4)] * 2).flip(1).repeat(_ROWS, 1, 1)
+            yield {"pixel_values": torch.rand(_ROWS, 16, 3 * side**2), "image_position_ids": places}
         pixels = self.pixels()
         yield {"pixel_values": pixels}
+        tiles = torch.stack([pixels, pixels.flip(2)], dim=1)
         if "image_sizes" in self.arguments:
-            yield {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[2:]] * _ROWS)}
+            sizes = {"image_sizes": torch.tensor([pixels.shape[2:]] * _ROWS)}
+            yield from ({"pixel_values": x} | sizes for x in (pixels, tiles))
+        if "aspect_ratio_ids" in self.arguments:
+            ratios = {"aspect_ratio_ids": torch.ones(_ROWS, 1, dtype=torch.int64)}
+            ratios["aspect_ratio_mask"] = torch.ones(_ROWS, 1, 4, dtype=torch.int64)
+            yield {"pixel_values": tiles.repeat(1, 2, 1, 1, 1)[:, None]} | ratios
         yield {"pixel_values": pixels[:, None]}
 
     def text_with_images(self):
         token = getattr(self.config, "image_token_id", None)
-        # An image has 16 patches. Models pool them, or add or drop a class token.
-        counts = (4, 16, 1, 15, 17) if token else (0,)
+        # An image has 16 patches. Models pool them, add or drop a class token, or add a tile.
+        counts = (4, 16, 1, 15, 17, 5, 36) if token else (0,)
         for images in self.image_layouts():
             for count in counts:
                 yield self.text(token, count) | images | self.target

@@ -35,6 +35,7 @@ class Check:
 
 @dataclass
 class Outcome:
+    inputs: tuple = ()  # the names of the arguments
     faults: list = field(default_factory=list)
     features: dict = field(default_factory=dict)  # by check: what `explain` said had run
     stock_errors: dict = field(default_factory=dict)  # by check: why it could not be made
@@ -121,17 +122,18 @@ def _with_fused_loss(model):
 
 
 def compare(stock, is_first_head, sharp):
-    outcome, expected = Outcome(), {}
+    outcome, expected = Outcome(tuple(stock.right_padded)), {}
     accelerated = tk.accelerate(copy.deepcopy(stock.model))
     fused = _with_fused_loss(stock.model) if stock.head in LANGUAGE_HEADS else None
     for check in checks_for(stock, is_first_head):
         ours = fused if check.fused_loss else accelerated
-        if ours is None:
-            continue
         try:
             expected[check.name] = _run(check, stock.model)
         except Exception as error:
             outcome.stock_errors[check.name] = describe(error)
+            continue
+        if ours is None:
+            outcome.features[check.name] = set()
             continue
         try:
             found, explained = _run_accelerated(check, ours)

@@ -33,7 +33,8 @@ _COUNTS = {
     r"experts$|expert_num": _at_most(4),
     r"^max_source_positions": 32,
     r"^num_queries$": _at_most(8),
-    r"tokens_per_image|^image_seq_length": 4,
+    r"tokens_per_image|^image_seq_length|^resampler_n_latents": 4,
+    r"^pooling_kernel_size": 2,
 }
 _WIDTHS = {
     r"(mamba_n|mamba_num|n_mamba)_heads": 8,
@@ -67,18 +68,30 @@ _TOKEN_IDS = r"token_(id|index)$|^(pad|eos|bos)_index"
 _RANDOMNESS = r"drop|jitter|noise|mask_(time|feature)_prob"
 
 _NARROW_STAGES = {"hidden_sizes": [128, 128, 128, 128]}
+_ONE_TILE = {"image_grid_pinpoints": [[56, 56]]}
 # What the rules above cannot guess. Without it an architecture fails in stock, or is slow.
 NEEDED_SETTINGS = {
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": {"attn_layer_indices": [1]},
     "bit": _NARROW_STAGES,
     "convnext": _NARROW_STAGES,
     "convnextv2": _NARROW_STAGES,
     "dinov3_convnext": _NARROW_STAGES,
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
+    "florence2": {"embed_dim": [32] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4": {"intermediate_size": 256, "projector_input_dim": 64},
+    "llava_next": _ONE_TILE,
+    "llava_next_video": _ONE_TILE,
+    "llava_onevision": _ONE_TILE,
     "mamba2": {"num_heads": 8},
+    "mllama": {
+        "cross_attention_layers": [1],
+        "intermediate_layers_indices": [0],
+        "vision_output_dim": 128,
+    },
     "mobilevitv2": {"image_size": 64},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "resnet": _NARROW_STAGES,

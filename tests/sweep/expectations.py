@@ -5,19 +5,16 @@ from pathlib import Path
 import transformers
 from packaging.version import Version
 
-from .explained import FUSED_LOSS, LOOP, PLAN
+from . import page
 
 # These must be compared under any version of transformers, and with the sharp tolerance.
-_IN_THE_LOOP = """bart bert big_bird biogpt blenderbot camembert ctrl data2vec-text electra ernie
-exaone4 gemma gemma2 gpt2 gpt_bigcode gpt_neox granite llama mbart mistral mt5 nemotron olmo olmo2
-opt pegasus persimmon phi phi3 plbart qwen2 qwen3 roberta stablelm starcoder2 t5 umt5 whisper"""
-_WITH_PLANS = """albert beit clip codegen cohere deit dinov2 distilbert esm falcon gptj layoutlm
-llava longt5 m2m_100 mixtral mobilebert modernbert mpnet siglip swin vit wav2vec2 xlm"""
-_REDIRECTED = """bloom convbert convnext deberta deberta-v2 fnet megatron-bert mpt nystromformer
-rembert roformer xglm"""
-WELL_KNOWN = {*_IN_THE_LOOP.split(), *_WITH_PLANS.split(), *_REDIRECTED.split()}
-# With these settings `generate` takes transformers' steps.
-_OUTSIDE_THE_LOOP = {"gpt2": "reorder_and_upcast_attn", "stablelm": "qk_layernorm"}
+_WELL_KNOWN = """albert bart beit bert big_bird biogpt blenderbot bloom camembert clip codegen
+cohere convbert convnext ctrl data2vec-text deberta deberta-v2 deit dinov2 distilbert electra ernie
+esm exaone4 falcon fnet gemma gemma2 gpt2 gpt_bigcode gpt_neox gptj granite layoutlm llama llava
+longt5 m2m_100 mbart megatron-bert mistral mixtral mobilebert modernbert mpnet mpt mt5 nemotron
+nystromformer olmo olmo2 opt pegasus persimmon phi phi3 plbart qwen2 qwen3 rembert roberta roformer
+siglip stablelm starcoder2 swin t5 umt5 vit wav2vec2 whisper xglm xlm"""
+WELL_KNOWN = set(_WELL_KNOWN.split())
 
 # Stock models may well fail in 16 bits, or on a single token. They never fail in these.
 ESSENTIAL_CHECKS = {"inference", "left padding", "training", "fused loss", "generation"}
@@ -26,14 +23,22 @@ _NO_STOCK_MODEL = Path(__file__).with_name("no_stock_model.txt")
 _LISTED_FOR = Version("5.27")
 
 
-def required_features(architecture, settings):
-    """By check: what `explain` must say has run, for one head at least."""
-    plans = {"inference": PLAN, "training": PLAN}
-    if _OUTSIDE_THE_LOOP.get(architecture) in settings:
-        return plans
-    if architecture in _IN_THE_LOOP.split():
-        return plans | {"fused loss": FUSED_LOSS, "generation": LOOP, "generation that ends": LOOP}
-    return plans if architecture in _WITH_PLANS.split() else {}
+def promised(architecture, settings):
+    """The least that it must get, or None. The page speaks for one version of transformers.
+
+    Under another, a model's code may be spelled otherwise, so only the well-known are held to it,
+    and those to some plan, the loop and the fused loss.
+    """
+    version, rows = page.published()
+    row = rows.get(page.name_of(architecture, settings))
+    if row is None or version == transformers.__version__:
+        return row
+    plans = page.SOME if row.plans == page.YES else page.NO
+    return (
+        row._replace(inputs="", plans=plans, padding=page.NO)
+        if architecture in WELL_KNOWN
+        else None
+    )
 
 
 def may_lack_a_stock_model(architecture, head):

@@ -51,6 +51,8 @@ def _class_and_config(architecture, head):
     names = _CLASS_NAMES[head][architecture]
     cls = getattr(transformers, names if isinstance(names, str) else names[0])
     config = transformers.AutoConfig.for_model(architecture)
+    if head == "image_text_to_text" and vars(config).get("vision_config", True) is None:
+        config = transformers.AutoConfig.for_model(architecture, vision_config={})
     # The text head of a multimodal model takes only the text's part of the config.
     parts = (config, *vars(config).values())
     return cls, next((x for x in parts if type(x) is cls.config_class), config)

@@ -1,11 +1,15 @@
 """Each architecture of transformers, at a small size, gives the stock results with every head."""
 
+import functools
+
 import pytest
 from transformers import AutoConfig
 
+from . import page
 from .checks import compare
 from .configs import shrink
-from .expectations import ESSENTIAL_CHECKS, WELL_KNOWN, may_lack_a_stock_model, required_features
+from .expectations import ESSENTIAL_CHECKS, WELL_KNOWN, may_lack_a_stock_model, promised
+from .explained import FUSED_LOSS, LOOP, PLAN, SKIPS, WHOLE_PLANS
 from .stock import ARCHITECTURES, NoStockModel, heads_of, small_stock
 
 EAGER = {"attn_implementation": "eager"}
@@ -42,10 +46,13 @@ SAMPLE = [
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     ("phi", {"qk_layernorm": True}),
 ]
+CASES = [(name, {}) for name in ARCHITECTURES] + VARIANTS
+_INPUTS = {"input_ids": "text", "pixel_values": "image"}
+_INPUTS |= dict.fromkeys(("input_values", "input_features"), "sound")
 
 
 def cases():
-    for architecture, settings in [(name, {}) for name in ARCHITECTURES] + VARIANTS:
+    for architecture, settings in CASES:
         name = "-".join([architecture, *(f"{key}_{value}" for key, value in settings.items())])
         marks = [] if (architecture, settings) in SAMPLE else [pytest.mark.slow]
         yield pytest.param(architecture, settings, id=name, marks=marks)
@@ -62,8 +69,37 @@ def outcome_of(architecture, head, settings, is_first_head):
     return outcome
 
 
-def faults_of(architecture, settings):
-    """Everything that is wrong, as sentences. Skips the test if there is nothing to compare."""
+def support_of(outcomes):
+    """Of the heads that ran a check, the first counts, since it runs most of the code."""
+
+    def cell(feature, *checks):
+        runs = ([x.features[name] for name in checks if name in x.features] for x in outcomes)
+        if not (run := next(filter(None, runs), None)):
+            return page.NOT_APPLICABLE
+        return page.YES if all(feature in features for features in run) else page.NO
+
+    first = outcomes[0]
+    inference = first.features.get("inference", ())
+    plans = page.SOME if PLAN in inference else page.NO
+    if WHOLE_PLANS in inference:
+        trains = WHOLE_PLANS in first.features.get("training", inference)
+        plans = page.YES if trains else page.IN_INFERENCE
+    skips = any(SKIPS in features for x in outcomes for features in x.features.values())
+    has_padding = any("attention_mask" in x.inputs for x in outcomes)
+    return page.Support(
+        inputs=", ".join(kind for name, kind in _INPUTS.items() if name in first.inputs),
+        plans=plans,
+        loop=cell(LOOP, "generation", "generation that ends"),
+        loss=cell(FUSED_LOSS, "fused loss"),
+        padding=page.YES if skips else page.NO if has_padding else page.NOT_APPLICABLE,
+    )
+
+
+def faults_of(architecture, settings, store=lambda support: None):
+    """Everything that is wrong, as sentences. Skips the test if there is nothing to compare.
+
+    If its results are stock's, `store` gets its row for the docs.
+    """
     faults, outcomes, skipped = [], [], []
     for head in heads_of(architecture):
         try:
@@ -78,18 +114,24 @@ def faults_of(architecture, settings):
         for check, error in outcome.stock_errors.items():
             if architecture in WELL_KNOWN and check in ESSENTIAL_CHECKS:
                 faults.append(f"{head}, {check}: fails in stock: {error}")
-    if not outcomes and not faults:
+    support, least = support_of(outcomes) if outcomes else None, promised(architecture, settings)
+    if not faults:
+        store(support)
+    if not (outcomes or faults):
         pytest.skip(f"no small stock model: {'; '.join(skipped)}")
-    for check, feature in required_features(architecture, settings).items():
-        if not any(feature in outcome.features.get(check, ()) for outcome in outcomes):
-            faults.append(f"{check}: explain does not say {feature!r}")
-    return faults
+    return faults + (support.shortfalls(least) if support and least else [])
 
 
 @pytest.mark.parametrize(("architecture", "settings"), list(cases()))
 def test_equals_stock(architecture, settings):
-    if faults := faults_of(architecture, settings):
+    page.forget(name := page.name_of(architecture, settings))
+    if faults := faults_of(architecture, settings, functools.partial(page.store, name)):
         pytest.fail("\n".join(faults), pytrace=False)
+
+
+def test_the_page_is_as_the_sweep_writes_it():
+    version, rows = page.published()
+    assert page.render(rows, version) == page.PAGE.read_text()
 
 
 def test_the_sweep_finds_the_architectures():

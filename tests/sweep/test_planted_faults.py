@@ -5,14 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import transformer_kernels as tk
+from transformer_kernels.engine.structure import layers_of
 
-from . import stock
+from . import page, stock
 from .explained import PLAN
 from .random_layers import try_decoder, try_layer
 from .test_architectures import faults_of
 from .test_random_layers import check_seeds
+
+WHOLE = page.Support("image", page.YES, "", "", "")
 
 
 @pytest.fixture
@@ -55,9 +59,20 @@ def test_a_fault_in_16_bits_alone_shows(plant):
 
 def test_an_engine_that_does_nothing_does_not_pass(monkeypatch):
     monkeypatch.setattr(tk, "accelerate", lambda model, **options: model)
-    assert failed_checks("granite") >= {"inference", "training", "fused loss", "generation"}
+    assert failed_checks("granite") >= {"Whole plans", "Decoding loop", "Fused loss"}
     with pytest.raises(AssertionError, match="too few"):
         check_seeds(try_layer, range(3), PLAN, least_share=0.1)
+
+
+def test_one_called_child_is_less_than_the_page_says(plant, monkeypatch):
+    monkeypatch.setattr(page, "published", lambda: (transformers.__version__, {"vit": WHOLE}))
+
+    def hook_a_child(model):
+        first, *_ = [*layers_of(model).values()][-1].children()
+        first.register_forward_hook(lambda *_: None)
+
+    plant(hook_a_child)
+    assert faults_of("vit", {}) == ['Whole plans: "some", and supported.md says "yes"']
 
 
 def test_a_fallback_that_hides_a_wrong_result_does_not_pass(monkeypatch):
