@@ -16,7 +16,7 @@ from transformer_kernels.huggingface.decoding import cache, loop
 from transformer_kernels.huggingface.decoding.runner import StepRunner
 from transformer_kernels.huggingface.decoding.stepper import Stepper
 
-from ..support.models import assert_same
+from ..support.models import Kernels, assert_same
 from .test_decoding_loop import (
     EVERYTHING,
     GRAPHS,
@@ -110,7 +110,7 @@ def test_each_kind_of_call_is_checked_once(device):
 def test_the_check_holds_one_layers_copy_of_the_cache_at_a_time():
     real, token = hf.DynamicCache(), torch.ones(1, 1, 1, 8)
     real.update(*torch.ones(2, 1, 1, 100, 8), 0)
-    stand_in, _ = cache.stand_in_that_forgets(real)
+    stand_in, _ = cache.stand_in_that_forgets(real, [0])
     assert stand_in.layers[0].keys is real.layers[0].keys
     longer = [weakref.ref(x.untyped_storage()) for x in stand_in.update(token, token, 0)]
     assert [x() for x in longer] == [None, None]
@@ -151,15 +151,15 @@ def forward(self, hidden_states, attention_mask=None, cache=None, past_key_value
 
 
 @pytest.mark.parametrize(
-    ("bias", "window", "reason"),
+    ("bias", "window", "is_planned"),
     [
-        ("0.5 * keys", None, None),
-        ("0.5 * keys", 6, "within a sliding window"),
-        ("-2 * keys.flip(0).float().log1p()", None, "depends on the count of keys"),
-        ("(keys - cache.get_seq_length(0)).abs() ** 0.5", None, "already written to"),
+        ("0.5 * keys", None, True),
+        ("0.5 * keys", 6, False),  # a ring's slots are out of order
+        ("-2 * keys.flip(0).float().log1p()", None, False),  # it depends on the count of keys
+        ("(keys - cache.get_seq_length(0)).abs() ** 0.5", None, False),  # after the write
     ],
 )
-def test_a_position_bias_is_right_or_refused(bias, window, reason):
+def test_a_position_bias_is_made_for_the_slots_only_where_that_is_right(bias, window, is_planned):
     members = {"forward": as_library_code(ATTENTION.format(bias)), "__module__": "transformers.x"}
     biased = type("Biased", (modeling_llama.LlamaAttention,), members)
 
@@ -170,10 +170,10 @@ def test_a_position_bias_is_right_or_refused(bias, window, reason):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     stock, fast = unchecked_pair("Mistral", prepare, sliding_window=window, **heads)
     inputs = prompts_for(stock)
-    with without_the_check():
+    with without_the_check(), Kernels() as kernels:
         ours, expected = (generated(x, inputs, **TWELVE, **EVERYTHING) for x in (fast, stock))
     assert_same(ours.logits, expected.logits, atol=1e-4)
-    assert refusal(fast) is None if reason is None else reason in refusal(fast), refusal(fast)
+    assert refusal(fast) is None and bool(kernels.calls["decode_attention"]) == is_planned
 
 
 def pair_with_head(line):

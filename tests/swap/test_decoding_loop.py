@@ -322,11 +322,11 @@ def test_hooks_and_a_users_modules_run_for_each_token(device):
     ("kind", "reason"),
     [
         ("bert", None),  # its head is a block with no plan
-        ("m2m_100", "reads a tensor's value, in bool"),  # and not in its `torch.no_grad`
+        ("m2m_100", None),  # it branches on the length
         ("mixtral", None),  # its plan calls the experts
         pytest.param("qwen2_moe", None, marks=SLOW),
-        ("gptj", "gives more than tokens to attn"),
-        ("bloom", "reads the size of attention_mask"),
+        ("gptj", None),
+        ("bloom", None),  # it makes its bias from the mask
         ("openai-gpt", "a step is more than a token and a cache"),
         *(
             pytest.param(x, None, marks=SLOW)
@@ -347,7 +347,7 @@ def test_other_architectures(kind, reason):
 def test_rotary_that_depends_on_the_length_is_followed(device):
     dynamic = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock, fast = family_pair("Llama", device, max_position_embeddings=12, rope_parameters=dynamic)
-    check_tokens(stock, fast, prompts_for(stock), "reads a tensor's value", **TWELVE)
+    check_tokens(stock, fast, prompts_for(stock), "keeps a state outside", **TWELVE)
 
 
 def test_a_model_may_start_its_cache_again(device):
@@ -369,7 +369,7 @@ def test_a_cache_that_keeps_more_than_the_window_sees(device):
     ours, expected = (
         generated(x, inputs, past_key_values=hf.DynamicCache(), **TWELVE) for x in (fast, stock)
     )
-    assert torch.equal(ours, expected) and "sliding window" in refusal(fast)
+    assert torch.equal(ours, expected) and refusal(fast) is None
 
 
 def test_other_inputs(device):

@@ -143,10 +143,10 @@ def _needs_whole_mask() -> Tensor:
     raise Unsuited("its layers need a whole mask")
 
 
-def _for_a_step(name: str, asked: dict[str, Any]) -> Mask:
+def _for_a_step(name: str, asked: dict[str, Any], most_tokens: int) -> Mask:
     """In the decoding loop the lengths change from step to step, and only the pattern counts."""
     found, real = _pattern_of(asked["mask_function"]), asked["attention_mask"]
-    if found is None or found.documents is not None or found.chunk:
+    if found is None or found.documents is not None or 0 < found.chunk < most_tokens:
         raise Unsuited("its mask is more than causality, a window and padding")
     dtype = torch.bool if name == "sdpa" else asked["dtype"]
     return Mask(_needs_whole_mask, dtype, None if real is None else Padding(real), Band(*found[:2]))
@@ -171,7 +171,7 @@ def _light(request: Any, call: Any, config: Any, given: dict[str, Any]) -> Any:
         return _summarised(request)
     name, asked = private.implementation(config), {**request.arguments, "config": config}
     if call.trace is not None:
-        return _for_a_step(name, asked)
+        return _for_a_step(name, asked, call.most_tokens)
     if not torch.compiler.is_compiling() and capture.hides_values():
         asked = _as_when_captured(asked, given)
     mask = _described(name, asked, lambda real: call.padding_of(given.get("attention_mask"), real))

@@ -28,6 +28,10 @@ class Unsuited(Exception):
     """The decoding loop cannot take this step. The message is the reason that `explain` gives."""
 
 
+class NeedsRealMasks(Unsuited):
+    """It might, if the step made transformers' own masks from the cache's true lengths."""
+
+
 @dataclass(frozen=True)
 class Project(steps.Op):
     """The op `decode_linear`. These are its options, and its tensors are the step's inputs."""
@@ -63,13 +67,24 @@ class AttendCached(steps.Op):
 class CacheOperands(steps.Op):
     """Asks the loop's cache for a layer's buffers."""
 
-    result_names = ("keys", "values", "position", "key_mask")
+    result_names = ("keys", "values", "position")
 
     writes: bool
-    has_bias: bool
 
-    def __call__(self, cache: Any, index: int, mask: Any) -> Any:
-        return cache.layers[index].operands(mask, self.writes, self.has_bias)
+    def __call__(self, cache: Any, index: int) -> Any:
+        return cache.layers[index].operands(self.writes)
+
+
+@dataclass(frozen=True)
+class MasksBySlot(steps.Op):
+    """Asks it for the masks in the order of those buffers. It takes `keys` only to come later."""
+
+    result_names = ("bias", "key_mask")
+
+    finite: bool
+
+    def __call__(self, cache: Any, index: int, keys: Tensor, mask: Any, bias: Any) -> Any:
+        return cache.layers[index].masks(mask, bias, self.finite)
 
 
 @dataclass(frozen=True)
@@ -202,9 +217,10 @@ def _attention(flow: Flow, step: Step) -> Step | None:
     else:
         index = source.inputs.layer
     # It takes over the keys and the values, whose sizes the code of a position bias reads.
-    position, key_mask, bias = *flow.builder.new_values(2), masks.inputs.bias
-    asked = CacheOperands(writes, bias is not None), (source.inputs.cache, index, masks.inputs.mask)
-    flow.builder.steps.append(Step(*asked, (*source.outputs, position, key_mask)))
+    place, position = (source.inputs.cache, index), flow.new_value()
+    flow.builder.steps.append(Step(CacheOperands(writes), place, (*source.outputs, position)))
+    by_slot = MasksBySlot(masks.op.finite)
+    bias, key_mask = flow.builder.add(by_slot, *place, source.outputs.keys, *masks.inputs)
     fused = AttendCached(op.scale, op.softcap or 0.0)
     turned: tuple[Value, ...] = (query, key, value, None, None, None, None)
     rotary = flow.made_by(query, steps.Rotary)
@@ -224,18 +240,14 @@ def _biases(flow: Flow, hidden: Value) -> Plan | None:
     counted = [
         x._replace(inputs=[KEY_COUNT if y in counts else y for y in x.inputs]) for x in flow.steps
     ]
-    attentions = [x for x in counted if isinstance(x.op, AttendCached)]
+    masks = [x for x in counted if isinstance(x.op, MasksBySlot)]
     unbiased = [
-        x._replace(inputs=x.inputs.replace(bias=None)) if x in attentions else x for x in counted
+        x._replace(inputs=x.inputs.replace(bias=None)) if x in masks else x for x in counted
     ]
     if any(KEY_COUNT in x.inputs for x in in_order(unbiased, [hidden])):
         raise Unsuited("its layers compute with the count of their keys")
-    return _returning(
-        flow,
-        counted,
-        [x.inputs.bias for x in attentions if x.inputs.bias is not None],
-        with_effects=False,
-    )
+    biases = [x.inputs.bias for x in masks if x.inputs.bias is not None]
+    return _returning(flow, counted, biases, with_effects=False)
 
 
 def _returning(flow: Flow, among: Any, results: list[Value], with_effects: bool = True) -> Plan:

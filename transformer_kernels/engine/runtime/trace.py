@@ -1,7 +1,7 @@
 """Runs one step of generation, and keeps its calls so that later steps can repeat them.
 
 A tensor that no call of the trace has made is a constant: a weight, or a buffer whose values the
-loop changes in place. All shapes stay as they are.
+loop changes in place. Shapes stay as they are, unless they are marked as varying.
 """
 
 import functools
@@ -20,7 +20,8 @@ from ..ir.children import CallChild
 from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
 from ..kernels.site import BARE, Setting, bare
 from ..passes import decoding
-from ..passes.decoding import AttendCached, CacheOperands, Project, Unsuited
+from ..passes.decoding import AttendCached, CacheOperands, MasksBySlot, Project, Unsuited
+from .child_log import Diverged
 from .current import current
 from .lowering import general_program, kernel_calls
 from .program import Program, generate
@@ -32,7 +33,7 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
     Project: (arguments.DecodeLinear, bare("decode_linear")),
     AttendCached: (arguments.DecodeAttention, bare("decode_attention")),
 }
-_LOOK_UPS = (steps.Collect, steps.CacheLength, CacheOperands)
+_LOOK_UPS = (steps.Collect, steps.CacheLength, CacheOperands, MasksBySlot)
 _NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
 _CONTAINERS = (tuple, list, slice)
 
@@ -59,12 +60,29 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 class Trace:
-    def __init__(self, layers: Container[int], place: Callable[[], str]) -> None:
-        self.layers = layers  # the ids of the modules that have to run from a plan
+    """`layers` has the ids of the modules in the model's layers, and `library` of those among them
+    that run only a library's code. It may write to `states`, though they outlive the step.
+    """
+
+    def __init__(
+        self,
+        layers: Container[int],
+        library: Container[int],
+        states: Sequence[Tensor],
+        has_real_masks: bool,
+        place: Callable[[], str],
+    ) -> None:
+        self.layers, self.library, self.has_real_masks = layers, library, has_real_masks
+        self._states = {x.untyped_storage().data_ptr() for x in states}
         self._place = place  # gives the file and line of the model's code that is running
-        self.called: str | None = None  # the first child that a layer calls, and why
+        self.called: str | None = None  # the first child of a user's that a layer calls, and why
+        self.guarded: str | None = None  # the first thing that each step has to test on the host
         self.kernel_rows: set[tuple[int, ...]] = set()  # the first two sizes of their inputs
-        self.after_children: dict[str, Callable[[], None]] = {}  # the running layer's guards
+        self.may_mix_rows = False  # whether one sequence's result may depend on another's
+        self.makes_choices = False  # as a router does, which a rounding can turn
+        self.lengths: set[int] = set()  # the sizes that may be others in the next step
+        self._varying: dict[int, Tensor] = {}
+        self._children: tuple[Any, Any] = ({}, None)  # as the running layer was given them
         self._traced: list[Traced] = []
         self._layer, self._layer_numbers = 0, itertools.count(1)
         self._new_values = Builder().new_values
@@ -76,6 +94,33 @@ class Trace:
 
     def has_made(self, x: Tensor) -> bool:
         return id(x) in self._made
+
+    def may_write(self, x: Tensor) -> bool:
+        return self.has_made(x) or x.untyped_storage().data_ptr() in self._states
+
+    def add_guard(self, check: Callable[..., None], args: Sequence[Any], reason: str) -> None:
+        self.add(check, args, None, "in place")
+        self.guarded = self.guarded or reason
+
+    def varies(self, x: Tensor) -> bool:
+        return id(x) in self._varying
+
+    def may_vary(self, x: Tensor, is_likely: bool = False) -> None:
+        """Each step tests the shape: here, or if it is likely to vary, where that matters."""
+        if is_likely or not self.lengths.isdisjoint(x.shape):
+            self._varying[id(x)] = x
+        elif x.dim():
+            self.fix_shape(x)
+
+    def fix_shape(self, x: Tensor) -> None:
+        self._varying.pop(id(x), None)
+        self.add_guard(_check_sizes, (x, [*enumerate(x.shape)]), "its shapes may change")
+
+    def growing_axes(self, x: Tensor) -> list[int]:
+        """Each step tests the others."""
+        fixed = [(at, size) for at, size in enumerate(x.shape) if size not in self.lengths]
+        self.add_guard(_check_sizes, (x, fixed), "its shapes change")
+        return [at for at, size in enumerate(x.shape) if size in self.lengths]
 
     def mark_stale(self, x: Tensor, name: str) -> None:
         self._stale[id(x)] = x, name
@@ -122,7 +167,8 @@ class Trace:
     def run_call(self, run: Any, *args: Any) -> Any:
         """Makes one call of a layer's program, and notes it."""
         if isinstance(run, CallChild):
-            return self._leave_out(run, *args)
+            is_librarys = id(args[0]) in self.library
+            return (self._children[1] if is_librarys else self._leave_out)(run, *args)
         is_kernel = run is BARE.add_norm or type(run) in _KERNELS
         if type(run) in _KERNELS:
             (named, run), options = _KERNELS[type(run)], vars(run)
@@ -155,17 +201,26 @@ class Trace:
         self.add(
             functools.partial(_call_child, op, child, self._layer), (x, *others), result, "in place"
         )
-        self.add(self.after_children[op.path], (), None, "in place")
+        self.add(self._children[0][op.path](), (), None, "in place")
         return result
 
-    def run_layer(self, plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Any:
+    def run_layer(
+        self,
+        plan: Plan,
+        leaves: Sequence[Any],
+        members: dict[Member, Any],
+        guards: dict[str, Callable[[], Any]],
+        run_child: Callable[..., Any],
+    ) -> Any:
+        """`guards` make the test that follows a user's child. `run_child` runs a library's."""
         x = leaves[0]
         if x.dim() != 3 or x.shape[1] != 1:
             raise Unsuited("its layers get more than one token of each sequence")
         if x.dtype not in KERNEL_DTYPES:
             raise Unsuited(_NO_KERNELS)
-        if plan.called and not self.called:
-            self.called = "its plan calls {}, which {}".format(*plan.called[0])
+        for op, (child, *_), _ in plan.steps_of(CallChild):
+            if id(members[child]) not in self.library and not self.called:
+                self.called = f"its plan calls {op.path}, which {dict(plan.called)[op.path]}"
         dtypes = {y.dtype for y in members.values() if isinstance(y, Tensor) and y.dim() == 2}
         dtypes |= {step.op.dtype for step in plan.steps_of(CallChild)}
         # The last layer's tail has run already. It is dropped if only this layer read its result.
@@ -177,9 +232,10 @@ class Trace:
             _check_biases(biases, leaves, members)
         members = {key: members[key] for key in plan.members}
         program = _program_for(plan, leaves, members)
-        self._layer = next(self._layer_numbers)
+        outer = self._layer, self._children
+        self._layer, self._children = next(self._layer_numbers), (guards, run_child)
         result, hidden, *operands = program(self, *leaves, *members.values())
-        self._layer = 0
+        self._layer, self._children = outer
         if tail:
             self._tails[id(hidden)] = tail, operands
         return result
@@ -194,6 +250,11 @@ class Trace:
         if stale := next((x.stale for x in reversed(kept) if x.stale), None):
             raise Unsuited(f"its own code computes with {stale}")
         return kept[::-1], value
+
+
+def _check_sizes(x: Tensor, sizes: Sequence[tuple[int, int]]) -> None:
+    if any(x.shape[at] != size for at, size in sizes):
+        raise Diverged("the shapes of its tensors keep changing")
 
 
 def _program_for(plan: Plan, leaves: Sequence[Any], members: dict[Member, Any]) -> Program:

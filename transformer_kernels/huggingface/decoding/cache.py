@@ -1,7 +1,7 @@
 """The loop's keys and values, which grow in place, and their way from a cache and back."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ...engine.ir.masks import Mask
-from ...engine.passes.decoding import LENGTH_AFTER_WRITE, Unsuited
+from ...engine.libraries import is_trusted_module
+from ...engine.passes.decoding import Unsuited
+from .states import states_of
+
+_RING_UPDATES = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 
 
 def parts_of(cache: Any) -> list[Any]:
@@ -28,18 +31,23 @@ def with_parts(cache: Any, parts: list[Any]) -> Any:
     return cache
 
 
-def stand_in_that_forgets(cache: Any) -> tuple[Any, dict[int, tuple[Tensor, Tensor]]]:
-    """A cache for one step of the model's own, and the new keys and values that it is given.
+def stand_in_that_forgets(
+    cache: Any, rings: Container[int]
+) -> tuple[Any, dict[int, tuple[Tensor, Tensor]]]:
+    """A cache for one step of the model's own, and the new keys and values of the layers `rings`.
 
     It shares the earlier ones, and drops each layer's longer copy once attention has read it.
     """
     (own, *memory), written = parts_of(cache), {}
-    part, layers = copy.copy(own), [*map(copy.copy, own.layers)]
+    part = copy.copy(own)
+    layers = [copy.copy(x) if at in rings else x for at, x in enumerate(own.layers)]
 
-    def update(key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        written[layer_idx], layer = (key, value), layers[layer_idx]
-        both = layer.update(key, value)
-        layer.keys = layer.values = key.new_zeros(()).expand_as(layer.keys)
+    def update(key: Tensor, value: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        layer = layers[layer_idx]
+        both = layer.update(key, value, *args, **kwargs)
+        if layer_idx in rings:
+            written[layer_idx] = key, value
+            layer.keys = layer.values = key.new_zeros(()).expand_as(layer.keys)
         return both
 
     part.layers, part.update = layers, update
@@ -53,110 +61,91 @@ def why_not_growable(cache: Any) -> str | None:
         if part.offloading:
             return "its cache is offloaded"
         for layer in part.layers:
-            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-                return f"its cache has a {type(layer).__name__}"
+            name = type(layer).__name__
+            is_fixed = "Static" in name or "Quantized" in name
+            if is_fixed or not is_trusted_module(type(layer).__module__):
+                return f"its cache has a {name}"
             if getattr(layer, "record_past", False) or "update" in {*vars(layer), *vars(part)}:
                 return "its cache does more than hold keys and values"
     return None
 
 
-def _is_filled(layer: Any) -> bool:
+def has_keys(layer: Any) -> bool:
     """A config may count the encoder's layers, and give the cache more than the decoder has."""
-    return layer.is_initialized and layer.keys.dim() == 4
+    return getattr(layer, "keys", None) is not None and layer.keys.dim() == 4
+
+
+def length_of(part: Any, default: int) -> int:
+    return next((x.get_seq_length() for x in part.layers if has_keys(x)), default)
 
 
 def shapes_of(part: Any) -> tuple[Any, ...]:
     """All that decides the buffers for a part of a cache, besides the count of slots."""
-    return tuple(
-        _is_filled(x) and (x.keys.shape[:2], x.keys.shape[3], x.keys.dtype, _window_of(x))
+    keys = [
+        has_keys(x)
+        and (x.keys.shape[:2], x.keys.shape[3], x.values.shape[3], x.keys.dtype, window_of(x))
         for x in part.layers
-    )
+    ]
+    return *keys, *((x.shape, x.dtype) for x in states_of(part.layers))
 
 
-def _window_of(layer: Any) -> int | None:
+def window_of(layer: Any) -> int | None:
     return layer.sliding_window if layer.is_sliding else None
 
 
-class _StandIn(DynamicLayer):
-    """A layer of the cache, as the model's code and its plans meet it while a step is traced."""
-
-    def __init__(self, part: "Buffers", index: int, is_sliding: bool) -> None:
-        super().__init__()
-        self._part, self._index, self.is_sliding = part, index, is_sliding
-        self._is_written = False
-
-    def get_seq_length(self) -> Any:
-        if self._is_written:
-            raise Unsuited(LENGTH_AFTER_WRITE)
-        return self._part.position
-
-    def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
-        return 1, 0
-
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unsuited("code with no plan writes to its cache")
-
-    def operands(self, mask: Any, writes: bool, has_bias: bool) -> tuple[Any, ...]:
-        part, self._is_written = self._part, writes
-        if has_bias and self.is_sliding:  # a ring's slots are not in the order of the positions
-            raise Unsuited("its layers add a position bias within a sliding window")
-        if writes != (part.position is not None):
-            raise Unsuited("its layers share keys, or write to their cross-attention cache")
-        keys, values = part.layers[self._index]
-        return keys, values, part.position, part.key_mask_for(mask, keys.shape[2])
-
-
 class Buffers:
-    """For one part of a cache. With a position, it is self-attention's.
+    """For the planned layers of one part of a cache. With a position, it is self-attention's.
 
     A layer with a sliding window has no more slots than that, and uses them as a ring.
     """
 
-    def __init__(self, capacity: int, position: Tensor | None, is_masked: bool) -> None:
-        self.capacity, self.position, self._is_masked = capacity, position, is_masked
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # by layer
-        self._key_masks: dict[int, Tensor] = {}  # by the count of slots
-        self._probe: Tensor | None = None
-        self._handed_on: dict[Any, bool] = {}  # whether each `Mask` has the probe's padding
-        self._has_unused_slots = False
+    def __init__(self, capacity: int, position: Tensor | None, borrows: bool = False) -> None:
+        self.capacity, self.position = capacity, position
+        self.borrows = borrows  # whether the cache's own tensors are the buffers
+        self.length = 0  # of the tokens that came before the step
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # in the order in which a step runs them
+        self.key_masks: dict[int, Tensor] = {}  # by the count of slots
 
-    def load(self, part: Any, length: int, real: Tensor | None, borrows: bool = False) -> None:
-        """`real` is 0 at the padding. With `borrows`, the cache's own tensors are the buffers."""
-        for index, layer in enumerate(part.layers):
-            if not _is_filled(layer):
-                continue
-            window, held = _window_of(layer), layer.keys.shape[2]
-            if layer.keys.shape != layer.values.shape:
-                raise Unsuited("its cache's keys and values differ in size")
-            if held != min(length, window - 1 if window else length):
-                raise Unsuited("the layers of its cache hold different counts of tokens")
-            count = min(self.capacity, window or self.capacity)
-            given = (layer.keys, layer.values)
-            if borrows:
-                self.layers[index] = given
-                continue
-            if index not in self.layers:
-                shape = (*layer.keys.shape[:2], count, layer.keys.shape[3])
-                self.layers[index] = layer.keys.new_empty(shape), layer.values.new_empty(shape)
-            for buffer, x in zip(self.layers[index], given, strict=True):
-                _write_ring(buffer, x, length)
-            if length <= count and held == length:  # so that the memory is not held twice
-                layer.keys, layer.values = (x[:, :, :length] for x in self.layers[index])
-        self._has_unused_slots = self.position is None and self._is_masked and not borrows
-        counts = {keys.shape[2] for keys, _ in self.layers.values()}
-        for count in counts if self._is_masked and real is not None else ():
-            assert real is not None
-            if count not in self._key_masks:
-                self._key_masks[count] = real.new_empty(len(real), 1, 1, count, dtype=torch.bool)
-            # Each token that is yet to come is real, and a memory's unused slots are not.
-            by_slot = self._key_masks[count].fill_(self.position is not None).mT
-            _write_ring(by_slot, real[:, None, max(length - count, 0) : length, None], length)
+    def load(self, part: Any, length: int, real: Tensor | None) -> None:
+        """Fills the buffers that it has. `real` is 0 at the padding."""
+        self.length = length
+        for index in self.layers:
+            self.load_layer(index, part.layers[index])
+        for count in self.key_masks if real is not None else ():
+            self.load_key_mask(count, real)  # type: ignore[arg-type]
 
-    def store(self, part: Any, length: int, rows: Tensor | None, copies: bool) -> None:
+    def load_layer(self, index: int, layer: Any) -> None:
+        if not has_keys(layer) or type(layer).update not in _RING_UPDATES:
+            raise Unsuited(f"its cache has a {type(layer).__name__}")
+        window, held, length = window_of(layer), layer.keys.shape[2], self.length
+        if layer.keys.shape != layer.values.shape:
+            raise Unsuited("its cache's keys and values differ in size")
+        if held != min(length, window - 1 if window else length):
+            raise Unsuited("the layers of its cache hold different counts of tokens")
+        count, given = min(self.capacity, window or self.capacity), (layer.keys, layer.values)
+        if self.borrows:
+            self.layers[index] = given
+            return
+        if index not in self.layers:
+            shape = (*layer.keys.shape[:2], count, layer.keys.shape[3])
+            self.layers[index] = layer.keys.new_empty(shape), layer.values.new_empty(shape)
+        for buffer, x in zip(self.layers[index], given, strict=True):
+            _write_ring(buffer, x, length)
+        if length <= count and held == length:  # so that the memory is not held twice
+            layer.keys, layer.values = (x[:, :, :length] for x in self.layers[index])
+
+    def load_key_mask(self, count: int, real: Tensor) -> None:
+        if count not in self.key_masks:
+            self.key_masks[count] = real.new_empty(len(real), 1, 1, count, dtype=torch.bool)
+        # Each token that is yet to come is real, and a memory's unused slots are not.
+        by_slot, length = self.key_masks[count].fill_(self.position is not None).mT, self.length
+        _write_ring(by_slot, real[:, None, max(length - count, 0) : length, None], length)
+
+    def store(self, part: Any, rows: Tensor | None, copies: bool) -> None:
         """Makes the cache what the model's own steps would have left. `rows` picks sequences."""
         for index in list(self.layers):
-            layer = part.layers[index]
-            window = _window_of(layer)
+            layer, length = part.layers[index], self.length
+            window = window_of(layer)
             held = min(length, window - 1) if window else length
             both = [_read_ring(x, held, length) for x in self.layers[index]]
             if rows is not None:
@@ -167,42 +156,16 @@ class Buffers:
             if window:
                 layer.cumulative_length = length
 
-    def open_slot(self, length: int) -> None:
+    def open_slot(self) -> None:
         """In a ring, the new token may take the slot of one that was padding."""
-        for count, key_mask in self._key_masks.items():
-            if length >= count:
-                key_mask[..., length % count] = True
+        for count, key_mask in self.key_masks.items():
+            if self.position is not None and self.length >= count:
+                key_mask[..., self.length % count] = True
 
-    def by_sequence(self, length: int) -> Iterator[Tensor]:
+    def by_sequence(self) -> Iterator[Tensor]:
         for pair in self.layers.values():
-            yield from (x[:, :, :length] for x in pair)
-        yield from self._key_masks.values()
-
-    def stand_in(self, part: Any) -> Any:
-        made = copy.copy(part)
-        made.layers = [_StandIn(self, i, layer.is_sliding) for i, layer in enumerate(part.layers)]
-        return made
-
-    def probe(self, batch: int, length: int, device: torch.device) -> Tensor:
-        """A mask to give the model, which shows whether it hands its padding to attention."""
-        self._probe = torch.ones(batch, length, dtype=torch.long, device=device)
-        self._probe[0, 0] = 0
-        return self._probe
-
-    def key_mask_for(self, mask: Any, count: int) -> Tensor | None:
-        if mask is not None and type(mask) is not Mask:
-            raise Unsuited("its own code makes its masks")
-        window = 0 if mask is None else mask.band.left + 1
-        if window and (self.position is None or window < count):
-            raise Unsuited("its cache keeps more tokens than its sliding window sees")
-        if mask not in self._handed_on:
-            real = None if mask is None or mask.padding is None else mask.padding.real
-            is_probe = real is not None and self._probe is not None
-            is_probe = is_probe and torch.equal(real, self._probe != 0)  # type: ignore[arg-type]
-            if not is_probe and (self._has_unused_slots or not (real is None or real.all())):
-                raise Unsuited("its own code changes its mask")
-            self._handed_on[mask] = is_probe
-        return self._key_masks.get(count) if self._handed_on[mask] else None
+            yield from (x[:, :, : self.length] for x in pair)
+        yield from self.key_masks.values()
 
 
 def _write_ring(ring: Tensor, x: Tensor, end: int) -> None:

@@ -80,7 +80,7 @@ def generate(
             if not ends_by_length:
                 copies = _OnItsWay(tokens, going)
                 if runs_ahead and not is_last:
-                    runner.run_ahead(input_ids)
+                    runner.run_ahead(input_ids, keeps_cache)
                 tokens, going_on_host = copies.arrived()
                 if streamer is not None:
                     streamer.put(tokens)

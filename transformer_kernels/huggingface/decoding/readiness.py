@@ -12,6 +12,7 @@ from ...backends import capture, torch_private
 from ...engine.libraries import is_trusted_module, why_untrusted, written_in
 from ...engine.plain import own_class, why_not_plain
 from ...engine.redirect import is_observed, patched_function
+from ...engine.runtime.globals_guard import GlobalsGuard
 from ...engine.runtime.graphs.cache import GraphCache
 from ...engine.runtime.graphs.process import is_checked_card
 from ...engine.runtime.graphs.state import Snapshot, has_address, settings_of
@@ -20,7 +21,8 @@ from ...engine.state import STOCK, options_of, state_of
 from ...engine.structure import layers_of
 from ...functional import decode, routing
 from .. import private
-from .cache import parts_of, why_not_growable
+from .cache import has_keys, parts_of, why_not_growable
+from .tracing import Choices
 
 MAX_STEPPERS = 4  # with graphs. Each holds a whole cache.
 OWN_STEP = "it has its own code for a step of generation"
@@ -100,6 +102,10 @@ class Readiness:
         inner = [x for layer in layers if type(layer) in STOCK for x in [*layer.modules()][1:]]
         called = set(filter(_why_called, inner))
         self.snapshot, self._calls_children = Snapshot(model, closed=called), bool(called)
+        # The ids of those in which only a library's code runs.
+        own = called | {x for x in layers if type(x) not in STOCK or _why_called(x)}
+        parts = [x for layer in layers for x in layer.modules()]
+        self.library = {id(x) for x in parts if not own or own.isdisjoint(x.modules())}
         self._obstacle = _why_not_model(model, set(map(id, inner)))
         self.device = next(model.parameters()).device
         option = options_of(model).cuda_graphs
@@ -108,6 +114,8 @@ class Readiness:
         self._has_graphs = is_automatic or (option is True and capture.supports(self.device))
         self.why_no_graph: str | None = "no call has made enough tokens"
         self.refusals: dict[Any, str] = {}  # by the kind of call
+        self.choices: dict[Any, Choices] = {}
+        self.guards: set[GlobalsGuard] = set()  # of the globals that traced layers name
         self.checked: Counter[Any] = Counter()  # the stages at which each kind has been right
 
     @property
@@ -116,10 +124,13 @@ class Readiness:
         is_profiled = self.steppers.is_automatic and torch_private.is_profiled()
         return self.steppers if self._has_graphs and not is_profiled else None
 
+    def holds(self, model: Any) -> bool:
+        return self.snapshot.holds(model) and all(map(GlobalsGuard.holds, self.guards))
+
     def may_keep(self, cache: Any, slots: int) -> bool:
         """Whether buffers of so many slots could serve a later call, and so be worth the room."""
-        filled = [x.keys for x in parts_of(cache)[0].layers if x.is_initialized and x.keys.numel()]
-        return sum(2 * x[:, :, 0].nbytes * slots for x in filled) <= self.steppers.allowance()
+        filled = [y for x in parts_of(cache)[0].layers if has_keys(x) for y in (x.keys, x.values)]
+        return sum(x[:, :, :1].nbytes * slots for x in filled) <= self.steppers.allowance()
 
     def why_not(self, kind: Any, cache: Any) -> str | None:
         if self._calls_children and private.is_users(cache):
@@ -147,7 +158,7 @@ def note_refusal(model: Any, reason: str | None, readiness: Readiness | None = N
 
 def readiness_of(model: Any) -> Readiness:
     state = state_of(model)
-    if state.decoding is None or not state.decoding.snapshot.holds(model):
+    if state.decoding is None or not state.decoding.holds(model):
         state.decoding = Readiness(model)
     return state.decoding
 

@@ -7,34 +7,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import torch_private
 from ...backends.out_of_memory import is_out_of_memory
-from ...engine.capture.dummy import place_of
 from ...engine.ir.children import UnexpectedResult
 from ...engine.passes.decoding import Unsuited
 from ...engine.redirect import is_observed, without_redirect
-from ...engine.runtime.child_log import ChildLog, Interrupted
+from ...engine.runtime.child_log import ChildLog, Diverged, Interrupted
 from ...engine.runtime.graphs.state import settings_of
 from ...engine.runtime.rewind import Rewind, Saved
 from ...functional.agreement import agree, tolerance_for
 from .. import private
-from .cache import parts_of, shapes_of, stand_in_that_forgets, why_not_growable
+from .cache import length_of, parts_of, shapes_of, stand_in_that_forgets, why_not_growable
+from .called import CodeWatch
 from .readiness import cache_name, described, has_own_inputs, note_refusal, readiness_of
 from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
-from .tracing import CHANGED
+from .tracing import CHANGED, Choices, Retry, reason_for
 
 _LEAST_ROOM = 256  # slots for new tokens, so that a short answer never moves its cache
-_MOST_SURPRISES = 2  # of children whose results are not as expected, in one call
+_MOST_SURPRISES = 2  # of steps that are not as their trace was, in one call
+_WRONG = "its traced step gave another result"
 
 
 def _power_of_two(size: int, least: int) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
-def _tolerance_for(keys: Tensor, layers: int) -> float:
+def _others_among(inputs: dict[str, Any], cache: str) -> list[Any]:
+    """What a trace takes for constants."""
+    others = [x for name, x in inputs.items() if name != cache and not isinstance(x, Tensor)]
+    leaves = torch_private.tree_leaves(others) if any(map(_may_hold, others)) else others
+    return [id(x) if isinstance(x, Tensor) else x for x in leaves]
+
+
+def _may_hold(x: Any) -> bool:
+    return isinstance(x, (dict, list, tuple))
+
+
+def _tolerance_for(x: Tensor, layers: int) -> float:
     """Roundings add up over the layers. Torch's settings may round float32's products too."""
-    backend = torch.backends.cuda if keys.is_cuda else torch.backends.mkldnn
+    backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
     narrow = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(backend.matmul.fp32_precision)
-    dtype = narrow if narrow and keys.dtype == torch.float32 else keys.dtype
+    dtype = narrow if narrow and x.dtype == torch.float32 else x.dtype
     return tolerance_for(dtype) * max(layers / 8, 1) ** 0.5
 
 
@@ -53,11 +66,12 @@ class StepRunner:
         self._positions = getattr(config, "max_position_embeddings", None)
         self._stepper: Stepper | None = None
         self._settings = settings_of(self._readiness.device)
-        self._argument_names: Any = None  # once a step has been traced
+        self._traced_inputs: dict[str, Any] | None = None
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children, self._surprises = False, 0
         self._saved: Saved | None = None  # if a child may change the model
+        self._is_users_cache = private.is_users(self.cache)
         self._refusal = self._readiness.why_not(kind, self.cache)
 
     @property
@@ -72,13 +86,15 @@ class StepRunner:
         if given is None:
             self._leave()
             if self._refusal or not self._enter(self._inputs(input_ids), input_ids.shape[1]):
-                return self._own_step(input_ids, ChildLog())
-        stepper, log = self._stepper, ChildLog() if self._calls_children else None
+                return self._own_step(input_ids, self._log())
+        stepper, log = self._stepper, self._log() if self._calls_children else None
         assert stepper is not None
         if stepper.stage >= self._readiness.checked[self._kind]:
             return self._checked_step(stepper, given or {}, input_ids)
+        if self._is_users_cache:  # an interrupt must leave it as after a whole step
+            stepper.mark()
         if logits is None and (logits := self._try(stepper, given or {}, log)) is None:
-            again = ChildLog(repeats=log)
+            again = self._log(repeats=log)
             with Rewind(self._readiness.snapshot.guard, self._model, self._saved) as rewind:
                 again.when_repeated = rewind.close
                 return self._own_step(input_ids, again)
@@ -86,7 +102,10 @@ class StepRunner:
         self._behind += 1
         return logits
 
-    def run_ahead(self, input_ids: Tensor) -> None:
+    def _log(self, **options: Any) -> ChildLog:
+        return ChildLog(self._readiness.library, **options)
+
+    def run_ahead(self, input_ids: Tensor, keeps_cache: bool) -> None:
         """Queues the next step on the GPU, before it is known whether one is wanted."""
         stepper, end = self._stepper, self._positions
         if not (stepper and stepper.graph and self._readiness.checked[self._kind] > REPLAY):
@@ -94,6 +113,8 @@ class StepRunner:
         # A step that turns out to be unwanted must not look up a position that the model lacks.
         fits = end is None or stepper.length + stepper.position_offset < end
         if fits and (given := self._renewed(input_ids)) is not None:
+            if keeps_cache:
+                stepper.mark()
             self._ahead = stepper.run(given, None)
 
     def skip_finished(self, going: Tensor) -> None:
@@ -121,19 +142,26 @@ class StepRunner:
     def _try(self, stepper: Stepper, given: Any, log: ChildLog | None) -> Tensor | None:
         try:
             return stepper.run(given, log)
+        except (UnexpectedResult, Diverged) as surprise:
+            self._trace_again(str(surprise))
         except Interrupted as reason:
             self._refuse(str(reason))
-        except UnexpectedResult as surprise:
-            # The layer's next plan expects what the child really returns, so another trace pays.
-            self._surprises += 1
-            self._refuse(str(surprise) if self._surprises > _MOST_SURPRISES else None)
+        except Exception as error:  # a size may have changed. The model's step raises any other.
+            if stepper.called or not stepper.has_real_masks:
+                raise
+            self._refuse(reason_for(error))
         return None
+
+    def _trace_again(self, reason: str) -> None:
+        """The next trace expects what has come, unless too many have been in vain."""
+        self._surprises += 1
+        self._refuse(reason if self._surprises > _MOST_SURPRISES else None)
 
     def _check_model(self) -> None:
         """For after a user's code has run, which may have changed anything."""
         readiness = self._readiness
         is_same = settings_of(readiness.device) == self._settings and not is_observed()
-        if not (self._refusal or (is_same and readiness.snapshot.holds(self._model))):
+        if not (self._refusal or (is_same and readiness.holds(self._model))):
             self._refuse(CHANGED)
 
     def _inputs(self, input_ids: Tensor, cache: Any = None) -> dict[str, Any]:
@@ -156,61 +184,89 @@ class StepRunner:
         It is the model's step that calls any children, so they never meet a wrong input.
         """
         stepper.store(self.cache, copies=False)
-        (cache, written), log = stand_in_that_forgets(self.cache), ChildLog(keeps_inputs=True)
+        cache, written = stand_in_that_forgets(self.cache, stepper.rings)
         inputs, stage = self._inputs(input_ids, cache), stepper.stage
+        log = self._log(keeps_inputs=True)
+        stepper.mark()
         expected = log.around(self._model, **inputs, return_dict=True).logits
         self._behind += 1
-        again = ChildLog(repeats=log, keeps_inputs=True)
+        after, again = stepper.saved(), self._log(repeats=log, keeps_inputs=True)
+        stepper.undo()
         if (logits := self._try(stepper, given, again)) is not None:
             keys = [x for pair in written.values() for x in pair]
-            ours = [logits, *again.inputs, *stepper.written_to(written)]
-            if agree(ours, [expected, *log.inputs, *keys], _tolerance_for(keys[0], len(written))):
+            ours = [logits, *again.inputs, *stepper.written_to(written), *stepper.saved().values]
+            sample = keys[0] if keys else next(self._model.parameters())
+            tolerance = _tolerance_for(sample, len(parts_of(cache)[0].layers))
+            if agree(ours, [expected, *log.inputs, *keys, *after.values], tolerance):
                 self._readiness.checked |= Counter({self._kind: stage + 1})  # the larger count
                 stepper.advance()
                 return logits
-            self._readiness.refusals[self._kind] = "its traced step gave another result"
-            self._refuse(self._readiness.refusals[self._kind])
+            if stepper.makes_choices and sample.itemsize < 4:  # a near tie may have gone either way
+                self._trace_again(_WRONG)
+            else:
+                self._refuse(_WRONG)
+            if self._refusal:
+                self._readiness.refusals[self._kind] = _WRONG
+        after.restore()
         for index, pair in written.items():
             parts_of(self.cache)[0].update(*pair, index)
         return expected
 
     def _renewed(self, input_ids: Tensor) -> dict[str, Tensor] | None:
         """The stepper's next inputs. None once it is full, or if the model wants another step."""
-        stepper = self._stepper
-        if stepper is None or stepper.length == stepper.sizes.capacity:
+        stepper, traced, name = self._stepper, self._traced_inputs, self._names.cache
+        if stepper is None or traced is None or stepper.length == stepper.sizes.capacity:
             return None
-        given = {self._names.tokens: input_ids[:, -1:]}
-        if self._has_own_inputs:  # Phi-3's drops its cache at a certain length
-            cache = copy.copy(self.cache)
-            cache.get_seq_length = lambda *_, **__: stepper.length
-            inputs = self._inputs(input_ids, cache)
-            if inputs.get(self._names.cache) is not cache or inputs.keys() != self._argument_names:
-                return None
-            given = renewed_among(inputs)
-        return given
+        if not (self._has_own_inputs or stepper.has_real_masks):
+            return {self._names.tokens: input_ids[:, -1:]}
+        cache = copy.copy(self.cache)  # Phi-3 drops its own at a certain length
+        cache.get_seq_length = lambda *_, **__: stepper.length
+        inputs = self._inputs(input_ids, cache)
+        if inputs.get(name) is not cache or inputs.keys() != traced.keys():
+            return None
+        if not stepper.has_real_masks:
+            return renewed_among(inputs)
+        if _others_among(inputs, name) != _others_among(traced, name):
+            self._trace_again("its arguments keep changing")
+            return None
+        return {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
 
     def _enter(self, inputs: dict[str, Any], known_tokens: int) -> bool:
         """Readies a stepper for this step. No code of a user's runs in that."""
         cache = inputs.get(self._names.cache)
         if cache is not self.cache or any(x.shape[-1] != 1 for x in renewed_among(inputs).values()):
             # A model may start its cache again once, and then go on as before.
-            if self._argument_names is None:
+            if self._traced_inputs is None:
                 self._refusal = "a step is more than a token and a cache"
             return False
-        try:
-            without_redirect(self._load, inputs, self._sizes(inputs, known_tokens))
-        except Unsuited as reason:
-            self._refuse(str(reason))
-        except Exception as error:  # the model's own step raises any that is not the trace's doing
-            place = place_of(error)
-            cause = "ran out of memory" if is_out_of_memory(error) else "cannot be traced"
-            self._refuse(f"its step {cause} ({place})" if place else f"its step {cause}")
+        readiness, kind = self._readiness, self._kind
+        choices = first = readiness.choices.get(kind, Choices())
+        while self._stepper is None and self._refusal is None:
+            try:
+                without_redirect(self._load, inputs, known_tokens, choices, choices is first)
+            except Retry as retry:
+                self._leave()
+                choices = retry.choices
+            except Exception as error:  # the model's step raises any that the trace did not cause
+                is_lasting = self._stepper is not None and not isinstance(error, IndexError)
+                self._refuse(reason_for(error))
+                # Later calls of this kind go straight to transformers' loop.
+                if is_lasting and not is_out_of_memory(error):
+                    readiness.refusals[kind] = reason_for(error)
+        if self._refusal is None and choices is not first:
+            readiness.choices[kind], readiness.checked[kind] = choices, 0
         return self._refusal is None
 
-    def _load(self, inputs: dict[str, Any], sizes: BufferSizes) -> None:
-        readiness = self._readiness
+    def _load(
+        self, inputs: dict[str, Any], known_tokens: int, choices: Choices, is_known: bool
+    ) -> None:
+        if reason := why_not_growable(self.cache):
+            raise Unsuited(reason)
+        readiness, length = self._readiness, length_of(parts_of(self.cache)[0], known_tokens - 1)
+        sizes = self._sizes(inputs, length, known_tokens, choices.why_real_masks is not None)
         key = (
             self._kind,
+            choices,
             sizes._replace(capacity=0),
             tuple(map(shapes_of, parts_of(self.cache))),
             described(inputs),
@@ -220,31 +276,28 @@ class StepRunner:
         # It is taken out, so that no other thread uses it.
         stepper = readiness.graphs.kept.pop(key, None) if readiness.graphs else None
         if stepper is None or stepper.sizes.capacity < sizes.capacity:
-            stepper = Stepper(self._names, sizes, readiness, key)
+            stepper = Stepper(self._names, sizes, readiness, key, choices)
+        stepper.load(inputs, length)
+        self._stepper, self._traced_inputs = stepper, inputs
+        if stepper.graph is not None:
+            return
+        watch = None if is_known and readiness.checked[self._kind] else CodeWatch()
         try:
-            stepper.load(inputs)
-            self._stepper, self._argument_names = stepper, inputs.keys()
-            if stepper.graph is None:
-                stepper.trace(self._model, readiness.layers, inputs)
-                self._calls_children |= stepper.called is not None
-                if self._calls_children:
-                    self._saved = Saved(self._model, readiness.snapshot.tensors())
-        except Unsuited as reason:  # later calls of this kind go straight to transformers' loop
-            readiness.refusals[self._kind] = str(reason)
-            raise
+            stepper.trace(self._model, readiness, inputs, watch)
         finally:
-            if stepper.graph is None:
-                readiness.snapshot.watch_plans(self._model)
+            readiness.snapshot.watch_plans(self._model)
+            readiness.guards |= {watch.guard()} if watch else set()
+        self._calls_children |= stepper.called is not None
+        if self._calls_children:
+            self._saved = Saved(self._model, readiness.snapshot.tensors())
 
-    def _sizes(self, inputs: dict[str, Any], known_tokens: int) -> BufferSizes:
+    def _sizes(
+        self, inputs: dict[str, Any], length: int, known_tokens: int, has_real_masks: bool
+    ) -> BufferSizes:
         """With graphs they are rounded up, so that other prompts can use the same one."""
-        if reason := why_not_growable(self.cache):
-            raise Unsuited(reason)
-        (own, *memory), names = parts_of(self.cache), self._names
-        length, batch = own.get_seq_length(), len(inputs[names.tokens])
+        (_, *memory), names = parts_of(self.cache), self._names
         mask, memory_mask = inputs.get(names.mask), inputs.get(names.memory_mask)
-        if mask is not None and mask.shape != (batch, length + 1):
-            raise Unsuited(f"its {names.mask} is not as long as its cache")
+        batch = len(inputs[names.tokens])
         room = max(length, _LEAST_ROOM)
         if self._max_length is not None:
             room = min(room, self._max_length - known_tokens)
@@ -252,6 +305,10 @@ class StepRunner:
         is_masked = memory_mask is not None and memory_mask.shape == (batch, slots)
         if is_masked and not memory_mask.any(dim=1).all():  # type: ignore[union-attr]
             raise Unsuited("one of its sources is all padding")
+        if has_real_masks:
+            return BufferSizes(length + room, False, slots, False)
+        if mask is not None and getattr(mask, "shape", None) != (batch, length + 1):
+            raise Retry(Choices(f"its {names.mask} is not as long as its cache"))
         is_padded = mask is not None and not mask.all()
         readiness, capacity = self._readiness, _power_of_two(length + room, _LEAST_ROOM)
         if readiness.graphs is None or not readiness.may_keep(self.cache, capacity):

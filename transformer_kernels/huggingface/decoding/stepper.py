@@ -1,20 +1,25 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...backends import capture, torch_private
+from ...engine.capture.dummy import current_place
 from ...engine.passes.decoding import Unsuited
 from ...engine.runtime import tapes
 from ...engine.runtime.child_log import ChildLog
 from ...engine.runtime.program import Program
+from ...engine.runtime.trace import Trace
 from .cache import Buffers, parts_of, with_parts
+from .called import CodeWatch
 from .readiness import Readiness
-from .tracing import trace_step
+from .stand_ins import TracedCache
+from .states import SavedTables, replace_states, states_of, tables_of
+from .tracing import Choices, TracedCall
 
 # A stepper's first step is traced. Its second is recorded, on a tape or in a graph.
 TRACE, RECORD, REPLAY = range(3)
@@ -48,6 +53,11 @@ def renewed_among(inputs: dict[str, Any]) -> dict[str, Tensor]:
     return {k: x for k, x in inputs.items() if k.endswith(kinds) and isinstance(x, Tensor)}
 
 
+def _rows_of(x: Tensor) -> int:
+    """Of a renewed argument. Positions in several dimensions have those first."""
+    return x.shape[-2] if x.dim() > 1 else 0
+
+
 def _stretched(tokens: tuple[int, int], slots: int, x: Tensor) -> Tensor:
     """Layers read only the length of an encoder's results, which has to be that of their cache."""
     return x[:, :1].expand(-1, slots, -1) if x.dim() == 3 and x.shape[:2] == tokens else x
@@ -56,19 +66,29 @@ def _stretched(tokens: tuple[int, int], slots: int, x: Tensor) -> Tensor:
 class Stepper:
     """It never holds the model. With a graph, it serves call after call."""
 
-    def __init__(self, names: Names, sizes: BufferSizes, readiness: Readiness, key: Any) -> None:
-        self.names, self.sizes, self.key = names, sizes, key
-        self._device, self._graphs = readiness.device, readiness.graphs
+    def __init__(
+        self, names: Names, sizes: BufferSizes, readiness: Readiness, key: Any, choices: Choices
+    ) -> None:
+        self.names, self.sizes, self.key, self._choices = names, sizes, key, choices
+        self.has_real_masks = choices.why_real_masks is not None
+        self._device = readiness.device
+        self._graphs = None if self.has_real_masks else readiness.graphs
         self.stage = TRACE  # of its next step
         self.length = 0  # of the tokens in the cache
         self._position = torch.zeros((), dtype=torch.long, device=self._device)
-        self._own = Buffers(sizes.capacity, self._position, sizes.is_padded)
-        self._memory = Buffers(sizes.memory, None, sizes.memory_is_masked)
-        self.called: str | None = None  # the first child that its layers call, and why
+        self._own = Buffers(sizes.capacity, self._position)
+        self._memory = Buffers(sizes.memory, None, borrows=self._graphs is None)
+        self._states: list[Tensor] = []  # the cache's recurrent ones, which a step writes to
+        self._unringed: list[Any] = []  # the layers of the cache that hold more than a ring does
+        self._before: SavedTables | None = None  # those, from before a step that may not count
+        self._sources: dict[str, Tensor] = {}  # with real masks: the step's other tensors
+        self.called: str | None = None  # the first child of a user's that its layers call, and why
+        self.makes_choices = False
+        self._may_stop = False  # whether a step may be given up half way
         self.drops_rows = False  # whether finished sequences can be left out
         self.graph: Any = None
         self.recorder: Any = None  # of its graph, which has a pool of memory to itself
-        self.why_no_graph: str | None = None
+        self.why_no_graph = choices.why_real_masks
         self._constants: list[Tensor] = []  # that the graph reads, and the model does not hold
         self.position_offset = 0  # by which the highest of `position_ids` is ahead of the length
         self._inputs: dict[str, Tensor] = {}
@@ -80,61 +100,129 @@ class Stepper:
         self._rows: Tensor | None = None
 
     @property
+    def rings(self) -> Iterable[int]:
+        return self._own.layers.keys()
+
+    @property
     def nbytes(self) -> int:
         """Of what it holds outside its graph's pool."""
-        buffers = [x for part in (self._own, self._memory) for x in part.by_sequence(0)]
+        buffers = [*self._own.by_sequence(), *self._memory.by_sequence(), *self._states]
         storages = [x.untyped_storage() for x in (*buffers, *self._constants)]
         return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
 
-    def load(self, inputs: dict[str, Any]) -> None:
+    def _real_tokens(self, inputs: dict[str, Any]) -> list[Tensor | None]:
+        """For each part of the cache, 0 at the padding."""
+        own = inputs[self.names.mask] if self.sizes.is_padded else None
+        return [own, inputs[self.names.memory_mask] if self.sizes.memory_is_masked else None]
+
+    def load(self, inputs: dict[str, Any], length: int) -> None:
         """Takes over the cache, the masks and the positions from the arguments of a step."""
-        names, (own, *memory) = self.names, parts_of(inputs[self.names.cache])
-        self.length = own.get_seq_length()
-        self._position.fill_(self.length)
-        self._own.load(own, self.length, inputs.get(names.mask))
+        own, *memory = parts_of(inputs[self.names.cache])
+        real, real_in_memory = self._real_tokens(inputs)
+        self.length = length
+        self._position.fill_(length)
+        self._own.load(own, length, real)
         for part in memory:
-            real = inputs.get(names.memory_mask) if self.sizes.memory_is_masked else None
-            self._memory.load(part, part.get_seq_length(), real, borrows=self._graphs is None)
+            self._memory.load(part, part.get_seq_length(), real_in_memory)
+        if self._states:  # its graph holds their addresses
+            torch_private.copy_each(self._states, states_of(own.layers))
+            replace_states(own.layers, self._states)
+        self._states = states_of(own.layers)
+        self._find_unringed(own)
         for name, x in renewed_among(inputs).items():
             self._inputs.setdefault(name, torch.empty_like(x, device=self._device)).copy_(x)
-        self._going = list(range(len(self._inputs[names.tokens])))
+        self._going = list(range(len(self._inputs[self.names.tokens])))
         positions = [int(x.max()) for k, x in self._inputs.items() if k.endswith("position_ids")]
-        self.position_offset = max([self.length, *positions]) - self.length
+        self.position_offset = max([length, *positions]) - length
+
+    def _find_unringed(self, part: Any) -> None:
+        is_called = lambda at: self.has_real_masks and at not in self.rings  # noqa: E731
+        self._unringed = [x for at, x in enumerate(part.layers) if is_called(at) or states_of([x])]
+
+    def saved(self) -> SavedTables:
+        """All of the cache that a step changes for good."""
+        return SavedTables(tables_of(self._unringed))
+
+    def mark(self) -> None:
+        """Lets `undo` take the next step back."""
+        if self._unringed and self._before is None:
+            self._before = self.saved()
+
+    def undo(self) -> None:
+        if self._before is not None:
+            self._before.restore()
 
     def store(self, cache: Any, copies: bool) -> None:
         """A sequence that has finished gets the keys of another, since nothing will read them."""
         own, *memory = parts_of(cache)
-        self._own.store(own, self.length, self._rows, copies)
+        self.undo()
+        self._before = None
+        self._own.store(own, self._rows, copies)
         for part in memory if self._rows is not None or self._graphs is not None else ():
-            self._memory.store(part, part.get_seq_length(), self._rows, copies)
+            self._memory.store(part, self._rows, copies)
+        if copies and self.graph is not None:
+            replace_states(own.layers, [x.clone() for x in self._states])
 
-    def trace(self, model: Any, layers: Container[int], inputs: dict[str, Any]) -> None:
-        names, cache = self.names, inputs[self.names.cache]
-        parts = [*map(Buffers.stand_in, (self._own, self._memory), parts_of(cache))]
-        given = inputs | self._inputs | {names.cache: with_parts(cache, parts)}
-        batch = len(self._going)
+    def _given_to_trace(
+        self, trace: Trace, inputs: dict[str, Any], caches: list[TracedCache]
+    ) -> dict[str, Any]:
+        names, batch = self.names, len(self._going)
+        stand_in = with_parts(inputs[names.cache], [x.stand_in for x in caches])
+        given = inputs | self._inputs | {names.cache: stand_in}
+        if self.has_real_masks:
+            mask = inputs.get(names.mask)
+            trace.lengths |= {self.length + 1, *(() if mask is None else mask.shape[-1:])}
+            for name, x in inputs.items():
+                if isinstance(x, Tensor) and name not in self._inputs:
+                    given[name] = self._sources[name] = x.detach()  # one object for each name
+                    trace.add(functools.partial(self._sources.get, name), (), given[name], "other")
+                    trace.may_vary(given[name])
+            return given
         # With no mask at all, some models look for padding among the tokens.
         if inputs.get(names.mask) is not None or names.mask == "attention_mask":
-            given[names.mask] = self._own.probe(batch, self.length + 1, self._device)
+            given[names.mask] = caches[0].probe(batch, self.length + 1, self._device)
         if self.sizes.memory_is_masked:
             length, slots = inputs[names.memory_mask].shape[1], self.sizes.memory
             stretched = functools.partial(_stretched, (batch, length), slots)
             given = torch_private.tree_map_only(Tensor, stretched, given)
-            given[names.memory_mask] = self._memory.probe(batch, slots, self._device)
-        self._own.open_slot(self.length)
-        trace, logits = trace_step(model, layers, given, [*self._inputs.values()])
+            given[names.memory_mask] = caches[1].probe(batch, slots, self._device)
+        for name in given.keys() - self._inputs.keys():
+            for x in torch_private.tree_leaves(given[name]):
+                if isinstance(x, Tensor):
+                    trace.mark_stale(x, name)
+        return given
+
+    def trace(
+        self, model: Any, readiness: Readiness, inputs: dict[str, Any], watch: CodeWatch | None
+    ) -> None:
+        """It runs the step. `watch` is given for a kind of call that has never been checked."""
+        parts, batch = parts_of(inputs[self.names.cache]), len(self._going)
+        ids = readiness.layers, readiness.library
+        trace = Trace(*ids, self._states, self.has_real_masks, current_place)
+        buffers = zip((self._own, self._memory), parts, self._real_tokens(inputs), strict=False)
+        caches = [TracedCache(trace, *x) for x in buffers]
+        self.mark()
+        call = TracedCall(model, trace, caches, self._choices, watch)
+        logits = call.logits_for(self._given_to_trace(trace, inputs, caches))
         if logits.shape[:-1] != (batch, 1):
             raise Unsuited("it returns more than one row of logits for each sequence")
+        self._find_unringed(parts[0])
         self._traced, self.called = (*trace.calls_for(logits), logits), trace.called
+        self.makes_choices = trace.makes_choices
+        self._may_stop = self.has_real_masks or bool(trace.called or trace.guarded)
+        self.why_no_graph = self.called or self.why_no_graph or trace.guarded
         # On a GPU a few more rows cost next to nothing, and leaving them out would take a sync.
         # A tape cuts a kernel's rows along the first axis, which must then be the batch.
-        self.drops_rows = self._has_tapes and not self.called and trace.kernel_rows == {(batch, 1)}
-        if self.called:  # the trace has left the child out, so its logits mean nothing
-            self.stage, self.why_no_graph = RECORD, self.called
+        is_by_row = trace.kernel_rows == {(batch, 1)} and not (trace.may_mix_rows or self._unringed)
+        self.drops_rows = self._has_tapes and is_by_row and not (self.has_real_masks or self.called)
+        # A trace that has left a child out means nothing, and the check needs the earlier states.
+        if self.called or (watch is not None and self._unringed):
+            self.undo()
+            self.stage = RECORD
 
     @property
     def _has_tapes(self) -> bool:
-        return self._position.is_cpu and (self._graphs is None or self.called is not None)
+        return self._position.is_cpu and (self._graphs is None or self.why_no_graph is not None)
 
     def forget_weights(self, storages: set[int]) -> None:
         """A graph needs only their addresses, and must not keep weights that have been replaced."""
@@ -143,13 +231,19 @@ class Stepper:
             tensors = [x.value for x in read if isinstance(getattr(x, "value", None), Tensor)]
             self._constants = [x for x in tensors if x.untyped_storage().data_ptr() not in storages]
             self._traced = self._program = None
+        self._unringed, self._before = [], None
 
     def run(self, given: dict[str, Tensor], log: ChildLog | None) -> Tensor:
-        """The logits, which the next step overwrites. Until `advance`, the step leaves no mark."""
+        """The logits, which the next step overwrites. The step counts once `advance` is called."""
         for name, x in given.items():
-            moved = self._picks is not None and len(x) == len(self._picks)
-            self._inputs[name].copy_(x[self._picks] if moved else x)
-        self._own.open_slot(self.length)
+            if name not in self._inputs:
+                self._sources[name] = x
+                continue
+            moved = self._picks is not None and _rows_of(x) == len(self._picks)
+            self._inputs[name].copy_(x.index_select(-2, self._picks) if moved else x)
+        self._own.open_slot()
+        if self._may_stop and self.stage != TRACE:
+            self.mark()
         if self.graph is not None:
             graph, logits = self.graph
             graph.replay()
@@ -167,7 +261,8 @@ class Stepper:
         return [x.narrow(2, self.length % x.shape[2], 1) for x in rings]
 
     def advance(self) -> None:
-        self.length += 1
+        self.length = self._own.length = self.length + 1
+        self._before = None
         self._position.add_(1)
         for name, x in self._inputs.items():
             if name.endswith("position_ids"):
@@ -186,9 +281,11 @@ class Stepper:
             self._program, logits = tapes.record(calls, result, len(logits))
             return logits
         self._program = tapes.in_replays(calls, result, self._device)
-        if self._graphs is None or self.called:
+        if self._graphs is None or self.why_no_graph:
             return self._execute()
-        logits, graph = self._graphs.attempt(self.key, self._capture, self._execute, lambda x: [x])
+        self.mark()
+        again = lambda: (self.undo(), self._execute())[1]  # noqa: E731
+        logits, graph = self._graphs.attempt(self.key, self._capture, again, lambda x: [x])
         self.graph, self.why_no_graph = (None, graph) if isinstance(graph, str) else (graph, None)
         return logits
 
@@ -201,15 +298,15 @@ class Stepper:
 
     def keep(self, going: list[bool]) -> None:
         """Moves the sequences that are still going to the first rows, which are all that runs."""
-        if all(going[x] for x in self._going) or any(x.dim() != 2 for x in self._inputs.values()):
+        if all(going[x] for x in self._going):
             return
         order, count = self._going, sum(going[x] for x in self._going)
         holes = [row for row in range(count) if not going[order[row]]]
         moved = [row for row in range(count, len(order)) if going[order[row]]]
         tensors = [
-            *self._own.by_sequence(self.length),
-            *self._memory.by_sequence(self.sizes.memory),
-            *(x for x in self._inputs.values() if len(x) == len(going)),
+            *self._own.by_sequence(),
+            *self._memory.by_sequence(),
+            *(x.movedim(-2, 0) for x in self._inputs.values() if _rows_of(x) == len(going)),
         ]
         for hole, row in zip(holes, moved, strict=True):
             order[hole] = order[row]

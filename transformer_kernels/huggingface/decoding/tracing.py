@@ -1,106 +1,68 @@
-"""Traces one step of a model: its own code around the layers, and each layer's plan.
+"""Traces one step of a model: its own code around the layers, and each layer in the best way.
 
-The cache gives its length as a tensor, as a static one does, so what is worked out from it is
-part of the trace. Code that reads a value, or the length of a mask, could take another path in a
-later step, and is refused.
+That is from its plan, or else from its own code, or else as a call. A way that fails is noted in
+`Choices`, and the trace starts again.
 """
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backends import torch_private
-from ...engine.capture.dummy import current_place, draws_random_numbers
-from ...engine.functions import FACTS, SIZES, name_of, words
+from ...backends.out_of_memory import is_out_of_memory
+from ...engine.capture.dummy import place_of
 from ...engine.ir import steps
 from ...engine.ir.children import CallChild
-from ...engine.ir.plan import Argument, Step
-from ...engine.passes.decoding import Project, Unsuited
+from ...engine.ir.plan import Argument, Plan
+from ...engine.passes.decoding import NeedsRealMasks, Unsuited
 from ...engine.plain import why_not_plain
-from ...engine.redirect import OwnMode, is_observed
+from ...engine.redirect import is_observed, redirecting, without_redirect
 from ...engine.runtime.child_log import Interrupted
 from ...engine.runtime.current import current
+from ...engine.runtime.entry import ALONE
 from ...engine.runtime.graphs.state import Snapshot, settings_of
-from ...engine.runtime.trace import Trace, tensors_in
+from ...engine.runtime.trace import Trace
 from ...engine.state import state_of
-from ...functional import autocast, decode
 from ..analysis import ModelPlan
 from ..calls import ModelCall
 from ..method_copies import copies_of
+from .cache import with_parts
+from .called import KEEPS_STATE, CodeWatch, Refused, call_in_step, tables_of_modules
+from .own_code import OwnCode
+from .stand_ins import TracedCache
+from .states import SavedTables
 
 CHANGED = "the model or a setting was changed while it generated"
-_SIZED_BY_NUMBERS = words(
-    "ones zeros empty full arange new_ones new_zeros new_empty new_full narrow"
-)
-_SIZED_BY_VALUES = words("nonzero argwhere masked_select unique unique_consecutive bincount")
-_AUGMENTED = words("__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior__ __setitem__")
 
 
-def _refusal(deed: str) -> Unsuited:
-    return Unsuited(f"its own code {deed} ({current_place()})")
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """For one kind of call."""
+
+    why_real_masks: str | None = None  # or else they are light
+    unplanned: frozenset[Plan] = frozenset()  # the plans that cannot be rewritten for a step
+    called: frozenset[type] = frozenset()  # the classes whose code cannot be traced
 
 
-class _OwnCode(OwnMode):
-    keeps_calls = True
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        trace, kwargs, name = self._trace, kwargs or {}, name_of(function)
-        operands = (*args, *kwargs.values())
-        if name in FACTS:
-            if name in SIZES and (stale := trace.stale_among(args[:1])):
-                raise _refusal(f"reads the size of {stale}")
-            return function(*args, **kwargs)
-        if function is F.linear and not kwargs and _is_few_rows(*args):
-            product = Step(Project(), (args[0], None, None, *args[1:]), ())
-            return trace.run_call(product.op, *product.inputs)[0]
-        # These are refused before they happen, or the model's own step would do them again.
-        writes = name in _AUGMENTED or name[-1] == "_" != name[-2]
-        writes = writes or "out" in kwargs or bool(kwargs.get("inplace"))
-        if writes and not all(map(trace.has_made, tensors_in([kwargs.get("out", args[:1])]))):
-            raise _refusal("writes to a tensor that outlives the step")
-        if draws_random_numbers(name) and kwargs.get("training", True):
-            raise _refusal(f"draws random numbers in {name}")
-        result, tensors = function(*args, **kwargs), tensors_in([*operands])
-        if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`
-            return result
-        if tensors and autocast.is_on(tensors[0]):
-            raise _refusal("turns autocast on")
-        if not (writes or all(isinstance(x, Tensor) for x in torch_private.tree_leaves(result))):
-            raise _refusal(f"reads a tensor's value, in {name.strip('_')}")
-        if tensors_in([*kwargs.values()]):
-            run, given = steps.Torch(function, tuple(kwargs)), operands
-        else:
-            run, given = functools.partial(function, **kwargs), args  # type: ignore[assignment]
-        trace.add(run, given, result, "in place" if writes else "other")
-        for x in tensors_in([result]) if _has_varying_size(name, args) else ():
-            trace.mark_stale(x, "a tensor whose shape changes from step to step")
-        return result
+class Retry(Exception):
+    def __init__(self, choices: Choices) -> None:
+        self.choices = choices
 
 
-def _is_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return x.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype and decode.fuses_products(x)
+class _Unplanned(Exception):
+    pass
 
 
-def _has_varying_size(name: str, args: Any) -> bool:
-    """Whether a tensor stands where a size does, or its values decide one."""
-    if name == "__getitem__":
-        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-        selects = any(x.dtype == torch.bool for x in tensors_in(parts))
-        return selects or bool(tensors_in([x for x in parts if isinstance(x, slice)]))
-    if name in _SIZED_BY_VALUES or (name == "where" and len(args) == 1):
-        return True
-    is_method = name.startswith(("new_", "narrow"))
-    return name in _SIZED_BY_NUMBERS and bool(tensors_in(args[is_method:]))
+def reason_for(error: Exception) -> str:
+    if isinstance(error, Unsuited):
+        return str(error)
+    cause = "ran out of memory" if is_out_of_memory(error) else "cannot be traced"
+    return f"its step {cause} ({place})" if (place := place_of(error)) else f"its step {cause}"
 
 
 def _guard_of(holds: Callable[[], bool], device: torch.device) -> Callable[[], None]:
@@ -122,62 +84,165 @@ def _layer_guard(layer: nn.Module, guard: Any, x: Tensor) -> Callable[[], None]:
     return _guard_of(lambda: guard.holds(layer) and outside() == before, x.device)
 
 
-class _TracedCall(ModelCall):
-    def __init__(self, model: Any, trace: Trace) -> None:
-        super().__init__(model, ModelPlan(copies=copies_of(model)), None, {})
-        self.trace = trace
+def _call_child(child: nn.Module, args: Any, kwargs: Any) -> Any:
+    with redirecting(next(child.parameters(), None)):
+        return child(*args, **kwargs)
+
+
+class TracedCall(ModelCall):
+    """`watch` is for the first trace of a kind. Later ones rely on its guard."""
+
+    def __init__(
+        self,
+        model: Any,
+        trace: Trace,
+        caches: list[TracedCache],
+        choices: Choices,
+        watch: CodeWatch | None,
+    ) -> None:
+        copies = {} if trace.has_real_masks else copies_of(model)
+        super().__init__(model, ModelPlan(copies=copies), None, {})
+        self.trace, self._caches, self._choices, self._watch = trace, caches, choices, watch
+        self.most_tokens = caches[0].capacity  # that the cache will hold while the trace serves
+
+    @contextlib.contextmanager
+    def _or_else(self, **changes: Any) -> Iterator[None]:
+        try:
+            yield
+        except (Retry, NeedsRealMasks, Refused):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise Retry(dataclasses.replace(self._choices, **changes)) from error
+
+    def _watching(self, is_traced: bool) -> Any:
+        return self._watch.watching(is_traced) if self._watch else contextlib.nullcontext()
 
     def run(
         self, module: Any, read: Any, own_code: Any, args: Any, kwargs: Any, prepare: Any = None
     ) -> Any:
         if id(module) not in self.trace.layers:  # a head is traced as the model's own code is
             return own_code(module, *args, **kwargs)
+        if type(module) in self._choices.called and id(module) in self.trace.library:
+            run = functools.partial(ALONE.run, module, read, own_code)
+            return without_redirect(self._call, module, run, args, kwargs)
         try:
             return super().run(module, read, own_code, args, kwargs)
-        except Unsuited:  # a child that takes the mask or the cache is the deciding cause
-            plan = getattr(state_of(module).latest, "plan", None)
-            for op, inputs, _ in plan.steps_of(CallChild) if plan else ():
-                if any(isinstance(x, Argument) for x in inputs.others):
-                    why = dict(plan.called)[op.path]  # type: ignore[union-attr]
-                    raise Unsuited(
-                        f"its plan gives more than tokens to {op.path}, which {why}"
-                    ) from None
-            raise
+        except _Unplanned:
+            pass
+        return without_redirect(self.run_own_code, module, own_code, args, kwargs)
 
     def run_plan(self, module: Any, bound: Any, leaves: list[Any]) -> Any:
-        if self.trace.called:
-            self.trace.add(_layer_guard(module, bound.guard, leaves[0]), (), None, "in place")
-        self.trace.after_children = {
-            path: _layer_guard(module, guard, leaves[0])
+        trace, plan = self.trace, bound.plan
+        if id(module) not in trace.library:
+            return self._run_around_users_code(module, bound, leaves)
+        if plan in self._choices.unplanned:
+            raise _Unplanned
+        with self._or_else(unplanned=self._choices.unplanned | {plan}):
+            return self._run_layer(module, bound, leaves)
+
+    def _run_around_users_code(self, module: Any, bound: Any, leaves: list[Any]) -> Any:
+        for op, inputs, _ in bound.plan.steps_of(CallChild):
+            is_users = id(bound.binding.members(module)[inputs[0]]) not in self.trace.library
+            given = [leaves[x.index] for x in inputs.others if isinstance(x, Argument)]
+            if is_users and any(hasattr(x, "get_seq_length") for x in given):
+                why = dict(bound.plan.called)[op.path]
+                raise Refused(f"its plan gives more than tokens to {op.path}, which {why}")
+        return self._run_layer(module, bound, leaves)
+
+    def _run_layer(self, module: Any, bound: Any, leaves: list[Any]) -> Any:
+        trace, plan = self.trace, bound.plan
+        if trace.called:
+            trace.add(_layer_guard(module, bound.guard, leaves[0]), (), None, "in place")
+        after_children = {
+            path: functools.partial(_layer_guard, module, guard, leaves[0])
             for path, guard in bound.binding.later_guards.items()
         }
-        return self.trace.run_layer(bound.plan, leaves, bound.binding.members(module))
+        leaves = self._of_fixed_size(plan, leaves) if trace.has_real_masks else leaves
+        members = bound.binding.members(module)
+        return trace.run_layer(plan, leaves, members, after_children, self._run_child)
+
+    def _of_fixed_size(self, plan: Plan, leaves: list[Any]) -> list[Any]:
+        """A plan's steps take sizes for constants. So a bias gets a number for each slot."""
+        readers = [x for x in plan.steps if not isinstance(x.op, (CallChild, steps.Collect))]
+        read = {x for step in readers for x in step.inputs[isinstance(step.op, steps.Masks) :]}
+        tokens, fixed = {Argument(0), *plan.token_arguments, *plan.memories}, [*leaves]
+        for at, x in enumerate(leaves):
+            if isinstance(x, Tensor) and Argument(at) in read and self.trace.varies(x):
+                if Argument(at) in tokens or not self._caches[0].counts_keys(x):
+                    self.trace.fix_shape(x)
+                else:
+                    fixed[at] = self._caches[0].by_slot(x)
+        return fixed
+
+    def _run_child(self, op: CallChild, child: Any, *operands: Any) -> Any:
+        """Of a plan, if all of its code is a library's."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if type(child) in self._choices.called:
+                call = functools.partial(_call_child, child)
+                return without_redirect(self._call, child, call, args, kwargs)
+            return without_redirect(self.run_own_code, child, type(child).__call__, args, kwargs)
+
+        with OwnCode(self.trace, is_layer=True):
+            return op(run, *operands)
 
     def run_own_code(self, module: Any, own_code: Any, args: Any, kwargs: Any) -> Any:
-        reason, why = f"a {type(module).__name__} has no plan", state_of(module).latest
-        raise Unsuited(f"{reason} for a step: {why}" if isinstance(why, str) else reason)
+        if id(module) not in self.trace.library:
+            reason, why = f"a {type(module).__name__} has no plan", state_of(module).latest
+            raise Refused(f"{reason} for a step: {why}" if isinstance(why, str) else reason)
+        self.trace.may_mix_rows = True
+        called = self._choices.called | {type(module)}
+        with self._or_else(called=called), self._watching(True), OwnCode(self.trace, is_layer=True):
+            return own_code(module, *args, **kwargs)
 
+    def _call(self, module: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        trace, reason = self.trace, f"each step calls a {type(module).__name__}"
+        if not trace.has_real_masks:
+            raise NeedsRealMasks(reason)
+        trace.may_mix_rows = trace.makes_choices = True
+        with self._watching(False):
+            return call_in_step(
+                trace, module, run, args, kwargs, self._true_cache, self._watch is not None
+            )
 
-def trace_step(
-    model: Any, layers: Container[int], inputs: dict[str, Any], renewed: list[Tensor]
-) -> tuple[Trace, Tensor]:
-    """Also gives the logits. `renewed` are the inputs that the loop changes for each step."""
-    trace = Trace(layers, current_place)
-    for name, given in inputs.items():
-        for x in torch_private.tree_leaves(given):
-            if isinstance(x, Tensor) and all(x is not y for y in renewed):
-                trace.mark_stale(x, name)
-    outer = current.call
-    try:
-        current.call = _TracedCall(model, trace)
-        with torch_private.BelowAutograd(), _OwnCode(trace):
-            logits = model(**inputs, return_dict=True).logits
-    finally:
-        current.call = outer
-    if trace.called:
-        ends = nn.ModuleList(
-            x for x in model.modules() if id(x) not in layers and not [*x.children()]
-        )
-        holds = functools.partial(Snapshot(ends).holds, ends)
-        trace.add(_guard_of(holds, logits.device), (), None, "in place")
-    return trace, logits
+    def _true_cache(self, given: Any) -> Callable[[Any], Any]:
+        parts = [functools.partial(x.true.after, x.written) for x in self._caches]
+        for cache, part in zip(self._caches, parts, strict=True):
+            if given is cache.stand_in:
+                return lambda _, part=part: part()  # type: ignore[misc]
+        if getattr(given, "self_attention_cache", None) is not self._caches[0].stand_in:
+            raise Unsuited("a layer is given another cache than the model")
+        return lambda _: with_parts(given, [part() for part in parts])
+
+    def logits_for(self, inputs: dict[str, Any]) -> Tensor:
+        """Raises `Retry` if other choices may succeed."""
+        model, trace, outer = self._model, self.trace, current.call
+        saved = SavedTables(tables_of_modules(model), values=False)
+        try:
+            current.call = self
+            with torch_private.BelowAutograd(), OwnCode(trace, is_layer=False):
+                logits = model(**inputs, return_dict=True).logits
+            if saved.have_changed():
+                raise Refused(KEEPS_STATE)
+            for cache in self._caches:
+                cache.finish()
+            trace.calls_for(logits)
+        except Exception as error:
+            saved.restore()
+            is_final = trace.has_real_masks or is_out_of_memory(error)
+            if is_final or isinstance(error, (Retry, Refused)):
+                raise
+            raise Retry(Choices(reason_for(error))) from error
+        finally:
+            current.call = outer
+            for cache in self._caches:
+                cache.close()
+        if trace.called:
+            ends = nn.ModuleList(
+                x for x in model.modules() if id(x) not in trace.layers and not [*x.children()]
+            )
+            holds = functools.partial(Snapshot(ends).holds, ends)
+            trace.add(_guard_of(holds, logits.device), (), None, "in place")
+        return logits
