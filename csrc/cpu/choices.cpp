@@ -22,7 +22,8 @@ int64_t load(const char* from) {
 Choices::Choices(Scratch& scratch, const Matrix& indices, int64_t experts) {
   const int64_t count = indices.rows * indices.cols;
   const auto integers = [&](int64_t n) { return reinterpret_cast<int32_t*>(scratch.floats(n)); };
-  starts = integers(experts + 2), choice_in_row = integers(count), row_of_choice = integers(count);
+  starts = integers(experts + 2), choice_in_row = integers(count);
+  int32_t* chosen = integers(count);
   std::fill_n(starts, experts + 2, 0);
   for (int64_t choice = 0; choice < count; ++choice) {
     const char* at = indices.at(choice / indices.cols, choice % indices.cols);
@@ -31,14 +32,13 @@ Choices::Choices(Scratch& scratch, const Matrix& indices, int64_t experts) {
       throw std::invalid_argument("expert_indices holds " + std::to_string(expert) +
                                   ", and there are " + std::to_string(experts) + " experts");
     }
-    row_of_choice[choice] = expert;
+    chosen[choice] = expert;
     ++starts[expert + 2];
   }
   // Now starts[e + 1] is where expert e starts, and each row that it takes moves that to its end.
   std::partial_sum(starts, starts + experts + 2, starts);
   for (int64_t choice = 0; choice < count; ++choice) {
-    const int32_t row = starts[row_of_choice[choice] + 1]++;
-    row_of_choice[choice] = row, choice_in_row[row] = choice;
+    choice_in_row[starts[chosen[choice] + 1]++] = choice;
   }
 }
 

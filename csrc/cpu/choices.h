@@ -12,7 +12,7 @@ struct Choices {
   Choices(Scratch& scratch, const Matrix& indices, int64_t experts);
 
   int32_t* starts;  // each expert's first row, and then the count of rows
-  int32_t *choice_in_row, *row_of_choice;
+  int32_t* choice_in_row;
 };
 
 }  // namespace tk::cpu

@@ -67,8 +67,9 @@ def sink_gradient(
     """A sink has no value, so all the weight that it gains is lost to its row's output."""
     dots = (grad_out.float() * out).sum(-1)
     top, inverse = stats.unbind(-2)
-    # The kernels' own rounding, under which a sink that is the maximum has the weight `inverse`.
-    weights = ((sinks.float()[:, None] / folded_scale - top) * folded_scale).exp() * inverse
+    # The maximum counts the sink, so only a rounding could make this positive.
+    exponent = ((sinks.float()[:, None] / folded_scale - top) * folded_scale).clamp(max=0)
+    weights = exponent.exp() * inverse
     grads = weights * dots.T if out.dim() == 3 else (weights * dots).sum(0)
     return -grads.sum(-1).to(sinks.dtype)
 

@@ -1,5 +1,7 @@
 #include "gemm.h"
 
+#include "element.h"
+
 namespace tk::cpu::TK_ISA {
 namespace {
 
@@ -91,6 +93,28 @@ Source steps_of(const Matrix& from, bool paired) {
   return {rows_as_words(from.transposed(), paired).transposed(), true};
 }
 
+// Each two dense rows of bfloat16 become one step.
+void read_pairs(const Matrix& source, const Tile& target) {
+  const Matrix from = source;
+  const Tile to = target;
+  using E = Element<DType::BFloat16>;
+  const int64_t whole = from.cols / kLanes * kLanes;
+  for (int64_t r = 0; r < from.rows; r += 2) {
+    const char *first = from.at(r, 0), *second = first + from.row_stride;
+    float* step = to.row(r / 2);
+    const auto join = [&](int64_t c, Vec a, Vec b) { store(step + c, Words(a) >> 16 | Words(b)); };
+    const bool is_alone = r + 1 == from.rows;
+    int64_t c = 0;
+    for (; c < whole && !is_alone; c += kLanes)
+      join(c, E::load(first + 2 * c), E::load(second + 2 * c));
+    for (; c < from.cols; c += kLanes) {
+      const int64_t count = least(kLanes, from.cols - c);
+      join(c, E::gather(first + 2 * c, 2, count),
+           is_alone ? Vec{} : E::gather(second + 2 * c, 2, count));
+    }
+  }
+}
+
 // A copy, if the panel has several groups and they do not lie apart yet.
 Panel in_groups(Scratch& scratch, const Panel& panel) {
   if (panel.steps.pitch <= kPassCols) return panel;
@@ -136,16 +160,18 @@ Panel pack_in_groups(const Matrix& from, bool paired, const Tile& room) {
   const auto group = [&](int64_t c) { return panel.group_at(c).slice_cols(0, kPassCols); };
   // Dense rows are read across the groups, a few at a time and with the next few on their way.
   const int64_t rows = source.rows_are_dense() ? 16 : source.rows;
+  const bool joins = paired && source.dtype == DType::BFloat16 && source.rows_are_dense();
   for (int64_t r = 0; r < source.rows; r += rows) {
     Prefetcher ahead;
     ahead.add(source.slice_rows(r + rows, rows));
     ahead.finish();
     for (int64_t c = 0; c < source.cols; c += kPassCols) {
-      read(source.slice_rows(r, rows).slice_cols(c, kPassCols), group(c).slice_rows(r, rows));
+      const Matrix part = source.slice_rows(r, rows).slice_cols(c, kPassCols);
+      (joins ? read_pairs : read)(part, group(c).slice_rows(r >> joins, rows));
     }
   }
   if (paired && !ready) {
-    for (int64_t c = 0; c < source.cols; c += kPassCols) as_panel(group(c), paired);
+    for (int64_t c = 0; c < source.cols && !joins; c += kPassCols) as_panel(group(c), paired);
     panel.steps.rows = ceil_div(source.rows, 2);
   }
   return panel;

@@ -7,11 +7,11 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
-constexpr int64_t kWaveRows = 2048;
-// A task takes this many of an expert's rows at most, and at a time this many columns of an
-// operand that it packs. Then that operand and the sums share L2.
-constexpr int64_t kTaskRows = 256, kPackedCols = 512;
-constexpr int64_t kPackedDepth = 128;
+constexpr int64_t kWaveRows = 512;  // for each thread
+// A task's sums, and the operands that it packs, share L2.
+constexpr int64_t kTaskRows = 256, kTaskCols = 512;
+// A transposed weight is packed a few long rows at a time, which memory gives fastest.
+constexpr int64_t kPackedSteps = 64, kPackedCols = 1024;
 
 // Rows that are a multiple of 4 KB apart would compete for a few sets of the cache.
 Tile skewed_tile(Scratch& scratch, int64_t rows, int64_t cols) {
@@ -35,22 +35,22 @@ TK_INLINE Prefetcher paced(const Matrix& wanted, const Tile& out, int64_t steps)
   return ahead;
 }
 
-// Three ways to out = start + tokens * weight^T, on one thread.
+// Three ways to out = start + input[rows] * weight^T, on one thread.
 
-void stream_weights(const Matrix& tokens, const Matrix& weight, const Matrix& start,
+void stream_weights(const WaveRows& input, Span rows, const Matrix& weight, const Matrix& start,
                     const Matrix& out) {
   Scratch scratch;
-  const Tile input = Tile::allocate(scratch, tokens.rows, tokens.cols);
+  const Tile tokens = Tile::allocate(scratch, rows.count, weight.cols);
   const Tile sums = skewed_tile(scratch, out.rows, out.cols);
-  read(tokens, input);
+  read(input.block(scratch, rows, {0, weight.cols}), tokens);
   fill(sums, 0);
   if (weight.rows_are_dense()) {
-    dot_rows(input, weight, sums);
+    dot_rows(tokens, weight, sums);
   } else {
     const Tile part = skewed_tile(scratch, out.rows, out.cols);
     for (int64_t d = 0; d < weight.cols; d += kMaxAddedRows / 2) {
       fill(part, 0);
-      add_rows(input.slice_cols(d, kMaxAddedRows / 2),
+      add_rows(tokens.slice_cols(d, kMaxAddedRows / 2),
                weight.transposed().slice_rows(d, kMaxAddedRows / 2), part);
       add_tile(part, sums);
     }
@@ -58,28 +58,31 @@ void stream_weights(const Matrix& tokens, const Matrix& weight, const Matrix& st
   write_sum(sums, start, out);
 }
 
-void pack_tokens(const Matrix& tokens, const Matrix& weight, const Matrix& start,
+void pack_tokens(const WaveRows& input, Span rows, const Matrix& weight, const Matrix& start,
                  const Matrix& out) {
-  const Partition panels = panels_of(tokens.rows);
+  const Partition panels = panels_of(rows.count);
   for (int64_t i = 0; i < panels.parts(); ++i) {
     const auto [first, count] = panels[i];
     const auto own = [&](const Matrix& m) { return m.slice_rows(first, count).transposed(); };
     Scratch scratch;
     const Tile sums = Tile::allocate(scratch, weight.rows, count);
-    RightOperand(scratch, own(tokens), uses_pairs(weight.dtype)).multiply(weight, own(start), sums);
+    const Matrix tokens = input.block(scratch, {rows.first + first, count}, {0, weight.cols});
+    RightOperand(scratch, tokens.transposed(), uses_pairs(weight.dtype))
+        .multiply(weight, own(start), sums);
     write(sums, own(out));
   }
 }
 
 // A transposed weight has to be copied either way, and as the panel it is copied once for all rows.
-void pack_weights(const Matrix& tokens, const Matrix& weight, const Matrix& start,
+void pack_weights(const WaveRows& input, Span rows, const Matrix& weight, const Matrix& start,
                   const Matrix& out) {
   const bool paired = uses_pairs(weight.dtype);
-  const int64_t depth = kPackedDepth << paired;
+  const int64_t depth = kPackedSteps << paired, width = least(out.cols, kPackedCols);
   Scratch scratch;
+  const Matrix tokens = input.block(scratch, rows, {0, weight.cols});
   const Tile token_room = Tile::allocate(scratch, round_up(tokens.rows, kLanes), depth);
-  const Tile weight_room = room_for_groups(scratch, depth, kPackedCols);
-  const Tile sum_room = skewed_tile(scratch, out.rows, kPackedCols);
+  const Tile weight_room = room_for_groups(scratch, depth, width);
+  const Tile sum_room = skewed_tile(scratch, out.rows, width);
   for (int64_t c = 0; c < out.cols; c += kPackedCols) {
     const Matrix right = weight.slice_rows(c, kPackedCols).transposed();
     const Tile sums = sum_room.slice_cols(0, right.cols);
@@ -99,9 +102,9 @@ void outer_products(const WaveRows& down, const WaveRows& across, Span rows, int
                     const Matrix& out) {
   const Partition depths(rows.count, 2, ceil_div(rows.count, kTaskRows));
   Scratch scratch;
-  const Tile room = skewed_tile(scratch, depths.parts() > 1 ? out.rows : kPassCols, kPackedCols);
-  for (int64_t c = 0; c < out.cols; c += kPackedCols) {
-    const Matrix target = out.slice_cols(c, kPackedCols);
+  const Tile room = skewed_tile(scratch, depths.parts() > 1 ? out.rows : kPassCols, kTaskCols);
+  for (int64_t c = 0; c < out.cols; c += kTaskCols) {
+    const Matrix target = out.slice_cols(c, kTaskCols);
     for (int64_t i = 0; i < depths.parts(); ++i) {
       Scratch own;
       const auto packed = [&](const WaveRows& operand, Span cols) {
@@ -164,9 +167,10 @@ Wave::Wave(const Experts& mixture, const Choices& choices, int64_t first_expert)
     : mixture(mixture), choices(choices) {
   const int32_t* starts = choices.starts;
   const int64_t all = mixture.w_in.heads;
+  const int64_t wanted = kWaveRows * thread_count();
   int64_t end = first_expert;
-  while (end < all && starts[end] - starts[first_expert] < kWaveRows) ++end;
-  if (starts[all] - starts[end] < kWaveRows / 2) end = all;
+  while (end < all && starts[end] - starts[first_expert] < wanted) ++end;
+  if (starts[all] - starts[end] < wanted / 2) end = all;
   experts = {first_expert, end - first_expert};
   rows = {starts[first_expert], starts[end] - starts[first_expert]};
 }
@@ -181,7 +185,7 @@ Matrix GatheredRows::block(Scratch& scratch, Span rows, Span cols) const {
   const Tile row = Tile::allocate(scratch, 1, cols.count);
   for (int64_t r = 0; r < rows.count; ++r) {
     const Matrix token = from.slice_rows(wave_.token_in(rows.first + r), 1);
-    if (!weighted_ && token.rows_are_dense()) {
+    if (!weighted_ && token && token.rows_are_dense()) {
       __builtin_memcpy(to.at(r, 0), token.data, token.cols * token.col_stride);
       continue;
     }
@@ -211,7 +215,7 @@ void multiply_groups(const Wave& wave, const WaveRows& input, const View& weight
     }
   }
   const Partition blocks =
-      balanced(out.cols, kPanelCols, ceil_div(out.cols * largest, kTaskRows * kPackedCols), count);
+      balanced(out.cols, kPanelCols, ceil_div(out.cols * largest, kTaskRows * kTaskCols), count);
   const bool threaded = is_worth_threads(weights, most(wave.rows.count, count * kLanes));
   parallel_if(threaded, count * blocks.parts(), [&](int64_t task) {
     const auto [expert, rows] = groups[task / blocks.parts()];
@@ -220,15 +224,11 @@ void multiply_groups(const Wave& wave, const WaveRows& input, const View& weight
     const Matrix start =
         biases.slice_rows(expert, 1).repeat_row(rows.count).slice_cols(first, width);
     const Matrix target = out.slice_rows(rows.first, rows.count).slice_cols(first, width);
-    Scratch scratch;
-    const Matrix tokens = weight.cols > 0 ? input.block(scratch, rows, {0, weight.cols})
-                                          : room_for(scratch, weight.dtype, rows.count, 0);
     const bool is_transposed = !weight.rows_are_dense() && weight.transposed().rows_are_dense();
-    const auto way = weight.cols == 0          ? pack_tokens
-                     : is_thin(tokens, weight) ? stream_weights
-                     : is_transposed           ? pack_weights
-                                               : pack_tokens;
-    way(tokens, weight, start, target);
+    const auto way = is_thin(target, weight) ? stream_weights
+                     : is_transposed         ? pack_weights
+                                             : pack_tokens;
+    way(input, rows, weight, start, target);
   });
 }
 
@@ -240,7 +240,7 @@ void layer_gradients(const Wave& wave, const WaveRows& grad_out, const WaveRows&
     const bool flips = !grad_weights.rows_are_dense();
     const int64_t height = flips ? grad_weights.cols : grad_weights.rows;
     const Partition blocks =
-        balanced(height, kPanelCols, ceil_div(height, kPackedCols), experts.count);
+        balanced(height, kPanelCols, ceil_div(height, kTaskCols), experts.count);
     const bool threaded = is_worth_threads(grad_weights, most(wave.rows.count, experts.count));
     parallel_if(threaded, experts.count * blocks.parts(), [&](int64_t task) {
       const int64_t expert = experts.first + task / blocks.parts();
@@ -265,19 +265,20 @@ TokenSums::TokenSums(Scratch& scratch, const Matrix& residual, const Matrix& out
       sums_(Tile::allocate(scratch, out ? out.rows : 0, out.cols)) {}
 
 void TokenSums::add(const Wave& wave, const Tile& rows, bool weighted) const {
-  const int64_t chosen = wave.mixture.indices.cols;
-  const Partition tasks = rows_of_work({.rows = sums_.rows, .cols = sums_.cols * chosen});
+  const int64_t work = sums_.cols * wave.mixture.indices.cols;
+  const Partition tasks = rows_of_work({.rows = sums_.rows, .cols = work});
   parallel(tasks.parts(), [&](int64_t task) {
-    for (int64_t token = tasks[task].first; token < tasks[task].end(); ++token) {
-      const Tile sum = sums_.slice_rows(token, 1);
-      if (wave.experts.first == 0) fill(sum, 0);
-      for (int64_t choice = token * chosen; choice < (token + 1) * chosen; ++choice) {
-        const int64_t row = wave.choices.row_of_choice[choice] - wave.rows.first;
-        if (row < 0 || row >= wave.rows.count) continue;
-        add_tile(rows.slice_rows(row, 1), sum, weighted ? wave.weight_of(row) : 1);
-      }
-      if (wave.is_last()) write_sum(sum, residual_.slice_rows(token, 1), out_.slice_rows(token, 1));
+    const auto [first, count] = tasks[task];
+    const Tile own = sums_.slice_rows(first, count);
+    if (wave.experts.first == 0) fill(own, 0);
+    for (int64_t row = 0; row < wave.rows.count; ++row) {
+      const int64_t token = wave.token_in(row) - first;
+      if (token < 0 || token >= count) continue;
+      add_tile(rows.slice_rows(row, 1), own.slice_rows(token, 1),
+               weighted ? wave.weight_of(row) : 1);
     }
+    if (wave.is_last())
+      write_sum(own, residual_.slice_rows(first, count), out_.slice_rows(first, count));
   });
 }
 

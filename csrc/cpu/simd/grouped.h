@@ -86,7 +86,7 @@ void multiply_groups(const Wave& wave, const WaveRows& input, const View& weight
 void layer_gradients(const Wave& wave, const WaveRows& grad_out, const WaveRows& input,
                      const View& grad_weights, const Matrix& grad_biases);
 
-// Adds up each token's rows in float32, wave after wave. The last wave writes them, with
+// Adds up each token's rows in float32 and in their order. The last wave writes the sums, with
 // `residual`.
 class TokenSums {
  public:
