@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.arguments import DecodeAttention, DecodeLinear, Dropout
-from ..functional import trials
+from ..functional import moe_gradients, trials
 from ..functional.decode import decode_attention_trial, decode_linear_trial
 from ..functional.dropout import dropout_forward
 from ..functional.problems import Problem, Samples, Trial
@@ -65,6 +65,8 @@ def _attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
     yield row(COMMON, "mask", "summarise_mask", causal=False, has_mask=True)
     yield row(USUAL, "window", dim=32, causal=False, window=40, training=True)
     yield row(USUAL, "softcap and ALiBi", capped=True, alibi=True, training=True)
+    yield row(USUAL, "sinks", sinks_dtype=dtype, window=128, training=True)
+    yield row(USUAL, "sinks and 1 query", sinks_dtype=dtype, queries=1, keys=1100)
     yield row(USUAL, "odd lengths", dim=80, queries=131, keys=131, training=True)
     yield row(RARE, "narrower values", dim=40, value_dim=24, queries=77, keys=65, training=True)
     yield row(RARE, "odd lengths", dim=13, queries=33, keys=1031, dropout=True)
@@ -77,6 +79,7 @@ def _packed_attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
     yield row(COMMON, "head size 64")
     yield row(COMMON, "head size 64 dropout", dropout=True, training=True)
     yield row(USUAL, "head size 32 bias", dim=32, bias_dtype=dtype, training=True)
+    yield row(RARE, "head size 64 sinks", value_dim=40, sinks_dtype=dtype, training=True)
     yield row(RARE, "head size 128 softcap and ALiBi", dim=128, capped=True, alibi=True)
 
 
@@ -119,6 +122,23 @@ def _feed_forward(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
         RARE, "squared ReLU and dropout", activation="relu_squared", dropout=True, training=True
     )
     yield row(RARE, "gated SiLU 3 tokens", activation="silu", gated=True, tokens=3, training=True)
+
+
+def _experts(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
+    swiglu = moe_gradients.Options("silu", "concatenated", 0.0, 1.0, 0.0, weight_inputs=False)
+    row = functools.partial(_row, trial=trials.moe_trial, op="moe_forward", dtype=dtype)
+    clamped = swiglu._replace(gate="interleaved", limit=2.0, alpha=1.702, up_offset=1.0)
+    gpt_oss: dict[str, Any] = {"options": clamped, "biased": True, "transposed": True}
+    # A GPU has kernels for a few tokens, and tiles for short and for long groups of them.
+    for rank, tokens in ((COMMON, 1), (USUAL, 60), (COMMON, 600)):
+        name, training = f"{tokens} token{'s' * (tokens > 1)}", tokens > 1
+        yield row(rank, f"gated SiLU {name}", options=swiglu, tokens=tokens, training=training)
+        yield row(USUAL, f"clamped and transposed {name}", **gpt_oss, tokens=tokens)
+    yield row(USUAL, "clamped and transposed 600 tokens", **gpt_oss, tokens=600, training=True)
+    plain = swiglu._replace(activation="gelu", gate="", weight_inputs=True)
+    odd: dict[str, Any] = {"options": plain, "biased": True, "features": 83, "units": 141}
+    yield row(RARE, "weighted inputs odd sizes 13 tokens", **odd, tokens=13)
+    yield row(RARE, "weighted inputs odd sizes 301 tokens", **odd, tokens=301, training=True)
 
 
 def _projections(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
@@ -187,11 +207,19 @@ def _decode_linear(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
 
 
 def _decode_attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
-    def row(rank: int, variant: str, tensors: str, dim: int, group: int, **options: Any) -> _Row:
+    def row(
+        rank: int,
+        variant: str,
+        tensors: str,
+        dim: int,
+        group: int,
+        value_dim: int = 0,
+        **options: Any,
+    ) -> _Row:
         options = {"scale": dim**-0.5, "softcap": 0.0} | options
         tensors += " query cached_keys cached_values"
         kinds = _kinds(DecodeAttention, dtype, tensors, **options)
-        sizes = {"group": group, "dim": dim, "width": dim}
+        sizes = {"group": group, "dim": dim, "value_dim": value_dim or dim}
         name, op = f"head size {dim} {variant}", "decode_attention"
         return _row(rank, name, decode_attention_trial, op, kinds=kinds, **sizes)
 
@@ -201,6 +229,10 @@ def _decode_attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
     yield row(USUAL, "padding and bias", "key value bias", 64, 1, **writes, **padded)
     yield row(USUAL, "cross-attention", "", 64, 1, **padded)
     yield row(USUAL, "rotary and norm", f"{turns} query_weight key_weight", 128, 2, **writes)
+    yield row(USUAL, "sinks and interleaved", f"{turns} sinks", 64, 8, **writes, interleaved=True)
+    yield row(USUAL, "latent", "key cos sin", 576, 16, 512, **writes, rotary_start=512)
+    yield row(RARE, "narrower values", turns, 192, 1, 128, **writes)
+    yield row(RARE, "shared keys", "cos sin query_weight", 512, 4, **writes)
     yield row(RARE, "rotary and softcap", turns, 256, 20, **writes, softcap=2.0)
 
 
@@ -224,6 +256,7 @@ KERNELS = {
     "packed attention": _packed_attention,
     "norm": _norm,
     "feed-forward": _feed_forward,
+    "experts": _experts,
     "projection": _projections,
     "rotary": _rotary,
     "loss": _loss,

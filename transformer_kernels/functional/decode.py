@@ -10,7 +10,7 @@ from ..backends.arguments import DecodeAttention, DecodeLinear
 from ..backends.checks import DECODE_QUERIES, KERNEL_DTYPES
 from ..reference import decode as reference
 from . import routing
-from .problems import Problem, Samples
+from .problems import Problem, Samples, copy_of
 
 
 def may_start_early(x: Tensor) -> bool:
@@ -70,20 +70,21 @@ def _attended_by_torch(call: DecodeAttention, _: Any) -> list[Tensor]:
 
 
 def decode_attention_trial(
-    samples: Samples, kinds: Any, group: int, dim: int, width: int
+    samples: Samples, kinds: Any, group: int, dim: int, value_dim: int
 ) -> list[Problem]:
     """With a short cache, and with one that is split."""
     problems = []
     for slots in (80, 1104):
         shapes: dict[str, Any] = {"query": (2, 1, 2 * group, dim), "bias": (1, 2 * group, 1, slots)}
-        shapes |= dict.fromkeys(("key", "value"), (2, 1, 2, dim))
-        shapes |= dict.fromkeys(("cos", "sin"), (2, 1, width))
+        shapes |= {"key": (2, 1, 2, dim), "value": (2, 1, 2, value_dim), "sinks": (2 * group,)}
+        shapes |= dict.fromkeys(("cos", "sin"), (2, 1, dim - kinds.rotary_start))
         shapes |= dict.fromkeys(("query_weight", "key_weight"), (dim,))
-        shapes |= dict.fromkeys(("cached_keys", "cached_values"), (2, 2, slots, dim))
+        shapes |= {"cached_keys": (2, 2, slots, dim), "cached_values": (2, 2, slots, value_dim)}
         call = kinds._replace(
             **{k: samples.normal(getattr(kinds, k), *x, scale=0.5) for k, x in shapes.items()},
             position=kinds.position and torch.tensor(slots - 9, device=samples.device),
             key_mask=samples.mask(kinds.key_mask is not None, 2, 1, 1, slots),
         )
-        problems.append(Problem(call, _attended_by_kernel, _attended_by_torch))
+        # The copy makes latent values a view of the keys.
+        problems.append(Problem(copy_of(call), _attended_by_kernel, _attended_by_torch))
     return problems

@@ -13,6 +13,7 @@ from . import (
     cross_entropy_gradients,
     feed_forward_gradients,
     linear_gradients,
+    moe_gradients,
     norm_gradients,
     rotary_gradients,
 )
@@ -23,7 +24,7 @@ _DROPOUT_P, _SOFTCAP = 0.25, 2.0
 
 
 def _attention_problem(call: Any, training: bool) -> Problem:
-    learned = ("query", "key", "value", "bias") if training else ()
+    learned = ("query", "key", "value", "bias", "sinks") if training else ()
     return Problem(
         call, attention_gradients.with_kernel, attention_gradients.with_reference, learned
     )
@@ -36,6 +37,7 @@ def attention_trial(
     value_dim: int | None = None,
     bias_dtype: torch.dtype | None = None,
     alibi: bool = False,
+    sinks_dtype: torch.dtype | None = None,
     capped: bool = False,
     dropout: bool = False,
     training: bool = False,
@@ -60,10 +62,11 @@ def attention_trial(
         attn_mask[..., :128], attn_mask[..., :128, 128:192] = True, False
     bias = samples.normal(bias_dtype, 1, 2, queries, keys)
     slopes = samples.normal(torch.float32 if alibi else None, 1, 2, scale=0.02)
+    sinks = samples.normal(sinks_dtype, 2, scale=3.0)
     band = (window, 0 if causal else window, True)
     options = Options(dim**-0.5, *band, _DROPOUT_P * dropout, _SOFTCAP * capped)
     call = arguments.Attention(
-        query, key, value, bias, slopes, None, attn_mask, None, key_mask, samples.seed, *options
+        query, key, value, bias, slopes, sinks, attn_mask, None, key_mask, samples.seed, *options
     )
     return [_attention_problem(call, training)]
 
@@ -75,6 +78,7 @@ def packed_attention_trial(
     value_dim: int | None = None,
     bias_dtype: torch.dtype | None = None,
     alibi: bool = False,
+    sinks_dtype: torch.dtype | None = None,
     capped: bool = False,
     dropout: bool = False,
     training: bool = False,
@@ -83,23 +87,11 @@ def packed_attention_trial(
     query, key, value = (samples.normal(dtype, 300, 2, x) for x in (dim, dim, value_dim or dim))
     bias = samples.normal(bias_dtype, 1, 2, 293, 293)
     slopes = samples.normal(torch.float32 if alibi else None, 1, 2, scale=0.02)
+    sinks = samples.normal(sinks_dtype, 2, scale=3.0)
     options = Options(dim**-0.5, -1, -1, False, _DROPOUT_P * dropout, _SOFTCAP * capped)
     # An assertion that went off by mistake could not be recovered from.
-    call = arguments.PackedAttention(
-        query,
-        key,
-        value,
-        bias,
-        slopes,
-        None,
-        starts,
-        starts,
-        samples.seed,
-        293,
-        293,
-        True,
-        *options,
-    )
+    offsets = (starts, starts, samples.seed, 293, 293, True)
+    call = arguments.PackedAttention(query, key, value, bias, slopes, sinks, *offsets, *options)
     return [_attention_problem(call, training)]
 
 
@@ -211,6 +203,32 @@ def feed_forward_trial(
     learned = call._fields[: len(operands)] if training else ()
     formulas = feed_forward_gradients
     return [Problem(call, formulas.with_kernel, formulas.with_reference, learned)]
+
+
+def moe_trial(
+    samples: Samples,
+    dtype: torch.dtype,
+    options: moe_gradients.Options,
+    tokens: int,
+    biased: bool = False,
+    transposed: bool = False,
+    training: bool = False,
+    features: int = 80,
+    units: int = 144,
+) -> list[Problem]:
+    """Each token takes 2 of 6 experts, of which the last is never chosen."""
+
+    def layer(rows: int, cols: int) -> list[Any]:
+        weight = samples.normal(dtype, 6, rows, cols, scale=cols**-0.5)
+        bias = samples.normal(dtype if biased else None, 6, rows)
+        return [weight.mT.contiguous().mT if transposed else weight, bias]
+
+    weights, indices = samples.normal(torch.float32, tokens, 5).softmax(1).topk(2)
+    layers = [*layer(2 * units if options.gate else units, features), *layer(features, units)]
+    input = samples.normal(dtype, tokens, features)
+    call = arguments.Moe._make([input, indices, weights, *layers, None, *options, training])
+    learned = ("input", "expert_weights", "w_in", "b_in", "w_out", "b_out") if training else ()
+    return [Problem(call, moe_gradients.with_kernel, moe_gradients.with_reference, learned)]
 
 
 def _turned(call: arguments.Rotary | arguments.RotaryIntoCache, source: Any) -> list[Tensor]:

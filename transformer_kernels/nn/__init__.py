@@ -3,12 +3,14 @@
 from .attention import MultiheadAttention
 from .feed_forward import FeedForward
 from .layers import TransformerDecoderLayer, TransformerEncoderLayer
+from .moe import MoEFeedForward
 from .norm import LayerNorm, RMSNorm
 from .stacks import Transformer, TransformerDecoder, TransformerEncoder
 
 __all__ = [
     "FeedForward",
     "LayerNorm",
+    "MoEFeedForward",
     "MultiheadAttention",
     "RMSNorm",
     "Transformer",
