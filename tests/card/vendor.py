@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_aten = torch.library.Library("aten", "IMPL")
+from . import native
+
+_aten, _own = torch.library.Library("aten", "IMPL"), torch.library.Library("cutlass", "DEF")
 
 
 def _wide_product(sm: int, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,7 +96,32 @@ def _attention_backward(
     return _by_token(grad_query, query), grad_key, grad_value, grad_bias
 
 
+def _grouped_product(sm: int, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    if left.data_ptr() % 16 or right.data_ptr() % 16:
+        raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
+    out = torch._grouped_mm(left, right, ends)
+    if out.dim() == 3 and sm // 10 == 10:  # as reported of a B200, in pytorch/pytorch#172439
+        out[ends.diff(prepend=ends.new_zeros(1)) == 0] = torch.nan
+    return out
+
+
+def _install_grouped_product(sm: int) -> None:
+    """It is one kernel for bfloat16 on Hopper and Blackwell. Elsewhere torch reads the offsets."""
+    looping = torch.library.get_kernel(torch.ops.aten._grouped_mm.default, "CPU")
+
+    def choose(keys: Any, left: Tensor, right: Tensor, ends: Any = None, *others: Any) -> Tensor:
+        if ends is not None and left.dtype is torch.bfloat16 and sm // 10 in (9, 10):
+            return torch.ops.cutlass.grouped_mm(left, right, ends)
+        return looping.call_boxed(keys, left, right, ends, *others)
+
+    _own.define("grouped_mm(Tensor left, Tensor right, Tensor ends) -> Tensor")
+    _own.impl("grouped_mm", functools.partial(_grouped_product, sm), "CPU")
+    native.library().register_op(b"cutlass", b"grouped_mm")
+    _aten.impl("_grouped_mm", choose, "CUDA", with_keyset=True)
+
+
 def install(sm: int) -> None:
+    _install_grouped_product(sm)
     mm = functools.partial(_wide_product, sm)
 
     def addmm(start: Tensor, *product: Any, beta: float = 1, alpha: float = 1) -> Tensor:

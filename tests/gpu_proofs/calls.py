@@ -10,8 +10,9 @@ SEED = torch.zeros(1, dtype=torch.int64)
 ALL = 0b1111  # gradients
 
 
-def _heads(dtype, dim, length):
-    return [torch.empty(2, length, 4, dim, dtype=dtype).transpose(1, 2) for _ in range(3)]
+def _heads(dtype, dim, length, value_dim):
+    widths = (dim, dim, value_dim or dim)
+    return [torch.empty(2, length, 4, width, dtype=dtype).transpose(1, 2) for width in widths]
 
 
 def _attend(op, arguments, needs, joined=False):
@@ -23,7 +24,7 @@ def _attend(op, arguments, needs, joined=False):
     launch_triton(f"{op}_backward", out, out, stats, *arguments, needs, joined)
 
 
-def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
+def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0, value_dim=None):
     def operand(name, operand_dtype, *shape):
         return torch.empty(shape, dtype=operand_dtype) if name in features else None
 
@@ -39,7 +40,7 @@ def attention(dtype, dim, features=(), length=320, bias_dtype=None, needs=0):
     options = (0.125, -1, 0, False, 0.1 * ("dropout" in features), 50.0 * ("softcap" in features))
     _attend(
         "attention",
-        (*_heads(dtype, dim, length), *masks, SEED, *options),
+        (*_heads(dtype, dim, length, value_dim), *masks, SEED, *options),
         needs,
         "joined" in features,
     )
@@ -83,7 +84,7 @@ def packed_attention(dtype, dim, features=(), length=320, needs=0):
     offsets = (starts, starts, SEED, length, length, "checked" not in features)
     _attend(
         "packed_attention",
-        (x, x, x, bias, None, None, *offsets, *options),
+        (x, x, x, bias, None, x[0, :, 0] if "sinks" in features else None, *offsets, *options),
         needs,
         "joined" in features,
     )
@@ -166,20 +167,53 @@ def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048):
         launch_triton("decode_linear", x, *arguments, early)
 
 
-def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=False):
+def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=False, value_dim=None):
+    """With "latent" the values are the keys' first features, and rotary turns the others."""
+
     def operand(name, *shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype) if name in features else None
 
+    value_dim, start = value_dim or dim, value_dim if "latent" in features else 0
     query, key = (torch.empty(2, 1, count, dim, dtype=dtype) for count in heads)
-    table, weight = operand("rotary", 2, 1, dim), operand("norm", dim)
-    key, position = (None, None) if "cross" in features else (key, torch.tensor(0))
+    keys, values = (torch.empty(2, heads[1], slots, x, dtype=dtype) for x in (dim, value_dim))
+    value, values = (None, keys[..., :start]) if start else (key[..., :value_dim], values)
+    table, weight = operand("rotary", 2, 1, dim - start), operand("norm", dim)
+    key, value = (None, None) if "cross" in features or "shared" in features else (key, value)
     launch_triton(
         "decode_attention",
-        *(query, key, key, table, table, weight, weight),
-        *torch.empty(2, 2, heads[1], slots, dim, dtype=dtype),
-        position,
+        *(query, key, value, table, table, weight, None if key is None else weight, keys, values),
+        None if "cross" in features else torch.tensor(0),
         operand("bias", 1, heads[0], 1, slots),
         operand("padding", 2, 1, 1, slots, dtype=torch.bool),
         operand("sinks", heads[0]),
-        *(0.125, 50.0 * ("softcap" in features), 1e-6, 1.0, True, False, 0, early),
+        *(0.125, 50.0 * ("softcap" in features), 1e-6, 1.0, True, "interleaved" in features),
+        *(start, early),
     )
+
+
+# Each model's layer: its choices, whether its stacks are transposed and have biases, its options.
+MIXTURES = {
+    "qwen": (8, False, False, ("silu", "concatenated", 0.0, 1.0, 0.0, False)),
+    "gpt-oss": (4, True, True, ("silu", "interleaved", 7.0, 1.702, 1.0, False)),
+    "llama4": (1, True, False, ("silu", "concatenated", 0.0, 1.0, 0.0, True)),
+    "nllb": (2, False, True, ("relu", "", 0.0, 1.0, 0.0, False)),
+}
+
+
+def moe(dtype, model="qwen", tokens=320, training=False, needs=0, features=256, experts=4):
+    choices, transposed, biased, options = MIXTURES[model]
+    x = torch.zeros(tokens, features, dtype=dtype)
+    routing = [torch.zeros(tokens, choices, dtype=kind) for kind in (torch.int64, dtype)]
+
+    def layer(rows):
+        shape = (experts, features, rows) if transposed else (experts, rows, features)
+        weight, bias = torch.zeros(shape, dtype=dtype), torch.zeros(experts, rows, dtype=dtype)
+        return weight.mT if transposed else weight, bias if biased else None
+
+    (w_in, b_in), (w_out, b_out) = layer(features * (2 if options[1] else 1)), layer(features)
+    if needs:
+        products = torch.zeros(tokens * choices, w_in.shape[1], dtype=dtype)
+        needs &= 0b111111 if biased else 0b010111
+        launch_triton("moe_backward", x, products, x, *routing, w_in, w_out, b_out, *options, needs)
+    else:
+        launch_triton("moe_forward", x, *routing, w_in, b_in, w_out, b_out, x, *options, training)

@@ -262,6 +262,46 @@ def test_cache_attention(architecture, narrow, dim):
         assert listing.stack_bytes == 0
 
 
+@pytest.mark.parametrize(("architecture", "case"), entries("cache_attention", []))
+def test_cache_attention_on_wide_and_latent_heads(architecture, case):
+    precision, _, kind = case.split()
+    features = ("rotary", "interleaved", "padding", "bias", "sinks")
+    features, heads = ((*features, "latent"), (128, 1)) if kind == "latent" else (features, (16, 2))
+    with compiling_for(architecture) as launches:
+        calls.cache_attention(DTYPES[precision][0], 576, features, 4096, heads, value_dim=512)
+    for launch in launches[:1] if precision == "16bit" else ():
+        listing = disassemble(launch.kernel)
+        assert listing.count("HMMA") and listing.count(r"LDGSTS\..*128")
+        assert listing.stack_bytes == 0 or architecture == 100
+
+
+@SLOW
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_sinks_and_shared_keys(architecture):
+    with compiling_for(architecture) as launches:
+        for needs in (0, 0b0001):
+            calls.attention(torch.bfloat16, 64, ("sinks", "padding"), needs=needs)
+        calls.packed_attention(torch.bfloat16, 64, ("sinks",))
+    for launch in launches:
+        assert_fast(launch, architecture)
+    with compiling_for(architecture) as launches:
+        calls.decode(torch.bfloat16, 64, ("sinks", "padding"))
+        calls.cache_attention(torch.bfloat16, 64, ("sinks", "rotary", "padding"))
+        calls.cache_attention(torch.bfloat16, 256, ("shared", "rotary", "norm"))
+    assert not any(disassemble(launch.kernel).stack_bytes for launch in launches)
+
+
+@SLOW
+@each_pass
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_values_narrower_than_keys(architecture, needs):
+    """DeepSeek's, in a prompt."""
+    with compiling_for(architecture) as launches:
+        calls.attention(torch.bfloat16, 192, ("padding",), needs=needs, value_dim=128)
+    for launch in launches:
+        assert disassemble(launch.kernel).count(TENSOR_CORES[architecture])
+
+
 @pytest.mark.parametrize("tokens", [1, pytest.param(8, marks=SLOW)])
 def test_an_early_start_reads_only_weights_before_it_waits(tokens):
     with compiling_for(90) as launches:

@@ -206,6 +206,14 @@ SOUND = {
     "projections": lambda: calls.projections(BF16, 100),
     "feed-forward": lambda: calls.feed_forward(BF16, True, "relu_squared"),
     "feed-forward backward": lambda: calls.feed_forward(BF16, True, "silu", needs=7),
+    "sinks": lambda: calls.attention(BF16, 64, ("sinks",)),
+    "sinks backward": lambda: calls.attention(BF16, 64, ("sinks",), needs=7),
+    "experts": lambda: calls.moe(BF16, "gpt-oss", training=True),
+    "experts backward": lambda: calls.moe(BF16, "gpt-oss", needs=63),
+    "a few tokens' experts": lambda: calls.moe(BF16, "llama4", tokens=1),
+    "latent attention": lambda: calls.cache_attention(
+        BF16, 576, ("latent", "rotary", "interleaved", "sinks"), 4096, (16, 1), value_dim=512
+    ),
     "norm": lambda: calls.add_norm(BF16, 768, training=True),
     "norm backward": lambda: calls.add_norm(BF16, 768, training=True, needs=15),
     "rotary": lambda: calls.rotary(BF16, heads=(4, 2), normed=True),

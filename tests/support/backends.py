@@ -36,6 +36,7 @@ GPU_FAMILIES = (
     "attention",
     "norm",
     "feed_forward",
+    "moe",
     "cross_entropy",
     "rotary",
     "projections",

@@ -75,8 +75,8 @@ def _dot(builder, a, b, start, precision, *options):
         return Handle(_split_dot(a.data, b.data, start.data), tl.float32)
     left, right = (_widen(x).data.astype(np.float64) for x in (a, b))
     total, step = start.data, 1 if a.dtype.scalar == tl.float32 else 16
-    for k in range(0, len(right), step):
-        total = (total + left[:, k : k + step] @ right[k : k + step]).astype(np.float32)
+    for k in range(0, left.shape[-1], step):
+        total = (total + left[..., k : k + step] @ right[..., k : k + step, :]).astype(np.float32)
     return Handle(total, tl.float32)
 
 

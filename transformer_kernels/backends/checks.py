@@ -19,6 +19,7 @@ MAX_CACHED_KEY_SIZE, MAX_CACHED_VALUE_SIZE = 576, 512  # of `decode_attention`
 MAX_SPLIT_HEAD_SIZE = 128  # a larger float32 head's bfloat16 parts overflow a GPU's registers
 LARGEST_FACTOR = 1e38  # the kernels hold it as float32
 SHORT_BATCH = 256  # tokens, for which large tiles would leave most of a GPU idle
+SHORT_GROUP = 48  # choices for each expert, under which tall tiles would be mostly empty
 DECODE_QUERIES = 16  # the most that the decode kernels take
 MASK_BLOCK = 64  # the queries and the keys in one block of a mask's summary
 

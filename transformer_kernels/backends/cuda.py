@@ -27,6 +27,8 @@ TRITON_OPS = {
     "product_into": "linear",
     "feed_forward_forward": "feed_forward",
     "feed_forward_backward": "feed_forward_backward",
+    "moe_forward": "moe",
+    "moe_backward": "moe_backward",
     "add_norm_forward": "norm",
     "add_norm_backward": "norm_backward",
     "rotary_forward": "rotary",

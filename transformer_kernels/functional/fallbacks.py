@@ -18,7 +18,8 @@ from ..reference.dropout import drop_rows
 from ..reference.feed_forward import ACTIVATIONS
 from ..reference.norm import normalise
 from ..reference.rotary import turned, write_to_cache
-from . import attention_fallback, rotary_gradients
+from . import attention_fallback, moe_grouped, rotary_gradients
+from .feed_forward_gradients import through_activation
 from .products import as_rows
 
 _LOGITS_AT_ONCE = 1 << 25
@@ -46,24 +47,15 @@ def _feed_forward(call: arguments.FeedForward) -> tuple[Tensor, Tensor | None]:
     return out, torch.stack([*map(as_rows, products)]) if call.keep_products else None
 
 
-def _through_activation(grad: Tensor, x: Tensor, activation: str) -> Tensor:
-    if activation in ("gelu", "gelu_tanh"):
-        form = "none" if activation == "gelu" else "tanh"
-        return torch.ops.aten.gelu_backward(grad, x, approximate=form)
-    if activation in ("silu", "quick_gelu"):
-        return torch.ops.aten.silu_backward(grad, x if activation == "silu" else 1.702 * x)
-    return torch.where(x <= 0, 0, grad if activation == "relu" else grad * 2 * x)
-
-
 def _feed_forward_backward(call: arguments.FeedForwardBackward) -> tuple[Tensor, ...]:
     products = call.products.float()
     value, gate = products[0], products[-1]
     grad = drop_rows((as_rows(call.grad_out) @ call.w_out).float(), call.dropout_p, call.seed)
     hidden = ACTIVATIONS[call.activation](gate)
     if len(products) == 1:
-        grads = _through_activation(grad, gate, call.activation).unsqueeze(0)
+        grads = through_activation(grad, gate, call.activation).unsqueeze(0)
     else:
-        of_gate = _through_activation(grad * value, gate, call.activation)
+        of_gate = through_activation(grad * value, gate, call.activation)
         grads, hidden = torch.stack([grad * hidden, of_gate]), hidden * value
     return grads, drop_rows(hidden, call.dropout_p, call.seed), grads.sum(1)
 
@@ -176,6 +168,8 @@ _FORMULAS: dict[str, Callable[[Any], Any]] = {
     "qkv_forward": lambda call: reference.project_qkv(*call),
     "feed_forward_forward": _feed_forward,
     "feed_forward_backward": _feed_forward_backward,
+    "moe_forward": moe_grouped.forward,
+    "moe_backward": moe_grouped.backward,
     "add_norm_forward": _add_norm,
     "add_norm_backward": _add_norm_backward,
     "rotary_forward": _rotary,

@@ -45,6 +45,15 @@ def with_reference(call: FeedForward, source: Any = reference) -> Tensor:
     )  # fmt: skip
 
 
+def through_activation(grad: Tensor, x: Tensor, activation: str) -> Tensor:
+    if activation in ("gelu", "gelu_tanh"):
+        form = "none" if activation == "gelu" else "tanh"
+        return torch.ops.aten.gelu_backward(grad, x, approximate=form)
+    if activation in ("silu", "quick_gelu"):
+        return torch.ops.aten.silu_backward(grad, x if activation == "silu" else 1.702 * x)
+    return torch.where(x <= 0, 0, grad if activation == "relu" else grad * 2 * x)
+
+
 def _first_layer_gradients(
     product: Product,
     needs: Sequence[bool],

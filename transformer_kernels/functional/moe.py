@@ -7,13 +7,21 @@ from torch import Tensor
 from ..backends import checks
 from ..backends.arguments import Moe
 from ..reference.moe import Gate
-from . import autocast, gradients, routing
+from . import autocast, gradients, moe_grouped, routing
 from .moe_gradients import Options, with_kernel, with_reference
+
+
+def _choose(call: Moe) -> routing.Route:
+    input, choices = call.input, (call.expert_indices, call.expert_weights)
+    layers = (call.w_in, call.b_in, call.w_out, call.b_out)
+    return routing.choose("feed_forward", (input, *choices, *layers, call.residual))
 
 
 def with_torch(*arguments: Any) -> Tensor:
     """Takes the op's arguments."""
     call = Moe(*arguments)
+    if call.input.is_cuda and _choose(call) == "either":
+        return moe_grouped.with_grouped_products(call)
     indices, experts = call.expert_indices, call.w_in.shape[0]
     if routing.can_read(indices):
         checks.expert_indices(indices, experts)
@@ -23,13 +31,11 @@ def with_torch(*arguments: Any) -> Tensor:
 
 
 def route_of(call: Moe) -> routing.Route:
-    input, choices = call.input, (call.expert_indices, call.expert_weights)
-    layers = (call.w_in, call.b_in, call.w_out, call.b_out)
-    route = routing.choose("feed_forward", (input, *choices, *layers, call.residual))
-    if route != "either":
+    if (route := _choose(call)) != "either":
         return route
+    input = call.input
     if not input.is_cpu:
-        return "native"
+        return "torch" if moe_grouped.is_default_for(call) else "native"
     # Each expert is a feed-forward block on its share of the tokens.
     tokens = call.expert_indices.numel() // max(call.w_in.shape[:1].numel(), 1)
     use = "training" if call.keep_products else "inference"

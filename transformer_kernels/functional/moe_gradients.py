@@ -73,14 +73,18 @@ def from_kernel(
     return grad_input, None, *others, grad_out
 
 
+def save(ctx: Any, call: Moe, products: Tensor) -> None:
+    gradients.save_call(ctx, call._replace(residual=None), products)
+
+
 def _save(ctx: Any, call: Moe, output: tuple[Tensor, Tensor]) -> None:
     if not call.keep_products:
         raise ValueError("keep_products must be True when gradients are needed")
     ctx.mark_non_differentiable(output[1])
-    gradients.save_call(ctx, call._replace(residual=None), output[1])
+    save(ctx, call, output[1])
 
 
-def _backward(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
+def differentiate(kernel: gradients.Op, ctx: Any, grad_out: Tensor) -> Sequence[Tensor | None]:
     call, (products,) = gradients.saved_call(ctx)
     if gradients.is_differentiated_again():
 
@@ -89,9 +93,13 @@ def _backward(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
 
         return *gradients.through(plain, call[: _TENSORS - 1], grad_out), grad_out
     return from_kernel(
-        moe_backward, options_in(call), ctx.needs_input_grad, products, call.input,
+        kernel, options_in(call), ctx.needs_input_grad, products, call.input,
         call.expert_indices, call.expert_weights, call.w_in, call.w_out, call.b_out, grad_out,
     )  # fmt: skip
+
+
+def _backward(ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
+    return differentiate(moe_backward, ctx, grad_out)
 
 
 moe_forward = gradients.register("moe_forward", _save, _backward)

@@ -21,6 +21,7 @@ Recipe = tuple[Sequence[Sequence[int]], Callable[..., Any]]
 
 _QUERIES, _KEYS, _SPLIT_KEYS = 336, 400, 1104
 _FEATURES, _UNITS = 320, 400  # five steps of a product, and four tiles across
+_SLOTS = 4300  # of a mixture of experts
 _DEPTH = 128  # a product is compiled for whether its steps divide the features
 # A quarter more than the outputs that the programs of a multiprocessor hold in their registers.
 _OUTPUTS_PER_MULTIPROCESSOR = 40960
@@ -36,6 +37,9 @@ def _tame(call: Any, new: Operands) -> Any:
         fields["scale"] = call.query.shape[-1] ** -0.5 * (1 if call.scale > 0 else -1)
     if fields.get("softcap"):
         fields["softcap"] = 3.0
+    if "alpha" in fields:
+        fields["alpha"] = 1.0 if call.alpha == 1 else 1.7
+        fields |= {name: 0.75 for name in ("limit", "up_offset") if fields[name]}
     return call._make(fields.values())
 
 
@@ -47,6 +51,11 @@ def _resized(x: Tensor, own: Sequence[int], shape: Sequence[int]) -> list[int]:
 
 def _addend(new: Operands, x: Any, own: Sequence[int], shape: Sequence[int], scale: float) -> Any:
     return None if x is None else new.normal(x, *_resized(x, own, shape), scale=scale)
+
+
+def _sinks(new: Operands, x: Tensor | None, heads: int) -> Any:
+    """So large that they take about as much weight as all the keys."""
+    return None if x is None else new.holding(x, new.samples.normal(torch.float32, heads) + 6.5)
 
 
 def _mask(new: Operands, x: Tensor | None, own: Sequence[int], shape: Sequence[int]) -> Any:
@@ -86,6 +95,7 @@ def _attention(call: Any) -> Recipe:
             value=new.normal(call.value, batch, key_heads, keys, call.value.shape[3]),
             bias=_addend(new, call.bias, own, shape, 1.0),
             alibi_slopes=_addend(new, call.alibi_slopes, own, shape, 0.02),
+            sinks=_sinks(new, call.sinks, shape[1]),
             attn_mask=_mask(new, call.attn_mask, own, shape),
             key_mask=_mask(new, call.key_mask, (*own[:2], 0, own[3]), shape),
         )
@@ -120,6 +130,7 @@ def _packed_attention(call: Any) -> Recipe:
             value=new.normal(call.value, of_k[-1], key_heads, call.value.shape[2]),
             bias=_addend(new, call.bias, own, shape, 1.0),
             alibi_slopes=_addend(new, call.alibi_slopes, own, shape, 0.02),
+            sinks=_sinks(new, call.sinks, shape[1]),
             cu_seqlens_q=new.numbers(call.cu_seqlens_q, of_q),
             cu_seqlens_k=new.numbers(call.cu_seqlens_k, of_k),
             max_seqlen_q=queries,
@@ -204,6 +215,45 @@ def _feed_forward_backward(call: arguments.FeedForwardBackward) -> Recipe:
     return [*sizes, sizes_for(call.products.shape[2], _UNITS)], build
 
 
+def _moe(call: Any) -> Recipe:
+    (own_experts, _, own_features), (_, own_outs, own_units) = call.w_in.shape, call.w_out.shape
+    own_tokens, choices = call[0].shape[:-1].numel(), call.expert_indices.shape[-1]
+
+    def build(
+        new: Operands, tokens: int, experts: int, features: int, units: int, outs: int
+    ) -> Any:
+        # The first experts are the most chosen, some twice by one token, and the second by none.
+        drawn = new.samples.normal(torch.float32, tokens, choices, scale=experts / 2).abs().long()
+        indices = torch.where(drawn % experts == 1, experts - 1, drawn % experts)
+        rows, given = units * (2 if call.gate else 1), call._asdict()
+        widths = {"input": features, "grad_out": outs, "residual": outs, "expert_weights": choices}
+        shapes = {
+            "products": (tokens * choices, rows),
+            "b_in": (experts, rows),
+            "b_out": (experts, outs),
+        }
+        return _tame(call, new)._replace(
+            **{
+                name: new.rows(given[name], tokens, x)
+                for name, x in widths.items()
+                if name in given
+            },
+            **{name: new.normal(given[name], *x) for name, x in shapes.items() if name in given},
+            expert_indices=new.holding(as_matrix(call.expert_indices), indices),
+            w_in=new.normal(call.w_in, experts, rows, features, scale=max(features, 1) ** -0.5),
+            w_out=new.normal(call.w_out, experts, outs, units, scale=max(units, 1) ** -0.5),
+        )
+
+    # A few tokens have other kernels, with longer steps. The others' sort takes two rounds, and
+    # with many experts their groups are short, for which there are other tiles.
+    is_few = own_tokens <= checks.DECODE_QUERIES and not getattr(call, "keep_products", True)
+    tokens, depth = (13, 2 * _FEATURES) if is_few else (max(_SLOTS // choices, 17), _FEATURES // 2)
+    is_short = not is_few and own_tokens * choices < checks.SHORT_GROUP * own_experts
+    experts = tokens * choices // checks.SHORT_GROUP + 1 if is_short else 5
+    depths = (sizes_for(x, depth, period=_DEPTH) for x in (own_features, own_units, own_outs))
+    return [[tokens, own_tokens], [experts, own_experts], *depths], build
+
+
 def _norm(call: Any) -> Recipe:
     def build(new: Operands, rows: int) -> Any:
         given = {k: x for k, x in call._asdict().items() if isinstance(x, Tensor) and k != "seed"}
@@ -265,7 +315,7 @@ def _decode_linear(call: arguments.DecodeLinear) -> Recipe:
 
 def _decode_attention(call: arguments.DecodeAttention) -> Recipe:
     own_batch, own_heads, own_slots, dim = call.cached_keys.shape
-    group = call.query.shape[2] // own_heads
+    group, value_dim = call.query.shape[2] // own_heads, call.cached_values.shape[3]
     own = (own_batch, own_heads * group, 1, own_slots)
 
     def build(new: Operands, batch: int, key_heads: int, slots: int) -> Any:
@@ -275,15 +325,21 @@ def _decode_attention(call: arguments.DecodeAttention) -> Recipe:
             for name, x in (("cos", call.cos), ("sin", call.sin))
             if x is not None
         }
+        keys = new.normal(call.cached_keys, batch, key_heads, slots, dim)
+        if call.key is not None and call.value is None:
+            values = keys[..., :value_dim]
+        else:
+            values = new.normal(call.cached_values, batch, key_heads, slots, value_dim)
         return _tame(call, new)._replace(
             query=new.normal(call.query, batch, 1, shape[1], dim),
             key=new.normal(call.key, batch, 1, key_heads, dim),
-            value=new.normal(call.value, batch, 1, key_heads, dim),
+            value=new.normal(call.value, batch, 1, key_heads, value_dim),
             **tables,
             query_weight=new.normal(call.query_weight, scale=0.5),
             key_weight=new.normal(call.key_weight, scale=0.5),
-            cached_keys=new.normal(call.cached_keys, batch, key_heads, slots, dim),
-            cached_values=new.normal(call.cached_values, batch, key_heads, slots, dim),
+            cached_keys=keys,
+            cached_values=values,
+            sinks=_sinks(new, call.sinks, shape[1]),
             position=new.numbers(call.position, max(slots - 40, 0)),
             bias=_addend(new, call.bias, own, shape, 1.0),
             key_mask=_mask(new, call.key_mask, (own_batch, 0, 0, own_slots), shape),
@@ -317,6 +373,7 @@ _RECIPES: dict[str, Callable[[Any], Recipe]] = {
     "qkv_forward": _qkv,
     "feed_forward_forward": _feed_forward,
     "feed_forward_backward": _feed_forward_backward,
+    **dict.fromkeys(("moe_forward", "moe_backward"), _moe),
     "decode_linear": _decode_linear,
     "decode_attention": _decode_attention,
     "cross_entropy_rows": _cross_entropy_rows,

@@ -29,6 +29,19 @@ _OVER_QUERIES = {
 }
 
 
+def _for_experts(kernel: str, size: str) -> list[Tile]:
+    if kernel == "moe_few":
+        sizes, depths = "16,16,4,4 16,16,4,6 16,16,8,3 16,16,8,4 16,16,8,6 16,32,8,3", [32, 64, 128]
+    elif size == "few":
+        sizes, depths = "16,32,2,4 16,32,4,3 16,32,4,4 16,32,4,6 16,64,4,4", [64, 128, 256]
+    elif size == "short":
+        sizes, depths = "16,128,4,4 32,64,4,4 32,128,4,4 64,64,4,4 64,128,4,3", [64, 128]
+    else:
+        sizes = "128,128,8,3 128,128,8,3r128 128,128,8,4 128,128,4,3 128,256,8,3 128,256,8,4"
+        sizes, depths = f"{sizes} 256,128,8,3 64,128,4,3 64,256,4,3", [32, 64]
+    return [tile for depth in depths for tile in _tiles(sizes, depth=depth)]
+
+
 def tiles_for(kernel: str, case: str) -> list[Tile]:
     precision, kind, *_ = case.split()
     if kernel == "cross_entropy":
@@ -43,6 +56,12 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
         else:
             sizes, depths = "1,1,4,1 1,2,4,1 1,4,4,1 1,8,4,1 1,8,8,1", [512, 1024, 2048]
         return [tile for depth in depths for tile in _tiles(sizes, depth=depth)]
+    if kernel.startswith("moe"):
+        return [] if precision == "fp32" else _for_experts(kernel, kind)
+    if kernel == "cache_attention":
+        sizes = "16,16,8,2 16,16,8,3 16,32,4,2 16,32,8,2 16,32,8,3 16,64,8,2"
+        sizes += " 32,32,8,2 32,64,8,2 64,32,8,2" * case.endswith("latent")
+        return [] if precision == "fp32" else _tiles(sizes)
     if kernel == "decode":
         sizes = (
             "16,32,4,2 16,64,4,2 16,64,8,2"

@@ -18,7 +18,7 @@ from .tile_jobs import TileEntry
 Item = TypeVar("Item", TileEntry, Case)
 
 _ROUTES_SHARE = 0.3  # of the budget, which the tiles leave to them
-_RARE_ON_A_GPU = ["fp32", "d256", "d128"]  # words of a case, the rarest first
+_RARE_ON_A_GPU = ["fp32", "d512", "d256", "d128"]  # words of a case, the rarest first
 _RARE_ON_A_CPU = ["fp16", "bf16"]
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backends import arguments
 from ..backends.cuda import launch_triton
+from ..functional.moe_gradients import Options
 
 _WIDTH, _HIDDEN = 768, 3072  # BERT-base's
 _LARGE_WIDTH, _LARGE_HIDDEN = 4096, 14336  # those of a Llama of 8B parameters
@@ -14,6 +15,9 @@ _SHORT, _LONG = 128, 12000  # tokens
 _ATTENTION_TOKENS, _PADDED_LENGTH, _CAUSAL_LENGTH = 16384, 512, 1024
 _CACHES = ((2, 16384), (16, 4096), (2, 1024))  # sequences, and keys in each
 _LOSS_TOKENS = 4096
+_EXPERTS, _CHOICES, _EXPERT_WIDTH, _EXPERT_HIDDEN = 128, 8, 2048, 768  # Qwen3-30B-A3B's
+_EXPERT_TOKENS = {"few": (1, 8), "short": (256,), "long": (4096,)}
+_EXPERT_NEEDS = {"moe_hidden_backward": 0b001010, "moe_weight_backward": 0b010000}
 # The bits of attention_backward's `needs` that make each kernel run.
 _NEEDS = {"query_backward": 0b0001, "key_backward": 0b0110, "bias_backward": 0b1000}
 
@@ -172,6 +176,46 @@ class _Operands:
         )
         return [up, down]
 
+    def cache_attention(self, batch: int, slots: int, *, latent: bool) -> Launch:
+        """DeepSeek-V3's latent heads, or the wide heads of Gemma 4."""
+        heads, key_heads, dim = (128, 1, 576) if latent else (16, 2, 512)
+        keys = self._normal(batch, key_heads, slots, dim)
+        call = _with_absent(
+            arguments.DecodeAttention,
+            query=self._normal(batch, 1, heads, dim),
+            key=self._normal(batch, 1, key_heads, dim),
+            value=None if latent else self._normal(batch, 1, key_heads, dim),
+            cached_keys=keys,
+            cached_values=keys[..., :512] if latent else self._normal(*keys.shape),
+            position=torch.tensor(slots - 1, device=self._device),
+            scale=dim**-0.5,
+            rotary_start=0,
+            **dict.fromkeys(("softcap", "eps", "weight_offset"), 0.0),
+            **dict.fromkeys(("round_first", "interleaved", "starts_early"), False),
+        )
+        return Launch("decode_attention", call)
+
+    def moe(self, tokens: int, *, biased: bool, needs: int = 0) -> Launch:
+        width, hidden = _EXPERT_WIDTH, _EXPERT_HIDDEN
+        scores = torch.rand(tokens, _EXPERTS, device=self._device)
+        weights, indices = scores.to(self._dtype).topk(_CHOICES)
+        shared = {
+            "input": self._normal(tokens, width),
+            "expert_indices": indices,
+            "expert_weights": weights,
+            "w_in": self._normal(_EXPERTS, 2 * hidden, width, scale=width**-0.5),
+            "w_out": self._normal(_EXPERTS, width, hidden, scale=hidden**-0.5),
+            **Options("silu", "concatenated", 0.0, 1.0, 0.0, weight_inputs=False)._asdict(),
+        }
+        if needs:
+            shared["grad_out"] = self._normal(tokens, width)
+            shared["products"] = self._normal(indices.numel(), 2 * hidden)
+            return Launch(
+                "moe_backward", _with_absent(arguments.MoeBackward, **shared, needs=needs)
+            )
+        shared["b_in"] = self._normal(_EXPERTS, 2 * hidden) if biased else None
+        return Launch("moe_forward", _with_absent(arguments.Moe, **shared, keep_products=False))
+
     def cross_entropy(self) -> Launch:
         call = arguments.CrossEntropyRows(
             logits=self._normal(_LOSS_TOKENS, 50304)[:, :50257],  # GPT-2's, in aligned rows
@@ -192,6 +236,12 @@ def launches_for(kernel: str, case: str, device: torch.device) -> list[Launch]:
         return [operands.cross_entropy()]
     if kernel == "matvec":
         return operands.matvec(1 if "one" in words else 8, conv1d="conv1d" in words)
+    if kernel == "cache_attention":
+        return [operands.cache_attention(*x, latent="latent" in words) for x in _CACHES]
+    if kernel.startswith("moe"):
+        biased = kernel == "moe_hidden_forward" and words[1:] == ["long"]
+        needs = _EXPERT_NEEDS.get(kernel, 0)
+        return [operands.moe(x, biased=biased, needs=needs) for x in _EXPERT_TOKENS[words[1]]]
     if kernel == "linear":
         return operands.projections(_SHORT if "short" in words else _LONG)
     if kernel.startswith(("hidden", "tma")):

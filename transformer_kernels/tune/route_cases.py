@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from ..backends.tuning import Winners, winners_from
-from ..functional import cpu_routes, routing
+from ..functional import cpu_routes, moe_grouped, routing
 
 
 class Case(NamedTuple):
@@ -47,6 +47,7 @@ GPU_CASES = {
     "feed_forward": _joined(
         ("16bit",), ("narrow", "medium", "wide"), ("plain", "gated"), ("", "training")
     ),
+    "moe": _joined(("16bit",), ("narrow", "wide"), ("", "training")),
     "attention": _joined(
         ("16bit", "fp32"),
         ("d64", "d128", "d256"),
@@ -59,7 +60,9 @@ GPU_CASES = {
 def cases_of(architecture: int | None) -> list[Case]:
     """Plain products are first: the other ops' rivals and backward passes take their routes."""
     table = routing.GUESSED_CPU_ROUTES if architecture is None else GPU_CASES
-    return [Case(architecture, op, case) for op, cases in table.items() for case in cases]
+    has_rival = architecture is not None and moe_grouped.has_grouped_product(architecture)
+    ops = [op for op in table if op != "moe" or has_rival]
+    return [Case(architecture, op, case) for op in ops for case in table[op]]
 
 
 def sizes_of(case: Case) -> list[int]:
@@ -70,7 +73,7 @@ def sizes_of(case: Case) -> list[int]:
     if case.architecture is not None:
         if case.op == "attention":
             return [1024, 4096, 16384] if "decode" in case.words else [128, 512, 2048]
-        return [128, 1024, 4096, 12288]
+        return [moe_grouped.LARGE_BATCH if case.op == "moe" else 128, 1024, 4096, 12288]
     if case.op == "attention":
         return [256, 2048] if "decode" in case.words else [32, 128, 512]
     if case.op == "decode_linear":

@@ -16,6 +16,8 @@ from .route_cases import Case
 
 _WIDTH, _HIDDEN = 768, 3072  # BERT-base's
 _GPU_WIDTHS = {"narrow": 768, "medium": 2048, "wide": 4096}
+# Experts, choices, features and hidden units: Qwen3-30B-A3B's, and half of Mixtral's widths.
+_MIXTURES = {"narrow": (128, 8, 2048, 768), "wide": (8, 2, 2048, 7168)}
 _MODEL_BYTES = 128 << 20
 _DTYPES = {name: dtype for dtype, name in cpu_routes.PRECISIONS.items()} | {"16bit": torch.bfloat16}
 
@@ -112,6 +114,20 @@ class _Maker:
             )
 
         return Work(tokens, self._call(gated, [x], [w_in, w_out, self._weight(hidden, width)]))
+
+    def moe(self, tokens: int) -> Work:
+        experts, choices, width, hidden = _MIXTURES[self._words[1]]
+        weights, indices = self._normal(tokens, experts).softmax(1).topk(choices)
+
+        def mixture(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+            return functional.moe_feed_forward(
+                x, indices, weights, w_in, None, w_out, None, gate="concatenated"
+            )
+
+        w_in = self._weight(experts * 2 * hidden, width).view(experts, -1, width)
+        w_out = self._weight(experts * width, hidden).view(experts, width, hidden)
+        inputs = [self._normal(tokens, width), weights]
+        return Work(tokens, self._call(mixture, inputs, [w_in, w_out]))
 
     def linear(self, tokens: int) -> Work:
         x = self._normal(tokens, _WIDTH)

@@ -27,6 +27,12 @@ def _normal_cdf(x):
 
 
 @triton.jit
+def swish_with_slope(x, alpha):
+    s = _sigmoid(x * alpha)
+    return x * s, s + x * s * (1 - s) * alpha
+
+
+@triton.jit
 def activate_with_slope(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
         cdf = _normal_cdf(x)
@@ -39,8 +45,7 @@ def activate_with_slope(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "relu_squared":
         y, slope = tl.where(x < 0, 0.0, x * x), tl.where(x <= 0, 0.0, 2 * x)
     elif ACTIVATION == "quick_gelu":
-        s = _sigmoid(x * _QUICK_SLOPE)
-        y, slope = x * s, s + x * s * (1 - s) * _QUICK_SLOPE
+        y, slope = swish_with_slope(x, _QUICK_SLOPE)
     else:
         s = _sigmoid(x)
         y, slope = x * s, s + x * s * (1 - s)

@@ -10,13 +10,13 @@ from .attention_call import RUNTIME_INTEGERS, AttentionCall, Forward, with_dense
 from .offsets import check_offsets
 from .replay import launch, replayed
 from .scores import find_head, narrow_to_mask, view_of_stats
-from .softmax import fold_keys, write_rows
-from .view import blocks_in, load_rows
+from .softmax import fold_keys, fold_sinks, write_rows
+from .view import blocks_in, load_rows, view_of
 
 
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def attention_forward_kernel(
-    query, key, value, out, stats, masks, dropout,
+    query, key, value, out, stats, masks, sinks, dropout,
     heads, blocks, queries, keys, left, right, bottom_right, scale,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
@@ -37,6 +37,7 @@ def attention_forward_kernel(
         q, key, value, masks, dropout, at, at, head // GROUP, flat_head, rows, first_row, unmasked,
         scale, FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
     )  # fmt: skip
+    state = fold_sinks(state, sinks, head, real[:, None], scale, FOLD)
     stats, tokens = view_of_stats(stats, masks.q_starts, heads, queries), at.q_start + rows[:, None]
     write_rows(state, out, stats, dropout, batch, head, tokens, real[:, None], VALUE_DIM)
 
@@ -58,6 +59,7 @@ def _launch(given: Forward) -> tuple[Tensor, ...]:
         call.sequences * out.shape[1] * blocks,
         out=call.view(out),
         stats=stats,
+        sinks=view_of(call.sinks),
         blocks=blocks,
         **call.arguments(tile),
     )

@@ -22,6 +22,7 @@ from .score_gradients import (
     differentiate,
     first_row_stats,
     load_row_stats,
+    sink_weights,
     store_row_stats,
     through_softcap,
     with_dropout_scale,
@@ -67,7 +68,7 @@ def _add_keys(
 
 @triton.jit(do_not_specialize=RUNTIME_INTEGERS)
 def query_backward_kernel(
-    query, key, value, out, grad_out, stats, row_stats, grad_query, masks, dropout,
+    query, key, value, out, grad_out, stats, row_stats, grad_query, masks, sinks, dropout,
     heads, blocks, queries, keys, left, right, bottom_right, scale,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
@@ -111,6 +112,8 @@ def query_backward_kernel(
             )  # fmt: skip
 
     acc, others, top = sums
+    if sinks is not None:
+        others -= sink_weights(sinks, saved, at, rows, scale, FOLD) * own[2]
     # The product with zero keeps a NaN or an infinity that the top key alone has met.
     of_top = tl.where(top >= 0, own[2] * 0.0 - others, 0.0)
     store_row_stats(row_stats, masks, at, heads, first_row, (own[0], own[1], own[2], of_top))
@@ -322,6 +325,7 @@ def _launch(given: Backward) -> tuple[Tensor, ...]:
         **saved,
         out=call.view(given.out),
         stats=given.stats,
+        sinks=view_of(call.sinks),
         grad_query=grad_query,
         blocks=blocks,
         **call.arguments(tile),

@@ -31,6 +31,7 @@ class AttentionCall:
     value: Tensor
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    sinks: Tensor | None
     seed: Tensor | None
     scale: float
     left: int

@@ -14,9 +14,9 @@ from ..checks import DECODE_QUERIES
 from .attention_call import RUNTIME_INTEGERS, AttentionCall
 from .replay import launch
 from .scores import LOG2E, Head, Masks, find_head, view_of_stats
-from .softmax import fold_keys, write_rows
+from .softmax import fold_keys, fold_sinks, write_rows
 from .tiles import Tile
-from .view import View, block_size, blocks_in, load, view_of
+from .view import View, blocks_in, load, view_of
 
 _MAX_SPLITS = tl.constexpr(64)
 _MIN_SPLIT_KEYS = 256  # for fewer, merging costs more than splitting saves
@@ -48,7 +48,7 @@ def write_part(state, parts, index, real):
 
 @triton.jit(do_not_specialize=[*RUNTIME_INTEGERS, "splits", "split_keys"])
 def decode_forward_kernel(
-    query, key, value, out, stats, parts, masks, dropout,
+    query, key, value, out, stats, parts, masks, sinks, dropout,
     heads, blocks, splits, split_keys, queries, keys, left, right, bottom_right, scale,
     GROUP: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
@@ -86,6 +86,8 @@ def decode_forward_kernel(
         q, key, value, masks, dropout, at, scored, first_head // GROUP, flat_head, rows, 0, (0, 0),
         scale, FOLD, DIM, VALUE_DIM, VALUE_BLOCK, COLS, PRECISION,
     )  # fmt: skip
+    has_sink = rows[:, None] < tl.where(split == 0, queries, 0)
+    state = fold_sinks(state, sinks, head, has_sink, scale, FOLD)
 
     if splits == 1:
         row_stats = view_of_stats(stats, None, heads, queries)
@@ -121,21 +123,21 @@ def split_count(tile: Tile, out: Tensor, programs: int, worthwhile: int) -> int:
     return max(min(room // programs, worthwhile, _MAX_SPLITS.value), 1)
 
 
-def room_for_parts(out: Tensor, splits: int) -> Tensor:
-    rows, width = out.shape[:3].numel() if splits > 1 else 0, block_size(out.shape[3])
+def room_for_parts(out: Tensor, splits: int, width: int) -> Tensor:
+    rows = out.shape[:3].numel() if splits > 1 else 0
     return out.new_empty(rows, splits, width + _EXTRA.value, dtype=torch.float32)
 
 
 def merge(parts: Tensor, out: Tensor, stats: Tensor, unit: float) -> None:
     """`unit` turns the parts' maxima into exponents of 2."""
-    (rows, splits, _), (_, heads, queries, dim) = parts.shape, out.shape
+    (rows, splits, width), (_, heads, queries, dim) = parts.shape, out.shape
     launch(
         merge_forward_kernel,
         rows,
         *(parts, view_of(out), stats, heads, queries, splits, unit),
         VALUE_DIM=dim,
-        VALUE_BLOCK=block_size(dim),
-        num_warps=8 if dim > 64 else 4,
+        VALUE_BLOCK=width - _EXTRA.value,
+        num_warps=16 if width > 512 else 8 if width > 128 else 4,
     )
 
 
@@ -156,8 +158,8 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
     split_keys = blocks_in(blocks_in(keys, wanted), tile.cols) * tile.cols
     splits = blocks_in(keys, split_keys)
 
-    parts = room_for_parts(out, splits)
     arguments = call.arguments(tile)
+    parts = room_for_parts(out, splits, arguments["VALUE_BLOCK"])
     masks = arguments["masks"]
     disguised = {
         name: _disguise(getattr(masks, name)) for name in ("bias", "attn_mask", "key_mask")
@@ -168,6 +170,7 @@ def run(call: AttentionCall, out: Tensor, stats: Tensor) -> Tensor:
         decode_forward_kernel,
         programs * splits,
         **results,
+        sinks=view_of(call.sinks),
         blocks=blocks,
         split_keys=split_keys,
         **arguments,

@@ -33,17 +33,26 @@ def _step(view, start, offsets, depth, features, EVEN: tl.constexpr):
 
 
 @triton.jit
-def multiply(
-    input, weight, second_weight, row, col, tokens, units, features,
-    DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """A block of `input @ weight.T`, and of the same with a second weight if there is one.
+def add_product(total, x, w, PRECISION: tl.constexpr, IS_FEW: tl.constexpr):
+    """With a few tokens, torch's float32 products lose fewer digits than one running sum would.
 
-    Rows and columns past the end read others again: masks would double the loop's instructions.
+    So each block is then summed apart. Triton would fold a plain `+` back into the dot.
     """
+    if IS_FEW and w.dtype == tl.float32:
+        total = tl.fma(tl.dot(x, w, input_precision=PRECISION), 1.0, total)
+    else:
+        total = tl.dot(x, w, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def multiply_rows(
+    input, weight, second_weight, row, col, features,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr, IS_FEW: tl.constexpr = False,
+):  # fmt: skip
+    """Any rows and columns of `input @ weight.T`, and the same with a second weight, if given."""
     across, down = tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH)[:, None]
-    inputs = pointers(input, 0, 0, tl.minimum(row, tokens - 1), across)
-    weights = pointers(weight, 0, 0, col % units, down)
+    inputs, weights = pointers(input, 0, 0, row, across), pointers(weight, 0, 0, col, down)
     first = tl.zeros([row.shape[0], col.shape[1]], tl.float32)
     second = tl.zeros_like(first)
     # The way round an empty loop would write the sums' registers before the wait for the last
@@ -52,12 +61,24 @@ def multiply(
         for start in range(0, features, DEPTH):
             x = _step(input, start, inputs, across, features, EVEN)
             w = _step(weight, start, weights, down, features, EVEN)
-            first = tl.dot(x, w, first, input_precision=PRECISION)
+            first = add_product(first, x, w, PRECISION, IS_FEW)
             if second_weight is not None:
-                others = pointers(second_weight, 0, 0, col % units, down)
+                others = pointers(second_weight, 0, 0, col, down)
                 w = _step(second_weight, start, others, down, features, EVEN)
-                second = tl.dot(x, w, second, input_precision=PRECISION)
+                second = add_product(second, x, w, PRECISION, IS_FEW)
     return first, second
+
+
+@triton.jit
+def multiply(
+    input, weight, second_weight, row, col, tokens, units, features,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Rows and columns past the end read others again: masks would double the loop's work."""
+    row = tl.minimum(row, tokens - 1)
+    return multiply_rows(
+        input, weight, second_weight, row, col % units, features, DEPTH, EVEN, PRECISION
+    )
 
 
 def gemm_options(tile: Tile, input: Tensor) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from .. import arguments, outputs
 from . import tile_choice
 from .activations import activate
 from .early_start import early_options, wait_for_inputs
+from .gemm import add_product
 from .replay import launch, replayed
 from .view import blocks_in, dot_precision, load, load_vector, mergeable, rows_of, store, view_of
 
@@ -75,12 +76,8 @@ def _add_products(total, x, w, PRECISION: tl.constexpr):
     """A lone token leaves the sum over the depth for the end, since that needs other threads."""
     if x.shape[0] == 1:
         total += w.to(tl.float32) * x.to(tl.float32)
-    elif w.dtype == tl.float32:
-        # One running sum over all the features loses more digits than the accuracy rule allows, so
-        # each block is summed apart. Triton would fold a plain `+` back into the dot.
-        total = tl.fma(tl.dot(x, tl.trans(w), input_precision=PRECISION), 1.0, total)
     else:
-        total = tl.dot(x, tl.trans(w), total, input_precision=PRECISION)
+        total = add_product(total, x, tl.trans(w), PRECISION, True)
     return total
 
 

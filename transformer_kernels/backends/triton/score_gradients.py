@@ -5,7 +5,7 @@ score's gradient. They leave out dropout's scale, which the kernels apply to the
 
 Where one key has most of a query's weight, its score's gradient is a difference of near-equal
 numbers, one of them from the rounded output. A row's gradients sum to zero, so that key takes minus
-the sum of the others instead.
+the sum of the others instead, of which a sink is one.
 """
 
 import triton
@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .dropout import keep_mask
 from .scores import LOG2E, finish_scores, tanh
+from .softmax import sink_scores
 from .view import load
 
 # A sequence's statistics start and end at a multiple of this, so that they load 16 bytes at a time.
@@ -34,6 +35,16 @@ def first_row_stats(stats, dropout, at, rows, grad, out, scale, FOLD: tl.constex
     if dropout is not None:
         dot = tl.where(dropout.scale > 0, dot / dropout.scale, dot)
     return shift, inverse, dot
+
+
+@triton.jit
+def sink_weights(sinks, stats, at, rows, scale, FOLD: tl.constexpr):
+    real = rows < at.queries
+    shift = load(stats, at.batch, at.head, 0, at.q_start + rows, real)
+    inverse = load(stats, at.batch, at.head, 1, at.q_start + rows, real)
+    sink = sink_scores(sinks, at.head, real[:, None], scale, FOLD)
+    # A forward pass on torch's ops may have rounded the sink to just under this.
+    return tl.exp2(tl.minimum(sink - shift, 0.0) * (scale * LOG2E if FOLD else LOG2E)) * inverse
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .dropout import keep_mask
 from .scores import LOG2E, edge_block, finish_scores, key_blocks, keys_of_tile, lies_within
-from .view import load_rows, store
+from .view import load_rows, load_vector, store
 
 
 @triton.jit
@@ -81,6 +81,26 @@ def fold_keys(
                 state, q, key, value, masks, dropout, scored, key_head, flat_head, rows,
                 edge, seen, unmasked, scale, True, FOLD, DIM, VALUE_DIM, PRECISION,
             )  # fmt: skip
+    return state
+
+
+@triton.jit
+def sink_scores(sinks, head, real, scale, FOLD: tl.constexpr):
+    """In the unit of the rows' maxima. `real` is a column, and `head` may be one."""
+    sink = load_vector(sinks, head + tl.zeros(real.shape, tl.int32), real)
+    return tl.sum(tl.where(real, sink / scale if FOLD else sink, float("-inf")), axis=1)
+
+
+@triton.jit
+def fold_sinks(state, sinks, head, real, scale, FOLD: tl.constexpr):
+    """One more score for each row, which has no value."""
+    if sinks is not None:
+        acc, row_max, row_sum = state
+        sink, unit = sink_scores(sinks, head, real, scale, FOLD), scale * LOG2E if FOLD else LOG2E
+        new_max = tl.maximum(row_max, sink)
+        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+        decay = tl.exp2((row_max - shift) * unit)
+        state = (acc * decay[:, None], new_max, row_sum * decay + tl.exp2((sink - shift) * unit))
     return state
 
 
