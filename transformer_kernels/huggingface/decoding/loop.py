@@ -8,7 +8,7 @@ from transformers import MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from .. import private
-from .readiness import cache_name, has_users_code
+from .readiness import OWN_STEP, cache_name, has_users_code, reads_outputs
 from .runner import StepRunner
 
 
@@ -57,8 +57,9 @@ def generate(
     going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
     outputs = private.prefill(model, input_ids, config, kwargs)
+    refusal = OWN_STEP if reads_outputs(model, outputs, kwargs) else None
     logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
-    runner = StepRunner(model, kwargs, max_length, kind)
+    runner = StepRunner(model, kwargs, max_length, kind, refusal)
     del outputs
     # With a pad token that the model lacks, the step after a sequence's end raises in stock.
     knows_pad = pad is None or 0 <= int(pad) < logits.shape[-1]

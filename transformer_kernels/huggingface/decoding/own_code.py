@@ -28,6 +28,7 @@ _SIZED_BY_NUMBERS = words(
 )
 _SIZED_BY_VALUES = words("nonzero argwhere masked_select unique unique_consecutive bincount")
 _AUGMENTED = words("__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior__ __setitem__")
+_LENGTHENING = words("arange pad cat")
 _CHOICES = words("topk argmax sort argsort")
 _CHANGING = "a tensor whose shape changes from step to step"
 
@@ -102,6 +103,8 @@ class OwnCode(OwnMode):
             if is_counted or _is_sized_by_values(name, args):
                 trace.mark_stale(x, _CHANGING)
             elif varies and not writes:
+                if name in _LENGTHENING and x.dim() and x.shape[-1] > min(trace.lengths):
+                    trace.lengths.add(x.shape[-1])
                 trace.may_vary(x)
         return result
 

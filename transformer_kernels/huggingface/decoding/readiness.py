@@ -38,7 +38,19 @@ def _home_of(model: Any, method: str) -> str:
 
 
 def has_own_inputs(model: Any) -> bool:
-    return _home_of(model, _PREPARE) != _GENERATION
+    return any(_home_of(model, name) != _GENERATION for name in (_PREPARE, private.NEXT_KWARGS))
+
+
+def reads_outputs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments of a step need more of the last one's outputs than the cache."""
+    if _home_of(model, private.NEXT_KWARGS) == _GENERATION:
+        return False
+    try:
+        given, alone = (private.next_kwargs(model, x, {**kwargs}) for x in (outputs, {}))
+    except (AttributeError, KeyError):
+        return True
+    same = lambda x, y: x is y or (torch.is_tensor(x) and torch.is_tensor(y) and x.equal(y))  # noqa: E731
+    return given.keys() != alone.keys() or not all(same(x, alone[k]) for k, x in given.items())
 
 
 def has_users_code(callbacks: Iterable[Any]) -> bool:
@@ -76,9 +88,8 @@ def _why_called(module: Any) -> str | None:
 
 def _why_not_model(model: Any, planned: set[int]) -> str | None:
     """`planned` are the modules inside its layers. Their plans call whatever they cannot read."""
-    if not is_trusted_module(_home_of(model, _PREPARE)) or any(
-        _home_of(model, name) != _GENERATION for name in (private.SAMPLE, private.NEXT_KWARGS)
-    ):
+    homes = [_home_of(model, name) for name in (_PREPARE, private.NEXT_KWARGS)]
+    if _home_of(model, private.SAMPLE) != _GENERATION or not all(map(is_trusted_module, homes)):
         return OWN_STEP
     tensors = []
     for path, module in model.named_modules():

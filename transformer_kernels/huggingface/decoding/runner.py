@@ -55,7 +55,7 @@ class StepRunner:
     """`kwargs` are the model's arguments, as transformers keeps them from step to step."""
 
     def __init__(
-        self, model: Any, kwargs: dict[str, Any], max_length: int | None, kind: Any
+        self, model: Any, kwargs: dict[str, Any], max_length: int | None, kind: Any, refusal: str | None
     ) -> None:
         # It is looked up again, since a layer's child may have changed the model during the prompt.
         self._model, self._kwargs, self._readiness = model, kwargs, readiness_of(model)
@@ -72,7 +72,7 @@ class StepRunner:
         self._calls_children, self._surprises = False, 0
         self._saved: Saved | None = None  # if a child may change the model
         self._is_users_cache = private.is_users(self.cache)
-        self._refusal = self._readiness.why_not(kind, self.cache)
+        self._refusal = refusal or self._readiness.why_not(kind, self.cache)
 
     @property
     def cache(self) -> Any:
