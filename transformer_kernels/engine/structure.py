@@ -20,8 +20,13 @@ def is_projection(module: Any) -> bool:
     return hasattr(module, "out_features") or type(module).__name__ == "Conv1D"
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it holds the weights of a mixture of experts in stacks, as transformers does."""
+    return getattr(torch_private.member_tables(module)[1].get("down_proj"), "ndim", 0) == 3
+
+
 def _projections(module: nn.Module) -> int:
-    if isinstance(module, nn.MultiheadAttention):
+    if isinstance(module, nn.MultiheadAttention) or is_experts(module):
         return 2
     return 1 if is_projection(module) else sum(map(_projections, module.children()))
 
@@ -36,7 +41,7 @@ def is_stack(module: nn.Module) -> bool:
 
 def is_block(module: nn.Module) -> bool:
     """A layer, or an attention or a feed-forward by itself. The loop over layers is not one."""
-    if _projections(module) < 2 or type(module).forward is nn.Module.forward:
+    if _projections(module) < 2 or is_experts(module) or type(module).forward is nn.Module.forward:
         return False
     return not any(is_pretrained(part) or is_stack(part) for part in module.modules())
 

@@ -62,6 +62,8 @@ def _parts_of(plan: Plan) -> Iterator[str]:
             yield "cross-attention" if step.op.cross else "attention"
         elif isinstance(step.op, steps.FeedForward):
             yield "feed-forward"
+        elif isinstance(step.op, steps.Experts):
+            yield "experts"
         elif isinstance(step.op, steps.Norm):
             yield "norm" if step.inputs[1] is None else "residual + norm"
         elif isinstance(step.op, steps.Rotary):

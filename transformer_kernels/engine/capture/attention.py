@@ -8,14 +8,16 @@ import torch
 
 from ..functions import words
 from ..ir import steps
-from ..ir.plan import Argument, Member
+from ..ir.plan import INPUT, Argument, Member, Value
 from ..runtime.guard import is_causal_pattern
-from .dummy import CASTS, Unfit
+from .dummy import Unfit
 from .layout import Tokens
-from .recorder import LAYOUTS, Node
+from .names import CASTS, LAYOUTS
+from .recorder import Lengths, Node
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _OF_PATTERNS = LAYOUTS | CASTS | words("bool eq ne invert logical_not rsub mul")
+_RESHAPES = words("view reshape flatten unflatten contiguous")
 _HIDDEN = -1e4  # a score that leaves a key no weight, in every dtype
 
 
@@ -26,7 +28,10 @@ class Scores:
     scale: float = 1.0
     softcap: float | None = None
     added: list[Node] = field(default_factory=list)
+    merged: set[Node] = field(default_factory=set)  # added where batch and heads are one axis
     visible: Node | None = None
+    hidden: Node | None = None  # the opposite
+    sinks: Node | None = None
     causal: bool = False
     finite: bool = False
     finite_causal: bool = False
@@ -46,10 +51,26 @@ def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
     return (_number(score) or 0) <= max(torch.finfo(dtype).min, -1e30)
 
 
-def _past(node: Node, names: Any) -> Node:
-    while node.name in names:
+def _past_forms(node: Node) -> Node:
+    """Past casts, and past views that only join or part the batch and the heads."""
+    while node.name in CASTS or (
+        node.name in _RESHAPES and node.value.shape[-2:] == node.args[0].value.shape[-2:]
+    ):
         node = node.args[0]
     return node
+
+
+def _is_over_keys(node: Node, name: str) -> bool:
+    axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
+    return node.name == name and axis in (-1, node.ndim - 1)
+
+
+def are_weights(x: Any) -> bool:
+    """Whether it is attention's softmax, whose last axis follows the count of keys."""
+    while isinstance(x, Node) and (x := _past_forms(x)).name == "dropout":
+        x = x.args[0]
+    is_softmax = isinstance(x, Node) and _is_over_keys(x, "softmax")
+    return is_softmax and x.value.shape[-1] != x.resized.value.shape[-1]
 
 
 def _has_source(node: Node) -> bool:
@@ -83,11 +104,16 @@ def _split_sum(node: Node) -> tuple[Node, Any] | None:
 
 def _read_masks(node: Node, scores: Scores) -> Node:
     while True:
-        node = _past(node, CASTS)
+        node = _past_forms(node)
         if node.name == "masked_fill" and _is_causal_buffer(node.args[1], negated=True):
             if not _hides(fill := node.args[2]):
                 raise Unfit("it fills later keys' scores with an unusual value")
             scores.causal, scores.finite_causal, node = True, fill > -torch.inf, node.args[0]
+        elif node.name == "masked_fill" and not (scores.added or scores.hidden):
+            if node.args[1].has_tokens or not _is_lowest(fill := node.args[2], node.value.dtype):
+                raise Unfit("it fills hidden keys' scores with an unusual value")
+            scores.hidden, scores.finite, node = node.args[1], fill > -torch.inf, node.args[0]
+            scores.merged.update([scores.hidden] if node.ndim == 3 else [])
         elif node.name == "add" and (parts := _split_sum(node)) and isinstance(parts[1], Node):
             kept = _split_sum(parts[0]) if parts[0].name == "mul" else None
             if kept and isinstance(kept[1], Node) and _is_causal_buffer(kept[1]):
@@ -100,6 +126,7 @@ def _read_masks(node: Node, scores: Scores) -> Node:
                 scores.causal, scores.finite_causal, node = True, True, kept[0]
             else:
                 scores.added.append(parts[1])
+                scores.merged.update([parts[1]] if node.ndim == 3 else [])
                 node = parts[0]
         else:
             return node
@@ -107,7 +134,7 @@ def _read_masks(node: Node, scores: Scores) -> Node:
 
 def _read_factor(node: Node) -> tuple[Node, float]:
     factor = 1.0
-    while (node := _past(node, CASTS)).name in ("mul", "div") and (parts := _split_sum(node)):
+    while (node := _past_forms(node)).name in ("mul", "div") and (parts := _split_sum(node)):
         number = _number(parts[1])
         divides_by_tokens = node.name == "div" and parts[0] is not node.args[0]
         if number is None or number not in node.resized.args or divides_by_tokens:
@@ -116,26 +143,58 @@ def _read_factor(node: Node) -> tuple[Node, float]:
     return node, factor
 
 
+def _without_maximum(node: Node) -> Node:
+    """Taking each row's maximum off changes no softmax."""
+    if (node := _past_forms(node)).name == "sub" and isinstance(top := node.args[1], Node):
+        is_top = _is_over_keys(top, "amax") or (_is_over_keys(top, "max") and top.part == 0)
+        if is_top and top.args[0] is node.args[0] and top.ndim == node.ndim:
+            return _past_forms(node.args[0])
+    return node
+
+
+def _read_sinks(node: Node, scores: Scores) -> Node:
+    """Of `cat([scores, sinks])`, where each head has a sink."""
+    if _is_over_keys(node, "cat") and len(node.args[0]) == 2:
+        own, last = node.args[0]
+        scores.sinks = last.past(LAYOUTS | CASTS)
+        if not last.has_tokens and scores.sinks.value.shape == own.value.shape[1:2]:
+            return own
+    raise Unfit("it leaves out some of its attention weights")
+
+
 def _read_softmax(node: Node, scores: Scores) -> tuple[Node, Node]:
     """The query, and the transposed key."""
-    node = _past(node, CASTS)
+    node = _past_forms(node)
     if node.name == "dropout":
-        scores.dropout_p, node = node.kwargs["p"], _past(node.args[0], CASTS)
-    axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
-    if node.name != "softmax" or axis not in (-1, node.ndim - 1):
+        scores.dropout_p, node = node.kwargs["p"], _past_forms(node.args[0])
+    has_sinks = node.name == "getitem" and node.args[1] == (..., slice(None, -1))
+    node = _past_forms(node.args[0]) if has_sinks else node
+    if not _is_over_keys(node, "softmax"):
         raise Unfit(f"its attention weights come from {node.name}")
-    node, scores.scale = _read_factor(_read_masks(node.args[0], scores))
+    node = _without_maximum(node.args[0])
+    node = _read_sinks(node, scores) if has_sinks else node
+    node, scores.scale = _read_factor(_read_masks(node, scores))
     if node.name == "tanh":
         scores.softcap = scores.scale
         node, inner = _read_factor(node.args[0])
         scores.scale = inner * scores.softcap
-    if node.name != "matmul" or not all(x.has_tokens for x in node.args):
+    factors = node.args
+    if node.name == "baddbmm":
+        given = dict(zip(("input", "batch1", "batch2"), node.args, strict=False)) | node.kwargs
+        beta, alpha = given.get("beta", 1), given.get("alpha", 1)
+        is_fixed = all(node.resized.kwargs.get(x, 1) == given.get(x, 1) for x in ("beta", "alpha"))
+        if not is_fixed or (beta and (beta * scores.scale != 1 or scores.softcap)):
+            raise Unfit("it scales its attention's bias")
+        scores.added += [given["input"]] * bool(beta)
+        scores.merged.add(given["input"])
+        scores.scale, factors = scores.scale * alpha, (given["batch1"], given["batch2"])
+    if node.name not in ("matmul", "baddbmm") or not all(x.has_tokens for x in factors):
         raise Unfit(f"its attention scores go through {node.name}")
-    return node.args
+    return factors
 
 
 def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
-    mask = _past(mask, ("contiguous",))
+    mask = mask.past(("contiguous",))
     if mask.value.dtype == torch.bool:
         scores.visible = mask
     elif (
@@ -151,39 +210,71 @@ def _read_sdpa_mask(mask: Node, scores: Scores) -> None:
         scores.added = [mask]
 
 
-def _masks(parser: Any, scores: Scores) -> tuple[Any, ...]:
+def _masks(parser: Any, scores: Scores, heads: int) -> tuple[Any, ...]:
     """The mask is the term that was added last, if it is an argument. The others are the bias."""
-    mask, added = scores.visible, scores.added
-    if mask is None and added and isinstance(added[0].source, Argument):
+    mask, added, emitter = scores.visible or scores.hidden, scores.added, parser.emitter
+    if mask is None and added and isinstance(added[0].source, Argument) and added[0].ndim != 3:
         mask, added = added[0], added[1:]
     if any(x.has_tokens or x.ndim > 4 for x in (*added, *filter(None, [mask]))):
         raise Unfit("its attention bias depends on its tokens")
+
+    def value_of(x: Node) -> Value:
+        value = parser.side(x, x.resized)
+        if x in scores.merged and x.ndim == 3 and len(x.value) > 1:
+            return emitter.view(steps.Torch("unflatten"), value, 0, (-1, heads))
+        return value
+
     if not all(x.value.is_floating_point() for x in added) or (
-        mask is not None and mask is not scores.visible and not mask.value.is_floating_point()
+        mask not in (None, scores.visible, scores.hidden) and not mask.value.is_floating_point()
     ):
         raise Unfit("it adds a mask that is not floating point")
     if scores.finite_causal and added:
         raise Unfit("it combines a finite causal mask with a bias")
     bias = None
     for term in added:
-        value = parser.side(term, term.resized)
         dtype = torch.promote_types(term.value.dtype, added[0].value.dtype)
-        bias = (
-            value
-            if bias is None
-            else parser.emitter.add(steps.Torch("add", dtype=dtype), bias, value)
-        )
+        value = value_of(term)
+        bias = value if bias is None else emitter.add(steps.Torch("add", dtype=dtype), bias, value)
     is_own = mask is not None and not _has_source(mask)
-    looks_causal = scores.causal or (mask is not None and is_own and _is_lower_triangle(mask))
+    negated = mask is scores.hidden
+    looks_causal = scores.causal or (
+        mask is not None and is_own and _is_lower_triangle(mask, negated)
+    )
     op = steps.Masks(scores.causal, scores.finite, scores.finite_causal, looks_causal)
-    return parser.emitter.add(op, parser.side(mask, mask and mask.resized), bias)
+    value = mask and value_of(mask)
+    if mask is not None and negated:
+        value = emitter.view(steps.Torch("logical_not"), value)
+    return emitter.add(op, value, bias)
+
+
+def _lengths_of(node: Node) -> Node | None:
+    """Those of the sequences, if the node is a view of one that was cut from all the tokens."""
+    while node.name in LAYOUTS:
+        if node.name == "split" and isinstance(node.args[1], Lengths):
+            return node.args[1].node
+        node = node.args[0]
+    return None
+
+
+def _sequences(parser: Any, scores: Scores, lengths: list[Node | None]) -> tuple[Any, ...]:
+    has_masks = scores.added or scores.visible or scores.hidden or scores.finite_causal
+    if len(set(lengths)) > 1 or has_masks or parser.input.ndim != 2:
+        raise Unfit("it cuts its tokens into sequences in an unusual way")
+    count = parser.emitter.view(steps.Size(0), INPUT)
+    sizes = parser.side(lengths[0], lengths[0] and lengths[0].resized)
+    return parser.emitter.add(steps.Sequences(scores.causal), sizes, count)
 
 
 def _check_layout(query: Tokens, key: Tokens, queries: int) -> int:
     """Each query must meet the keys of its own sequence and head. Returns how many it meets."""
     batch, group = query.count // queries, query.heads // key.heads
-    if query.rows.dim() == 2 and query.heads == 1:
-        query, key = (dataclasses.replace(x, rows=x.rows[:, None]) for x in (query, key))
+    if (
+        query.rows.dim() == key.rows.dim() == 2
+        and len(query.rows) % batch == len(key.rows) % batch == 0
+    ):
+        query, key = (
+            dataclasses.replace(x, rows=x.rows.unflatten(0, (batch, -1))) for x in (query, key)
+        )
     keys = key.count // batch
     fits = query.rows.dim() == key.rows.dim() == 3 and query.heads % key.heads == 0
     if fits:
@@ -218,11 +309,14 @@ def parse(parser: Any, node: Node) -> Tokens:
     if not all(x.has_tokens for x in operands):
         raise Unfit("its attention has learned queries or keys")
     query = parser.operand(operands[0])
-    key = parser.operand(operands[1], transposed=not is_sdpa, whole=False)
-    value = parser.operand(operands[2], whole=False)
-    queries = parser.input.value.shape[-2]
-    alike = key.space == value.space and key.cached == value.cached and key.heads == value.heads
-    if not (alike and query.space == "input" and query.dim == key.dim == value.dim):
+    key = parser.operand(operands[1], transposed=not is_sdpa, repeats=True, cached=True)
+    value = parser.operand(operands[2], repeats=True, cached=True)
+    if key.cached != value.cached:
+        key = parser.operand(operands[1], transposed=not is_sdpa, repeats=True)
+        value = parser.operand(operands[2], repeats=True)
+    queries, lengths = parser.input.value.shape[-2], [*map(_lengths_of, operands)]
+    alike = key.space == value.space and key.heads == value.heads
+    if not (alike and query.space == "input" and query.dim == key.dim):
         raise Unfit("its queries, keys and values differ in an unusual way")
     met = {_check_layout(query, x, queries) for x in (key, value)}
     keys = key.count * queries // query.count
@@ -238,9 +332,14 @@ def parse(parser: Any, node: Node) -> Tokens:
         cached=key.cached,
         cross=key.space != "input",
         cuts_keys=met != {keys} and not scores.causal,
+        packed=any(lengths),
+        value_dim=None if value.dim == query.dim else value.dim,
     )
     emitter = parser.emitter
     tensors = [x.value if x.cached else emitter.flat(x) for x in (query, key, value)]
-    out = emitter.add(op, *tensors, *_masks(parser, scores), at=node)
-    out = out if query.heads == 1 else emitter.view(steps.SplitHeads(query.heads, query.dim), out)
-    return dataclasses.replace(query, value=out)
+    masks = (
+        _sequences(parser, scores, lengths) if op.packed else _masks(parser, scores, query.heads)
+    )
+    sinks = scores.sinks and parser.side(scores.sinks, scores.sinks.resized)
+    out = emitter.add(op, *tensors, *masks, sinks, at=node)
+    return query.like(emitter.with_heads(out, query.heads, value.dim), value.dim)

@@ -8,7 +8,8 @@ from ..ir.children import CallChild
 from ..ir.plan import Value
 from .dummy import Unfit
 from .layout import Tokens
-from .recorder import LAYOUTS, Node
+from .names import LAYOUTS
+from .recorder import Node
 
 _REORDERED = "it gives a child its tokens in another order"
 
@@ -34,9 +35,11 @@ def _further_argument(parser: Any, x: Any, resized: Any, parent: str) -> Value:
     if not (isinstance(x, Node) and x.has_tokens) or x.source:
         return parser.side(x, resized)
     tokens, merged = _tokens_for_child(parser, x, parent)
-    if merged:
-        raise Unfit(_REORDERED, parent)
-    return tokens.value
+    return (
+        parser.emitter.view(steps.Torch("flatten"), tokens.value, 0, merged)
+        if merged
+        else tokens.value
+    )
 
 
 def parse(parser: Any, node: Node) -> tuple[Tokens, Any]:

@@ -57,8 +57,9 @@ class ChildStub(nn.Module):
 
     def __init__(self, child: nn.Module, path: str, called: CalledChildren, recorder: Any) -> None:
         super().__init__()
-        width = _likeliest_width(child)
-        vars(self).update(cls=type(child), width=width, path=path, called=called, recorder=recorder)
+        vars(self).update(cls=type(child), path=path, called=called, recorder=recorder)
+        inner = [] if is_projection(child) else filter(is_projection, child.modules())
+        vars(self).update(width=_likeliest_width(child), widths={*map(_likeliest_width, inner)})
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -74,7 +75,8 @@ class ChildStub(nn.Module):
         is_narrow = self.width is not None and self.recorder.autocast is not None
         items = self.called.items.get(self.path)
         likeliest = ChildResult(
-            width=self.width or x.shape[-1],
+            # A block that can return to the width of its input usually does.
+            width=x.shape[-1] if x.shape[-1] in self.widths else self.width or x.shape[-1],
             dtype=self.recorder.autocast if is_narrow else x.dtype,
             others=items and (False,) * (items - 1),
         )

@@ -16,11 +16,12 @@ from ..redirect import CALLED_BY_OUR_OPS
 from ..runtime.guard import NamesRead
 from .dummy import Unfit, is_real_module
 
+AUTOGRAD_FUNCTIONS, AUTOCAST = "torch.autograd.function.", "torch.amp."
 # What these do around a layer's ops would be lost in a plan.
 _UNREADABLE = {
-    "torch.autograd.function.": "an autograd.Function",
+    AUTOGRAD_FUNCTIONS: "an autograd.Function",
     "torch.utils.checkpoint.": "a checkpoint",
-    "torch.amp.": "autocast",
+    AUTOCAST: "autocast",
     "torch.nn.attention.": "a choice of attention kernel",
     "torch.distributed.": "torch.distributed",
     "random.": "Python's random numbers",
@@ -45,16 +46,21 @@ class CodeWatcher:
     """A `whole_model`'s code is never replaced by a plan, so it may switch autocast."""
 
     def __init__(self, whole_model: bool = False) -> None:
-        self._allowed = "torch.amp." if whole_model else None
+        self._whole_model = whole_model
+        self._allowed: str | None = None
         self._scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._names: set[str] = set()
         self._seen: set[CodeType] = set()
         self._ignored: FrameType | None = None  # with all that it calls
         self.fault: Unfit | None = None  # kept, since the code may have caught it
 
-    def follow(self, through: Callable[[], Any]) -> Any:
-        """Raises `Unfit` before the first line of a user's function, which so never runs twice."""
+    def follow(self, through: Callable[[], Any], allowed: str | None = None) -> Any:
+        """Raises `Unfit` before the first line of a user's function, which so never runs twice.
+
+        `allowed` is one of `_UNREADABLE` whose effect the caller has a way to see.
+        """
         self._ignored = self.fault = None
+        self._allowed = AUTOCAST if self._whole_model else allowed
         sys.setprofile(self._event)
         try:
             result = through()

@@ -23,9 +23,9 @@ from ..functions import name_of, words
 from ..libraries import module_of
 from ..plain import own_class
 from ..state import STATE
+from .names import CASTS
 
 _RANK = 16  # of the products that stand in for a layer's own
-CASTS = words("to float double half bfloat16 type type_as")
 _RANDOM = words("rand bernoulli normal_ uniform multinomial dropout rrelu gumbel")  # parts of names
 _DRAWS = words("normal poisson binomial exponential_ cauchy_ geometric_")  # whole names
 _MACHINERY = tuple(

@@ -4,16 +4,19 @@ A plan keeps tokens in one layout. So a layer may spell its heads in any way, an
 element ends up has to fit.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ir import steps
-from ..ir.plan import Builder, Step, Value
+from ..ir import layouts, steps
+from ..ir.plan import Builder, Constant, Step, Value
 from .dummy import Unfit
 from .recorder import Node, mapped
+
+_REARRANGED = "it rearranges features in a way that no kernel reads"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Tokens:
     @property
     def head(self) -> Tensor:
         return self.rows % self.heads
+
+    def like(self, value: Value, dim: int | None = None) -> "Tokens":
+        """Another value with the same rows."""
+        return dataclasses.replace(self, value=value, dim=self.dim if dim is None else dim)
 
     def index(self) -> Tensor:
         return self.rows[..., None] * self.dim + torch.arange(self.dim)
@@ -73,19 +80,22 @@ class Emitter:
         self._producers |= dict.fromkeys(step.outputs, step)
         return result
 
-    def view(self, op: Any, x: Value) -> Value:
-        """A step with no cost of its own, which is made once and placed after its input."""
+    def view(self, op: Any, x: Value, *constants: Any) -> Value:
+        """A step with next to no cost, which is made once and placed after its input."""
         undone = self._producers.get(x)
         if isinstance(op, steps.MergeHeads) and undone and isinstance(undone.op, steps.SplitHeads):
             return undone.inputs[0]
         if isinstance(op, steps.Columns) and op.count == op.width:
             return x
-        if (op, x) not in self._views:
-            self._views[op, x] = self.add(op, x)
-        return self._views[op, x]
+        if (key := (op, x, *constants)) not in self._views:
+            self._views[key] = self.add(op, x, *map(Constant, constants))
+        return self._views[key]
 
     def flat(self, x: Tokens) -> Value:
         return x.value if x.heads == 1 else self.view(steps.MergeHeads(x.heads), x.value)
+
+    def with_heads(self, x: Value, heads: int, dim: int) -> Value:
+        return x if heads == 1 else self.view(steps.SplitHeads(heads, dim), x)
 
     def steps(self) -> list[Step]:
         return sorted(self._builder.steps, key=lambda step: self._order[step.outputs[0]])
@@ -105,14 +115,48 @@ def _columns(index: Tensor, width: int) -> _Columns:
     starts = first.unique().tolist()
     stride = starts[1] - starts[0] if len(starts) > 1 else dim
     evenly = starts == list(range(starts[0], starts[-1] + 1, stride)) and stride >= dim
-    dense = torch.equal(index, index[..., :1] + torch.arange(dim)) and starts[-1] + dim <= width
-    if not (evenly and dense):
-        raise Unfit("it rearranges features in a way that no kernel reads")
+    if not (evenly and starts[-1] + dim <= width):
+        raise Unfit(_REARRANGED)
     return _Columns(starts[0], stride, len(starts), dim)
 
 
 def select(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens:
     """The part of `base` that a tensor with these indices holds, with its last axis as features."""
+    if not index.numel() or index.dim() < 1:
+        raise Unfit(_REARRANGED)
+    dim, offsets = index.shape[-1], index - index[..., :1]
+    if (offsets == torch.arange(dim)).all():
+        return _select_neighbours(emitter, base, index)
+    pattern = offsets.reshape(-1, dim)[0]
+    if base.cached or (offsets != pattern).any() or not 0 <= pattern[1] < base.heads * base.dim:
+        raise Unfit(_REARRANGED)
+    step, run = int(pattern[1]), int((pattern == torch.arange(dim) * pattern[1]).cumprod(0).sum())
+    if (
+        step == 0
+        and dim % run == 0
+        and (index == index[..., ::run].repeat_interleave(run, -1)).all()
+    ):
+        x = select(emitter, base, index[..., ::run])
+        value = emitter.view(steps.Torch("repeat_interleave"), x.value, run, -1)
+    elif step > 1 and run == dim:
+        start = int(index.flatten()[0]) % base.dim % step
+        x = select(emitter, base, index[..., :1] - start + torch.arange(dim * step))
+        value = emitter.view(layouts.Every(start, step), x.value)
+    elif step == 1 and dim % run == 0:  # the same part of each head, or one part several times
+        x, count = select(emitter, base, index.unflatten(-1, (-1, run))), dim // run
+        if (x.rows == x.rows[..., :1]).all():
+            value = emitter.view(steps.Torch("tile"), x.value, (count,))
+            x = dataclasses.replace(x, rows=x.rows[..., 0])
+        elif x.heads == count and (x.rows == x.token[..., :1] * count + torch.arange(count)).all():
+            value, x = emitter.flat(x), dataclasses.replace(x, heads=1, rows=x.token[..., 0])
+        else:
+            raise Unfit(_REARRANGED)
+    else:
+        raise Unfit(_REARRANGED)
+    return dataclasses.replace(x, value=value, dim=dim)
+
+
+def _select_neighbours(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens:
     width = base.heads * base.dim
     start, stride, heads, dim = _columns(index, width)
     rows = index[..., 0] // width * heads + (index[..., 0] % width - start) // stride
@@ -120,14 +164,14 @@ def select(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens:
         value = emitter.view(steps.Columns(start, dim, base.dim), base.value)
     elif stride == dim:
         value = emitter.view(steps.Columns(start, heads * dim, width), emitter.flat(base))
-        value = value if heads == 1 else emitter.view(steps.SplitHeads(heads, dim), value)
+        value = emitter.with_heads(value, heads, dim)
     elif start % stride + dim <= stride and start - start % stride + heads * stride <= width:
         block = steps.Columns(start - start % stride, heads * stride, width)
         value = emitter.view(block, emitter.flat(base))
         value = emitter.view(steps.SplitHeads(heads, stride), value)
         value = emitter.view(steps.Columns(start % stride, dim, stride), value)
     else:
-        raise Unfit("it rearranges features in a way that no kernel reads")
+        raise Unfit(_REARRANGED)
     if base.cached and value != base.value:
         raise Unfit("it cuts the heads that its cache returns")
     return Tokens(value, heads, dim, rows, base.space, base.count, base.cached)

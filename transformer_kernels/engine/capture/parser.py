@@ -1,95 +1,49 @@
 """Fits a recorded dataflow to the steps of a plan. One op left over refuses the layer."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...reference.feed_forward import ACTIVATIONS
 from ...reference.norm import default_rms_eps
 from ..ir import steps
 from ..ir.plan import INPUT, Argument, Constant, Member, Plan, Value
 from ..passes.flow import Facts
 from ..passes.fuse import fuse
-from . import attention, child_calls
-from .dummy import CASTS, Unfit, as_product
+from . import attention, caches, child_calls, experts, row_wise
+from .dummy import Unfit, as_product
 from .layout import Emitter, Tokens, rearranged, select
-from .recorder import LAYOUTS, POINTWISE, ROW_WISE, Node, Recorder, mapped
+from .names import LAYOUTS, ROW_WISE
+from .recorder import Lengths, Node, Recorder, leaves_of, mapped
 from .samples import Opaque
 
-_EFFECTS = ("child", "update", "mark", "count", "batch_norm")
-# Far enough out to meet a clamp, and close enough in to tell the two GELUs apart.
-_PROBE = torch.cat([torch.linspace(-12, 12, 481), torch.tensor([-1e5, 1e5])]).double()
+_EFFECTS = ("child", "update", "mark", "count", "batch_norm", "share", "report")
 
 
 def _items_of(x: Any) -> Any:
     return (x.start, x.stop, x.step) if type(x) is slice else x.values() if type(x) is dict else x
 
 
-def _past_casts(node: Any) -> Any:
-    while isinstance(node, Node) and node.name in CASTS:
-        node = node.args[0]
-    return node
-
-
 def _cuts_a_varying_axis(split: Node) -> bool:
     whole, axis = split.args[0], split.kwargs.get("dim", split.args[2] if split.args[2:] else 0)
-    return whole.value.shape[axis] != whole.resized.value.shape[axis]
-
-
-def _rms_norm(node: Node) -> tuple[Node, float] | None:
-    """The input and the epsilon of `x * rsqrt(mean(x ** 2) + eps)`."""
-    for x, factor in (node.args, node.args[::-1]) if node.name == "mul" else ():
-        match factor:
-            case Node(
-                name="rsqrt", args=(Node(name="add", args=(Node(name="mean") as mean, float(eps))),)
-            ):
-                square = mean.args[0]
-                squares = square.name == "square" or (square.name == "pow" and square.args[1] == 2)
-                over_features = mean.value.shape == (*square.value.shape[:-1], 1)
-                if squares and over_features and _past_casts(square.args[0]) is _past_casts(x):
-                    return x, eps
-    return None
-
-
-def _as_function_of(node: Node, root: Node) -> Tensor | None:
-    """The node's values on the probe, if it is a pointwise function of `root` alone."""
-    if node is root:
-        return _PROBE
-    if node.name not in POINTWISE:
-        return None
-    operands = {x: _as_function_of(x, root) for x in node.inputs()}
-    if any(x is None for x in operands.values()):
-        return None
-    args, kwargs = mapped(
-        lambda x: operands[x] if isinstance(x, Node) else x, (node.args, node.kwargs)
-    )
-    return node.function(*args, **kwargs)
-
-
-def _activation(node: Node) -> tuple[Node, str] | None:
-    """By its values and never by a name: GPT-1's config says "gelu" and runs the tanh form."""
-    root = node
-    while root.name in POINTWISE:
-        root = next(root.inputs())
-        values = _as_function_of(node, root)
-        for name, function in ACTIVATIONS.items() if values is not None else ():
-            if torch.allclose(values, function(_PROBE), rtol=1e-9, atol=1e-8):  # type: ignore[arg-type]
-                return root, name
-    return None
+    is_fixed = not isinstance(split.args[1], Lengths)
+    return is_fixed and whole.value.shape[axis] != whole.resized.value.shape[axis]
 
 
 class Parser:
     """`second` is a run with other sizes, which shows the numbers that follow a size."""
 
     def __init__(self, first: Recorder, second: Recorder, called: Mapping[str, str]) -> None:
-        self.emitter, self._facts = Emitter(), Facts(autocast=first.autocast)
-        self._first, self._called = first, called
+        self._first, self._called, self.nodes = first, called, first.nodes
+        self.input = next(x for x in first.nodes if x.source == INPUT)
+        self.emitter, self.facts = Emitter(), Facts(autocast=first.autocast, rank=self.input.ndim)
+        self.routing = experts.routing_among(first.nodes)
         for path, module in first.dummy.named_modules():  # PEFT's layers
             if "base_layer" in dict(module.named_children()) and not getattr(module, "merged", 0):
-                self._facts.adapted.add(Member(f"{path}.base_layer.weight".lstrip(".")))
+                self.facts.adapted.add(Member(f"{path}.base_layer.weight".lstrip(".")))
         self._tokens: dict[Node, Tokens] = {}
         self._others: dict[Any, Any] = {}
         self.attended: set[Value] = set()
@@ -102,28 +56,34 @@ class Parser:
                 raise Unfit("it cuts its input into pieces of a fixed length", node.path)
             if node.has_tokens and str(getattr(node.value, "dtype", "")).startswith("torch.float8"):
                 raise Unfit("it rounds its tokens to float8", node.path)
-        self.input = next(x for x in first.nodes if x.source == INPUT)
 
-    def plan(self, returned: Any) -> Plan:
+    def plan(self, returned: Any, may_omit_weights: bool) -> Plan:
+        """With `may_omit_weights`, None stands for the attention weights that the layer returns."""
         for node in self._first.nodes:
             if node.name in _EFFECTS:
                 self.tokens(node) if node.has_tokens else self._effect(node)
         hidden: list[Value] = []
-        result = self._result(mapped(self._first.node_of, returned), hidden)
+        returned = mapped(self._first.node_of, returned)
+        if omits_weights := may_omit_weights and any(
+            map(attention.are_weights, leaves_of(returned))
+        ):
+            returned = mapped(lambda x: None if attention.are_weights(x) else x, returned)
+        result = self._result(returned, hidden)
         if len(hidden) != 1:
             raise Unfit("it does not return one tensor of tokens")
         if self._called and any(x.name == "count" for x in self._first.nodes):
             raise Unfit("a child's surprise could make its batch norm count a batch twice")
         roles = self._first.samples.roles
         return Plan(
-            steps=fuse(self.emitter.steps(), [result, *hidden], self._facts),
+            steps=fuse(self.emitter.steps(), [result, *hidden], self.facts),
             result=result,
             hidden=hidden[0],
             token_arguments=tuple(Argument(i) for i, role in roles.items() if role == "tokens"),
             memories=tuple(Argument(i) for i, role in roles.items() if role == "memory"),
             mixes_tokens=self._mixes_tokens,
             called=tuple(self._called.items()),
-            has_adapters=bool(self._facts.adapted),
+            has_adapters=bool(self.facts.adapted),
+            omits_weights=omits_weights,
         )
 
     def _result(self, x: Any, hidden: list[Value]) -> Value:
@@ -147,6 +107,8 @@ class Parser:
             if x not in self._others:
                 self._others[x] = x.source or self._side_step(x)
             return self._others[x]
+        if isinstance(x, Lengths):
+            raise Unfit("it computes with the lengths of its sequences")
         if isinstance(x, (tuple, list, dict, slice)):
             kind = next(kind for kind in (tuple, list, dict, slice) if isinstance(x, kind))
             items = list(map(self.side, _items_of(x), _items_of(resized)))
@@ -167,7 +129,7 @@ class Parser:
 
     def _size(self, size: Any, resized: Any) -> Value:
         for node in self._first.nodes:
-            if node.has_tokens and node.name in ("source", "update", "read"):
+            if node.has_tokens and node.name in ("source", "update", "read", "shared"):
                 pairs = list(zip(node.value.shape, node.resized.value.shape, strict=True))
                 if (size, resized) in pairs:
                     op = steps.Size(pairs.index((size, resized)))
@@ -178,60 +140,111 @@ class Parser:
         if node.has_tokens:
             raise Unfit(f"it hands tokens to {node.name} where it expects none", node.path)
         if node.name == "length":
-            return self.emitter.add(steps.CacheLength(), *self.sides(node, node.args), at=node)
-        if node.name == "any":
+            return self.emitter.add(steps.CacheLength(), *self.arguments(node), at=node)
+        if node.name == "any" and node.args[0].has_tokens:
             self._mixes_tokens = "it tests all its tokens at once"
-            return self._replay(node, [self.operand(node.args[0]).value])
+            return self.call(node, {node.args[0]: self.operand(node.args[0]).value})
         if node.name == "handed on":
-            return self._call_child(node)[1][node.part]
+            return self.once(node, child_calls.parse)[1][node.part]
         if node.name in ("dropout", "child"):
             raise Unfit(f"it calls a {node.name} on something other than tokens", node.path)
-        return self._replay(node, self.sides(node, node.args))
+        return self.call(node)
 
-    def sides(self, node: Node, args: tuple[Any, ...]) -> list[Value]:
-        """Of the node's last positional arguments."""
-        return list(map(self.side, args, node.resized.args[len(node.args) - len(args) :]))
+    def arguments(
+        self, node: Node, known: Mapping[Node, Value] = {}, changed: Mapping[Any, Any] = {}
+    ) -> list[Value]:
+        """The positional ones, and then the keywords'. `changed` has constants by place or name."""
+        given, resized = (dict(enumerate(x.args)) | x.kwargs for x in (node, node.resized))
+        return [
+            Constant(changed[key])
+            if key in changed
+            else known[x]
+            if isinstance(x, Node) and x in known
+            else self.side(x, resized[key])
+            for key, x in given.items()
+        ]
 
-    def _keywords(self, node: Node) -> list[Value]:
-        return list(map(self.side, node.kwargs.values(), node.resized.kwargs.values()))
+    def once(self, node: Node, parse: Callable[["Parser", Node], Any]) -> Any:
+        """A call with several results is as many nodes, which share their arguments."""
+        if (key := id(node.args)) not in self._others:
+            first = next(x for x in self.nodes if x.args is node.args)
+            self._others[key] = parse(self, first)
+        return self._others[key]
 
-    def _replay(self, node: Node, args: list[Value]) -> Value:
+    def call(self, node: Node, *arguments: Mapping[Any, Any]) -> Value:
+        """A step that makes the node's own call. See `arguments`."""
         name = node.function.__name__
         if name == "__get__":
-            return self.emitter.add(steps.Get(node.name), *args)
+            return self.emitter.add(steps.Get(node.name), *self.arguments(node, *arguments))
         function = name if getattr(Tensor, name, None) is node.function else node.function
-        op = steps.Torch(function, tuple(node.kwargs), node.value.dtype, node.part)
-        return self.emitter.add(
-            op, *args, *self._keywords(node), at=node if node.has_tokens else None
-        )
+
+        def add(parts: tuple[torch.dtype, ...]) -> Any:
+            op = steps.Torch(
+                function, tuple(node.kwargs), None if parts else node.value.dtype, parts
+            )
+            inputs = self.arguments(node, *arguments)
+            return self.emitter.add(op, *inputs, at=node if node.has_tokens else None)
+
+        if node.part is None:
+            return add(())
+        parts = tuple(x.value.dtype for x in self.nodes if x.args is node.args)
+        results = self.once(node, lambda *_: add(parts))
+        return results[node.part] if len(parts) > 1 else results
 
     def _effect(self, node: Node) -> None:
-        if node.name not in ("mark", "count"):
+        if node.name == "share":
+            caches.share(self, node)
+        elif node.name == "report":
+            if (x := self.operand(node.args[0])).heads > 1 or not x.is_in_order():
+                raise Unfit("it reports its tokens in another order", node.path)
+            self.emitter.add(steps.Report(node.function, node.args[0].ndim), x.value, at=node)
+        elif node.name in ("mark", "count"):
+            op = steps.MarkCache() if node.name == "mark" else steps.Count()
+            self.emitter.add(op, *self.arguments(node), at=node)
+        else:
             self.side(node, node.resized)
-        op = steps.MarkCache() if node.name == "mark" else steps.Count()
-        self.emitter.add(op, *self.sides(node, node.args), at=node)
 
     # Values with tokens.
 
-    def operand(self, node: Node, transposed: bool = False, whole: bool = True) -> Tokens:
-        """The node's tokens, past any views. If `transposed`, its last two axes are swapped."""
-        views = []
+    def operand(
+        self,
+        node: Node,
+        transposed: bool = False,
+        last_axes: int = 1,
+        repeats: bool = False,
+        cached: bool = False,
+    ) -> Tokens:
+        """The node's tokens, past any views. Its `last_axes` are the features.
+
+        If `transposed`, its last two axes are swapped. The caller takes rows that are repeated or
+        left out if `repeats`, and a value as a cache holds it if `cached`.
+        """
+        views, dtype = [], node.value.dtype
         while node.name in LAYOUTS:
             views.append(node)
             node = node.args[0]
-        found = self.tokens(node)
-        if views or transposed or node.name == "batch_norm":
+        found, path = self.tokens(node), (views[0] if views else node).path
+        if found.cached and not cached:
+            value = self.emitter.view(steps.FromCache(dtype), found.value)
+            value = self.emitter.with_heads(value, found.heads, found.dim)
+            found = dataclasses.replace(found, value=value, cached=False)
+        is_plain = node.name != "batch_norm" and node.value.shape == (*found.rows.shape, found.dim)
+        if views or transposed or last_axes > 1 or not is_plain:
             index = found.index().mT if node.name == "batch_norm" else found.index()
+            index = index.reshape(node.value.shape)
             for view in reversed(views):
                 index = rearranged(view, index)
             try:
-                found = select(self.emitter, found, index.mT if transposed else index)
+                found = select(
+                    self.emitter, found, index.mT if transposed else index.flatten(-last_axes)
+                )
             except Unfit as unfit:
-                raise Unfit(str(unfit), views[0].path if views else node.path) from None
-        if whole and (found.cached or not found.is_whole()):
-            raise Unfit("it picks out or repeats tokens", views[0].path if views else node.path)
-        self._facts.dtypes[found.value] = node.value.dtype
-        self._facts.widths[found.value] = found.dim
+                raise Unfit(str(unfit), path) from None
+        if not (repeats or found.is_whole()):
+            raise Unfit("it picks out or repeats tokens", path)
+        self.facts.dtypes[found.value] = dtype
+        self.facts.widths[found.value] = found.dim
+        self.facts.tables.update([found.value] if found.heads == 1 else [])
         return found
 
     def tokens(self, node: Node) -> Tokens:
@@ -242,7 +255,7 @@ class Parser:
                 unfit.path = node.path if unfit.path is None else unfit.path
                 unfit.place = unfit.place or node.place or None
                 raise
-            self._facts.dtypes[found.value] = node.value.dtype
+            self.facts.dtypes[found.value] = node.value.dtype
         return self._tokens[node]
 
     def _parse(self, node: Node) -> Tokens:
@@ -253,37 +266,44 @@ class Parser:
             return Tokens(
                 node.source, 1, shape[-1], torch.arange(count).view(shape[:-1]), space, count
             )
-        if node.name in ("update", "read"):
-            return self._cached(node)
+        if not node.has_tokens:
+            raise Unfit("it has a constant where it should have tokens")
+        if node.name in ("update", "read", "shared"):
+            return caches.parse(self, node)
         if node.name == "child":
-            given, results = self._call_child(node)
+            given, results = self.once(node, child_calls.parse)
             is_lone_head = given.heads == 1 and node.ndim > self.input.ndim
             out = add(steps.MergeHeads(1), results[0]) if is_lone_head else results[0]
-            return self._like(given, out, node)
+            return given.like(out, shape[-1])
         if (found := as_product(node.name, node.args, node.kwargs)) and not found[1].has_tokens:
-            x, weight, bias = self.operand(found[0]), self._weight(found[1]), self._weight(found[2])
-            if x.heads > 1 or (found[2] is not None and found[2].value.shape != shape[-1:]):
-                raise Unfit("it has a projection of single heads, or with an unusual bias")
-            weight = (
-                self.emitter.view(steps.Torch("t", dtype=found[1].value.dtype), weight)
-                if found[3]
-                else weight
-            )
-            return self._like(x, add(steps.Linear(), x.value, weight, bias, at=node), node)
+            return self._product(node, *found)
         if node.name in ("scaled_dot_product_attention", "matmul"):
             mixed = attention.parse(self, node)
             self.attended.add(self.emitter.flat(mixed))
             return mixed
+        if node.name == "experts" or experts.is_summed(node):
+            return experts.parse(self, node)
         if node.name in ("layer_norm", "rms_norm"):
             return self._norm(node)
         if node.name == "batch_norm" and node.ndim == 3:
             return self._batch_norm(node)
+        if node.name == "view_as_real":
+            return row_wise.complex_product(self, node)
         if node.name in ROW_WISE:
-            return self._row_wise(node)
+            return row_wise.parse(self, node)
         raise Unfit(f"it calls {node.name} outside attention")
 
-    def _like(self, x: Tokens, value: Value, node: Node) -> Tokens:
-        return dataclasses.replace(x, value=value, dim=node.value.shape[-1])
+    def _product(
+        self, node: Node, input: Node, matrix: Node, offset: Any, transposed: bool
+    ) -> Tokens:
+        x, weight, bias = self.operand(input), self._weight(matrix), self._weight(offset)
+        if offset is not None and offset.value.shape != node.value.shape[-1:]:
+            raise Unfit("it has a projection with an unusual bias")
+        if transposed:
+            weight = self.emitter.view(steps.Torch("t", dtype=matrix.value.dtype), weight)
+        is_ours = x.heads == 1 and node not in self.routing
+        op = steps.Linear() if is_ours else steps.Torch(F.linear, dtype=node.value.dtype)
+        return x.like(self.emitter.add(op, x.value, weight, bias, at=node), node.value.shape[-1])
 
     def _weight(self, node: Node | None) -> Value:
         if node is not None and (node.has_tokens or node.value.shape != node.resized.value.shape):
@@ -299,7 +319,7 @@ class Parser:
         x, eps = self.operand(given["input"]), given.get("eps", None if rms else 1e-5)
         op = steps.Norm(x.dim, default_rms_eps(node.value.dtype) if eps is None else eps, rms)
         weights = (self._weight(given.get(name)) for name in ("weight", "bias"))
-        return self._like(x, self.emitter.add(op, x.value, None, *weights, at=node)[0], node)
+        return x.like(self.emitter.add(op, x.value, None, *weights, at=node)[0])
 
     def _batch_norm(self, node: Node) -> Tokens:
         """Its input and its result have their features before their tokens."""
@@ -311,125 +331,3 @@ class Parser:
         op = steps.BatchNorm(given["training"], given["momentum"], given["eps"])
         tensors = map(self._weight, (*node.args[1:3], given["weight"], given["bias"]))
         return dataclasses.replace(x, value=self.emitter.add(op, x.value, *tensors, at=node))
-
-    def _row_wise(self, node: Node) -> Tokens:
-        add, dtype = self.emitter.add, node.value.dtype
-        if spelled := _rms_norm(node):
-            x = self.operand(spelled[0])
-            value = x.value if spelled[0].value.dtype == dtype else add(steps.Cast(dtype), x.value)
-            op = steps.Norm(x.dim, spelled[1], rms=True, spelled_out=True)
-            return self._like(x, add(op, value, None, None, None, at=node)[0], node)
-        if found := _activation(node):
-            x = self.operand(found[0])
-            # CUDA's autocast widens an activation that is spelled with `pow`, and not our step.
-            widens = found[0].value.dtype != dtype and not self._only_products_read(node)
-            value = add(steps.Cast(dtype), x.value) if widens else x.value
-            return self._like(x, add(steps.Activate(found[1]), value, at=node), node)
-        if node.name in CASTS or node.name == "dropout":
-            x = self.operand(node.args[0])
-            if node.name in CASTS:
-                return self._like(x, self.emitter.view(steps.Cast(dtype), x.value), node)
-            return self._like(x, add(steps.Dropout(node.kwargs["p"]), x.value, at=node), node)
-
-        # Even a `cat` of one piece counts, since a longer input may be cut into more, as in CANINE.
-        if node.name in ("mean", "cat"):
-            axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
-            if axis not in (-1, node.ndim - 1, [-1], (-1,)):
-                raise Unfit(f"its {node.name} works across tokens")
-        if node.name == "cat":  # a rotary that covers the whole head appends no features
-            node.args = ([x for x in node.args[0] if x.value.numel()], *node.args[1:])
-            if len(node.args[0]) == 1 and node.args[0][0].value.dtype == dtype:
-                return self.operand(node.args[0][0])
-        operands = {x: self.operand(x) for x in node.inputs() if x.has_tokens}
-        widest = max(operands.values(), key=lambda x: x.heads)
-        if node.value.shape[:-1] != widest.rows.shape or not all(
-            self._aligned(node, widest, operands)
-        ):
-            raise Unfit(f"its {node.name} works across tokens")
-        values = {
-            x: self.emitter.view(steps.SplitHeads(1, y.dim), y.value)
-            if y.heads < widest.heads
-            else y.value
-            for x, y in operands.items()
-        }
-        return self._like(widest, self._pointwise(node, values, widest), node)
-
-    def _only_products_read(self, node: Node) -> bool:
-        """Perhaps after a gate or dropout. Under autocast they narrow it, whatever its dtype."""
-        readers = [x for x in self._first.nodes if node in x.inputs()]
-        return bool(readers) and all(
-            as_product(x.name, x.args, x.kwargs)
-            or (x.name in (*LAYOUTS, "mul", "dropout") and self._only_products_read(x))
-            for x in readers
-        )
-
-    def _aligned(self, node: Node, widest: Tokens, operands: dict[Node, Tokens]) -> Iterator[bool]:
-        for x in node.inputs():
-            if x not in operands:
-                yield x.ndim <= 1 and x.value.shape == x.resized.value.shape
-                continue
-            other = operands[x]
-            yield other.space == widest.space and bool((other.token == widest.token).all())
-            yield other.heads == 1 or (
-                other.heads == widest.heads and torch.equal(other.rows, widest.rows)
-            )
-
-    def _pointwise(self, node: Node, values: dict[Node, Value], widest: Tokens) -> Value:
-        add = self.emitter.add
-        if node.name == "cat":
-            parts = add(steps.Collect(tuple), *map(values.__getitem__, node.args[0]))
-            return add(steps.Torch(torch.cat, dtype=node.value.dtype), parts, Constant(-1), at=node)
-        if node.name == "mean":
-            op = steps.Torch("mean", dtype=node.value.dtype)
-            return add(op, values[node.args[0]], Constant(-1), Constant(True), at=node)
-        args = [
-            values[x] if isinstance(x, Node) and x in values else self.side(x, resized)
-            for x, resized in zip(node.args, node.resized.args, strict=True)
-        ]
-        if node.name == "mul" and len(args) == 2 and not node.kwargs:
-            first, second = node.args if node.args[0] in values else node.args[::-1]
-            x, factor = args if first is node.args[0] else args[::-1]
-            if isinstance(second, Node) and second.value.shape == (widest.dim,):
-                self._facts.vectors.add(factor)
-            return add(steps.Multiply(node.value.dtype), x, factor, at=node)
-        same = [x.value.shape == node.value.shape for x in node.args if isinstance(x, Node)]
-        if node.name == "add" and same == [True, True] and not node.kwargs:
-            return add(steps.Add(), *args, at=node)
-        return self._replay(node, args)
-
-    def _call_child(self, node: Node) -> tuple[Tokens, Any]:
-        """A child's results are several nodes of one call, which share their arguments."""
-        if (key := ("child", id(node.args))) not in self._others:
-            self._others[key] = child_calls.parse(self, node)
-        return self._others[key]
-
-    def _cached(self, node: Node) -> Tokens:
-        """Keys and values are two nodes of one call."""
-        first = self._first.nodes[node.order - (node.part or 0)]
-        batch, heads, length, dim = node.value.shape
-        if (first, "both") not in self._others:
-            cache = self.side(node.args[0], node.resized.args[0])
-            if node.name == "read":
-                both = self.emitter.add(steps.ReadCache(), *self.sides(node, node.args), at=first)
-                space = "memory"
-            else:
-                fresh = [self.operand(x) for x in node.args[1:3]]
-                for x in fresh:
-                    if x.dim != dim or not torch.equal(
-                        x.rows, _heads_first(batch, heads, x.count // batch)
-                    ):
-                        raise Unfit("it gives its cache keys in an unusual layout")
-                op = steps.UpdateCache(heads, dim, tuple(node.kwargs))
-                others = (*self.sides(node, node.args[3:]), *self._keywords(node))
-                both = self.emitter.add(
-                    op, cache, *map(self.emitter.flat, fresh), *others, at=first
-                )
-                space = fresh[0].space
-            self._others[first, "both"] = both, space
-        both, space = self._others[first, "both"]
-        rows = _heads_first(batch, heads, length)
-        return Tokens(both[node.part], heads, dim, rows, space, batch * length, cached=True)
-
-
-def _heads_first(batch: int, heads: int, length: int) -> Tensor:
-    return torch.arange(batch * length * heads).view(batch, length, heads).transpose(1, 2)

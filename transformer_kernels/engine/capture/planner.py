@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,21 +19,35 @@ from ..libraries import why_untrusted
 from ..plain import why_not_plain, why_unusual_weights
 from ..runtime.binding import run_traceable, traceable_program
 from ..runtime.bound_plan import Reading
+from ..runtime.forms import Example, Form
 from ..runtime.guard import Guard, NamesRead
 from ..runtime.signature import LAYER_INDEX, NONE, Signature, flattened
-from . import cache
+from ..structure import is_experts
+from . import cache, stand_ins
 from .child_stub import CalledChildren, NeedsChild
-from .code_watcher import CodeWatcher
+from .code_watcher import AUTOCAST, CodeWatcher
 from .dummy import Unfit, place_of, undisturbed
 from .parser import Parser
-from .recorder import Recorder
+from .recorder import Assumptions, Recorder
 from .samples import OpaqueWasUsed, Sizes, sizes_for
 
 _MAX_ATTEMPTS = 32
+_MAX_CHOICES = 8  # of the arguments' forms
 
 
 class _Differs(Unfit):
     """The comparison of the plan with the layer has failed."""
+
+
+class _Raises(Unfit):
+    """The layer's own code has failed on a sample."""
+
+
+def _choices_of_forms(examples: Sequence[Example]) -> Iterator[dict[int, Form]]:
+    """Arguments that look alike, as cosines and sines do, are taken to be alike."""
+    kinds = list(dict.fromkeys(x.forms for x in examples if x.forms))
+    for choice in itertools.islice(itertools.product(*kinds), _MAX_CHOICES):
+        yield {x.position: choice[kinds.index(x.forms)] for x in examples if x.forms}
 
 
 def _children_to_call(module: nn.Module, sharding: bool) -> Iterator[tuple[str, str]]:
@@ -59,10 +74,11 @@ class _Reader:
     def __init__(self, layer: nn.Module, signature: Signature, sharding: bool) -> None:
         self._layer, self._signature, self._sharding = layer, signature, sharding
         self.watcher = CodeWatcher()
-        # Until the code is found to compute with these, it is taken to hand them on.
-        self.opaque, self.has_rates = frozenset({LAYER_INDEX}), True
         reasons = dict(_children_to_call(layer, sharding))
         self._called = CalledChildren(reasons, dict(signature.child_results))
+        self.assumed = Assumptions(self._called, opaque=frozenset({LAYER_INDEX}))
+        self.doubted: dict[int, Form] = {}  # the arguments' forms, if the code failed on those
+        self._forms = _choices_of_forms(signature.examples)
         self._memory: Any = None
         self.unseen: tuple[str, ...] = ()
         self._first_called = () if signature.child_results else tuple(reasons)
@@ -73,25 +89,48 @@ class _Reader:
         if any(kind[0] == "cache" and kind[2] for kind in kinds):
             self._memory = self._shape_of_cached_memory()
         sizes = sizes_for(self._signature, has_cache=any(kind[0] == "cache" for kind in kinds))
+        assumed = self.assumed
+        assumed.forms = next(self._forms)
+        self._read_experts()
         for _ in range(_MAX_ATTEMPTS):
             try:
                 return self._worthwhile(self._attempt(sizes))
             except Unfit as unfit:
-                if isinstance(unfit, OpaqueWasUsed) and self.opaque:
-                    self.opaque = frozenset()
-                elif isinstance(unfit, _Differs) and self.has_rates:
-                    self.has_rates = False
+                if isinstance(unfit, OpaqueWasUsed) and assumed.opaque:
+                    assumed.opaque = frozenset()
+                elif isinstance(unfit, _Differs) and assumed.has_rates:
+                    assumed.has_rates = False
+                elif isinstance(unfit, _Raises) and (forms := next(self._forms, None)):
+                    assumed.forms = forms
                 elif isinstance(unfit, NeedsChild) and unfit.items:
                     self._called.items[unfit.child] = unfit.items
-                else:
+                elif not self._stands_in(unfit.path):
                     self.unseen = self._first_called
                     if not unfit.path or unfit.path in self._called.reasons:
                         raise
                     self._called.add(unfit.path, f"cannot be read: {unfit.with_place()}")
         raise Unfit("too many of its children cannot be read", place="")
 
+    def _read_experts(self) -> None:
+        for path, module in self._layer.named_modules():
+            is_called = any(f"{path}.".startswith(f"{x}.") for x in self._called.reasons)
+            if is_experts(module) and not is_called:
+                try:
+                    self.assumed.stand_ins[path] = stand_ins.experts(module, self.watcher)
+                except Unfit as unfit:
+                    place = unfit.with_place(default=type(module).forward)
+                    self._called.add(path, f"cannot be read: {place}")
+
+    def _stands_in(self, path: str | None) -> bool:
+        """Whether the child that cannot be read has turned out to be an activation."""
+        if not path or path in self.assumed.stand_ins or path in self._called.reasons:
+            return False
+        found = stand_ins.activation(self._layer.get_submodule(path), self.watcher)
+        self.assumed.stand_ins |= {path: found} if found else {}
+        return found is not None
+
     def _worthwhile(self, plan: Plan) -> Plan:
-        kinds = (steps.Attend, steps.FeedForward, *[steps.Norm] * bool(plan.called))
+        kinds = (steps.Attend, steps.FeedForward, steps.Experts, *[steps.Norm] * bool(plan.called))
         if any(map(plan.steps_of, kinds)):
             return plan
         causes = [f"{path} {why}" for path, why in plan.called]
@@ -112,9 +151,7 @@ class _Reader:
 
     @contextlib.contextmanager
     def _running(self, sizes: Sizes, wide: bool = False) -> Iterator[Recorder]:
-        recorder = Recorder(
-            self._layer, self._signature, sizes, self._called, self.opaque, self.has_rates, wide
-        )
+        recorder = Recorder(self._layer, self._signature, sizes, self.assumed, wide)
         recorder.samples.memory_shape = self._memory
         narrow = None if wide else self._signature.autocast
         try:
@@ -130,10 +167,10 @@ class _Reader:
         """The error itself is about our sample, and would only mislead."""
         place = place_of(error)
         children = [x.args[0].path for x in recorder.nodes if x.name == "child"]
+        self.doubted = recorder.samples.forms
         if not children:
-            return Unfit(
-                "it needs arguments of shapes that cannot be made up", recorder.path, place
-            )
+            reason = "it needs arguments of shapes that cannot be made up"
+            return _Raises(reason, recorder.path, place)
         unpacked = re.search(r"not enough values to unpack \(expected (\d)", str(error))
         unfit = self._called.needs(children[-1], "cannot do without", place)
         unfit.path, unfit.items = recorder.path, int(unpacked[1]) if unpacked else 0
@@ -143,7 +180,9 @@ class _Reader:
         with self._running(sizes) as recorder:
             before = _members_of(recorder.dummy)
             with recorder:
-                returned = self.watcher.follow(recorder.through_layer)
+                # A GPU's autocast is only imitated, so a switch of it might go unseen.
+                allowed = None if self._signature.autocast else AUTOCAST
+                returned = self.watcher.follow(recorder.through_layer, allowed)
             for path, members in _members_of(recorder.dummy).items():
                 for name, x in members.items():
                     if x is not before[path].get(name):
@@ -152,9 +191,16 @@ class _Reader:
 
     def _attempt(self, sizes: tuple[Sizes, Sizes]) -> Plan:
         (first, returned), (second, _) = map(self._record, sizes)
-        plan = Parser(first, second, self._called.reasons).plan(returned)
-        self._verify(plan, sizes[1]._replace(batch=2, memory=5))
+        plan = Parser(first, second, self._called.reasons).plan(returned, self._may_omit_weights())
+        self._verify(plan, sizes[1]._replace(batch=2, memory=5, sequences=3))
         return plan
+
+    def _may_omit_weights(self) -> bool:
+        """Only a library's own loop over layers gives a `Mask`, and only if no hook is looking."""
+        signature = self._signature
+        keywords = dict(zip(signature.keywords[::-1], signature.arguments[::-1], strict=False))
+        is_unwanted = keywords.get("output_attentions") in (NONE, ("value", False, bool))
+        return is_unwanted and any(kind[0] == "mask" for kind in signature.arguments)
 
     def _verify(self, plan: Plan, sizes: Sizes) -> None:
         """In float64 the comparison is sharp, and no kernel is involved."""
@@ -166,16 +212,27 @@ class _Reader:
                 stock = recorder.through_layer()
                 recorder.child_calls.clear()
                 ours = run_traceable(program, recorder.dummy, leaves)
+        if plan.omits_weights:
+            stock = type(stock)(None if y is None else x for x, y in zip(stock, ours, strict=True))
         try:
             torch.testing.assert_close(ours, stock, rtol=1e-5, atol=1e-5, check_dtype=False)
         except (AssertionError, TypeError):
             raise _Differs("its plan gave another result on a small input", "") from None
 
 
+class _Mixture(steps.Experts):
+    def __call__(self, *operands: Any) -> Any:
+        x, indices, weights, *_, residual = operands
+        out = stand_ins.mixture(x, indices, weights, self.weight_inputs)
+        return out if residual is None else out + residual
+
+
 def _in_float64(plan: Plan) -> Plan:
-    """The plan, as it must be for children that return that dtype."""
+    """The plan, as it must be for the dummy's children, which return that dtype."""
 
     def widened(op: Any) -> Any:
+        if isinstance(op, steps.Experts):
+            return _Mixture(**vars(op))
         if not (isinstance(op, CallChild) and op.expected):
             return op
         return dataclasses.replace(op, expected=op.expected._replace(dtype=torch.float64))
@@ -219,8 +276,14 @@ def _read_anew(layer: nn.Module, signature: Signature, sharding: bool) -> tuple[
         reading = Reading(None, unfit.with_place(default=forward))
     except Exception as error:  # a layer that cannot be read must still run
         reading = Reading(None, f"reading it raised {error!r}")
-    return reading._replace(unseen=reader.unseen), reader.watcher.names_read(
-        opaque=reader.opaque, has_rates=reader.has_rates
+    assumed, doubted = reader.assumed, {} if signature.examples else reader.doubted
+    reading = reading._replace(
+        unseen=reader.unseen, forms=tuple(assumed.forms.items()), doubted=tuple(doubted.items())
+    )
+    return reading, reader.watcher.names_read(
+        also=frozenset({stand_ins.EXPERT_PARALLEL}),
+        opaque=assumed.opaque,
+        has_rates=assumed.has_rates,
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ...backends.torch_private import WithoutFunctionModes
 from ..ir.plan import Argument, Member
+from ..runtime import forms
+from ..runtime.forms import BATCH, KEYS, MEMORY, OFFSETS, QUERIES, Form
 from ..runtime.signature import Signature
 from .dummy import Unfit, noise
 
@@ -21,6 +23,7 @@ class Sizes(NamedTuple):
     queries: int
     past: int  # tokens in the cache
     memory: int  # the other sequence's length
+    sequences: int = 1  # among tokens that lie end to end
 
     @property
     def keys(self) -> int:
@@ -74,9 +77,10 @@ class _Cache:
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         with WithoutFunctionModes():
-            past = (*keys.shape[:2], self.length, keys.shape[3])
             both = tuple(
-                torch.cat([self.samples.fixed(past, x.dtype), x], 2) for x in (keys, values)
+                torch.cat([self.samples.fixed(past, x.dtype), x], 2)
+                for x in (keys, values)
+                for past in [(*x.shape[:2], self.length, x.shape[3])]
             )
         self.samples.report("update", (self, keys, values, *args), kwargs, both)
         return both
@@ -122,20 +126,49 @@ class _Marks(defaultdict):
         self._report(index)
 
 
+class _Shared(Opaque):
+    """A dict in which layers leave their keys and values for later ones. It reports each use."""
+
+    def __init__(self, source: Argument, name: str, held: Any, samples: "Samples") -> None:
+        self.__dict__.update(source=source, name=name, held=dict(held), samples=samples)
+
+    def __setitem__(self, name: str, both: Any) -> None:
+        if type(name) is not str or type(both) is not tuple or len(both) != 2:
+            raise Unfit(f"it writes something else than keys and values to {self.name}")
+        self.samples.report("share", (self, name, *both), {}, ())
+
+    def __getitem__(self, name: str) -> Any:  # type: ignore[override]
+        with WithoutFunctionModes():
+            both = tuple(self.samples.cached(*x, is_memory=False) for x in self.held[name])
+        self.samples.report("shared", (self, name), {}, both)
+        return both
+
+
 @functools.cache
 def _disguised(real: type) -> Any:
     return type(real.__name__, (_Cache, real), {})
 
 
 class Samples:
-    """`leaves` are the arguments as a plan counts them, and `roles` says which hold tokens."""
+    """`leaves` are the arguments as a plan counts them, and `roles` says which hold tokens.
+
+    An argument's rank and name suggest its form, unless `known` has that from a real call.
+    """
 
     def __init__(
-        self, layer: nn.Module, signature: Signature, sizes: Sizes, wide: bool, report: Report
+        self,
+        layer: nn.Module,
+        signature: Signature,
+        known: Mapping[int, Form],
+        sizes: Sizes,
+        wide: bool,
+        report: Report,
     ) -> None:
         self._sizes, self._signature, self._wide, self.report = sizes, signature, wide, report
         self._generator = torch.Generator().manual_seed(1)
+        self._has_cache = sizes.past > 0
         self.leaves: list[Any] = []
+        self.forms: dict[int, Form] = dict(known)
         self.roles: dict[int, str] = {}
         self.memory_shape: tuple[int, int, torch.dtype] | None = None  # heads, dim, dtype
         names = [*inspect.signature(layer.forward).parameters][: signature.positional]
@@ -149,29 +182,37 @@ class Samples:
         """The same values on each call, so that a layer and its plan can be compared."""
         return noise(shape, dtype, torch.Generator().manual_seed(2))
 
+    def cached(self, heads: int, dim: int, dtype: torch.dtype, is_memory: bool) -> Tensor:
+        length = self._sizes.memory if is_memory else self._sizes.keys
+        return self.fixed(
+            (self._sizes.batch, heads, length, dim), torch.float64 if self._wide else dtype
+        )
+
     def cached_memory(self) -> tuple[Tensor, Tensor]:
         if self.memory_shape is None:
             raise Unfit("it reads a cache that it has not written")
-        heads, dim, dtype = self.memory_shape
-        shape = (2, self._sizes.batch, heads, self._sizes.memory, dim)
-        keys, values = self.fixed(shape, torch.float64 if self._wide else dtype)
-        return keys, values
+        keys = self.cached(*self.memory_shape, is_memory=True)
+        return keys, keys.flip(-1)
 
     def _make(self, kind: Any, name: str, nested: bool) -> Any:
         if kind[0] == "tuple":
             return tuple(self._make(item, name, nested=True) for item in kind[1])
-        source = Argument(len(self.leaves))
+        source = Argument(index := len(self.leaves))
         if kind[0] == "value":
             value = kind[1]
         elif kind[0] == "cache":
             value = self._cache(source, *kind[1:])
+        elif kind[0] == "opaque" and issubclass(kind[1], Mapping):
+            held = [y for x in self._signature.examples if x.position == index for y in x.shared]
+            value, self.forms[index] = _Shared(source, name, held, self), forms.SHARED
         elif kind[0] == "opaque":
             if issubclass(kind[1], Tensor):
                 raise Unfit(f"its argument {name} is not an ordinary tensor")
             value = Opaque(source, name)
+        elif kind[0] == "mask":
+            value = self._values(self._shape(self._guess(name, kind[1], 4, 1, nested)), kind[1])
         else:
-            dtype, rank, size = (kind[1], 4, 1) if kind[0] == "mask" else kind[1:]
-            value = self._tensor(name, dtype, rank, size, nested)
+            value = self._tensor(name, *kind[1:], nested)  # type: ignore[call-arg]
         self.leaves.append(value)
         return value
 
@@ -184,30 +225,50 @@ class Samples:
             vars(cache)["is_updated"] = _Marks(updated, mark)
         return cache
 
-    def _tensor(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Tensor:
-        """The name only hints at a length. If it misleads, the layer raises and has no plan."""
-        batch, queries, _, memory = self._sizes
+    def _guess(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Form:
         crosses = any(word in name for word in ("encoder", "cross", "memory", "context"))
-        index, role = len(self.leaves), None
+        keys = KEYS if self._has_cache else QUERIES
+        if rank == 3 and size:
+            is_own = nested or (not crosses and size != self._signature.width)
+            return BATCH, QUERIES if is_own else MEMORY, size
+        if rank == 4:
+            return BATCH, size, QUERIES, MEMORY if crosses else keys
+        return (BATCH, QUERIES, keys)[2 - rank if rank < 2 else 0 :][:rank]
+
+    def _shape(self, form: Form) -> list[int]:
+        batch, queries, past, memory, sequences = self._sizes
+        if self.leaves[0].dim() < 3:
+            batch, queries = 1, batch * queries
+        sizes = {QUERIES: queries, KEYS: past + queries, MEMORY: memory, OFFSETS: sequences + 1}
+        return [
+            batch * x.factor if isinstance(x, forms.Multiple) else sizes.get(x, x)  # type: ignore[arg-type, misc]
+            for x in form
+        ]
+
+    def _tensor(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Tensor:
+        (batch, queries, *_), index = self._sizes, len(self.leaves)
         if rank > 4:
             raise Unfit(f"its argument {name} has {rank} dimensions")
         if index == 0:
             leading = {1: (), 2: (batch * queries,), 3: (batch, queries), 4: (batch, size, queries)}
-            shape, role = (*leading[rank], self._signature.width), "input"
-        elif rank == 3 and dtype.is_floating_point:
-            role = (
-                "tokens" if nested or (not crosses and size != self._signature.width) else "memory"
-            )
-            shape = (batch, queries if role == "tokens" else memory, size)
-        elif rank == 4:
-            shape = (batch, size, queries, memory if crosses else self._sizes.keys)
-        else:
-            shape = (batch, queries, self._sizes.keys)[2 - rank if rank < 2 else 0 :][:rank]
-        if role is not None:
-            self.roles[index] = role
+            self.roles[0] = "input"
+            return self._values((*leading[rank], self._signature.width), dtype)
+        form = self.forms.setdefault(index, self._guess(name, dtype, rank, size, nested))
+        if form == (OFFSETS,):
+            count = self.leaves[0].shape[:-1].numel()
+            return torch.tensor([0, *(3, 4)[: self._sizes.sequences - 1], count], dtype=dtype)
+        if (dtype.is_floating_point or dtype.is_complex) and rank and type(form[-1]) is int:
+            own = (QUERIES,) if self.leaves[0].dim() == 2 else (BATCH, QUERIES)
+            roles: dict[Form, str] = {own: "tokens", (BATCH, MEMORY): "memory"}
+            self.roles |= {index: roles[form[:-1]]} if form[:-1] in roles else {}
+        return self._values(self._shape(form), dtype)
+
+    def _values(self, shape: Any, dtype: torch.dtype) -> Tensor:
         values = noise(shape, torch.float64, self._generator)
         if dtype == torch.bool:
             return (values < 0.5).index_fill(-1, torch.tensor(0), True)
-        if not dtype.is_floating_point:
+        if dtype.is_complex:
+            values = torch.complex(values, noise(shape, torch.float64, self._generator))
+        elif not dtype.is_floating_point:
             return (values > 0).to(dtype)
         return values if self._wide else values.to(dtype)

@@ -75,6 +75,19 @@ class Mask:
             self._stock = (self._make_stock(),)
         return self._stock[0]
 
+    def __getitem__(self, index: Any) -> "Mask":
+        """All the queries or the last, for a model that runs its later layers on fewer tokens."""
+        whole = slice(None)
+        if index == (whole, whole, slice(0, None), whole):
+            return self
+        if index != (whole, whole, slice(-1, None), whole):
+            raise TypeError("the mask is indexed")
+        band = Band(self.band.left, self.band.right or -1, bottom_right=True)
+        make_stock = lambda: x if (x := self.stock()) is None else x[index]  # noqa: E731
+        last = Mask(make_stock, self.dtype, self.padding, band, 1)
+        last.is_described = self.is_described and self.documents is None
+        return last
+
     @functools.cached_property
     def _is_full(self) -> bool:
         """Tokenizers give a mask of ones, and the vendor's fastest attention takes no mask."""

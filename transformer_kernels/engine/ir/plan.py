@@ -119,6 +119,7 @@ class Plan:
     mixes_tokens: str | None = None  # what, besides attention, lets one token affect another
     called: tuple[tuple[str, str], ...] = ()  # each child that is called as it is, and why
     has_adapters: bool = False  # even if they are disabled
+    omits_weights: bool = False  # it returns None where the layer returns its attention weights
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)  # made from it so far
 
     def __str__(self) -> str:

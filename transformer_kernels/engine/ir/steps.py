@@ -131,6 +131,34 @@ class FeedForward(Op):
 
 
 @dataclass(frozen=True)
+class Experts(Op):
+    """A feed-forward for each chosen expert, in its weights' dtype whatever autocast says."""
+
+    input_names = ("x", "indices", "weights", "w_in", "b_in", "w_out", "b_out", "residual")
+
+    activation: str
+    gate: str | None = None
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    weight_inputs: bool = False
+    transposed: bool = False  # the stacks are `[experts, in, out]`
+    counts: tuple[int, int] = (1, 1)  # of the experts, and of those that each token takes
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("transposed", "counts")}
+
+    def __call__(self, *operands: Any) -> Tensor:
+        x, indices, weights, w_in, b_in, w_out, b_out, residual = operands
+        w_in, w_out = (w_in.mT, w_out.mT) if self.transposed else (w_in, w_out)
+        with torch.autocast(x.device.type, enabled=False):
+            return functional.moe_feed_forward(
+                x, indices, weights, w_in, b_in, w_out, b_out, residual=residual, **self.options
+            )
+
+
+@dataclass(frozen=True)
 class Norm(Op):
     """`norm(dropout(x) * input_factor * scale + residual)`, and the sum."""
 
@@ -186,9 +214,10 @@ class Rotary(Op):
     eps: float = 0.0
     weight_offset: float = 0.0
     round_first: bool = False
+    interleaved: bool = False  # a pair's features are neighbours
 
     def as_call(self, *tensors: Any) -> arguments.Rotary:
-        options = (self.eps, self.weight_offset, self.round_first, False, "")
+        options = (self.eps, self.weight_offset, self.round_first, self.interleaved, "")
         return arguments.Rotary._make([*tensors, *options])
 
     def __call__(self, *tensors: Any) -> tuple[Tensor, Tensor | None]:
@@ -253,6 +282,22 @@ class Masks(Op):
 
 
 @dataclass(frozen=True)
+class Sequences(Op):
+    """What `Attend` takes for `count` tokens that lie end to end, in sequences of these lengths."""
+
+    result_names = Visibility._fields
+
+    causal: bool = False
+
+    def __call__(self, lengths: Tensor, count: int) -> Visibility:
+        sizes = lengths.tolist()
+        if sum(sizes) != count or min(sizes) < 0:
+            raise RuntimeError(f"sequences of lengths {sizes} do not make up {count} tokens")
+        offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
+        return Visibility(band=Band(-1, 0 if self.causal else -1, False, offsets, max(sizes)))
+
+
+@dataclass(frozen=True)
 class Attend(Op):
     """Attention on tokens whose heads lie side by side."""
 
@@ -269,12 +314,13 @@ class Attend(Op):
     cuts_keys: bool = False  # only as many keys count as there are queries
     batch_first: bool = True
     packed: bool = False  # its tokens always lie end to end
+    value_dim: int | None = None  # if it is not `dim`
 
     def heads_first(self, x: Tensor, heads: int) -> Tensor:
         if not self.batch_first:
-            return x.view(*x.shape[:2], heads, self.dim).permute(1, 2, 0, 3)
+            return x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3)
         x = x.flatten(0, -3) if x.dim() > 3 else x
-        return x.view(*x.shape[:2], heads, self.dim).transpose(1, 2)
+        return x.unflatten(2, (heads, -1)).transpose(1, 2)
 
     def __call__(
         self,
@@ -285,23 +331,24 @@ class Attend(Op):
         attn_mask: Tensor | None,
         key_mask: Tensor | None,
         band: Band,
+        sinks: Tensor | None,
         dropout_p: float,
     ) -> Tensor:
         if not (query.dtype == key.dtype == value.dtype or autocast.is_on(query)):
             # Eager code may take its scores in another dtype than its values.
             wide = torch.promote_types(query.dtype, value.dtype)
             operands = (query.to(wide), key.to(wide), value.to(wide))
-            return self(*operands, bias, attn_mask, key_mask, band, dropout_p).to(value.dtype)
+            out = self(*operands, bias, attn_mask, key_mask, band, sinks, dropout_p)
+            return out.to(value.dtype)
         if band.offsets is not None:
-            q, k, v = autocast.narrow(
-                *(x.flatten(0, -2).unflatten(1, (-1, self.dim)) for x in (query, key, value))
-            )
+            heads = ((query, self.heads), (key, self.key_heads), (value, self.key_heads))
+            q, k, v = autocast.narrow(*(x.flatten(0, -2).unflatten(1, (n, -1)) for x, n in heads))
             offsets = (band.offsets, band.offsets, None, band.longest, band.longest, True)
             scoring = Options(
                 self.scale, band.left, band.right, False, dropout_p, self.softcap or 0
             )
-            call = arguments.PackedAttention(q, k, v, bias, None, None, *offsets, *scoring)
-            return run_packed_attention(call).reshape(query.shape)
+            call = arguments.PackedAttention(q, k, v, bias, None, sinks, *offsets, *scoring)
+            return run_packed_attention(call).reshape(*query.shape[:-1], -1)
         q, k, v = self.heads_first(query, self.heads), key, value
         if not self.cached:
             k, v = self.heads_first(k, self.key_heads), self.heads_first(v, self.key_heads)
@@ -309,12 +356,12 @@ class Attend(Op):
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         out = functional.attention(
             q, k, v, attn_mask, dropout_p, scale=self.scale, enable_gqa=True, bias=bias,
-            softcap=self.softcap, window=band.window(),
+            softcap=self.softcap, window=band.window(), sinks=sinks,
             key_mask=None if key_mask is None else key_mask[:, 0, 0],
             align="bottom_right" if band.bottom_right else "top_left",
         )  # fmt: skip
         out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
-        return out.reshape(query.shape)
+        return out.reshape(*query.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -364,7 +411,11 @@ class Torch(Op):
     function: Any  # or the name of a method of the first input
     keywords: tuple[str, ...] = ()
     dtype: torch.dtype | None = None
-    part: int | None = None  # of a result that is a tuple
+    parts: tuple[torch.dtype, ...] = ()  # of the results, if there are several
+
+    @property
+    def results(self) -> int:
+        return len(self.parts) or 1
 
     def __call__(self, *inputs: Any) -> Any:
         function, count = self.function, len(inputs) - len(self.keywords)
@@ -372,7 +423,7 @@ class Torch(Op):
         if isinstance(function, str):
             function, args = getattr(args[0], function), args[1:]
         result = function(*args, **kwargs)
-        return result if self.part is None else result[self.part]
+        return result[0] if len(self.parts) == 1 else result
 
 
 @dataclass(frozen=True)
@@ -416,14 +467,60 @@ class UpdateCache(Op):
     has_effects = True
 
     heads: int
-    dim: int
+    dim: int  # of the keys
     keywords: tuple[str, ...]
 
     def __call__(self, cache: Any, key: Tensor, value: Tensor, *others: Any) -> Any:
-        shape, count = (*key.shape[:2], self.heads, self.dim), len(others) - len(self.keywords)
+        count = len(others) - len(self.keywords)
         keywords = dict(zip(self.keywords, others[count:], strict=True))
-        key, value = key.view(shape).transpose(1, 2), value.view(shape).transpose(1, 2)
+        key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
         return cache.update(key, value, *others[:count], **keywords)
+
+
+@dataclass(frozen=True)
+class FromCache(Op):
+    """Keys or values as a cache holds them, as tokens for steps other than attention."""
+
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).flatten(2).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class Share(Op):
+    """Leaves a layer's keys and values in a dict, heads first, for later layers to attend to."""
+
+    has_effects = True
+
+    heads: int
+    cached: bool  # they are as a cache returns them already
+
+    def __call__(self, shared: Any, name: Any, key: Tensor, value: Tensor) -> None:
+        if not self.cached:
+            key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
+        shared[name] = key, value
+
+
+@dataclass(frozen=True)
+class ReadShared(Op):
+    result_names = ("keys", "values")
+
+    def __call__(self, shared: Any, name: Any) -> tuple[Tensor, Tensor]:
+        return shared[name]
+
+
+@dataclass(frozen=True)
+class Report(Op):
+    """Hands a value to transformers' collector of outputs, as a skipped module's hook would."""
+
+    has_effects = True
+
+    collector: Any
+    rank: int
+
+    def __call__(self, x: Tensor) -> None:
+        self.collector.add(x.flatten(0, x.dim() - self.rank))
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ from ...functional.norm import route_of as norm_route
 from ...functional.products import as_rows
 from ...functional.rotary import route_of as rotary_route
 from ...reference.feed_forward import ACTIVATIONS
-from ..ir import steps
+from ..ir import layouts, steps
 from ..ir.masks import visibility_of
 from . import projections
 from .attention import attention_kernel
+from .experts import experts_kernel
 from .projections import side_by_side
 from .site import Kernel, Site, bare, general_kernel
 
@@ -80,14 +81,14 @@ def _rotary(op: steps.Rotary, site: Site) -> Kernel:
     # The kernel gives the tables no gradient.
     if rotary_route(call) != "native" or site.needs.cos or site.needs.sin:
         return general_kernel(op)
-    options = (op.eps, op.weight_offset, False, DTYPE_NAMES[call.query.dtype])
+    options = (op.eps, op.weight_offset, op.interleaved, DTYPE_NAMES[call.query.dtype])
     backward = functools.partial(rotary_gradients.from_kernel, bare("rotary_backward"), options)
     # An operand is saved only for its norm.
     query = None if call.query_weight is None else "query"
     key = None if call.key_weight is None else "key"
     saves = (query, key, "cos", "sin", "query_weight", "key_weight")
     out_dtype = "" if op.dtype is None else DTYPE_NAMES[op.dtype]
-    constants = (op.eps, op.weight_offset, op.round_first, False, out_dtype)
+    constants = (op.eps, op.weight_offset, op.round_first, op.interleaved, out_dtype)
     return Kernel(site.entries.rotary, constants, backward=backward, saves=saves)
 
 
@@ -102,7 +103,7 @@ def _merge_heads(op: steps.MergeHeads, site: Site) -> Kernel:
 
 
 def _torch(op: steps.Torch, site: Site) -> Kernel:
-    if op.keywords or op.part is not None:
+    if op.keywords or len(op.parts) == 1:
         return general_kernel(op)
     if op.function == "t":  # of a weight in `Conv1D`'s layout
         return Kernel(Tensor.t, backward=lambda grad: (grad.t(),))
@@ -152,6 +153,7 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Qkv: projections.qkv,
     steps.AddProduct: projections.add_product,
     steps.FeedForward: projections.feed_forward,
+    steps.Experts: experts_kernel,
     steps.Norm: _norm,
     steps.Dropout: _dropout,
     steps.Attend: attention_kernel,
@@ -166,6 +168,7 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
     steps.Cast: lambda op, site: cast_kernel(op.dtype),
     steps.Get: lambda op, site: Kernel(operator.attrgetter(op.name), replays=False),
     steps.MergeHeads: _merge_heads,
+    layouts.InBatch: lambda op, site: Kernel(op, backward=lambda x: (type(op)(not op.enters)(x),)),
     steps.Columns: lambda op, site: Kernel(operator.methodcaller("narrow", -1, op.start, op.count)),
 }
 

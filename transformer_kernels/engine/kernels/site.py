@@ -59,7 +59,8 @@ class Site(NamedTuple):
         if (dtype := getattr(self.dtypes, name)) is None:
             return None
         one = torch.empty((), dtype=dtype, device=self.setting.device)
-        return one.expand(shape).requires_grad_(self.setting.routes_as_training)
+        learns = self.setting.routes_as_training and dtype.is_floating_point
+        return one.expand(shape).requires_grad_(learns)
 
 
 class Kernel(NamedTuple):

@@ -91,7 +91,7 @@ class _Folder:
     def join_attention(self, index: int) -> None:
         row = self.rows[index]
         whole = self._whole(row.targets.pick("query", "key", "value"))
-        if whole is not None and row.step.op.batch_first:
+        if whole is not None and row.step.op.batch_first and not row.step.op.value_dim:
             self.change(index, joins_gradients=True)
             self.change(whole, joins_gradients=True)
 

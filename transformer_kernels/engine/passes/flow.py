@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -16,7 +17,12 @@ class Facts:
     dtypes: dict[Value, torch.dtype] = dataclasses.field(default_factory=dict)
     widths: dict[Value, int] = dataclasses.field(default_factory=dict)
     vectors: set[Value] = dataclasses.field(default_factory=set)  # as wide as what they multiply
+    tables: set[Value] = dataclasses.field(default_factory=set)  # one row for each token, no heads
+    joined: dict[Any, Value] = dataclasses.field(
+        default_factory=dict
+    )  # made by rules, to be shared
     autocast: torch.dtype | None = None
+    rank: int = 3  # of the layer's input
     adapted: set[Value] = dataclasses.field(default_factory=set)  # weights with an adapter
 
 

@@ -15,6 +15,7 @@ from ..ir.steps import (
     Cast,
     Columns,
     Dropout,
+    Experts,
     FeedForward,
     Linear,
     Multiply,
@@ -198,9 +199,10 @@ def _branch_scale(flow: Flow, step: Step) -> Step | None:
 
 
 def _last_residual(flow: Flow, step: Step) -> Step | None:
-    """A sum that no norm has taken goes into the feed-forward's second product."""
+    """A sum that no norm has taken goes into the second product of a feed-forward or experts."""
     for branch, residual in (step.inputs, step.inputs[::-1]) if isinstance(step.op, Add) else ():
-        if (block := flow.only(branch, FeedForward)) is not None:
+        block = flow.only(branch, (FeedForward, Experts))
+        if block is not None and block.inputs.residual is None:
             return Step(block.op, block.inputs.replace(residual=residual), step.outputs)
     return None
 

@@ -1,11 +1,13 @@
-"""Finds `x * cos + cat(-x2, x1) * sin` among a plan's steps, and makes it one for query and key."""
+"""Finds rotary embedding among a plan's steps, and makes it one step for query and key."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..ir.plan import Argument, Step, Value
+from ..ir.layouts import Every, InBatch, Interleave
+from ..ir.plan import Constant, Step, Value
 from ..ir.steps import (
     Add,
     Attend,
@@ -31,6 +33,8 @@ class _Turn(Op):
 
     dim: int
     width: int
+    interleaved: bool
+    is_lone: bool = False  # its operand is one head, which has no axis of its own
 
 
 class _Span(NamedTuple):
@@ -52,48 +56,125 @@ def _joined(flow: Flow, step: Step | None) -> tuple[Value, ...]:
     return () if parts is None else parts.inputs
 
 
-def _turned(flow: Flow, x: Value) -> _Span | None:
-    """What `x` is the halves of, as `cat(-second, first)`."""
-    parts = _joined(flow, flow.only(x, Torch))
-    negated = flow.only(parts[0], Torch) if len(parts) == 2 else None
-    if negated is None or negated.op.function not in ("neg", "__neg__", torch.neg):
+def _calls(step: Step | None, name: str) -> bool:
+    spellings = (name, f"__{name}__", getattr(torch, name))
+    return step is not None and step.op.function in spellings and not step.op.keywords
+
+
+def _pair(flow: Flow, step: Step | None) -> tuple[tuple[Value, ...], bool]:
+    """The two parts that a step joins, and whether it interleaves them."""
+    interleaves = step is not None and isinstance(step.op, Interleave)
+    parts = tuple(step.inputs) if step and interleaves else _joined(flow, step)
+    return parts if len(parts) == 2 else (), interleaves
+
+
+def _halved(flow: Flow, first: Value, second: Value, interleaved: bool) -> _Span | None:
+    """What these are the halves of, or the even and the odd features."""
+    if interleaved:
+        even, odd = (flow.made_by(x, Every) for x in (first, second))
+        if not (even and odd) or (even.op, odd.op, even.inputs) != (
+            Every(0, 2),
+            Every(1, 2),
+            odd.inputs,
+        ):
+            return None
+        width = 2 * flow.facts.widths[first]
+        return _span(flow, even.inputs.x) or _Span(even.inputs.x, 0, width, width)
+    span = _span(flow, first)
+    if span is None or _span(flow, second) != span._replace(start=span.start + span.size):
         return None
-    first, second = _span(flow, parts[1]), _span(flow, negated.inputs[0])
-    if first is None or second != first._replace(start=first.start + first.size):
-        return None
-    return first._replace(size=2 * first.size)
+    return span._replace(size=2 * span.size)
 
 
 def _table(flow: Flow, x: Value) -> tuple[Value, bool]:
-    """The argument that `x` is, and whether it has been given an axis for the heads."""
+    """The table that `x` is, and whether it has been given an axis for the heads."""
     split = flow.made_by(x, SplitHeads)
     return (split.inputs.x, True) if split is not None and split.op.heads == 1 else (x, False)
 
 
-def _whole_heads(flow: Flow, step: Step) -> Step | None:
-    products = [flow.only(x, Multiply) for x in step.inputs] if isinstance(step.op, Add) else [None]
-    if products[0] is None or products[1] is None:
+def _tables(flow: Flow, cos: Value, sin: Value, width: int) -> tuple[Value, Value, bool] | None:
+    (cos, has_heads), (sin, _), facts = _table(flow, cos), _table(flow, sin), flow.facts
+    if facts.rank > 3 or not all(
+        x in facts.tables and facts.widths[x] == width for x in (cos, sin)
+    ):
         return None
-    (x, cos), (turned, sin) = products[0].inputs, products[1].inputs
-    (cos, has_heads), (sin, _), span = _table(flow, cos), _table(flow, sin), _turned(flow, turned)
-    dtypes = flow.facts.dtypes
-    if span is None or not all(isinstance(table, Argument) for table in (cos, sin)):
-        return None
-    is_whole = x == span.whole and span.size == span.width
-    widths = {flow.facts.widths.get(table) for table in (cos, sin)}
-    fits = is_whole or _span(flow, x) == span
-    if not fits or widths != {span.size} or dtypes[cos] != dtypes[sin]:
-        return None
-    add, dtype = flow.builder.add, products[0].op.dtype
+    return (cos, sin, has_heads) if facts.dtypes[cos] == facts.dtypes[sin] else None
+
+
+def _turn(flow: Flow, step: Step, op: _Turn, x: Value, tables: Any, dtype: torch.dtype) -> Step:
+    (cos, sin, has_heads), add, dtypes = tables, flow.builder.add, flow.facts.dtypes
     if dtypes[x] != dtype:
         x = add(Cast(dtype), x)
         dtypes[x] = dtype
-    op = _Turn(dim=span.size, width=span.size)
-    if has_heads:
-        return Step(op, (x, cos, sin), step.outputs)
-    out = add(op, add(SplitHeads(1, span.size), x), cos, sin)
-    dtypes[out] = dtype
+    return Step(dataclasses.replace(op, is_lone=not has_heads), (x, cos, sin), step.outputs)
+
+
+def _with_a_head(flow: Flow, step: Step) -> Step | None:
+    if not (isinstance(step.op, _Turn) and step.op.is_lone):
+        return None
+    add, dtypes = flow.builder.add, flow.facts.dtypes
+    out = add(step.op, *step.inputs.replace(x=add(SplitHeads(1, step.op.dim), step.inputs.x)))
+    dtypes[out] = dtypes[step.outputs.out]
     return Step(MergeHeads(1), (out,), step.outputs)
+
+
+def _products(flow: Flow, step: Step | None) -> list[Step]:
+    """The two that a sum or a difference is of."""
+    found = [flow.only(x, Multiply) for x in step.inputs] if step else []
+    return [*filter(None, found)] if len(found) == 2 and all(found) else []
+
+
+def _whole_heads(flow: Flow, step: Step) -> Step | None:
+    """`x * cos + join(-second, first) * sin`."""
+    if not (isinstance(step.op, Add) and (products := _products(flow, step))):
+        return None
+    (x, cos), (turned, sin) = products[0].inputs, products[1].inputs
+    parts, interleaved = _pair(flow, flow.only(turned, (Torch, Interleave)))
+    negated = flow.only(parts[0], Torch) if parts else None
+    if negated is None or not _calls(negated, "neg"):
+        return None
+    span = _halved(flow, parts[1], negated.inputs[0], interleaved)
+    if span is None or span not in (_span(flow, x), _Span(x, 0, span.width, span.width)):
+        return None
+    tables, op = _tables(flow, cos, sin, span.size), _Turn(span.size, span.size, interleaved)
+    return tables and _turn(flow, step, op, x, tables, products[0].op.dtype)
+
+
+def _by_halves(flow: Flow, step: Step) -> Step | None:
+    """`join(first * cos - second * sin, second * cos + first * sin)`, with tables half as wide."""
+    parts, interleaved = _pair(flow, step)
+    difference = flow.only(parts[0], Torch) if parts else None
+    upper = _products(flow, difference) if _calls(difference, "sub") else []
+    lower = _products(flow, flow.only(parts[1], Add)) if upper else []
+    if not lower:
+        return None
+    (first, cos), (second, sin), facts = upper[0].inputs, upper[1].inputs, flow.facts
+    half = facts.widths.get(first, 0)
+    tables = _tables(flow, cos, sin, half)
+    if tables is None or {tuple(x.inputs) for x in lower} != {(second, cos), (first, sin)}:
+        return None
+    if (facts.dtypes[first], half) != (facts.dtypes[second], facts.widths[second]):
+        return None
+
+    def join(*both: Value) -> Value:
+        """Once for the query and the key, which can be one step only if they share their tables."""
+        if (key := (*both, interleaved)) not in facts.joined:
+            add, dtype = flow.builder.add, facts.dtypes[both[0]]
+            if interleaved:
+                out = add(Interleave(), *both)
+            else:
+                out = add(Torch(torch.cat, dtype=dtype), add(Collect(tuple), *both), Constant(-1))
+            facts.joined[key], facts.dtypes[out] = out, dtype
+        return facts.joined[key]
+
+    if (span := _halved(flow, first, second, interleaved)) is None:
+        x = join(first, second)
+    else:
+        columns = Columns(span.start, span.size, span.width)
+        x = span.whole if span.size == span.width else flow.builder.add(columns, span.whole)
+        facts.dtypes[x] = facts.dtypes[first]
+    tables = (join(tables[0], tables[0]), join(tables[1], tables[1]), tables[2])
+    return _turn(flow, step, _Turn(2 * half, 2 * half, interleaved), x, tables, upper[0].op.dtype)
 
 
 def _uncast(flow: Flow, x: Value) -> Value:
@@ -117,7 +198,9 @@ def _part_of_heads(flow: Flow, step: Step) -> Step | None:
         head = flow.builder.add(Columns(first.start, dim, first.width), head)
     flow.facts.dtypes[head] = flow.facts.dtypes[x]
     head = head if x == rotary.inputs.x else flow.builder.add(Cast(torch.float32), head)
-    return Step(_Turn(dim, rotary.op.width), rotary.inputs.replace(x=head), step.outputs)
+    return Step(
+        dataclasses.replace(rotary.op, dim=dim), rotary.inputs.replace(x=head), step.outputs
+    )
 
 
 def _between_casts(flow: Flow, step: Step) -> Step | None:
@@ -163,7 +246,13 @@ def _operand(flow: Flow, turn: Step, narrows: bool) -> _Operand:
             weight = weighting.inputs.factor if weighting and is_late else norm.inputs.weight
             settings = (norm.op.eps, norm.op.weight_offset, norm.op.round_first or is_late)
     dtype = facts.dtypes.get(x)
-    op = Rotary(turn.op.dim, turn.op.width, None if result == dtype else result, *settings)
+    op = Rotary(
+        turn.op.dim,
+        turn.op.width,
+        None if result == dtype else result,
+        *settings,
+        turn.op.interleaved,
+    )
     return _Operand(x if lone is None else flow.builder.add(lone.op, x), weight, op, dtype)
 
 
@@ -202,6 +291,20 @@ def _is_key(flow: Flow, x: Value) -> bool:
     )
 
 
+def _in_a_batch(flow: Flow, step: Step) -> Step | None:
+    """The op takes a batch of sequences, and these tokens are one sequence alone."""
+    if not isinstance(step.op, Rotary):
+        return None
+    add, names = flow.builder.add, ("query", "key", "cos", "sin")
+    given = {x: getattr(step.inputs, x) for x in names if getattr(step.inputs, x) is not None}
+    inputs = step.inputs.replace(**{name: add(InBatch(True), x) for name, x in given.items()})
+    query, key = add(step.op, *inputs)
+    if "key" in given:
+        flow.builder.steps.append(Step(InBatch(False), [key], [step.outputs.key]))
+    return Step(InBatch(False), [query], [step.outputs.query])
+
+
 def fuse_rotary(flow: Flow) -> None:
-    flow.apply(_whole_heads, _between_casts, _part_of_heads)
+    flow.apply(_whole_heads, _by_halves, _between_casts, _part_of_heads, _with_a_head)
     _as_rotary(flow)
+    flow.apply(*[_in_a_batch] * (flow.facts.rank == 2))

@@ -7,9 +7,22 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..ir.layouts import Align
 from ..ir.masks import Mask, Visibility
 from ..ir.plan import INPUT, Argument, Builder, Plan, Step, Value, in_order
-from ..ir.steps import Attend, Get, Masks, Op, Size, UpdateCache
+from ..ir.steps import (
+    Attend,
+    Cast,
+    FromCache,
+    Get,
+    Masks,
+    Op,
+    ReadShared,
+    Report,
+    Share,
+    Size,
+    UpdateCache,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,15 @@ class Move(Op):
 
     def __call__(self, x: Tensor, mask: Mask) -> Tensor:
         return getattr(mask.packing, self.method)(x)
+
+
+@dataclass(frozen=True)
+class PackKeys(Op):
+    """Those that another layer has shared, heads first."""
+
+    def __call__(self, x: Tensor, mask: Mask) -> Tensor:
+        assert mask.packing is not None
+        return mask.packing.pack(x.transpose(1, 2).flatten(2))
 
 
 @dataclass(frozen=True)
@@ -71,7 +93,9 @@ def why_padding_matters(plan: Plan) -> str | None:
 
 
 def ends_on_first_tokens(plan: Plan) -> bool:
-    return not plan.steps_of(UpdateCache) and not why_padding_matters(plan)
+    is_positional = any(step.op.is_positional for step in plan.steps_of(Align))
+    keeps_tokens = plan.steps_of((UpdateCache, Share, Report))
+    return not (keeps_tokens or is_positional or why_padding_matters(plan))
 
 
 def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
@@ -96,6 +120,19 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
         op, inputs = step.op, step.inputs.map(lambda x: new.get(x, x))
         if isinstance(op, Size) and variant.packed and inputs.x in tokens:
             builder.steps.append(Step(PaddedSize(op.axis), (mask,), step.outputs))
+        elif isinstance(op, Align) and op.is_positional and variant.packed:
+            aligned = builder.add(op, *inputs)
+            builder.steps.append(Step(Move("pack_once"), (aligned, mask), step.outputs))
+            tokens.update(step.outputs)
+        elif isinstance(op, ReadShared) and variant.packed:
+            builder.steps.append(step)
+            fresh_keys |= {x: builder.add(PackKeys(), x, mask) for x in step.outputs}
+        elif isinstance(op, FromCache) and inputs.x in fresh_keys:
+            builder.steps.append(Step(Cast(op.dtype), [fresh_keys[inputs.x]], step.outputs))
+            tokens.update(step.outputs)
+        elif isinstance(op, Share) and not op.cached:
+            inputs = inputs.replace(key=unpacked(inputs.key), value=unpacked(inputs.value))
+            builder.steps.append(Step(op, inputs, step.outputs))
         elif isinstance(op, UpdateCache) and inputs.key in tokens:
             # The cache was empty, so attention needs nothing from it but what goes in.
             fresh_keys |= dict(zip(step.outputs, (inputs.key, inputs.value), strict=True))
@@ -111,7 +148,7 @@ def rewritten(plan: Plan, variant: Variant, absent: Container[Value]) -> Plan:
                 operands = [fresh_keys.get(x, x) for x in (query, key, value)]
                 visibility = builder.add(PackedMasks(masks.op.causal), mask, bias)
                 op = dataclasses.replace(op, cached=False, cuts_keys=False, packed=True)
-                builder.steps.append(Step(op, (*operands, *visibility), step.outputs))
+                builder.steps.append(Step(op, (*operands, *visibility, inputs.sinks), step.outputs))
             tokens.update(step.outputs)
         else:
             builder.steps.append(Step(op, inputs, step.outputs))

@@ -7,16 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..collectors import Collector, collectors_inside
-from ..ir import steps
+from ..collectors import ROUTER_LOGITS, Collector, collectors_inside
+from ..ir import layouts, steps
 from ..ir.children import CallChild
 from ..ir.masks import Mask, first_keys_are_real
 from ..ir.plan import Argument, Plan, Value
 from ..passes import packing
 from ..plain import is_token_wise
 from .binding import Binding
+from .forms import Form, fits
 from .guard import Guard
 from .signature import Signature, layer_index_of
+
+_KEEP_ROWS = (
+    *(steps.SplitHeads, steps.Columns, steps.Sections, steps.Cast, steps.Collect, steps.Torch),
+    *(layouts.Every, layouts.Interleave, layouts.InBatch),
+)
 
 
 class Reading(NamedTuple):
@@ -27,6 +33,9 @@ class Reading(NamedTuple):
     takes_masks: bool = True  # or else a `Mask` has to become the stock tensor first
     # Called children whose real results, once they have been seen, might allow a better plan.
     unseen: tuple[str, ...] = ()
+    forms: tuple[tuple[int, Form], ...] = ()  # of arguments, which a real call has shown
+    # Those that were only guessed, and on which the layer's code failed.
+    doubted: tuple[tuple[int, Form], ...] = ()
 
 
 # Takes a layer, a kind of call, and whether weights that FSDP has sharded count as sharded.
@@ -42,17 +51,22 @@ class Conditions:
     collectors: tuple[Collector, ...] = ()
     mask: int | None = None  # the argument that says how the input is packed
     aligned: tuple[tuple[int, int], ...] = ()  # arguments, and how many sizes they share with it
+    forms: tuple[tuple[int, Form], ...] = ()
 
     def why_unmet(self, leaves: list[Any]) -> str | None:
-        for collector, key in self.collectors:
-            if key in (collector.get() or ()):
-                return f"its {key} were asked for"
-        if self.aligned:
+        for collector in self.collectors:
+            if collector.is_collecting():
+                return f"its {collector.key} were asked for"
+        if self.aligned or self.forms:
             packed = None if self.mask is None else getattr(leaves[self.mask], "packing", None)
             shape = leaves[0].shape if packed is None else packed.shape
             for index, sizes in self.aligned:
-                if leaves[index].shape[:sizes] != shape[:sizes] or not leaves[index].numel():
+                rows = leaves[index].shape[:-1]
+                if rows[:sizes] != shape[: min(sizes, len(rows))] or not leaves[index].numel():
                     return "one of its arguments was empty, or broadcast against its tokens"
+            for index, form in self.forms:
+                if not fits(form, leaves[index], leaves, packed):
+                    return "one of its arguments had another shape than before"
         if self.first_keys is not None and not first_keys_are_real(leaves[self.first_keys]):
             return "its causal mask is finite, and a sequence started with padding"
         return None
@@ -60,10 +74,9 @@ class Conditions:
 
 def _may_broadcast(plan: Plan, x: Value) -> bool:
     """Whether it is only ever a factor, as rotary's cosines are. Other steps do not broadcast."""
-    views = (steps.SplitHeads, steps.Columns, steps.Cast, steps.Collect)
     return all(
         isinstance(step.op, (steps.Multiply, steps.Rotary, CallChild))
-        or (isinstance(step.op, views) and _may_broadcast(plan, step.outputs[0]))
+        or (isinstance(step.op, _KEEP_ROWS) and all(_may_broadcast(plan, y) for y in step.outputs))
         for step in plan.steps
         if x in step.inputs
     )
@@ -72,8 +85,13 @@ def _may_broadcast(plan: Plan, x: Value) -> bool:
 class BoundPlan:
     """It serves for as long as `guard` holds. With a `refusal`, it has nothing else."""
 
-    def __init__(self, module: nn.Module, reading: Reading, guard: Guard) -> None:
+    def __init__(
+        self, module: nn.Module, reading: Reading, guard: Guard, reports: tuple[Collector, ...] = ()
+    ) -> None:
         self.guard, self.refusal, self.unseen = guard, reading.refusal, reading.unseen
+        self.forms = reading.doubted if reading.refusal else reading.doubted + reading.forms
+        collectors = tuple(x for x in collectors_inside(module) if x not in reports)
+        self.routers = tuple(x for x in collectors if x.key == ROUTER_LOGITS)
         self.why_padding_matters: str | None = "it has no plan"
         if (plan := reading.plan) is None:
             return
@@ -86,9 +104,10 @@ class BoundPlan:
         self.conditions = Conditions(
             takes_masks=reading.takes_masks,
             first_keys=next((x.index for x in finite if isinstance(x, Argument)), None),
-            collectors=collectors_inside(module),
-            mask=self.binding.mask_index if aligned else None,
+            collectors=collectors,
+            mask=self.binding.mask_index if aligned or reading.forms else None,
             aligned=aligned,
+            forms=reading.forms,
         )
         reasons = [f"{x} {why}" for x, why in plan.called if not is_token_wise(module, x)]
         reasons += filter(None, [packing.why_padding_matters(plan)])
@@ -98,6 +117,11 @@ class BoundPlan:
         is_causal = any(step.op.causal for step in plan.steps_of(steps.Masks))
         self._patterns = guard.patterns if is_causal else None
         self.is_conditional = self.conditions != Conditions() or bool(reasons or self._patterns)
+
+    def misfits(self, leaves: list[Any]) -> list[int]:
+        """The arguments that do not have the form with which the layer was read."""
+        packed = next((x.packing for x in leaves if type(x) is Mask and x.packing), None)
+        return [at for at, form in self.forms if not fits(form, leaves[at], leaves, packed)]
 
     def why_not(self, module: nn.Module, leaves: list[Any]) -> str | None:
         """Why this call cannot run the plan."""

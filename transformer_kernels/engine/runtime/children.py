@@ -155,6 +155,7 @@ def resume(
 
     It also returns what each child gave, for which the layer's next plan is made.
     """
+    surprise.__traceback__ = None  # the closures below would keep every caller's frame alive
     earlier: dict[Any, list[Any]] = defaultdict(list)
     found: Results = {}
     for op, owner, result in surprise.done:

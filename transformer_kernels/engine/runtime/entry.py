@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...backends import torch_private
 from ...backends.extension import direct
+from ..collectors import Collector
 from ..ir.children import LayerChanged, UnexpectedResult
 from ..ir.masks import Mask
 from ..plain import is_token_wise
@@ -21,9 +22,11 @@ from ..structure import is_block
 from .binding import run_traceable, traceable_program
 from .bound_plan import BoundPlan, Conditions, Read
 from .children import Results, observing, resume
+from .forms import Example, example_of
 from .guarded_cache import WHY_NONE, GuardedCache
 from .signature import BY_VALUE, Signature, flattened, layer_index_of, signature_of
 
+_MAX_EXAMPLES = 4  # of the shapes of one kind of call
 Method = Callable[..., Any]
 # Makes a plan's arguments where they are not the call's own, given the children that it calls.
 Prepare = Callable[[tuple[str, ...]], list[Any]]
@@ -58,6 +61,7 @@ class LayerPlans:
         self.is_block, self.layer_index = is_block(module), layer_index_of(module)
         # What called children have returned, by signature. Under None is the latest of any.
         self.child_results: dict[Any, Any] = {}
+        self.examples: dict[Any, deque[tuple[Example, ...]]] = {}  # the first of each is in use
         self.unseen: tuple[str, ...] = ()  # those that the next run of its own code must observe
         self.refusal: str | None = None  # of every kind of call
         self.recent: deque[tuple[Any, Any, BoundPlan | str]] = deque(maxlen=16)
@@ -71,17 +75,29 @@ class LayerPlans:
         signature: Any,
         unchanged: set[Any] | None = None,
         sharding: bool = True,
+        collectors: tuple[Collector, ...] = (),
     ) -> BoundPlan | None:
         """Without `sharding`, as the layer will be once FSDP has gathered its weights."""
         results = (
             self.child_results.get(signature, self.child_results[None])
             if self.child_results
-            else None
+            else ()
         )
-        key = (signature, results, sharding) if results or not sharding else signature
+        examples = self.examples.get(signature, [()])[0] if self.examples else ()
+        known = (results, examples, collectors)
+        key = (signature, known, sharding) if any(known) or not sharding else signature
         return self.cache.get(
-            module, key, _bind, module, read, signature, results, sharding, unchanged=unchanged
+            module, key, _bind, module, read, signature, known, sharding, unchanged=unchanged
         )
+
+    def take_example(self, signature: Any, leaves: list[Any], misfits: list[int]) -> None:
+        """After a few, the earlier ones are tried in turn, since each new one costs a reading."""
+        examples = self.examples.setdefault(signature, deque())
+        if len(examples) == _MAX_EXAMPLES:
+            examples.rotate()
+            return
+        positions = {*misfits, *(x.position for earlier in examples for x in earlier)}
+        examples.appendleft(tuple(example_of(at, leaves) for at in sorted(positions)))
 
     def learn(self, signature: Any, results: Results) -> None:
         self.unseen = ()
@@ -99,9 +115,19 @@ def plans_of(module: nn.Module) -> LayerPlans:
     return state.plans or LayerPlans(module, state)
 
 
-def _bind(module: nn.Module, read: Read, signature: Any, results: Any, sharding: bool) -> BoundPlan:
-    kind = Signature(*signature)._replace(child_results=results or ())
-    return BoundPlan(module, *read(module, kind, sharding))
+def _bind(module: nn.Module, read: Read, signature: Any, known: Any, sharding: bool) -> BoundPlan:
+    kind = Signature(*signature, *known)
+    return BoundPlan(module, *read(module, kind, sharding), reports=kind.collectors)
+
+
+class _Described(NamedTuple):
+    """The last layer's call."""
+
+    unchanged: set[Any] | None = None  # a new set shows that a user's code may have run since
+    key: Any = None
+    signature: Any = None
+    others: Any = ()  # the leaves after the input
+    arguments: Any = None  # held, so that no others can get their ids
 
 
 class LayerRunner:
@@ -111,7 +137,7 @@ class LayerRunner:
     unchanged: set[Any] | None = None
     head_owners: Container[int] = ()  # ids of modules that stay under the mode withholding logits
     row_mask: Any = None  # puts a `Mask` in the place of a row that the running model made itself
-    _latest: tuple[Any, ...] = (None,) * 5  # what `_described` knows of the last layer's call
+    _latest = _Described()
 
     def run(
         self,
@@ -177,8 +203,9 @@ class LayerRunner:
         signature = signature_of(args, kwargs, leaves, layer_index)
         # Whether a cache holds a layer's cross-attention keys differs from layer to layer.
         if key and not any(map(hasattr, leaves, repeat("is_updated"))):
-            # It holds the arguments, so that no others can get their ids.
-            self._latest = self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
+            self._latest = _Described(
+                self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
+            )
         return signature, leaves
 
     def _choose(
@@ -199,7 +226,7 @@ class LayerRunner:
             choice = "a function or dispatch mode was watching"
         elif plans.refusal:
             choice = plans.refusal
-        elif (bound := plans.get(module, read, signature, self.unchanged)) is None:
+        elif (bound := self._fitting(module, read, plans, signature, leaves)) is None:
             choice = WHY_NONE
         elif bound.unseen and not plans.child_results:
             choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
@@ -209,6 +236,18 @@ class LayerRunner:
         if may_repeat:
             plans.recent.append((weakref.ref(storage), signature, choice))
         return choice
+
+    def _fitting(
+        self, module: nn.Module, read: Read, plans: LayerPlans, signature: Any, leaves: list[Any]
+    ) -> BoundPlan | None:
+        """The plan for the shapes of these arguments, and for the outputs that are collected."""
+        bound = plans.get(module, read, signature, self.unchanged)
+        if bound is not None and bound.forms and (misfits := bound.misfits(leaves)):
+            plans.take_example(signature, leaves, misfits)
+            bound = plans.get(module, read, signature, self.unchanged)
+        if bound is not None and bound.routers and bound.routers[0].is_collecting():
+            return plans.get(module, read, signature, self.unchanged, collectors=bound.routers)
+        return bound
 
     def run_plan(self, module: nn.Module, bound: BoundPlan, leaves: list[Any]) -> Any:
         if bound.called:

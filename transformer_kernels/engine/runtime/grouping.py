@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...backends.torch_private import BelowAutograd
-from ..ir import steps
+from ..ir import layouts, steps
 from ..ir.plan import INPUT, Call, Plan, Value
 from ..kernels.site import BARE, DIFFERENTIABLE, Row, Setting
 from ..passes.backward import folded
@@ -15,7 +15,14 @@ from .node import AutogradNode
 from .program import Program, generate
 from .replay import as_one
 
-_VIEWS = (steps.Sections, steps.Cast, steps.SplitHeads, steps.MergeHeads, steps.Torch)
+_VIEWS = (
+    steps.Sections,
+    steps.Cast,
+    steps.SplitHeads,
+    steps.MergeHeads,
+    steps.Torch,
+    layouts.InBatch,
+)
 
 
 def _runs(rows: Sequence[Row], belongs: Callable[[Row], bool]) -> Iterator[tuple[bool, list[int]]]:

@@ -34,7 +34,7 @@ from .autocast import cast_all, copies_in
 from .program import Program, generate
 
 PROJECTIONS = (steps.Linear, steps.Qkv)
-MASKS = (steps.Masks, PackedMasks)
+MASKS = (steps.Masks, steps.Sequences, PackedMasks)
 _WEIGHTS, _BIASES = ("w_query", "w_key", "w_value"), ("b_query", "b_key", "b_value")
 
 
@@ -51,6 +51,10 @@ def _may_learn(x: Any) -> bool:
     """Nothing is known of the tensors in a cache."""
     is_plain = x is None or isinstance(x, (Mask, int, float, str, torch.dtype))
     return x.requires_grad if isinstance(x, Tensor) else not is_plain
+
+
+def _has_fractions(dtype: torch.dtype | None) -> bool:
+    return dtype is None or dtype.is_floating_point or dtype.is_complex
 
 
 class Lowering:
@@ -76,7 +80,8 @@ class Lowering:
             op, inputs, outputs = step
             self.dtypes |= zip(outputs, self._result_dtypes(step), strict=False)
             if self.learned.intersection(inputs):
-                self.learned.update(outputs.pick("bias") if isinstance(op, MASKS) else outputs)
+                results = outputs.pick("bias") if isinstance(op, MASKS) else outputs
+                self.learned.update(x for x in results if _has_fractions(self.dtypes.get(x)))
 
     def _operand_dtypes(self, step: Step) -> Named:
         dtypes, autocast = step.inputs.map(self.dtypes.get), self.setting.autocast
@@ -85,7 +90,7 @@ class Lowering:
 
     def _result_dtypes(self, step: Step) -> Sequence[torch.dtype | None]:
         op, dtypes, out = step.op, self._operand_dtypes(step), step.outputs[0]
-        if isinstance(op, (steps.Add, steps.Norm, steps.FeedForward)):
+        if isinstance(op, (steps.Add, steps.Norm, steps.FeedForward, steps.Experts)):
             terms = dtypes if isinstance(op, steps.Add) else (dtypes.x, dtypes.residual)
             total = functools.reduce(torch.promote_types, filter(None, terms))
             if not isinstance(op, steps.Norm):
@@ -94,6 +99,10 @@ class Lowering:
                 return self.setting.autocast, total
             widens = autocast_widens(self._input, op.rms) and not op.spelled_out
             return torch.float32 if widens else total, total
+        if isinstance(op, steps.Torch) and op.parts:
+            return op.parts
+        if isinstance(op, (steps.Sequences, steps.Size)):
+            return ()
         if isinstance(op, MASKS):
             return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
         if isinstance(op, steps.UpdateCache):

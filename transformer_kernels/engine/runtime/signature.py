@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from ...functional import routing
 from ...functional.autocast import autocast_dtype
+from ..collectors import Collector
 from ..ir.masks import Mask
+from .forms import Example
 
 LAYER_INDEX = "layer_idx"  # transformers' name for a layer's place in a cache
 NONE = ("value", None, type(None))  # the kind of an absent argument
@@ -26,6 +28,15 @@ class Signature(NamedTuple):
     autocast: torch.dtype | None
     mode: str
     child_results: tuple[Any, ...] = ()  # by path, as an earlier call of this kind has shown them
+    examples: tuple[Example, ...] = ()  # from such a call too
+    collectors: tuple[Collector, ...] = ()  # that the plan is to report to
+
+
+def _ends_on_a_length(x: Tensor, input: Any) -> bool:
+    """As positions do, and a bias with a row for each head of each sequence."""
+    if not (x.dtype.is_floating_point or x.dtype.is_complex):
+        return True
+    return x.shape[1] == 1 and getattr(input, "ndim", 0) == 3 and x.shape[0] > input.shape[0]
 
 
 def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) -> tuple[Any, ...]:
@@ -43,6 +54,8 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
             # Of tokens, the features. Of a mask or a bias, the heads.
             rank = len(shape := x.shape)
             size = shape[-1] if rank == 3 else shape[1] if rank == 4 else 0
+            if rank == 3 and x is not leaves[0] and _ends_on_a_length(x, leaves[0]):
+                size = 0
             kinds.append(("tensor", x.dtype, rank, operator.index(size)))
         elif kind is Mask:
             kinds.append(("mask", x.dtype, x.implied_causal))
