@@ -122,7 +122,7 @@ class GlobalsGuard:
                 self.watch_entries(vars(x), names, depth - 1)
         elif depth and isinstance(x, (list, set, dict)):
             if self._is_new(id(x)):
-                self._probe(x, Check.CONTENTS)
+                self._watch_contents(x)
             for item in x.items() if isinstance(x, dict) else x:
                 self.watch_value(item, names, depth - 1)
         elif depth and hasattr(x, "__dict__"):
@@ -130,6 +130,13 @@ class GlobalsGuard:
                 self._watch_object(x, depth)
         else:
             self._facts.append(_Same(x))
+
+    def _watch_contents(self, x: Any) -> None:
+        """A dict that makes its items as they are asked for, as `ACT2FN` does, equals no copy."""
+        is_lazy = isinstance(x, dict) and type(x).__getitem__ is not dict.__getitem__
+        self._probe(x, Check.LENGTH if is_lazy else Check.CONTENTS)
+        for key in x if is_lazy else ():
+            self._probe(x, Check.VALUE, Fetch.ITEM, key)
 
     def _watch_object(self, x: Any, depth: int) -> None:
         # Its methods may lie in any file, and transformers' configs answer to further names.
