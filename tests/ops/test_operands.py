@@ -13,6 +13,7 @@ from .test_attention import heads
 from .test_feed_forward import block
 from .test_gradients import CALLS, F32, FAMILY, call
 from .test_linear import layer
+from .test_moe import mixture
 from .test_norm import WITH_RESIDUAL, operands
 from .test_packed_attention import packed
 
@@ -25,6 +26,7 @@ NO_TOKENS = {
         operands(F32, 2, 0, 64, names=("input", "weight")) | {"normalized_shape": (64,)}
     ),
     "feed_forward": lambda: block(F32, (2, 0), 64, 8, gated=True),
+    "moe_feed_forward": lambda: mixture(F32, (2, 0)),
     "linear": lambda: layer(F32, 0, 64, 8),
 }
 

@@ -114,6 +114,7 @@ def attention(draw):
         "attn_mask": draw(optional(st.just(mask))),
         "key_mask": draw(optional(st.just(key_mask))),
         "bias": draw(optional(operands(draw(scores), dtype))),
+        "sinks": draw(optional(operands((heads,), dtype, scale=2.0))),
     }
 
 
@@ -191,6 +192,31 @@ def feed_forward(draw):
     arguments["w_out"], arguments["b_out"] = _layer(draw, dtype, draw(sizes(32, 64)), hidden)
     if draw(st.booleans()):
         arguments["w_gate"], arguments["b_gate"] = _layer(draw, dtype, hidden, features)
+    return arguments
+
+
+@st.composite
+def moe_feed_forward(draw):
+    dtype, features, hidden = draw(dtypes), draw(sizes(32, 64)), draw(sizes(32, 128))
+    tokens, experts, k = (
+        draw(_tokens(24, 64, 384)),
+        draw(st.integers(1, 4)),
+        draw(st.integers(1, 3)),
+    )
+    gate = draw(st.sampled_from([None, "concatenated", "interleaved"]))
+    chosen = tuple(index * index // 3 % experts for index in range(torch.Size(tokens).numel() * k))
+    arguments = {
+        "input": draw(operands((*tokens, features), dtype)),
+        "expert_indices": draw(operands((*tokens, k), torch.int64, values=chosen)),
+        "expert_weights": draw(operands((*tokens, k), dtype)),
+        "activation": draw(st.sampled_from(list(ACTIVATIONS))),
+        "gate": gate,
+        "weight_inputs": draw(st.booleans()),
+    }
+    layers = {"in": (hidden * (2 if gate else 1), features), "out": (draw(sizes(32, 64)), hidden)}
+    for name, (rows, cols) in layers.items():
+        arguments[f"w_{name}"] = draw(operands((experts, rows, cols), dtype, scale=cols**-0.5))
+        arguments[f"b_{name}"] = draw(optional(operands((experts, rows), dtype)))
     return arguments
 
 

@@ -59,6 +59,7 @@ def moe_feed_forward(
     total = tokens.new_zeros(
         tokens.shape[0], w_out.shape[1], dtype=torch.promote_types(input.dtype, torch.float32)
     )
+    dtype = input.dtype
     # Unbound at once, since each index would make a gradient as large as the whole stack.
     layers = [
         [None] * w_in.shape[0] if x is None else x.unbind() for x in (w_in, b_in, w_out, b_out)
@@ -69,6 +70,7 @@ def moe_feed_forward(
         products = F.linear((x * weight).to(x.dtype) if weight_inputs else x, first, first_bias)
         hidden = activated(products, activation, gate, limit, alpha, up_offset)
         out = F.linear(hidden, second, second_bias)
+        dtype = out.dtype  # which autocast may have narrowed
         total = total.index_add(0, token, (out if weight_inputs else out * weight).to(total.dtype))
-    out = total.to(input.dtype).view(*input.shape[:-1], w_out.shape[1])
+    out = total.to(dtype).view(*input.shape[:-1], w_out.shape[1])
     return out if residual is None else out + residual
