@@ -471,3 +471,9 @@ def test_extreme_sinks_and_a_row_with_no_visible_key(backend, queries):
     seen = torch.tensor([[True], [False]]).expand(2, 9)
     out = check(backend, tensors, sinks=torch.tensor([-torch.inf, 1.0, 200.0]), key_mask=seen)
     assert out[0, :2].all() and not out[1].any()
+
+
+@pytest.mark.parametrize("keys", [1, 30])
+def test_a_bias_that_is_the_same_for_every_key_learns_against_sinks(backend, keys):
+    scores = {"sinks": torch.tensor([-1.0, 2.0]), "bias": torch.randn(2, 1, 1, 1)}
+    check(backend, heads(torch.float32, 20, keys, batch=2), **scores)

@@ -52,9 +52,7 @@ def every_op(device):
     return calls.seen
 
 
-NAMES = sorted(
-    {*cuda.TRITON_OPS, "linear_forward", "dropout_forward", "moe_forward", "moe_backward"}
-)
+NAMES = sorted({*cuda.TRITON_OPS, "linear_forward", "dropout_forward"})
 NAMES += ["linear_cross_entropy_forward", "linear_cross_entropy_backward"]
 
 

@@ -9,6 +9,8 @@ from transformer_kernels.reference.feed_forward import ACTIVATIONS
 
 from ..support.accuracy import check_op, differentiate
 from ..support.layouts import each_layout, transposed
+from ..support.models import Kernels
+from ..support.routes import leave_to_torch
 
 on_backends = pytest.mark.family("moe")
 each_order = pytest.mark.parametrize("order", [torch.clone, transposed], ids=["plain", "mT"])
@@ -70,6 +72,7 @@ def test_layouts_and_gates(backend, dtype, order, tokens, options):
 # These have several waves of experts, an expert in several tasks, and several blocks each way.
 @on_backends
 @pytest.mark.real_speed
+@pytest.mark.slow
 @each_order
 @pytest.mark.parametrize(
     "sizes",
@@ -197,3 +200,13 @@ def test_a_tape_follows_the_indices_and_cuts_the_rows():
     with pytest.raises(ValueError, match="holds 99"):
         tape_ops.replay(tape, 3, 3)
     tape_ops.drop(tape)
+
+
+def test_where_torchs_products_are_faster_a_few_tokens_still_take_the_kernel(monkeypatch):
+    leave_to_torch(monkeypatch, F32)
+    for tokens, calls in ((2, 1), (60, 0)):
+        given = mixture(F32, (tokens,))
+        with Kernels() as kernels:
+            out = tk.functional.moe_feed_forward(**given)
+        torch.testing.assert_close(out, tk.reference.moe_feed_forward(**given))
+        assert kernels.calls["moe_forward"] == calls

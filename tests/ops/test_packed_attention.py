@@ -107,3 +107,8 @@ def test_sinks_and_values_narrower_than_keys(backend, dtype, lengths):
     tensors = packed(dtype, lengths) | {"sinks": torch.tensor([-1.0, 2.0])}
     tensors["value"] = tensors["value"][..., :20]
     check_op(backend, "packed_attention", **tensors, is_causal=True)
+
+
+def test_a_bias_that_is_the_same_for_every_key_learns_against_sinks(backend):
+    scores = {"sinks": torch.tensor([-1.0, 2.0]), "bias": torch.randn(3, 1, 9, 1)}
+    check_op(backend, "packed_attention", **packed(torch.float32, [9, 0, 4]), **scores)

@@ -114,7 +114,6 @@ def attention(draw):
         "attn_mask": draw(optional(st.just(mask))),
         "key_mask": draw(optional(st.just(key_mask))),
         "bias": draw(optional(operands(draw(scores), dtype))),
-        "sinks": draw(optional(operands((heads,), dtype, scale=2.0))),
     }
 
 

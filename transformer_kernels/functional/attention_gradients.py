@@ -12,6 +12,7 @@ from ..backends import checks, ops
 from ..backends.arguments import Attention, PackedAttention
 from . import gradients
 from .attention_options import options_in
+from .sdpa import spread
 
 
 def summarised(
@@ -61,17 +62,33 @@ def folded_scale(call: Any) -> float:
     return call.scale if is_plain and call.scale > 0 else 1.0
 
 
-def sink_gradient(
+def _against_sinks(
     grad_out: Tensor, out: Tensor, stats: Tensor, sinks: Tensor, folded_scale: float
 ) -> Tensor:
-    """A sink has no value, so all the weight that it gains is lost to its row's output."""
+    """`[batch, heads, queries]` or `[heads, tokens]`: the gradient of raising all of a row's keys.
+
+    A sink has no value, so the weight that it loses to them scales up the row's output.
+    """
     dots = (grad_out.float() * out).sum(-1)
     top, inverse = stats.unbind(-2)
     # The maximum counts the sink, so only a rounding could make this positive.
     exponent = ((sinks.float()[:, None] / folded_scale - top) * folded_scale).clamp(max=0)
-    weights = exponent.exp() * inverse
-    grads = weights * dots.T if out.dim() == 3 else (weights * dots).sum(0)
-    return -grads.sum(-1).to(sinks.dtype)
+    return exponent.exp() * inverse * (dots.T if out.dim() == 3 else dots)
+
+
+def sink_gradient(
+    grad_out: Tensor, out: Tensor, stats: Tensor, sinks: Tensor, folded_scale: float
+) -> Tensor:
+    rows = _against_sinks(grad_out, out, stats, sinks, folded_scale)
+    return -rows.sum(-1).sum_to_size(sinks.shape).to(sinks.dtype)
+
+
+def _row_bias_gradient(call: Any, grad_out: Tensor, out: Tensor, stats: Tensor) -> Tensor:
+    """Of a bias that is the same for every key. The ops give zeros, as it is with no sink."""
+    rows = _against_sinks(grad_out, out, stats, call.sinks, 1.0).unsqueeze(-1)
+    if isinstance(call, PackedAttention):
+        rows = spread(rows.transpose(0, 1), call.cu_seqlens_q, call.max_seqlen_q)
+    return rows.sum_to_size(call.bias.shape)
 
 
 def _backward(op: gradients.Op, ctx: Any, grad_out: Tensor, _: None) -> Sequence[Tensor | None]:
@@ -83,11 +100,14 @@ def _backward(op: gradients.Op, ctx: Any, grad_out: Tensor, _: None) -> Sequence
             return with_reference(call._make([*tensors, *call[len(tensors) :]]))
 
         return gradients.through(plain, learned, grad_out)
-    needs = gradients.as_bits(ctx.needs_input_grad[:4])
-    grads = op(grad_out, out, stats, *call, needs, False) if needs else [None] * 4
-    if call.sinks is None or not gradients.needs_of(ctx, type(call)).sinks:
-        return grads
-    return *grads, None, sink_gradient(grad_out, out, stats, call.sinks, folded_scale(call))
+    needs, bits = gradients.needs_of(ctx, type(call)), gradients.as_bits(ctx.needs_input_grad[:4])
+    *heads, grad_bias = op(grad_out, out, stats, *call, bits, False) if bits else [None] * 4
+    if call.sinks is not None and needs.bias and call.bias.shape[3] == 1 and out.numel():
+        grad_bias = _row_bias_gradient(call, grad_out, out, stats)
+    if not needs.sinks:
+        return *heads, grad_bias
+    grad_sinks = sink_gradient(grad_out, out, stats, call.sinks, folded_scale(call))
+    return *heads, grad_bias, None, grad_sinks
 
 
 attention_forward, packed_attention_forward = (

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends import checks
@@ -36,6 +37,8 @@ def route_of(call: Moe) -> routing.Route:
     input = call.input
     if not input.is_cpu:
         return "torch" if moe_grouped.is_default_for(call) else "native"
+    if torch.compiler.is_compiling():  # torch's form has shapes that depend on the indices
+        return "native"
     # Each expert is a feed-forward block on its share of the tokens.
     tokens = call.expert_indices.numel() // max(call.w_in.shape[:1].numel(), 1)
     use = "training" if call.keep_products else "inference"

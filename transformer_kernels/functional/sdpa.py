@@ -9,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backends.arguments import Attention, PackedAttention
 from ..backends.torch_private import under_transform
-from ..reference.attention import band_mask, softmax_or_zeros
-from .attention_gradients import with_reference
+from ..reference.attention import attention, band_mask, softmax_or_zeros
 from .attention_options import Options, options_in
 from .routing import flag, is_exporting
 
@@ -52,11 +51,12 @@ def merged(
 
 def dense(call: Attention) -> Tensor:
     """ALiBi is in the bias already."""
-    if call.sinks is not None:  # SDPA has none, so this holds every score
-        return with_reference(call)
     query, key, value, options = call.query, call.key, call.value, options_in(call)
     bias, attn_mask, key_mask = call.bias, call.attn_mask, call.key_mask
     queries, keys = query.shape[2], key.shape[2]
+    if call.sinks is not None:  # SDPA has none, so this holds every score
+        keywords = options.as_keywords() | {"key_mask": key_mask, "bias": bias, "sinks": call.sinks}
+        return attention(query, key, value, attn_mask, **keywords)
     if bias is attn_mask is key_mask is None and options.is_plain_causal(queries, keys):
         if queries < keys:
             key, value = key[:, :, :queries], value[:, :, :queries]
