@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::align_val_t kAlignment{64};
 // Pages are only backed once touched, so a thread costs what its kernels really use.
-constexpr size_t kStackBytes = 8 << 20;
+constexpr size_t kStackBytes = 16 << 20;  // holds a wave of experts
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kUseStack = false;  // one allocation per buffer lets the sanitizer see overruns
 #else
