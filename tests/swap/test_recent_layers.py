@@ -92,7 +92,7 @@ def test_other_ways_to_train(device, name, how):
     exact = step(stock, inputs)
     if how == "checkpoints":
         for module in fast.modules():  # in eval mode, but for the layers' own flag
-            module.training = hasattr(module, "gradient_checkpointing") and not name == "NLLB"
+            module.training = hasattr(module, "gradient_checkpointing") and name != "NLLB"
         fast.gradient_checkpointing_enable()
     if how == "compiled":
         step(fast, inputs)
@@ -255,7 +255,7 @@ EACH_TOKEN_ALONE = {
     "where": lambda m, x: torch.where(x > 0, x, x.abs().log1p()),
     "positions": lambda m, x: x * _positions(x),
     "every other": lambda m, x: torch.stack([x[..., 1::2], x[..., ::2]], -1).flatten(-2),
-    "part of each head": lambda m, x: _heads(x)[..., 1:3].flatten(2).repeat(1, 1, 2),
+    "part of each head": lambda m, x: _heads(x)[..., 1:3].flatten(2).sin().repeat(1, 1, 2),
     "filled": lambda m, x: _filled(x),
 }
 ACROSS_TOKENS = {

@@ -107,5 +107,8 @@ class CodeWatcher:
             texts = (x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
             names, scope = {*code.co_names, *texts}, frame.f_globals
             scope = scope.get(ORIGINAL_GLOBALS, scope)
+            # A decorator's closure may hold a global, as that of experts holds their registry.
+            held = {id(frame.f_locals.get(name)) for name in code.co_freevars} - {id(None)}
+            names |= {name for name, x in scope.items() if id(x) in held} if held else set()
             self._names |= names
             self._scopes.setdefault(id(scope), (scope, set()))[1].update(names)

@@ -82,7 +82,11 @@ def own_masks(plan: Plan) -> Step | None:
     """The step that reads the mask of the layer's self-attention, if that is an argument."""
     own = [step.inputs.band for step in plan.steps_of(Attend) if not step.op.cross]
     found = [step for step in plan.steps_of(Masks) if step.outputs.band in own]
-    return found[0] if len(own) == 1 and isinstance(found[0].inputs.mask, Argument) else None
+    return (
+        found[0]
+        if len(own) == len(found) == 1 and isinstance(found[0].inputs.mask, Argument)
+        else None
+    )
 
 
 def why_padding_matters(plan: Plan) -> str | None:

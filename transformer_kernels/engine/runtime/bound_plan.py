@@ -15,7 +15,7 @@ from ..ir.plan import Argument, Plan, Value
 from ..passes import packing
 from ..plain import is_token_wise
 from .binding import Binding
-from .forms import Form, fits
+from .forms import Form, fits, is_doubtful
 from .guard import Guard
 from .signature import Signature, layer_index_of
 
@@ -89,7 +89,8 @@ class BoundPlan:
         self, module: nn.Module, reading: Reading, guard: Guard, reports: tuple[Collector, ...] = ()
     ) -> None:
         self.guard, self.refusal, self.unseen = guard, reading.refusal, reading.unseen
-        self.forms = reading.doubted if reading.refusal else reading.doubted + reading.forms
+        self._doubted, self._forms = reading.doubted, () if reading.refusal else reading.forms
+        self.checks_forms = bool(self._doubted or self._forms)
         collectors = tuple(x for x in collectors_inside(module) if x not in reports)
         self.routers = tuple(x for x in collectors if x.key == ROUTER_LOGITS)
         self.why_padding_matters: str | None = "it has no plan"
@@ -121,7 +122,8 @@ class BoundPlan:
     def misfits(self, leaves: list[Any]) -> list[int]:
         """The arguments that do not have the form with which the layer was read."""
         packed = next((x.packing for x in leaves if type(x) is Mask and x.packing), None)
-        return [at for at, form in self.forms if not fits(form, leaves[at], leaves, packed)]
+        found = [at for at, form in self._forms if not fits(form, leaves[at], leaves, packed)]
+        return found + [at for at, x in self._doubted if is_doubtful(x, leaves[at], leaves, packed)]
 
     def why_not(self, module: nn.Module, leaves: list[Any]) -> str | None:
         """Why this call cannot run the plan."""

@@ -242,7 +242,7 @@ class LayerRunner:
     ) -> BoundPlan | None:
         """The plan for the shapes of these arguments, and for the outputs that are collected."""
         bound = plans.get(module, read, signature, self.unchanged)
-        if bound is not None and bound.forms and (misfits := bound.misfits(leaves)):
+        if bound is not None and bound.checks_forms and (misfits := bound.misfits(leaves)):
             plans.take_example(signature, leaves, misfits)
             bound = plans.get(module, read, signature, self.unchanged)
         if bound is not None and bound.routers and bound.routers[0].is_collecting():

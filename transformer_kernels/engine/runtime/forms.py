@@ -48,6 +48,13 @@ def fits(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -> bool:
     return True
 
 
+def is_doubtful(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -> bool:
+    """Of a guess on which the layer failed. Tokens as many as the layer's own may be just those."""
+    if not fits(form, x, leaves, packed):
+        return True
+    return MEMORY in form and x.shape[form.index(MEMORY)] == _sizes_of(leaves, packed)[1]
+
+
 def _meanings(x: Tensor, at: int, batch: int, queries: int, has_cache: bool) -> Iterator[Any]:
     size, is_first, is_last = x.shape[at], at == 0, at == x.dim() - 1
     is_whole = not (x.is_floating_point() or x.is_complex())
@@ -55,6 +62,8 @@ def _meanings(x: Tensor, at: int, batch: int, queries: int, has_cache: bool) -> 
         yield BATCH
     if size == queries and size > 1 and (is_whole or not is_last):
         yield QUERIES
+    if at == 1 and x.dim() == 3 and not is_whole and x.shape[0] == batch:
+        yield MEMORY
     if is_first and is_last and is_whole:
         yield OFFSETS
     if is_first and size > batch and size % batch == 0 and size != queries and x.dim() == 3:

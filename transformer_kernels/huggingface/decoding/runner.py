@@ -55,7 +55,12 @@ class StepRunner:
     """`kwargs` are the model's arguments, as transformers keeps them from step to step."""
 
     def __init__(
-        self, model: Any, kwargs: dict[str, Any], max_length: int | None, kind: Any, refusal: str | None
+        self,
+        model: Any,
+        kwargs: dict[str, Any],
+        max_length: int | None,
+        kind: Any,
+        refusal: str | None,
     ) -> None:
         # It is looked up again, since a layer's child may have changed the model during the prompt.
         self._model, self._kwargs, self._readiness = model, kwargs, readiness_of(model)
