@@ -16,8 +16,8 @@ from torch import Tensor
 from ...backends.extension import tape_ops
 from ...backends.torch_private import entry_of
 from ..ir.plan import Argument, Call, Constant, Value
-from .program import Program, generate, in_tuple
-from .replay import Replay
+from .program import Program, generate
+from .replay import Replay, as_one
 from .signature import BY_VALUE
 from .trace import Traced
 
@@ -93,8 +93,7 @@ def _replay_of(shape: tuple[Any, ...], outputs: tuple[int, ...], device: torch.d
         Call(run, tuple(Constant(*x) if type(x) is tuple else x for x in inputs), results)
         for run, inputs, results in shape
     ]
-    read = dict.fromkeys(x for call in calls for x in call.inputs if type(x) is Argument)
-    return Replay(calls, [*read], outputs[0] if len(outputs) == 1 else in_tuple(outputs), device)
+    return as_one(calls, outputs, device).run
 
 
 def _as_replay(calls: Sequence[Call], read_later: set[Value], device: torch.device) -> Call:

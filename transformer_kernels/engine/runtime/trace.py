@@ -24,6 +24,7 @@ from ..passes.decoding import AttendCached, CacheOperands, MasksBySlot, Project,
 from .child_log import Diverged
 from .current import current
 from .lowering import general_program, kernel_calls
+from .operands import CONTAINERS, items_of, tensors_in
 from .program import Program, generate
 from .signature import BY_VALUE
 
@@ -35,7 +36,6 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
 }
 _LOOK_UPS = (steps.Collect, steps.CacheLength, CacheOperands, MasksBySlot)
 _NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
-_CONTAINERS = (tuple, list, slice)
 
 
 class Traced(NamedTuple):
@@ -43,20 +43,6 @@ class Traced(NamedTuple):
     kind: Kind
     stale: str | None  # an argument of the model that it reads, which later steps would not renew
     layer: int  # counted from 1. Outside the layers it is 0.
-
-
-def _items(x: Any) -> Sequence[Any]:
-    return (x.start, x.stop, x.step) if isinstance(x, slice) else x
-
-
-def tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    found = []
-    for x in values:
-        if isinstance(x, Tensor):
-            found.append(x)
-        elif isinstance(x, _CONTAINERS):
-            found += tensors_in(_items(x))
-    return found
 
 
 class Trace:
@@ -132,9 +118,9 @@ class Trace:
         if isinstance(x, Tensor):
             # An alias keeps the memory, even if the model's weight is given other memory.
             return self._made[id(x)][1] if id(x) in self._made else Constant(x.detach())
-        if not (isinstance(x, _CONTAINERS) and tensors_in([x])):
+        if not (isinstance(x, CONTAINERS) and tensors_in([x])):
             return None if x is None else Constant(x)
-        inputs, outputs = tuple(map(self._value_of, _items(x))), self._new_values(1)
+        inputs, outputs = tuple(map(self._value_of, items_of(x))), self._new_values(1)
         self._traced.append(
             Traced(Call(steps.Collect(type(x)), inputs, outputs), "other", None, self._layer)
         )

@@ -20,16 +20,17 @@ from ...engine.ir.plan import Step
 from ...engine.passes.decoding import NeedsRealMasks, Project, Unsuited
 from ...engine.redirect import OwnMode
 from ...engine.runtime.child_log import Diverged
-from ...engine.runtime.trace import Trace, tensors_in
+from ...engine.runtime.operands import tensors_in, writes
+from ...engine.runtime.trace import Trace
 from ...functional import autocast, decode
 
 _SIZED_BY_NUMBERS = words(
     "ones zeros empty full arange new_ones new_zeros new_empty new_full narrow"
 )
 _SIZED_BY_VALUES = words("nonzero argwhere masked_select unique unique_consecutive bincount")
-_AUGMENTED = words("__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior__ __setitem__")
 _LENGTHENING = words("arange pad cat")
 _CHOICES = words("topk argmax sort argsort")
+_draws_random_numbers = functools.cache(draws_random_numbers)
 _CHANGING = "a tensor whose shape changes from step to step"
 
 
@@ -75,34 +76,39 @@ class OwnCode(OwnMode):
             check = functools.partial(_check_branch, taken := function(*args), current_place())
             trace.add_guard(check, args, f"its own code branches on a tensor ({current_place()})")
             return taken
+        return self._kept(function, name, args, kwargs, tensors, varies)
+
+    def _kept(
+        self, function: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor], varies: bool
+    ) -> Any:
+        trace, is_in_place = self._trace, writes(name, kwargs)
         # These are refused before they happen, or the model's own step would do them again.
-        writes = name in _AUGMENTED or name[-1] == "_" != name[-2]
-        writes = writes or "out" in kwargs or bool(kwargs.get("inplace"))
-        if writes and not all(map(trace.may_write, tensors_in([kwargs.get("out", args[:1])]))):
+        if is_in_place and not all(map(trace.may_write, tensors_in([kwargs.get("out", args[:1])]))):
             raise _refusal("writes to a tensor that outlives the step")
-        if draws_random_numbers(name) and kwargs.get("training", True):
+        if _draws_random_numbers(name) and kwargs.get("training", True):
             raise _refusal(f"draws random numbers in {name}")
         result = function(*args, **kwargs)
         if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`
             return result
         if tensors and autocast.is_on(tensors[0]):
             raise _refusal("turns autocast on")
-        is_plain = writes or isinstance(result, Tensor)
+        is_plain = is_in_place or isinstance(result, Tensor)
         if not (is_plain or all(isinstance(x, Tensor) for x in torch_private.tree_leaves(result))):
             raise _refusal(f"reads a tensor's value, in {name.strip('_')}")
         if torch_private.under_transform():
             raise _refusal("uses vmap")
-        if tensors_in([*kwargs.values()]):
-            run, given = steps.Torch(function, tuple(kwargs)), operands
-        else:
-            run, given = functools.partial(function, **kwargs) if kwargs else function, args  # type: ignore[assignment]
-        trace.add(run, given, result, "in place" if writes else "other")
+        if kwargs and tensors_in(kwargs.values()):
+            function, args = steps.Torch(function, tuple(kwargs)), (*args, *kwargs.values())
+        elif kwargs:
+            function = functools.partial(function, **kwargs)
+        trace.add(function, args, result, "in place" if is_in_place else "other")
         trace.makes_choices |= name in _CHOICES
-        is_counted = not trace.has_real_masks and _is_sized_by_a_tensor(name, args)
-        for x in tensors_in([result]):
-            if is_counted or _is_sized_by_values(name, args):
+        is_counted = not trace.has_real_masks and _is_sized_by_a_tensor(name, args, tensors)
+        if is_counted or _is_sized_by_values(name, args, tensors):
+            for x in tensors_in([result]):
                 trace.mark_stale(x, _CHANGING)
-            elif varies and not writes:
+        elif varies and not is_in_place:
+            for x in tensors_in([result]):
                 if name in _LENGTHENING and x.dim() and x.shape[-1] > min(trace.lengths):
                     trace.lengths.add(x.shape[-1])
                 trace.may_vary(x)
@@ -131,19 +137,14 @@ def _is_count(x: Tensor) -> bool:
     return x.dim() == 0 and not x.is_floating_point()
 
 
-def _index_of(name: str, args: Any) -> tuple[Any, ...]:
-    if name != "__getitem__":
-        return ()
-    return args[1] if isinstance(args[1], tuple) else (args[1],)
+def _is_sized_by_values(name: str, args: Any, tensors: list[Tensor]) -> bool:
+    if name == "__getitem__":
+        return any(x.dtype == torch.bool for x in tensors[1:])
+    return name in _SIZED_BY_VALUES or (name == "where" and len(args) == 1)
 
 
-def _is_sized_by_values(name: str, args: Any) -> bool:
-    selects = any(x.dtype == torch.bool for x in tensors_in(_index_of(name, args)))
-    return selects or name in _SIZED_BY_VALUES or (name == "where" and len(args) == 1)
-
-
-def _is_sized_by_a_tensor(name: str, args: Any) -> bool:
-    if tensors_in([x for x in _index_of(name, args) if isinstance(x, slice)]):
-        return True
-    is_method = name.startswith(("new_", "narrow"))
-    return name in _SIZED_BY_NUMBERS and bool(tensors_in(args[is_method:]))
+def _is_sized_by_a_tensor(name: str, args: Any, tensors: list[Tensor]) -> bool:
+    if name == "__getitem__" and tensors[1:]:
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return bool(tensors_in(x for x in parts if isinstance(x, slice)))
+    return name in _SIZED_BY_NUMBERS and len(tensors) > name.startswith(("new_", "narrow"))

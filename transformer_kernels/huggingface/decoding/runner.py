@@ -1,6 +1,7 @@
 """The steps of one call of `generate`: traced where they can be, and otherwise the model's own."""
 
 import copy
+import sys
 from collections import Counter
 from typing import Any
 
@@ -253,7 +254,8 @@ class StepRunner:
                 self._leave()
                 choices = retry.choices
             except Exception as error:  # the model's step raises any that the trace did not cause
-                is_lasting = self._stepper is not None and not isinstance(error, IndexError)
+                is_lasting = not (self._stepper is None or isinstance(error, IndexError))
+                is_lasting = is_lasting and sys.getprofile() is None
                 self._refuse(reason_for(error))
                 # Later calls of this kind go straight to transformers' loop.
                 if is_lasting and not is_out_of_memory(error):
