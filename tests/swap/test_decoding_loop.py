@@ -13,14 +13,13 @@ import transformers as hf
 from transformers.models.gemma3 import modeling_gemma3
 
 import transformer_kernels as tk
-from transformer_kernels.bench import memory
 from transformer_kernels.engine.runtime import tapes
 from transformer_kernels.engine.state import state_of
 from transformer_kernels.huggingface.decoding import runner
 from transformer_kernels.huggingface.decoding.cache import parts_of
 from transformer_kernels.huggingface.decoding.stepper import Stepper
 
-from ..support import host_work
+from ..support import heap, host_work
 from ..support.backends import BACKENDS
 from ..support.models import Kernels, assert_same, plans_run
 from ..support.routes import leave_to_torch
@@ -408,10 +407,21 @@ def test_memory_stays_flat_and_none_is_kept(device):
     _, fast = family_pair("Mistral", device)
     inputs = prompts_for(fast, 1)
     run = lambda n: generated(fast, inputs, min_new_tokens=n, max_new_tokens=n)  # noqa: E731
+    advance = Stepper.advance
+
+    def sampled_run(sample):
+        def sampling_advance(stepper):
+            advance(stepper)
+            if stepper.length % 500 == 0:
+                sample()
+
+        with mock.patch.object(Stepper, "advance", sampling_advance):
+            run(1500)
+
     run(300)
     gc.collect()
     objects = len(gc.get_objects())
-    assert memory.peak_bytes(lambda: run(1500), torch.device(device)) < 2e6
+    assert heap.grown_bytes(sampled_run, device) < 2e6
     gc.collect()
     assert len(gc.get_objects()) - objects < 500
     weight = weakref.ref(fast.lm_head.weight.untyped_storage())

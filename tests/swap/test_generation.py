@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import transformer_kernels as tk
-from transformer_kernels.bench import memory
 from transformer_kernels.bench.families import inputs_for
 
+from ..support import heap
 from ..support.models import Kernels, attentions
 from .test_families import family_pair
 
@@ -64,14 +64,14 @@ def test_memory_beyond_the_cache_stays_flat(device, cuda_graphs):
     cache, token = transformers.StaticCache(fast.config, 2100), torch.tensor([[5]], device=device)
 
     @torch.no_grad()
-    def steps(count):
+    def steps(count, sample=lambda: None):
         for _ in range(count):
             fast(token, past_key_values=cache)
+        sample()
 
     steps(100)
     gc.collect()
     objects = len(gc.get_objects())
-    # A leak shows in both runs, and a heap that earlier tests have scattered may grow in one.
-    grown = min(memory.peak_bytes(lambda: steps(1000), torch.device(device)) for _ in range(2))
+    grown = heap.grown_bytes(lambda sample: steps(1000, sample), device)
     gc.collect()
     assert grown < 2e6 and len(gc.get_objects()) - objects < 500

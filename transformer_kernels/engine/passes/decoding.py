@@ -3,17 +3,23 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from ...backends.arguments import DecodeAttention, DecodeLinear
 from ..ir import steps
 from ..ir.plan import INPUT, Constant, Member, Plan, Step, Value, in_order
+from .decoding_latent import Absorb, ExpandValues, JoinKey, latent_of
 from .flow import Facts, Flow
 from .fuse import residual_norm
 
 Tail = tuple[Step, ...]  # the end of a layer, which reads the members `tail_operand(0)` and so on
+_USES = {
+    steps.UpdateCache: "write",
+    steps.ReadCache: "read memory",
+    steps.ReadShared: "read shared",
+}
 KEY_COUNT = Member("the count of keys")
 LENGTH_AFTER_WRITE = "it reads the length of a cache that the step has already written to"
 
@@ -64,27 +70,65 @@ class AttendCached(steps.Op):
 
 
 @dataclass(frozen=True)
-class CacheOperands(steps.Op):
-    """Asks the loop's cache for a layer's buffers."""
+class MixExperts(steps.Op):
+    """It keeps `experts` from being lowered, so that the trace can put their kernel on a tape."""
 
-    result_names = ("keys", "values", "position")
+    input_names = steps.Experts.input_names
 
-    writes: bool
-
-    def __call__(self, cache: Any, index: int) -> Any:
-        return cache.layers[index].operands(self.writes)
+    experts: steps.Experts
 
 
 @dataclass(frozen=True)
-class MasksBySlot(steps.Op):
+class LookUp(steps.Op):
+    """A step that is made only while tracing. Its results stay the same."""
+
+
+@dataclass(frozen=True)
+class CacheLayer(LookUp):
+    def __call__(self, cache: Any, index: int) -> Any:
+        return cache.layers[index]
+
+
+@dataclass(frozen=True)
+class ShareLayer(LookUp):
+    """Later layers get the cache's layer in place of its keys, which only a plan can then use."""
+
+    has_effects = True
+
+    def __call__(self, shared: Any, name: Any, layer: Any) -> None:
+        shared[name] = layer
+
+
+@dataclass(frozen=True)
+class SharedLayer(LookUp):
+    def __call__(self, shared: Any, name: Any) -> Any:
+        if not hasattr(shared[name], "operands"):
+            raise Unsuited("it reads the keys of a layer that has no plan")
+        return shared[name]
+
+
+@dataclass(frozen=True)
+class CacheOperands(LookUp):
+    """Asks a layer of the loop's cache for its buffers."""
+
+    result_names = ("keys", "values", "position")
+
+    use: Literal["write", "write latent", "read shared", "read memory"]
+
+    def __call__(self, layer: Any) -> Any:
+        return layer.operands(self.use)
+
+
+@dataclass(frozen=True)
+class MasksBySlot(LookUp):
     """Asks it for the masks in the order of those buffers. It takes `keys` only to come later."""
 
     result_names = ("bias", "key_mask")
 
     finite: bool
 
-    def __call__(self, cache: Any, index: int, keys: Tensor, mask: Any, bias: Any) -> Any:
-        return cache.layers[index].masks(mask, bias, self.finite)
+    def __call__(self, layer: Any, keys: Tensor, mask: Any, bias: Any) -> Any:
+        return layer.masks(mask, bias, self.finite)
 
 
 @dataclass(frozen=True)
@@ -197,38 +241,74 @@ def _heads(flow: Flow, x: Value, heads: int, dim: int) -> Value:
     return flow.builder.add(steps.SplitHeads(heads, dim), x)
 
 
-def _attention(flow: Flow, step: Step) -> Step | None:
-    op, inputs, _ = step
-    if not isinstance(op, steps.Attend):
+def _experts(flow: Flow, step: Step) -> Step | None:
+    return step._replace(op=MixExperts(step.op)) if isinstance(step.op, steps.Experts) else None
+
+
+def _layer_of(flow: Flow, source: Step) -> Value:
+    """The layer of the cache that a step writes to or reads."""
+    op, inputs, _ = source
+    if isinstance(op, steps.ReadShared):
+        return flow.builder.add(SharedLayer(), *inputs)
+    if isinstance(op, steps.ReadCache):
+        return flow.builder.add(CacheLayer(), *inputs)
+    named = dict(zip(op.keywords[::-1], inputs[::-1], strict=False))
+    return flow.builder.add(CacheLayer(), inputs.cache, named.get("layer_idx", inputs.others[0]))
+
+
+def _sharing(flow: Flow, step: Step) -> Step | None:
+    if not isinstance(step.op, steps.Share):
         return None
+    source = flow.made_by(step.inputs.key, steps.UpdateCache)
+    if source is None or source.outputs != step.inputs.pick("key", "value"):
+        raise Unsuited("it shares keys that are not those of its cache")
+    inputs = (*step.inputs.pick("shared", "name"), _layer_of(flow, source))
+    return Step(ShareLayer(), inputs, step.outputs)
+
+
+def _on_cache(flow: Flow, attend: Step, source: Step, use: Any, out: int, **given: Value) -> Step:
+    """It takes over the results of `source`, whose sizes the code of a position bias reads."""
+    op, inputs, _ = attend
     masks = flow.made_by(inputs.band, steps.Masks)
-    source = flow.made_by(inputs.key, (steps.UpdateCache, steps.ReadCache))
-    if source is None or source.outputs != (inputs.key, inputs.value):
-        raise Unsuited("its attention does not take its keys straight from the cache")
     if masks is None or masks.op.causal or masks.op.finite_causal or op.cuts_keys:
         raise Unsuited("its layers make a mask of their own")
-    query, key, value = _heads(flow, inputs.query, op.heads, op.dim), None, None
-    if writes := isinstance(source.op, steps.UpdateCache):
-        key, value = (
-            _heads(flow, x, op.key_heads, op.dim) for x in source.inputs.pick("key", "value")
-        )
-        named = dict(zip(source.op.keywords[::-1], source.inputs[::-1], strict=False))
-        index = named.get("layer_idx", source.inputs.others[0])
-    else:
-        index = source.inputs.layer
-    # It takes over the keys and the values, whose sizes the code of a position bias reads.
-    place, position = (source.inputs.cache, index), flow.new_value()
-    flow.builder.steps.append(Step(CacheOperands(writes), place, (*source.outputs, position)))
-    by_slot = MasksBySlot(masks.op.finite)
-    bias, key_mask = flow.builder.add(by_slot, *place, source.outputs.keys, *masks.inputs)
+    layer, position, (keys, values) = _layer_of(flow, source), flow.new_value(), source.outputs
+    flow.builder.steps.append(Step(CacheOperands(use), [layer], (keys, values, position)))
+    bias, key_mask = flow.builder.add(MasksBySlot(masks.op.finite), layer, keys, *masks.inputs)
+    given |= {"cached_keys": keys, "cached_values": values, "position": position}
+    given |= {"bias": bias, "key_mask": key_mask, "sinks": inputs.sinks}
     fused = AttendCached(op.scale, op.softcap or 0.0)
-    turned: tuple[Value, ...] = (query, key, value, None, None, None, None)
+    return Step(fused, [*map(given.get, fused.input_names)], [out])
+
+
+def _attention(flow: Flow, step: Step) -> Step | None:
+    (op, inputs, outputs), add = step, flow.builder.add
+    if not isinstance(op, steps.Attend):
+        return None
+    query, key, value = _heads(flow, inputs.query, op.heads, op.dim), None, None
+    if latent := latent_of(flow, step):
+        source, weight, features = latent
+        query, out = add(Absorb(features), query, weight), flow.new_value()
+        key = add(JoinKey(), *source.inputs.pick("key", "value"))
+        fused = _on_cache(flow, step, source, "write latent", out, query=query, key=key)
+        flow.builder.steps.append(fused)
+        return Step(ExpandValues(op.heads, features), (out, weight), outputs)
+    found = flow.made_by(inputs.key, tuple(_USES))
+    if found is None or found.outputs != (inputs.key, inputs.value):
+        raise Unsuited("its attention does not take its keys straight from the cache")
+    if isinstance(found.op, steps.UpdateCache):
+        key = _heads(flow, found.inputs.key, op.key_heads, op.dim)
+        value = _heads(flow, found.inputs.value, op.key_heads, op.value_dim or op.dim)
+    use = _USES[type(found.op)]
+    fused = _on_cache(flow, step, found, use, outputs.out, query=query, key=key, value=value)
     rotary = flow.made_by(query, steps.Rotary)
-    if rotary is not None and rotary.outputs == (query, key) and rotary.op.dtype is None:
-        query, key, *tables = rotary.inputs
-        turned = (query, key, value, *tables)
-        fused = dataclasses.replace(fused, **_norm_options(rotary.op))
-    return Step(fused, (*turned, *source.outputs, position, bias, key_mask), step.outputs)
+    if rotary is None or rotary.op.dtype is not None or rotary.outputs.query != query:
+        return fused
+    if key != (None if rotary.inputs.key is None else rotary.outputs.key):
+        return fused
+    options = _norm_options(rotary.op) | {"interleaved": rotary.op.interleaved}
+    turned = fused.inputs.replace(**dict(zip(rotary.inputs.names, rotary.inputs, strict=True)))
+    return Step(dataclasses.replace(fused.op, **options), turned, outputs)
 
 
 def _biases(flow: Flow, hidden: Value) -> Plan | None:
@@ -296,9 +376,16 @@ def _rewritten(plan: Plan, fuses_products: bool, on_cpu: bool, tail: Tail) -> De
     fuses_products = fuses_products and not plan.steps_of(steps.Cast)
     joined = _after(tail, plan) if tail and fuses_products else plan.steps
     flow = Flow(joined, [plan.result], Facts())
-    rewritten = [_attention(flow, step) or step for step in flow.steps]
+    rewritten = [_attention(flow, x) or _sharing(flow, x) or x for x in flow.steps]
     replaced = {x for step in flow.builder.steps for x in step.outputs}
     flow.settle([step for step in rewritten if replaced.isdisjoint(step.outputs)])
+    # Any other reader of the cache's keys would meet all of a ring's slots.
+    rings = {x for step in flow.steps if type(step.op) is CacheOperands for x in step.outputs}
+    for op, inputs, _ in flow.steps:
+        reads_keys = isinstance(op, (*_USES, steps.FromCache)) or not rings.isdisjoint(inputs)
+        if reads_keys and not isinstance(op, (AttendCached, MasksBySlot, steps.Size)):
+            raise Unsuited("it reads its cache's keys outside attention")
+    flow.apply(_experts)
     if fuses_products:
         flow.apply(residual_norm, _products, _sums, _norms, *[] if on_cpu else [_plain_products])
     tail, operands = _tail_of(flow, plan.hidden) if fuses_products else ((), ())

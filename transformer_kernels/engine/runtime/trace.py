@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ...backends import arguments
 from ...backends.checks import KERNEL_DTYPES
-from ...functional import decode, routing
+from ...functional import decode, moe, routing
 from ..ir import steps
 from ..ir.children import CallChild
 from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
 from ..kernels.site import BARE, Setting, bare
 from ..passes import decoding
-from ..passes.decoding import AttendCached, CacheOperands, MasksBySlot, Project, Unsuited
+from ..passes.decoding import AttendCached, LookUp, MixExperts, Project, Unsuited
 from .child_log import Diverged
 from .current import current
 from .lowering import general_program, kernel_calls
@@ -34,7 +34,7 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
     Project: (arguments.DecodeLinear, bare("decode_linear")),
     AttendCached: (arguments.DecodeAttention, bare("decode_attention")),
 }
-_LOOK_UPS = (steps.Collect, steps.CacheLength, CacheOperands, MasksBySlot)
+_LOOK_UPS = (steps.Collect, steps.CacheLength, LookUp)
 _NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
 
 
@@ -64,7 +64,7 @@ class Trace:
         self.called: str | None = None  # the first child of a user's that a layer calls, and why
         self.guarded: str | None = None  # the first thing that each step has to test on the host
         self.kernel_rows: set[tuple[int, ...]] = set()  # the first two sizes of their inputs
-        self.may_mix_rows = False  # whether one sequence's result may depend on another's
+        self.runs_own_layers = False  # their code, unlike a plan, may mix the sequences
         self.makes_choices = False  # as a router does, which a rounding can turn
         self.lengths: set[int] = set()  # the sizes that may be others in the next step
         self._varying: dict[int, Tensor] = {}
@@ -155,7 +155,9 @@ class Trace:
         if isinstance(run, CallChild):
             is_librarys = id(args[0]) in self.library
             return (self._children[1] if is_librarys else self._leave_out)(run, *args)
-        is_kernel = run is BARE.add_norm or type(run) in _KERNELS
+        if isinstance(run, MixExperts):
+            return self._mix(run.experts, *args)
+        is_kernel = run in (BARE.add_norm, BARE.moe) or type(run) in _KERNELS
         if type(run) in _KERNELS:
             (named, run), options = _KERNELS[type(run)], vars(run)
             args = call = named(*args, **options, starts_early=decode.may_start_early(args[0]))
@@ -170,6 +172,19 @@ class Trace:
         if not isinstance(run, _LOOK_UPS) and tensors_in([result]):
             self.add(run, args, result, "kernel" if is_kernel else "other")
         return result
+
+    def _mix(self, op: steps.Experts, *operands: Any) -> Tensor:
+        self.makes_choices = True
+        options = op.options | {"gate": op.gate or "", "limit": op.limit or 0.0}
+        call = arguments.Moe(*operands, **options, keep_products=False)
+        if op.transposed:
+            w_in, w_out = (
+                self.run_call(Tensor.transpose, x, 1, 2) for x in (call.w_in, call.w_out)
+            )
+            call = call._replace(w_in=w_in, w_out=w_out)
+        if moe.route_of(call) not in ("native", "either"):
+            return self.run_call(op, *operands)
+        return self.run_call(BARE.moe, *call)[0]
 
     def _makes_weights(self, call: Any) -> bool:
         return any(self.has_made(x) for k, x in call._asdict().items() if k[:2] in ("w_", "b_"))

@@ -103,7 +103,7 @@ class Buffers:
         self.capacity, self.position = capacity, position
         self.borrows = borrows  # whether the cache's own tensors are the buffers
         self.length = 0  # of the tokens that came before the step
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # in the order in which a step runs them
+        self.layers: dict[int, tuple[Tensor, ...]] = {}  # in the order in which a step runs them
         self.key_masks: dict[int, Tensor] = {}  # by the count of slots
 
     def load(self, part: Any, length: int, real: Tensor | None) -> None:
@@ -114,11 +114,12 @@ class Buffers:
         for count in self.key_masks if real is not None else ():
             self.load_key_mask(count, real)  # type: ignore[arg-type]
 
-    def load_layer(self, index: int, layer: Any) -> None:
+    def load_layer(self, index: int, layer: Any, is_joined: bool = False) -> None:
+        """With `is_joined`, each token's key and value lie side by side in one row."""
         if not has_keys(layer) or type(layer).update not in _RING_UPDATES:
             raise Unsuited(f"its cache has a {type(layer).__name__}")
         window, held, length = window_of(layer), layer.keys.shape[2], self.length
-        if layer.keys.shape != layer.values.shape:
+        if layer.keys.shape[:3] != layer.values.shape[:3]:
             raise Unsuited("its cache's keys and values differ in size")
         if held != min(length, window - 1 if window else length):
             raise Unsuited("the layers of its cache hold different counts of tokens")
@@ -127,8 +128,11 @@ class Buffers:
             self.layers[index] = given
             return
         if index not in self.layers:
-            shape = (*layer.keys.shape[:2], count, layer.keys.shape[3])
-            self.layers[index] = layer.keys.new_empty(shape), layer.values.new_empty(shape)
+            shape, widths = (*layer.keys.shape[:2], count), [x.shape[3] for x in given]
+            if is_joined:
+                self.layers[index] = layer.keys.new_empty(*shape, sum(widths)).split(widths, 3)
+            else:
+                self.layers[index] = tuple(x.new_empty(*shape, x.shape[3]) for x in given)
         for buffer, x in zip(self.layers[index], given, strict=True):
             _write_ring(buffer, x, length)
         if length <= count and held == length:  # so that the memory is not held twice

@@ -126,6 +126,7 @@ class Readiness:
         self.why_no_graph: str | None = "no call has made enough tokens"
         self.refusals: dict[Any, str] = {}  # by the kind of call
         self.choices: dict[Any, Choices] = {}
+        self.slow_to_trace: set[Any] = set()  # the kinds whose steps run a layer's own code
         self.guards: set[GlobalsGuard] = set()  # of the globals that traced layers name
         self.checked: Counter[Any] = Counter()  # the stages at which each kind has been right
 

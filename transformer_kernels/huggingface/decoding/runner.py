@@ -26,6 +26,7 @@ from .tracing import CHANGED, Choices, Retry, reason_for
 
 _LEAST_ROOM = 256  # slots for new tokens, so that a short answer never moves its cache
 _MOST_SURPRISES = 2  # of steps that are not as their trace was, in one call
+_LEAST_STEPS = 8  # that repay the trace of layers with no plan
 _WRONG = "its traced step gave another result"
 
 
@@ -246,6 +247,11 @@ class StepRunner:
                 self._refusal = "a step is more than a token and a cache"
             return False
         readiness, kind = self._readiness, self._kind
+        is_short = self._max_length is not None and self._max_length - known_tokens < _LEAST_STEPS
+        if is_short and kind in readiness.slow_to_trace and readiness.graphs is None:
+            if self._traced_inputs is None:
+                self._refusal = "so few tokens do not repay the trace of its layers' own code"
+            return False
         choices = first = readiness.choices.get(kind, Choices())
         while self._stepper is None and self._refusal is None:
             try:
@@ -294,6 +300,8 @@ class StepRunner:
         finally:
             readiness.snapshot.watch_plans(self._model)
             readiness.guards |= {watch.guard()} if watch else set()
+        if stepper.runs_own_layers:
+            readiness.slow_to_trace.add(self._kind)
         self._calls_children |= stepper.called is not None
         if self._calls_children:
             self._saved = Saved(self._model, readiness.snapshot.tensors())

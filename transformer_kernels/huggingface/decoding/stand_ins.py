@@ -137,12 +137,18 @@ class TracedCache:
         self._trace.lengths.add(without_redirect(int, count))
         return count, offset if self._part.layers[index].is_sliding else 0
 
-    def _operands(self, index: int, writes: bool) -> tuple[Any, ...]:
+    def _operands(self, index: int, use: str) -> tuple[Any, ...]:
         buffers = self._buffers
-        if writes != (buffers.position is not None) or (writes and index in buffers.layers):
-            raise Unsuited("its layers share keys, or write to their cross-attention cache")
-        buffers.load_layer(index, self._part.layers[index])
-        return *buffers.layers[index], buffers.position
+        if use != "read shared":
+            writes = use != "read memory"
+            if writes != (buffers.position is not None) or (writes and index in buffers.layers):
+                raise Unsuited("its layers share keys, or write to their cross-attention cache")
+            buffers.load_layer(index, self._part.layers[index], is_joined=use == "write latent")
+        keys, values = buffers.layers[index]
+        if use == "write latent":  # the whole row is the key, and its start the value
+            whole = (*keys.shape[:3], keys.shape[3] + values.shape[3])
+            keys, values = keys.as_strided(whole, keys.stride()), keys
+        return keys, values, buffers.position
 
     def probe(self, batch: int, length: int, device: torch.device) -> Tensor:
         """A mask to give the model, which shows whether it hands its padding to attention."""

@@ -83,7 +83,7 @@ class Stepper:
         self._before: SavedTables | None = None  # those, from before a step that may not count
         self._sources: dict[str, Tensor] = {}  # with real masks: the step's other tensors
         self.called: str | None = None  # the first child of a user's that its layers call, and why
-        self.makes_choices = False
+        self.makes_choices = self.runs_own_layers = False
         self._may_stop = False  # whether a step may be given up half way
         self.drops_rows = False  # whether finished sequences can be left out
         self.graph: Any = None
@@ -208,12 +208,14 @@ class Stepper:
             raise Unsuited("it returns more than one row of logits for each sequence")
         self._find_unringed(parts[0])
         self._traced, self.called = (*trace.calls_for(logits), logits), trace.called
-        self.makes_choices = trace.makes_choices
+        self.makes_choices, self.runs_own_layers = trace.makes_choices, trace.runs_own_layers
         self._may_stop = self.has_real_masks or bool(trace.called or trace.guarded)
         self.why_no_graph = self.called or self.why_no_graph or trace.guarded
         # On a GPU a few more rows cost next to nothing, and leaving them out would take a sync.
         # A tape cuts a kernel's rows along the first axis, which must then be the batch.
-        is_by_row = trace.kernel_rows == {(batch, 1)} and not (trace.may_mix_rows or self._unringed)
+        is_by_row = trace.kernel_rows == {(batch, 1)} and not (
+            trace.runs_own_layers or self._unringed
+        )
         self.drops_rows = self._has_tapes and is_by_row and not (self.has_real_masks or self.called)
         # A trace that has left a child out means nothing, and the check needs the earlier states.
         if self.called or (watch is not None and self._unringed):

@@ -192,7 +192,7 @@ class TracedCall(ModelCall):
         if id(module) not in self.trace.library:
             reason, why = f"a {type(module).__name__} has no plan", state_of(module).latest
             raise Refused(f"{reason} for a step: {why}" if isinstance(why, str) else reason)
-        self.trace.may_mix_rows = True
+        self.trace.runs_own_layers = True
         called = self._choices.called | {type(module)}
         with self._or_else(called=called), self._watching(True), OwnCode(self.trace, is_layer=True):
             return own_code(module, *args, **kwargs)
@@ -201,7 +201,7 @@ class TracedCall(ModelCall):
         trace, reason = self.trace, f"each step calls a {type(module).__name__}"
         if not trace.has_real_masks:
             raise NeedsRealMasks(reason)
-        trace.may_mix_rows = trace.makes_choices = True
+        trace.runs_own_layers = trace.makes_choices = True
         with self._watching(False):
             return call_in_step(
                 trace, module, run, args, kwargs, self._true_cache, self._watch is not None
