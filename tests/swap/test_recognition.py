@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.engine.capture import parser
+from transformer_kernels.engine.capture import spellings
 
 from ..support.models import Kernels, assert_same
 
@@ -135,8 +135,8 @@ def test_a_global_that_a_helper_tests_is_guarded(monkeypatch):
 
 
 def test_a_plan_that_computes_something_else_is_refused(monkeypatch):
-    found = parser._activation
-    monkeypatch.setattr(parser, "_activation", lambda node: (x := found(node)) and (x[0], "relu"))
+    found = spellings.activation
+    monkeypatch.setattr(spellings, "activation", lambda node: (x := found(node)) and (x[0], "relu"))
     module = block(FEED_FORWARDS["plain"])
     assert not fused_kernels(module, torch.randn(5, 8))["feed_forward_forward"]
     assert "another result" in explained(module)

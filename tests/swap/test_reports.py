@@ -94,16 +94,16 @@ def test_a_users_layer_is_named_with_its_file_and_line():
 @pytest.mark.usefixtures("as_a_library")
 @pytest.mark.parametrize("kind", ["op", "parse", "shapes"])
 def test_a_refusal_gives_its_cause_and_line_and_no_error_of_a_sample(kind):
-    def forward(m, x, table):
+    def forward(m, x):
         hidden = m.act(m.up(x))
-        hidden = hidden.cumsum(0) if kind == "op" else hidden
+        hidden = hidden.roll(1, 0) if kind == "op" else hidden
         hidden = hidden - hidden.mean(0) if kind == "parse" else hidden
-        return m.down(hidden) + (table.view(8) if kind == "shapes" else 0)
+        return m.down(hidden) + (x.view(5, 8) if kind == "shapes" else 0)
 
     fast = tk.accelerate(block(forward))
-    fast(torch.randn(5, 8), torch.randn(2, 4))
+    fast(torch.randn(5, 8))
     (text,) = entries(fast)[""].left
-    cause = {"op": "it calls cumsum", "parse": "across tokens", "shapes": "cannot be made up"}[kind]
+    cause = {"op": "it calls roll", "parse": "across tokens", "shapes": "cannot be made up"}[kind]
     assert cause in text and f'"{kind}"' in line_of(text) and "Error" not in text
 
 

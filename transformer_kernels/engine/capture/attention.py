@@ -221,7 +221,7 @@ def _masks(parser: Any, scores: Scores, heads: int) -> tuple[Any, ...]:
     def value_of(x: Node) -> Value:
         value = parser.side(x, x.resized)
         if x in scores.merged and x.ndim == 3 and len(x.value) > 1:
-            return emitter.view(steps.Torch("unflatten"), value, 0, (-1, heads))
+            return emitter.view(steps.Torch(torch.unflatten), value, 0, (-1, heads))
         return value
 
     if not all(x.value.is_floating_point() for x in added) or (

@@ -214,6 +214,8 @@ class CheapOps(TorchFunctionMode):
             return function(*args, **kwargs) * (1 - rate / 2)
         if draws_random_numbers(name):
             raise Unfit(f"it draws random numbers in {name}")
+        if self.is_wide and getattr(kwargs.get("dtype"), "is_floating_point", False):
+            kwargs = kwargs | {"dtype": torch.float64}
         if name in CASTS and self.is_wide:
             result = function(*args, **kwargs)
             is_float = isinstance(result, Tensor) and result.is_floating_point()

@@ -318,9 +318,9 @@ class Attend(Op):
 
     def heads_first(self, x: Tensor, heads: int) -> Tensor:
         if not self.batch_first:
-            return x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3)
+            return torch.unflatten(x, 2, (heads, -1)).permute(1, 2, 0, 3)
         x = x.flatten(0, -3) if x.dim() > 3 else x
-        return x.unflatten(2, (heads, -1)).transpose(1, 2)
+        return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)
 
     def __call__(
         self,
@@ -342,7 +342,7 @@ class Attend(Op):
             return out.to(value.dtype)
         if band.offsets is not None:
             heads = ((query, self.heads), (key, self.key_heads), (value, self.key_heads))
-            q, k, v = autocast.narrow(*(x.flatten(0, -2).unflatten(1, (n, -1)) for x, n in heads))
+            q, k, v = autocast.narrow(*(x.reshape(-1, n, x.shape[-1] // n) for x, n in heads))
             offsets = (band.offsets, band.offsets, None, band.longest, band.longest, True)
             scoring = Options(
                 self.scale, band.left, band.right, False, dropout_p, self.softcap or 0
@@ -473,7 +473,7 @@ class UpdateCache(Op):
     def __call__(self, cache: Any, key: Tensor, value: Tensor, *others: Any) -> Any:
         count = len(others) - len(self.keywords)
         keywords = dict(zip(self.keywords, others[count:], strict=True))
-        key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
+        key, value = (torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
         return cache.update(key, value, *others[:count], **keywords)
 
 
@@ -498,7 +498,9 @@ class Share(Op):
 
     def __call__(self, shared: Any, name: Any, key: Tensor, value: Tensor) -> None:
         if not self.cached:
-            key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
+            key, value = (
+                torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2) for x in (key, value)
+            )
         shared[name] = key, value
 
 

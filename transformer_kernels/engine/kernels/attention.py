@@ -107,7 +107,7 @@ def _native(op: Attend, site: Site) -> Kernel:
         if offsets is not None:
             grad = grad.reshape(-1, heads, value_dim)
             *grads, grad_bias = packed_backward(
-                grad, out, stats, query, key, value, bias, None, None,
+                grad, out, stats, query, key, value, bias, None, sinks,
                 offsets, offsets, seed, longest, longest, True, scale, left, right, False, rate,
                 cap, needs, joined,
             )  # fmt: skip

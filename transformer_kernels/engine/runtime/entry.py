@@ -83,7 +83,7 @@ class LayerPlans:
             if self.child_results
             else ()
         )
-        examples = self.examples.get(signature, [()])[0] if self.examples else ()
+        examples = (self.examples.get(signature) or [()])[0] if self.examples else ()
         known = (results, examples, collectors)
         key = (signature, known, sharding) if any(known) or not sharding else signature
         return self.cache.get(

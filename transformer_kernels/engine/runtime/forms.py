@@ -52,7 +52,11 @@ def is_doubtful(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -
     """Of a guess on which the layer failed. Tokens as many as the layer's own may be just those."""
     if not fits(form, x, leaves, packed):
         return True
-    return MEMORY in form and x.shape[form.index(MEMORY)] == _sizes_of(leaves, packed)[1]
+    sizes, queries = (
+        dict(zip(form, getattr(x, "shape", ()), strict=False)),
+        _sizes_of(leaves, packed)[1],
+    )
+    return sizes.get(MEMORY) == queries or sizes.get(KEYS, queries) < queries
 
 
 def _meanings(x: Tensor, at: int, batch: int, queries: int, has_cache: bool) -> Iterator[Any]:
@@ -78,7 +82,11 @@ def _meanings(x: Tensor, at: int, batch: int, queries: int, has_cache: bool) -> 
 def example_of(position: int, leaves: Sequence[Any]) -> Example:
     x = leaves[position]
     if isinstance(x, Mapping):
-        held = tuple((k, tuple((*y.shape[1::2], y.dtype) for y in both)) for k, both in x.items())
+        held = tuple(
+            (name, tuple((*y.shape[1::2], y.dtype) for y in both))
+            for name, both in x.items()
+            if type(both) is tuple and [getattr(y, "ndim", 0) for y in both] == [4, 4]
+        )
         return Example(position, (), held)
     has_cache = any(hasattr(type(y), "get_seq_length") for y in leaves)
     axes = (_meanings(x, at, *_sizes_of(leaves, None), has_cache) for at in range(x.dim()))
