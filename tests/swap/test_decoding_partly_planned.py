@@ -142,6 +142,8 @@ def test_a_few_tokens_do_not_repay_a_slow_trace():
 @pytest.mark.parametrize("name", ["Qwen3.5", "gpt-oss", "DeepSeek-V3", "Gemma 4"])
 def test_later_calls_replay_a_graph(device, name):
     stock, fast = pair_of(name, device, GRAPHS, layers=4 if name == "Gemma 4" else 2)
+    if name in ("gpt-oss", "DeepSeek-V3"):  # stock's default asks for a real card's bandwidth
+        stock.set_experts_implementation("eager")
     kept = []
     for length in (8, 5):
         inputs = prompts_for(stock, 2, length)

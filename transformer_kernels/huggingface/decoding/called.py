@@ -61,9 +61,7 @@ class CodeWatch:
         code, scope = frame.f_code, frame.f_globals
         if is_library_code(code, scope):
             if scope.get("__name__", "").startswith("transformers.models."):
-                self._scopes.setdefault(id(scope), (scope, set()))[1].update(
-                    x for x in code.co_names if not isinstance(scope.get(x), dict)
-                )
+                self._scopes.setdefault(id(scope), (scope, set()))[1].update(code.co_names)
         elif frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith(
             "transformers."
         ):
