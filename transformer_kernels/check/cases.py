@@ -223,7 +223,8 @@ def _decode_attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
         name, op = f"head size {dim} {variant}", "decode_attention"
         return _row(rank, name, decode_attention_trial, op, kinds=kinds, **sizes)
 
-    writes, padded = {"position": torch.int64}, {"key_mask": torch.bool}
+    writes: dict[str, Any] = {"position": torch.int64}
+    padded: dict[str, Any] = {"key_mask": torch.bool}
     turns = "key value cos sin"
     yield row(COMMON, "rotary", turns, 64, 4, **writes)
     yield row(USUAL, "padding and bias", "key value bias", 64, 1, **writes, **padded)

@@ -55,7 +55,8 @@ def dense(call: Attention) -> Tensor:
     bias, attn_mask, key_mask = call.bias, call.attn_mask, call.key_mask
     queries, keys = query.shape[2], key.shape[2]
     if call.sinks is not None:  # SDPA has none, so this holds every score
-        keywords = options.as_keywords() | {"key_mask": key_mask, "bias": bias, "sinks": call.sinks}
+        keywords = options.as_keywords()
+        keywords.update(key_mask=key_mask, bias=bias, sinks=call.sinks)
         return attention(query, key, value, attn_mask, **keywords)
     if bias is attn_mask is key_mask is None and options.is_plain_causal(queries, keys):
         if queries < keys:

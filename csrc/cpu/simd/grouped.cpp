@@ -7,7 +7,7 @@
 namespace tk::cpu::TK_ISA {
 namespace {
 
-constexpr int64_t kWaveRows = 512;  // for each thread
+constexpr int64_t kWaveRowsPerThread = 512, kMaxWaveRows = 1 << 14;
 // A task's sums, and the operands that it packs, share L2.
 constexpr int64_t kTaskRows = 256, kTaskCols = 512;
 // A transposed weight is packed a few long rows at a time, which memory gives fastest.
@@ -47,11 +47,12 @@ void stream_weights(const WaveRows& input, Span rows, const Matrix& weight, cons
   if (weight.rows_are_dense()) {
     dot_rows(tokens, weight, sums);
   } else {
+    constexpr int64_t kRun =
+        kMaxAddedRows - 8;  // an odd count of eights, which add_rows takes whole
     const Tile part = skewed_tile(scratch, out.rows, out.cols);
-    for (int64_t d = 0; d < weight.cols; d += kMaxAddedRows / 2) {
+    for (int64_t d = 0; d < weight.cols; d += kRun) {
       fill(part, 0);
-      add_rows(tokens.slice_cols(d, kMaxAddedRows / 2),
-               weight.transposed().slice_rows(d, kMaxAddedRows / 2), part);
+      add_rows(tokens.slice_cols(d, kRun), weight.transposed().slice_rows(d, kRun), part);
       add_tile(part, sums);
     }
   }
@@ -167,7 +168,7 @@ Wave::Wave(const Experts& mixture, const Choices& choices, int64_t first_expert)
     : mixture(mixture), choices(choices) {
   const int32_t* starts = choices.starts;
   const int64_t all = mixture.w_in.heads;
-  const int64_t wanted = kWaveRows * thread_count();
+  const int64_t wanted = least(kWaveRowsPerThread * thread_count(), kMaxWaveRows);
   int64_t end = first_expert;
   while (end < all && starts[end] - starts[first_expert] < wanted) ++end;
   if (starts[all] - starts[end] < wanted / 2) end = all;
