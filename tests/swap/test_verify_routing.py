@@ -50,7 +50,9 @@ def test_a_near_tie_hides_no_fault_in_the_experts():
     assert not verified(bias=2**-6, scale=1.03).ok
 
 
-@pytest.mark.parametrize("call", ["forward", "loss", "generate"])
+@pytest.mark.parametrize(
+    "call", ["loss", *(pytest.param(x, marks=pytest.mark.slow) for x in ("forward", "generate"))]
+)
 def test_a_librarys_mixture_passes_and_a_wrong_expert_fails(call, monkeypatch):
     """The loss skips padding, and the decoding loop runs some steps twice."""
     sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

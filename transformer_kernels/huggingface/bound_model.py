@@ -23,7 +23,7 @@ from .logits import way_to_head
 # The analysis itself reads these, or code that it does not follow.
 _SETTINGS = frozenset(
     {private.STORED_IMPLEMENTATION, "config", "is_causal", "pad_token_id", "training"}
-    | {"output_hidden_states", "output_attentions"}
+    | {"output_hidden_states", "output_attentions", "attention_chunk_size"}
 )
 
 
