@@ -82,7 +82,8 @@ def test_the_first_step_on_an_image_fuses_its_loss(architecture):
 @pytest.mark.parametrize("architecture", cases(["gemma3"], ["gemma4"]))
 def test_masks_that_an_outer_model_makes_let_the_inner_one_skip_padding(architecture):
     stock, fast, _ = multimodal_pair(architecture)
-    same_step(stock, fast, labelled("", batch()))
+    for _ in range(2):
+        same_step(stock, fast, labelled("", batch()))
     assert has_skipped(fast), tk.explain(fast)
 
 

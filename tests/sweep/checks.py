@@ -76,7 +76,9 @@ def checks_for(stock, is_first_head):
         yield from _checks_of_other_shapes(right)
     yield Check("training", step, "native")
     if stock.head in LANGUAGE_HEADS:
-        yield Check("fused loss", partial(step, only_loss=True), fused_loss=True)
+        # Some stacks skip their padding only once their layers have seen a real call.
+        for name in ("fused loss", "fused loss again")[: 1 + is_small]:
+            yield Check(name, partial(step, only_loss=True), fused_loss=True)
     if stock.head in GENERATING_HEADS and stock.model.can_generate():
         yield from _generation_checks(left)
     if is_small:

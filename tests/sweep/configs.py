@@ -29,7 +29,8 @@ _COUNTS = {
     r"(^|_)layers$|^n_layer$|^depth$": _at_most(2),
     # A window must be shorter than the text, or it would hide nothing.
     r"sliding_window(_size)?$|local_attention$|attention_window(_size)?$": 8,
-    r"attention_chunk_size|chunk_size$|index_topk": 8,
+    r"attention_chunk_size": 64,  # which, as in use, only a long text fills
+    r"chunk_size$|index_topk": 8,
     r"experts$|expert_num": _at_most(4),
     r"^max_source_positions": 32,
     r"^num_queries$": _at_most(8),

@@ -30,6 +30,7 @@ VARIANTS = [
     ("gpt_neox", {"use_parallel_residual": False}),
     ("llama", EAGER),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    ("llama4_text", {"attention_chunk_size": 8}),
     ("olmo", {"clip_qkv": 0.5}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     ("phi", {"qk_layernorm": True}),

@@ -45,7 +45,7 @@ def test_a_weight_that_is_off_by_a_hundredth_shows_in_outputs_loss_and_logits(pl
 
 def test_a_wrong_gradient_shows_where_the_outputs_are_right(plant):
     plant(lambda model: model.model.norm.weight.register_hook(lambda gradient: gradient * 1.001))
-    assert failed_checks("granite") == {"training", "fused loss"}
+    assert failed_checks("granite") == {"training", "fused loss", "fused loss again"}
 
 
 @pytest.mark.slow
