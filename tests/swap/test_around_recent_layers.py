@@ -132,7 +132,8 @@ def test_chunked_attention_skips_padding_only_within_one_chunk(chunk, skips):
     assert_same(run(fast, inputs)[0].logits, stock(**inputs).logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("padding", cases(["left"], ["none"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("padding", ["left", "none"])
 @pytest.mark.parametrize("kept", [1, 3])
 def test_later_layers_may_run_on_the_last_tokens_alone(kept, padding):
     stock, fast = recent_pair("Gemma 4", layers=4, sliding_window=5)

@@ -47,7 +47,7 @@ class ForcedRouting(OwnDispatchMode):
         result = op(*args, **(kwargs or {}))
         if op is not torch.ops.aten.topk.default or not result[1].numel():
             return result
-        scores, _, dim, largest, *_ = *args, *(-1, True)[len(args) - 2 :]
+        scores, dim, largest = args[0], args[2] if args[2:] else -1, all(args[3:4])
         if not (scores.is_floating_point() and scores.dim() > 1 and largest):
             return result
         if dim % scores.dim() != scores.dim() - 1:
