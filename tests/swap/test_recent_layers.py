@@ -184,7 +184,8 @@ def test_a_hook_on_a_layer_still_sees_the_attention_weights_that_it_returns():
     for model in (fast, stock):
         model.transformer.h[0].register_forward_hook(lambda *x: seen.append(x[2][1]))
         run(model, inputs)
-    assert_same(*seen)
+        model.generate(inputs["input_ids"][:1, :4], max_new_tokens=5, min_new_tokens=5)
+    assert_same(seen[:6], seen[6:])
 
 
 def test_a_bias_as_long_as_the_keys_is_not_read_again_for_each_length():

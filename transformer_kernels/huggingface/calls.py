@@ -34,6 +34,7 @@ class ModelCall(LayerRunner):
         withheld: WithheldLogits | None = None,
     ) -> None:
         self.plan, self.has_light_masks = plan, plan.why_dense is None
+        self.is_unwatched = plan.is_unwatched
         self.withheld: Any = withheld or (outer and outer.withheld)
         self.head_owners = self.withheld.owners if self.withheld else ()
         self.trace: Any = None  # of a step of generation, while that is being made

@@ -57,16 +57,14 @@ class Parser:
             if node.has_tokens and str(getattr(node.value, "dtype", "")).startswith("torch.float8"):
                 raise Unfit("it rounds its tokens to float8", node.path)
 
-    def plan(self, returned: Any, may_omit_weights: bool) -> Plan:
-        """With `may_omit_weights`, None stands for the attention weights that the layer returns."""
+    def plan(self, returned: Any) -> Plan:
         for node in self._first.nodes:
             if node.name in _EFFECTS:
                 self.tokens(node) if node.has_tokens else self._effect(node)
         hidden: list[Value] = []
         returned = mapped(self._first.node_of, returned)
-        if omits_weights := may_omit_weights and any(
-            map(attention.are_weights, leaves_of(returned))
-        ):
+        is_unwanted = self._first.samples.declines_weights
+        if omits_weights := is_unwanted and any(map(attention.are_weights, leaves_of(returned))):
             returned = mapped(lambda x: None if attention.are_weights(x) else x, returned)
         result = self._result(returned, hidden)
         if len(hidden) != 1:

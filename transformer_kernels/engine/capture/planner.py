@@ -191,16 +191,9 @@ class _Reader:
 
     def _attempt(self, sizes: tuple[Sizes, Sizes]) -> Plan:
         (first, returned), (second, _) = map(self._record, sizes)
-        plan = Parser(first, second, self._called.reasons).plan(returned, self._may_omit_weights())
+        plan = Parser(first, second, self._called.reasons).plan(returned)
         self._verify(plan, sizes[1]._replace(batch=2, memory=5, sequences=3))
         return plan
-
-    def _may_omit_weights(self) -> bool:
-        """Only a library's own loop over layers gives a `Mask`, and only if no hook is looking."""
-        signature = self._signature
-        keywords = dict(zip(signature.keywords[::-1], signature.arguments[::-1], strict=False))
-        is_unwanted = keywords.get("output_attentions") in (NONE, ("value", False, bool))
-        return is_unwanted and any(kind[0] == "mask" for kind in signature.arguments)
 
     def _verify(self, plan: Plan, sizes: Sizes) -> None:
         """In float64 the comparison is sharp, and no kernel is involved."""

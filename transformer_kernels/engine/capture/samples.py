@@ -14,7 +14,7 @@ from ...backends.torch_private import WithoutFunctionModes
 from ..ir.plan import Argument, Member
 from ..runtime import forms
 from ..runtime.forms import BATCH, KEYS, MEMORY, OFFSETS, QUERIES, Form
-from ..runtime.signature import Signature
+from ..runtime.signature import FALSE, NONE, Signature
 from .dummy import Unfit, noise
 
 
@@ -173,7 +173,8 @@ class Samples:
         self.memory_shape: tuple[int, int, torch.dtype] | None = None  # heads, dim, dtype
         names = [*inspect.signature(layer.forward).parameters][: signature.positional]
         names += [""] * (signature.positional - len(names))
-        pairs = zip((*names, *signature.keywords), signature.arguments, strict=True)
+        pairs = [*zip((*names, *signature.keywords), signature.arguments, strict=True)]
+        self.declines_weights = dict(pairs).get("output_attentions") in (NONE, FALSE)
         values = [self._make(kind, name, nested=False) for name, kind in pairs]
         self.args = values[: signature.positional]
         self.kwargs = dict(zip(signature.keywords, values[signature.positional :], strict=True))

@@ -52,8 +52,12 @@ class Conditions:
     mask: int | None = None  # the argument that says how the input is packed
     aligned: tuple[tuple[int, int], ...] = ()  # arguments, and how many sizes they share with it
     forms: tuple[tuple[int, Form], ...] = ()
+    omits_weights: bool = False
 
-    def why_unmet(self, leaves: list[Any]) -> str | None:
+    def why_unmet(self, leaves: list[Any], is_unwatched: bool = False) -> str | None:
+        """`is_unwatched` says that only a library's code will see the result, as a `Mask` does."""
+        if self.omits_weights and not (is_unwatched or Mask in map(type, leaves)):
+            return "it returns its attention weights, which a hook or its caller may read"
         for collector in self.collectors:
             if collector.is_collecting():
                 return f"its {collector.key} were asked for"
@@ -109,6 +113,7 @@ class BoundPlan:
             mask=self.binding.mask_index if aligned or reading.forms else None,
             aligned=aligned,
             forms=reading.forms,
+            omits_weights=plan.omits_weights,
         )
         reasons = [f"{x} {why}" for x, why in plan.called if not is_token_wise(module, x)]
         reasons += filter(None, [packing.why_padding_matters(plan)])
@@ -125,7 +130,7 @@ class BoundPlan:
         found = [at for at, form in self._forms if not fits(form, leaves[at], leaves, packed)]
         return found + [at for at, x in self._doubted if is_doubtful(x, leaves[at], leaves, packed)]
 
-    def why_not(self, module: nn.Module, leaves: list[Any]) -> str | None:
+    def why_not(self, module: nn.Module, leaves: list[Any], is_unwatched: bool) -> str | None:
         """Why this call cannot run the plan."""
         # A hook may have changed the layer since its model decided to pack.
         if self.why_padding_matters and any(type(x) is Mask and x.packing for x in leaves):
@@ -138,7 +143,7 @@ class BoundPlan:
             part = buffer[..., :length, :length]
             if part.shape[-1] != length or not torch.equal(part, torch.ones_like(part).tril()):
                 return "its causal buffer was edited, or is too short"
-        return self.conditions.why_unmet(leaves)
+        return self.conditions.why_unmet(leaves, is_unwatched)
 
     def variant_for(self, mask: Mask, module: nn.Module) -> packing.Variant:
         is_last, is_packed = mask.last_layer == id(module), mask.packing is not None

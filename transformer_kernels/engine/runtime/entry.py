@@ -135,6 +135,7 @@ class LayerRunner:
 
     # While no code of a user's can have run: the guards that were found to hold.
     unchanged: set[Any] | None = None
+    is_unwatched = False  # whether only a library's code sees what the layers return
     head_owners: Container[int] = ()  # ids of modules that stay under the mode withholding logits
     row_mask: Any = None  # puts a `Mask` in the place of a row that the running model made itself
     _latest = _Described()
@@ -231,7 +232,9 @@ class LayerRunner:
         elif bound.unseen and not plans.child_results:
             choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
         else:
-            why_not = bound.refusal or (bound.is_conditional and bound.why_not(module, leaves))
+            why_not = bound.refusal or (
+                bound.is_conditional and bound.why_not(module, leaves, self.is_unwatched)
+            )
             choice = why_not or bound
         if may_repeat:
             plans.recent.append((weakref.ref(storage), signature, choice))

@@ -34,6 +34,10 @@ def _sizes_of(leaves: Sequence[Any], packed: Any) -> tuple[int, int]:
     return (batch, queries) if packed is None else tuple(packed.shape)
 
 
+def _has_cache(leaves: Sequence[Any]) -> bool:
+    return any(hasattr(type(x), "get_seq_length") for x in leaves)
+
+
 def fits(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -> bool:
     """A size of 1 broadcasts over the batch. `packed` is the packing of the tokens, if any."""
     if form == SHARED:
@@ -56,6 +60,8 @@ def is_doubtful(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -
         dict(zip(form, getattr(x, "shape", ()), strict=False)),
         _sizes_of(leaves, packed)[1],
     )
+    if form == (BATCH, QUERIES) and _has_cache(leaves):  # an empty one leaves as many keys
+        return True
     return sizes.get(MEMORY) == queries or sizes.get(KEYS, queries) < queries
 
 
@@ -88,6 +94,6 @@ def example_of(position: int, leaves: Sequence[Any]) -> Example:
             if type(both) is tuple and [getattr(y, "ndim", 0) for y in both] == [4, 4]
         )
         return Example(position, (), held)
-    has_cache = any(hasattr(type(y), "get_seq_length") for y in leaves)
+    has_cache = _has_cache(leaves)
     axes = (_meanings(x, at, *_sizes_of(leaves, None), has_cache) for at in range(x.dim()))
     return Example(position, tuple(itertools.product(*map(dict.fromkeys, axes))))

@@ -15,6 +15,7 @@ from .forms import Example
 
 LAYER_INDEX = "layer_idx"  # transformers' name for a layer's place in a cache
 NONE = ("value", None, type(None))  # the kind of an absent argument
+FALSE = ("value", False, bool)
 BY_VALUE = frozenset({type(None), bool, str, float, torch.dtype})
 
 

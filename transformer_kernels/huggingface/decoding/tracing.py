@@ -103,6 +103,7 @@ class TracedCall(ModelCall):
         copies = {} if trace.has_real_masks else copies_of(model)
         super().__init__(model, ModelPlan(copies=copies), None, {})
         self.trace, self._caches, self._choices, self._watch = trace, caches, choices, watch
+        self.is_unwatched = True  # a model whose layers have hooks never comes here
         self.most_tokens = caches[0].capacity  # that the cache will hold while the trace serves
 
     @contextlib.contextmanager
