@@ -175,8 +175,8 @@ class Trace:
 
     def _mix(self, op: steps.Experts, *operands: Any) -> Tensor:
         self.makes_choices = True
-        options = op.options | {"gate": op.gate or "", "limit": op.limit or 0.0}
-        call = arguments.Moe(*operands, **options, keep_products=False)
+        options: Any = op.options | {"gate": op.gate or "", "limit": op.limit or 0.0}
+        call = arguments.Moe(*operands, **options | {"keep_products": False})
         if op.transposed:
             w_in, w_out = (
                 self.run_call(Tensor.transpose, x, 1, 2) for x in (call.w_in, call.w_out)

@@ -49,8 +49,11 @@ def reads_outputs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> bool:
         given, alone = (private.next_kwargs(model, x, {**kwargs}) for x in (outputs, {}))
     except (AttributeError, KeyError):
         return True
-    same = lambda x, y: x is y or (torch.is_tensor(x) and torch.is_tensor(y) and x.equal(y))  # noqa: E731
-    return given.keys() != alone.keys() or not all(same(x, alone[k]) for k, x in given.items())
+    return given.keys() != alone.keys() or not all(_is_same(x, alone[k]) for k, x in given.items())
+
+
+def _is_same(x: Any, y: Any) -> bool:
+    return x is y or (torch.is_tensor(x) and torch.is_tensor(y) and x.equal(y))
 
 
 def has_users_code(callbacks: Iterable[Any]) -> bool:

@@ -94,7 +94,7 @@ class TracedCache:
         """It shares the real one's recurrent states, which traced code may write to."""
         made = copy.copy(layer)
         if isinstance(layer, DynamicLayer):
-            methods = {"get_seq_length": self._length, "get_mask_sizes": self._mask_sizes}
+            methods: Any = {"get_seq_length": self._length, "get_mask_sizes": self._mask_sizes}
             methods |= {"operands": self._operands, "masks": self._masks}
             made = _without_keys(
                 layer, **{name: functools.partial(x, index) for name, x in methods.items()}

@@ -16,7 +16,7 @@ Table = dict[Any, Any]
 
 def tables_of(layers: Iterable[Any]) -> list[Table]:
     """The attributes of these layers of a cache, and the dicts among those."""
-    own = [*map(vars, layers)]
+    own: list[Any] = [*map(vars, layers)]
     return own + [x for table in own for x in table.values() if isinstance(x, dict)]
 
 

@@ -1,7 +1,7 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +100,7 @@ class Stepper:
         self._rows: Tensor | None = None
 
     @property
-    def rings(self) -> Iterable[int]:
+    def rings(self) -> Container[int]:
         return self._own.layers.keys()
 
     @property
@@ -241,8 +241,9 @@ class Stepper:
             if name not in self._inputs:
                 self._sources[name] = x
                 continue
-            moved = self._picks is not None and _rows_of(x) == len(self._picks)
-            self._inputs[name].copy_(x.index_select(-2, self._picks) if moved else x)
+            if self._picks is not None and _rows_of(x) == len(self._picks):
+                x = x.index_select(-2, self._picks)
+            self._inputs[name].copy_(x)
         self._own.open_slot()
         if self._may_stop and self.stage != TRACE:
             self.mark()
@@ -286,10 +287,13 @@ class Stepper:
         if self._graphs is None or self.why_no_graph:
             return self._execute()
         self.mark()
-        again = lambda: (self.undo(), self._execute())[1]  # noqa: E731
-        logits, graph = self._graphs.attempt(self.key, self._capture, again, lambda x: [x])
+        logits, graph = self._graphs.attempt(self.key, self._capture, self._again, lambda x: [x])
         self.graph, self.why_no_graph = (None, graph) if isinstance(graph, str) else (graph, None)
         return logits
+
+    def _again(self) -> Tensor:
+        self.undo()
+        return self._execute()
 
     def _capture(self) -> tuple[Any, list[Tensor]]:
         """Each graph has its own pool of memory, so that threads can generate side by side."""
