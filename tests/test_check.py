@@ -73,7 +73,7 @@ def solve(case):
 
 def triton_kernels():
     package = f"{cuda.__package__}.triton"
-    modules = {*cuda.TRITON_OPS.values(), "decode", "feed_forward_tma"}
+    modules = {*cuda.TRITON_OPS.values(), "decode", "feed_forward_tma", "moe_groups"}
     return {
         name
         for module in modules

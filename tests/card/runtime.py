@@ -139,6 +139,8 @@ def _devices(sm: int) -> dict[str, Any]:
         minor=minor,
         multi_processor_count=MULTIPROCESSORS,
         total_memory=MEMORY,
+        memory_clock_rate=2_619_000,  # kHz. transformers chooses how to run experts by these two
+        memory_bus_width=5120,
         uuid="0",
     )
     return {
