@@ -25,4 +25,5 @@ def start(chosen: Card) -> None:
     vendor.install(chosen.sm)
     native.library().register_aten()
     kernels.install(chosen.kernels)
+    vendor.let_histc_take_integers()
     card.running = chosen

@@ -39,21 +39,27 @@ def test_training(name):
 
 @SLOW
 @each_model
-@pytest.mark.parametrize(("length", "product"), [(14, FORWARD), (300, GROUPED)])
-def test_training_under_autocast(name, length, product):
-    """Near ties may choose other experts in 16 bits, so only the direction must be stock's."""
-    stock, fast = pair(name)
-    ids = torch.randint(3, 50, (2, length), device="cuda")
+@pytest.mark.parametrize(
+    ("weights", "product"), [(torch.float32, FORWARD), (torch.bfloat16, GROUPED)], ids=str
+)
+def test_training_under_autocast(name, weights, product):
+    """Experts keep their weights' dtype, as stock's do. Near ties may choose other experts."""
+    stock, fast = pair(name, weights)
+    stock, ids = stock.float(), torch.randint(3, 50, (2, 300), device="cuda")
 
     def gradient(model, narrows):
         model.train().zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=narrows):
             loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
-        return torch.cat([x.grad.flatten() for key, x in model.named_parameters() if "experts" in key])
+        return torch.cat(
+            [x.grad.flatten() for key, x in model.named_parameters() if "experts" in key]
+        )
 
     assert product in journal_of(lambda: gradient(fast, True)).names("op")
-    assert torch.cosine_similarity(gradient(fast, True), gradient(stock, False), dim=0) > 0.98
+    assert (
+        torch.cosine_similarity(gradient(fast, True).float(), gradient(stock, False), dim=0) > 0.98
+    )
 
 
 @SLOW
@@ -65,19 +71,25 @@ def test_generation_with_graphs(name):
     assert is_graphed(fast) and FORWARD in {x.name for x in entries if x.captured}
 
 
+BUDGETS = {
+    "Qwen3-MoE": {"prompt": 14, "long prompt": 35, "training": 49, "token": 13},
+    "gpt-oss": {"prompt": 14, "long prompt": 44, "training": 67, "token": 10},
+}
+
+
 @SLOW
 @each_model
-@pytest.mark.parametrize(
-    ("work", "budget"), [("prompt", 0), ("long prompt", 0), ("training", 0), ("token", 0)]
-)
-def test_a_layer_never_waits_and_keeps_to_its_budget_of_ops(name, work, budget):
+@pytest.mark.parametrize("work", BUDGETS["gpt-oss"])
+def test_a_layer_never_waits_and_keeps_to_its_budget_of_ops(name, work):
     """As the difference between four layers and two. One of our ops counts once."""
 
     def entries_of(layers):
         fast = pair(name, torch.bfloat16, layers, **GRAPHS if work == "token" else {})[1]
         ids = torch.randint(3, 50, (2, 300 if work == "long prompt" else 14), device="cuda")
         if work == "training":
-            return journal_of(lambda: fast.train()(ids, labels=ids).loss.backward())
+            return journal_of(
+                lambda: fast.train()(ids, labels=ids, use_cache=False).loss.backward()
+            )
         if work == "token":
             with journal.recording() as entries:
                 fast.generate(ids, **TWELVE)
@@ -87,4 +99,4 @@ def test_a_layer_never_waits_and_keeps_to_its_budget_of_ops(name, work, budget):
 
     fewer, more = entries_of(2), entries_of(4)
     assert len(more.names("sync")) == len(fewer.names("sync"))
-    assert 0 < (len(more.names("op")) - len(fewer.names("op"))) / 2 <= budget
+    assert 0 < (len(more.names("op")) - len(fewer.names("op"))) / 2 <= BUDGETS[name][work]

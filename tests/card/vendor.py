@@ -136,3 +136,13 @@ def install(sm: int) -> None:
         "_scaled_dot_product_efficient_attention_backward": _attention_backward,
     }.items():
         _aten.impl(name, kernel, "CPU")
+
+
+def let_histc_take_integers() -> None:
+    """As CUDA's does, on which transformers' experts rely. It wraps the card's own kernel."""
+    count = torch.library.get_kernel(torch.ops.aten.histc.default, "CUDA")
+
+    def histogram(keys: Any, x: Tensor, *options: Any) -> Tensor:
+        return count.call_boxed(keys, x.double(), *options).to(x.dtype)
+
+    _aten.impl("histc", histogram, "CUDA", with_keyset=True, allow_override=True)

@@ -33,12 +33,14 @@ def _architecture(device_index: int) -> int:
     return cuda.architecture(device_index)
 
 
-def _fits(weight: Tensor) -> bool:
+def _fits(weight: Tensor, may_stand_in: bool = False) -> bool:
+    """A plan asks for its route with stand-ins, which have no strides, and each call asks again."""
     if not (weight.is_cuda and has_grouped_product(_architecture(weight.get_device()))):
         return False
     if weight.dtype != torch.bfloat16 or weight.dim() != 3 or not 0 < len(weight) <= _MOST_GROUPS:
         return False
     is_dense = weight.is_contiguous() or weight.mT.is_contiguous()
+    is_dense = is_dense or (may_stand_in and not any(weight.stride()))
     if not (is_dense and all(size > 0 and size % _ALIGNMENT == 0 for size in weight.shape[1:])):
         return False
     return torch.compiler.is_compiling() or weight.storage_offset() % _ALIGNMENT == 0
@@ -47,7 +49,9 @@ def _fits(weight: Tensor) -> bool:
 def is_default_for(call: Moe) -> bool:
     """Whether "auto" leaves a call on a GPU to torch's grouped product."""
     tokens = call.input.shape[:-1].numel()
-    if tokens < LARGE_BATCH or not (_fits(call.w_in) and _fits(call.w_out)):
+    if tokens < LARGE_BATCH or not all(
+        _fits(x, may_stand_in=True) for x in (call.w_in, call.w_out)
+    ):
         return False
     width = "narrow" if call.w_out.shape[2] <= _NARROW_EXPERT else "wide"
     kind = width + " training" * call.keep_products
