@@ -36,6 +36,8 @@ from .test_generation import prompts_for
 def pair_of(name, device="cpu", options=None, layers=2, **settings):
     if not hasattr(hf, CLASSES[name]):
         pytest.skip("this release of transformers lacks it")
+    if name == "Gemma 4" and not hasattr(hf.cache_utils, "KVSharingDict"):
+        settings["num_kv_shared_layers"] = 0  # in older releases such a layer has no plan
     torch.manual_seed(0)
     stock = build(name, width=128, layers=layers, vocab_size=50, **settings)
     for weight in stock.parameters():  # a fault would not show behind zeros and ones
@@ -73,9 +75,8 @@ def test_recent_models_give_the_same_logits_and_cache_while_it_grows(monkeypatch
     stock, fast = pair_of(name, layers=4 if name in ("Gemma 4", "Llama 4") else 2, **windows)
     with Kernels() as kernels:
         check_all(stock, fast)
-    if name != "Bloom":  # every layer of attention runs on its plan
-        assert kernels.calls["decode_attention"]
-        assert not any(x.called for x in state_of(fast).decoding.choices.values())
+    assert kernels.calls["decode_attention"]
+    assert not any(x.called for x in state_of(fast).decoding.choices.values())
 
 
 @pytest.mark.parametrize(
