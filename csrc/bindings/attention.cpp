@@ -216,6 +216,7 @@ TensorQuad backward(Mode mode, const Inputs& inputs, AttentionBackwardArgs args,
       query.allocate(for_bias ? Operand("bias", bias).shape() : Shape{0}, DType::Float32).tensor();
   if (for_bias) torch::stable::zero_(grad_bias);
   // A bias that is the same for every key moves no weight, so its gradient stays zero.
+  // Against a sink it does, and functional/attention_gradients.py then makes that gradient.
   if (for_bias && bias->size(3) > 1) {
     args.grad_bias = Operand("grad_bias", grad_bias).broadcast_view(scores);
   }

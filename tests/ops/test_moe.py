@@ -52,6 +52,7 @@ def test_the_reference_is_a_weighted_sum_of_blocks():
 @on_backends
 @pytest.mark.parametrize("gate", [None, "concatenated"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.slow
 def test_activations(backend, activation, gate):
     check(backend, mixture(F32, (2, 11), activation=activation, gate=gate))
 
@@ -59,7 +60,7 @@ def test_activations(backend, activation, gate):
 # A few tokens stream the weights. For more, the tokens or a transposed weight are packed.
 @on_backends
 @each_order
-@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize("tokens", [9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 70))])
 @pytest.mark.parametrize(
     "options",
     [CLAMPED, {"gate": "concatenated", "weight_inputs": True}],
@@ -84,6 +85,7 @@ def test_large_sizes(backend, dtype, order, sizes):
 
 @on_backends
 @each_layout
+@pytest.mark.slow
 def test_any_strides(backend, layout):
     given = mixture(torch.bfloat16, (2, 17), gate="interleaved", residual=torch.randn(2, 17, 24))
     given["expert_indices"] = given["expert_indices"].int()
@@ -94,6 +96,7 @@ def test_any_strides(backend, layout):
 @on_backends
 @pytest.mark.parametrize("weight_inputs", [False, True])
 @pytest.mark.parametrize("learned", [*Moe._fields[2:8], "input"])
+@pytest.mark.slow
 def test_each_gradient_alone(backend, learned, weight_inputs):
     given = mixture(F32, (9,), residual=torch.randn(9, 24), weight_inputs=weight_inputs)
     check(backend, given, given.keys() - {learned})

@@ -21,8 +21,11 @@ void forward(const Args& given) {
   });
   send(to_server, &args, sizeof args);
   each_view(args, [](View& view) { send(to_server, view.data, extent(view)); });
-  int64_t done;
-  receive(from_server, &done, sizeof done);
+  int64_t length;
+  receive(from_server, &length, sizeof length);
+  std::string refusal(length, ' ');
+  receive(from_server, refusal.data(), length);
+  if (length > 0) throw std::invalid_argument(refusal);
   // Views may interleave in one buffer, and the server has a copy for each. So only the bytes that
   // it changed are taken over.
   std::vector<std::vector<char>> sent;

@@ -1,11 +1,12 @@
 // Ships a kernel call to another process: an emulator, or a build under sanitizers.
-// A request is the entry's index, its arguments, and the memory of each view. The reply is that
-// memory again, so a write to an input shows too.
+// A request is the entry's index, its arguments, and the memory of each view. The reply is the
+// kernel's refusal after its length, or else 0 and that memory again, so a write to an input shows.
 #pragma once
 
 #include <unistd.h>
 
 #include <stdexcept>
+#include <string>
 
 #include "cpu/kernels.h"
 

@@ -25,9 +25,15 @@ void answer(void (*kernel)(const Args&)) {
     view.data = blocks.emplace_back(static_cast<char*>(block)).get() + offset;
     receive(STDIN_FILENO, view.data, extent(view));
   });
-  kernel(args);
-  int64_t done = 1;
-  send(STDOUT_FILENO, &done, sizeof done);
+  std::string refusal;
+  try {
+    kernel(args);
+  } catch (const std::invalid_argument& error) {
+    refusal = error.what();
+  }
+  int64_t length = refusal.size();
+  send(STDOUT_FILENO, &length, sizeof length);
+  if (length > 0) return send(STDOUT_FILENO, refusal.data(), length);
   each_view(args, [](View& view) { send(STDOUT_FILENO, view.data, extent(view)); });
 }
 
