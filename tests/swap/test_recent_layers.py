@@ -15,7 +15,7 @@ from transformer_kernels.engine.capture import planner
 from transformer_kernels.engine.ir import steps
 
 from ..support.models import Kernels, assert_same, attentions, batch, labelled, plans_run, run
-from ..sweep.explained import WHOLE_PLANS, Explained
+from ..sweep.explained import PLAN, WHOLE_PLANS, Explained
 
 DENSE = ("GLM-4", "Gemma 4", "Qwen3.5", "Cohere", "GPT-J", "Bloom", "NLLB")
 LAYERS = {"Gemma 4": 4, "Llama 4": 4}  # so that keys are shared, and that a layer has no rotary
@@ -85,7 +85,10 @@ def test_a_prompt_and_later_tokens_run_whole_layers(device, name):
 def test_other_ways_to_train(device, name, how):
     if how == "compiled" and device != "cpu":
         pytest.skip("Dynamo traces the same steps for every device")
-    (stock, fast), inputs = pair(name, device), batch(device)
+    # In 16 bits a near-tie may go either way, so there each token takes every expert.
+    fixed = how in ("autocast", "bfloat16") and name not in DENSE
+    settings = {"num_experts_per_tok": 32, "topk_group": 8, "n_group": 8} if fixed else {}
+    (stock, fast), inputs = pair(name, device, **settings), batch(device)
     for model in (stock, fast) if how == "frozen" else ():
         for weight in [*model.parameters()][1:]:
             weight.requires_grad_(weight.dim() == 1)
@@ -109,7 +112,9 @@ def test_other_ways_to_train(device, name, how):
             for z in results
         )
         assert ours.sqrt() <= 2 * theirs.sqrt()
-    assert WHOLE_PLANS in Explained(fast).features(), tk.explain(fast)
+    # The shape of shared keys is learned from a real call of the same kind, which a trace is not.
+    wanted = PLAN if (how, name) == ("compiled", "Gemma 4") else WHOLE_PLANS
+    assert wanted in Explained(fast).features(), tk.explain(fast)
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", pytest.param("Mixtral", marks=pytest.mark.slow)])

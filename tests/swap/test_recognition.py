@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import transformer_kernels as tk
-from transformer_kernels.engine.capture import spellings
+from transformer_kernels.engine.capture import parser, spellings
 
 from ..support.models import Kernels, assert_same
 

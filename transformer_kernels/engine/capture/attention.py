@@ -241,7 +241,7 @@ def _masks(parser: Any, scores: Scores, heads: int) -> tuple[Any, ...]:
         mask is not None and is_own and _is_lower_triangle(mask, negated)
     )
     op = steps.Masks(scores.causal, scores.finite, scores.finite_causal, looks_causal)
-    value = mask and value_of(mask)
+    value = None if mask is None else value_of(mask)
     if mask is not None and negated:
         value = emitter.view(steps.Torch("logical_not"), value)
     return emitter.add(op, value, bias)

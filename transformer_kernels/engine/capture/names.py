@@ -34,4 +34,3 @@ RENAMED = {
     "rtruediv": "rdiv",
     "bmm": "matmul",
 }
-IN_PLACE_OPERATORS = words("__iadd__ __isub__ __imul__ __idiv__ __itruediv__")

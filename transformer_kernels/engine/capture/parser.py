@@ -13,6 +13,7 @@ from ..ir import steps
 from ..ir.plan import INPUT, Argument, Constant, Member, Plan, Value
 from ..passes.flow import Facts
 from ..passes.fuse import fuse
+from ..runtime.operands import items_of
 from . import attention, caches, child_calls, experts, row_wise
 from .dummy import Unfit, as_product
 from .layout import Emitter, Tokens, rearranged, select
@@ -24,7 +25,7 @@ _EFFECTS = ("child", "update", "mark", "count", "batch_norm", "share", "report")
 
 
 def _items_of(x: Any) -> Any:
-    return (x.start, x.stop, x.step) if type(x) is slice else x.values() if type(x) is dict else x
+    return x.values() if type(x) is dict else items_of(x)
 
 
 def _cuts_a_varying_axis(split: Node) -> bool:

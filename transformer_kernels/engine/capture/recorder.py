@@ -16,10 +16,11 @@ from ..functions import name_of, words
 from ..ir.plan import Argument, Member, Rate
 from ..runtime.forms import OFFSETS, Form
 from ..runtime.guard import is_rate
+from ..runtime.operands import writes
 from ..runtime.signature import Signature
 from .child_stub import CalledChildren, ChildStub
 from .dummy import CheapOps, Dummies, Unfit, current_place
-from .names import IN_PLACE_OPERATORS, LAYOUTS, OF_TOKENS, RENAMED
+from .names import LAYOUTS, OF_TOKENS, RENAMED
 from .samples import Opaque, Samples, Sizes
 
 _FACTS = words("size shape dim ndim dtype device numel is_floating_point len is_nested is_cuda")
@@ -213,7 +214,8 @@ class Recorder(CheapOps):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, spelled = kwargs or {}, name_of(function)
+        kwargs = {key: x for key, x in (kwargs or {}).items() if key != "out" or x is not None}
+        spelled = name_of(function)
         if not self.is_on:
             return self.compute(function, spelled, args, kwargs)
         name = spelled.strip("_")
@@ -224,7 +226,6 @@ class Recorder(CheapOps):
             return function(*args, **kwargs)
         if name == "requires_grad" and function.__name__ == "__set__":
             return None  # T5 sets it on a bias of zeros, which no result depends on
-        in_place = spelled in IN_PLACE_OPERATORS or (spelled[-1] == "_" != spelled[-2])
         name = RENAMED.get(name, name)
         operands = [self.node_of(x) for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         if name in _LIKE_ANOTHER and [x.has_tokens for x in operands] == [False, True]:
@@ -245,7 +246,7 @@ class Recorder(CheapOps):
             return args[0][0]  # a sample has one sequence, and the comparison has several
         if name in ("copy", "setitem") and has_tokens:
             return self._fill(args[0] if name == "copy" else self._columns(*args[:2]), args[-1])
-        if in_place or kwargs.get("inplace"):
+        if writes(spelled, kwargs):
             return self._in_place(function, name, args, kwargs)
         result = self.compute(function, spelled, args, kwargs)
         if not all(isinstance(x, Tensor) for x in leaves_of(result)):
@@ -293,7 +294,7 @@ class Recorder(CheapOps):
         if not (fits and target.name == "new_empty" and self.node_of(whole) is target):
             raise Unfit("it copies tokens into a tensor")
         pieces = self._pieces.setdefault(target, {})
-        pieces[part.storage_offset()] = self.node_of(x)
+        pieces[int(part.storage_offset())] = self.node_of(x)
         part.copy_(x)
         starts = sorted(pieces)
         if [*starts, whole.shape[-1]] == [0, *(at + pieces[at].value.shape[-1] for at in starts)]:
@@ -320,6 +321,8 @@ class Recorder(CheapOps):
         is_shared = any(isinstance(x, Tensor) and x.untyped_storage() is memory for x in others)
         if is_shared or target.name in (*LAYOUTS, *_NOT_OWN):
             raise Unfit(f"it calls {name} in place, on a tensor that others see")
+        if not (kwargs.get("inplace") or hasattr(Tensor, name)):
+            raise Unfit(f"it calls {name}")
         if "inplace" in kwargs:
             kwargs = kwargs | {"inplace": False}
         else:

@@ -84,7 +84,9 @@ def _aligned(parser: Any, node: Node, side: Node, x: Tokens) -> tuple[Value, int
     """A tensor that is not computed from tokens in their layout, with its heads and its width."""
     shape, leading = side.value.shape, parser.input.value.shape[:-1]
     # The rows that one step along each of the tokens' axes passes, and the count of such steps.
-    targets = [(x.heads * leading[at + 1 :].numel(), size) for at, size in enumerate(leading)]
+    targets: list[Any] = [
+        (x.heads * leading[at + 1 :].numel(), size) for at, size in enumerate(leading)
+    ]
     targets = targets if x.space == "input" and x.count == leading.numel() else [None] * 2
     targets.append((1, x.heads))
     axes: list[int | None] = [*[None] * len(targets), -1]
@@ -130,7 +132,7 @@ def _along_features(parser: Any, node: Node) -> Tokens:
     emitter, at = parser.emitter, ALONG_AN_AXIS[node.name]
     name = next((x for x in ("dim", "axis") if x in node.kwargs), None)
     default = -1 if node.name in LAST_AXIS_BY_DEFAULT else None
-    axis = node.kwargs[name] if name else node.args[at] if node.args[at:] else default
+    axis: Any = node.kwargs[name] if name else node.args[at] if node.args[at:] else default
     inputs = list(node.inputs())
     # Even a `cat` of one piece counts, since a longer input may be cut into more, as in CANINE.
     last = inputs[0].ndim - (node.name != "stack")

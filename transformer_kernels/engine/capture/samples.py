@@ -129,6 +129,9 @@ class _Marks(defaultdict):
 class _Shared(Opaque):
     """A dict in which layers leave their keys and values for later ones. It reports each use."""
 
+    held: dict[str, Any]  # what `Example.shared` says of each name
+    samples: "Samples"
+
     def __init__(self, source: Argument, name: str, held: Any, samples: "Samples") -> None:
         self.__dict__.update(source=source, name=name, held=dict(held), samples=samples)
 
@@ -137,7 +140,7 @@ class _Shared(Opaque):
             raise Unfit(f"it writes something else than keys and values to {self.name}")
         self.samples.report("share", (self, name, *both), {}, ())
 
-    def __getitem__(self, name: str) -> Any:  # type: ignore[override]
+    def __getitem__(self, name: str) -> Any:
         with WithoutFunctionModes():
             both = tuple(self.samples.cached(*x, is_memory=False) for x in self.held[name])
         self.samples.report("shared", (self, name), {}, both)
@@ -242,7 +245,7 @@ class Samples:
             batch, queries = 1, batch * queries
         sizes = {QUERIES: queries, KEYS: past + queries, MEMORY: memory, OFFSETS: sequences + 1}
         return [
-            batch * x.factor if isinstance(x, forms.Multiple) else sizes.get(x, x)  # type: ignore[arg-type, misc]
+            batch * x.factor if isinstance(x, forms.Multiple) else sizes.get(x, x)  # type: ignore[arg-type]
             for x in form
         ]
 

@@ -19,6 +19,7 @@ from .recorder import Recorder, StandIn
 from .spellings import PROBE, activation_with
 
 EXPERT_PARALLEL = "_is_expert_parallel"
+_GATED = "gate_up_proj"
 _EXPERTS, _UNITS, _TOKENS = 3, 8, 24  # of the small copy
 
 
@@ -39,10 +40,10 @@ def activation(module: nn.Module, watcher: CodeWatcher) -> StandIn | None:
         through = functools.partial(through_module, _small_copy(module), x)
         values = watcher.follow(through, allowed=AUTOGRAD_FUNCTIONS)
         function = ACTIVATIONS[activation_with(values.detach()) or ""]
-        slopes = torch.autograd.grad([values.sum(), function(own).sum()], [x, own])
+        stock, ours = torch.autograd.grad([values.sum(), function(own).sum()], [x, own])
     except Exception:
         return None
-    return (lambda _, __, x: function(x)) if torch.allclose(*slopes, atol=1e-7) else None
+    return (lambda _, __, x: function(x)) if torch.allclose(stock, ours, atol=1e-7) else None
 
 
 class Stacks(NamedTuple):
@@ -50,7 +51,7 @@ class Stacks(NamedTuple):
 
     op: steps.Experts
     names: tuple[str | None, ...]  # of its weights and biases, in the order of the op's inputs
-    count: int  # of its experts
+    experts: int
     takes_choices: bool  # or else it takes as many tokens for each expert, one after the other
     narrows: bool  # under autocast. torch's grouped product computes in the weights' dtype.
 
@@ -72,48 +73,51 @@ def _candidates(module: nn.Module, is_gated: bool, transposed: bool) -> Iterator
             yield steps.Experts(name, gate, limit, alpha, offset, transposed=transposed)
 
 
-def _read_stacks(module: nn.Module, watcher: CodeWatcher) -> Stacks:
-    small, generator = _small_copy(module), torch.Generator().manual_seed(0)
+def _shrink(small: nn.Module, names: list[str | None], width: int, transposed: bool) -> list[Any]:
+    """Gives the copy a few narrow experts. Returns their weights, as the op takes them."""
     weights: Any = torch_private.member_tables(small)[1]
-    first = "gate_up_proj" if "gate_up_proj" in weights else "up_proj"
-    names = [x if x in weights else None for y in (first, "down_proj") for x in (y, f"{y}_bias")]
-    transposed = getattr(module, "is_transposed", True)
-    count, width = len(weights[first]), weights[first].shape[1 if transposed else 2]
-    if {*weights} - {*names} or [*small.parameters()][len(weights) :] or [*small.buffers()]:
-        raise Unfit("it has weights besides those of its projections")
-    rows = _UNITS * (1 + (first == "gate_up_proj"))
+    rows, generator = _UNITS * (1 + (names[0] == _GATED)), torch.Generator().manual_seed(0)
     shapes = (rows, width), (rows,), (width, _UNITS), (width,)
-    made = [
-        name and noise((_EXPERTS, *shape), torch.float32, generator)
-        for name, shape in zip(names, shapes, strict=True)
-    ]
-    for name, x in zip(names, made, strict=True):
-        weights |= {name: x.mT.contiguous() if transposed and x.dim() == 3 else x} if name else {}
+    made: list[Any] = []
+    for name, shape in zip(names, shapes, strict=True):
+        x = noise((_EXPERTS, *shape), torch.float32, generator)
+        made.append(name and x)
+        if name:
+            weights[name] = x.mT.contiguous() if transposed and x.dim() == 3 else x
     vars(small)["num_experts"] = _EXPERTS
-    # With one feature each, the first product is exact, and the largest tokens meet any clamp.
+    return made
+
+
+def _probe(width: int, takes_choices: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """With one feature each, the first product is exact, and the largest tokens meet any clamp."""
     x, tokens = torch.zeros(_TOKENS, width), torch.arange(_TOKENS)
     x[tokens, tokens % width] = 2.0 ** torch.cat([tokens[:16] % 4, 2 * tokens[2:10]])
+    if not takes_choices:
+        return x, tokens[:, None] // (_TOKENS // _EXPERTS), torch.ones(_TOKENS, 1)
+    weights = torch.linspace(0.1, 1, 2 * _TOKENS).view(2, -1).T.contiguous()
+    return x, torch.stack([tokens, tokens + 1], 1) % _EXPERTS, weights
+
+
+def _read_stacks(module: nn.Module, watcher: CodeWatcher) -> Stacks:
+    small, weights = _small_copy(module), dict(module.named_parameters())
+    first = _GATED if _GATED in weights else "up_proj"
+    names = [x if x in weights else None for y in (first, "down_proj") for x in (y, f"{y}_bias")]
+    if weights.keys() - names or names[0] is None or dict(module.named_buffers()):
+        raise Unfit("it has weights besides those of its projections")
+    transposed = getattr(module, "is_transposed", True)
+    count, width = len(weights[first]), weights[first].shape[1 if transposed else 2]
+    made = _shrink(small, names, width, transposed)
     takes_choices = len(inspect.signature(small.forward).parameters) > 1
-    if takes_choices:
-        choices = (
-            torch.stack([tokens, tokens + 1], 1) % _EXPERTS,
-            torch.rand(_TOKENS, 2, generator=generator),
-        )
-    else:
-        choices = tokens[:, None] // (_TOKENS // _EXPERTS), torch.ones(_TOKENS, 1)
-    given = (x, *choices) if takes_choices else (x,)
-    stock = watcher.follow(functools.partial(through_module, small, *given))
-    for op in _candidates(module, first == "gate_up_proj", transposed):
-        ours = reference.moe_feed_forward(x, *choices, *made, **op.options)
+    given = _probe(width, takes_choices)
+    stock = watcher.follow(
+        functools.partial(through_module, small, *given[: 3 * takes_choices or 1])
+    )
+    kind = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    narrows = kind not in ("grouped_mm", "auto") or not takes_choices
+    for op in _candidates(module, first == _GATED, transposed):
+        ours = reference.moe_feed_forward(*given, *made, **op.options)
         if ((ours - stock).norm(dim=1) <= 2e-6 * ours.norm(dim=1)).all():
-            kind = getattr(getattr(module, "config", None), "_experts_implementation", None)
-            return Stacks(
-                op,
-                tuple(names),
-                count,
-                takes_choices,
-                kind not in ("grouped_mm", "auto") or not takes_choices,
-            )
+            return Stacks(op, tuple(names), count, takes_choices, narrows)
     raise Unfit("its experts compute something that no kernel does")
 
 
@@ -145,7 +149,7 @@ def _record_experts(
         raise Unfit("it is given something else than tokens and their experts")
     with torch_private.WithoutFunctionModes():
         if not choices:
-            blocks = torch.arange(len(x))[:, None] // (len(x) // stacks.count)
+            blocks = torch.arange(len(x))[:, None] // (len(x) // stacks.experts)
             choices = [blocks, torch.ones_like(blocks)]
         out = mixture(x, choices[0], choices[1], weight_inputs=False)
     module = recorder.dummy.get_submodule(path)

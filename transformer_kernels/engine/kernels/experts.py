@@ -9,6 +9,7 @@ from ...backends import arguments
 from ...functional import gradients
 from ...functional.moe import route_of
 from ...functional.moe_gradients import Options, from_kernel
+from ..ir.plan import Named
 from ..ir.steps import Experts
 from .site import BARE, Kernel, Site, bare, general_kernel
 
@@ -19,7 +20,7 @@ def experts_kernel(op: Experts, site: Site) -> Kernel:
     )
     setting, entry, in_node = site.setting, site.entries.moe, site.entries is BARE
     tokens, (experts, chosen) = setting.batch * setting.queries, op.counts
-    shapes = dict.fromkeys(("x", "residual"), (tokens, site.width))
+    shapes: dict[str, Any] = dict.fromkeys(("x", "residual"), (tokens, site.width))
     shapes |= dict.fromkeys(("indices", "weights"), (tokens, chosen))
     shapes |= dict.fromkeys(("w_in", "w_out"), (experts, site.width, site.width))
     stand_ins = (site.stand_in(x, *shapes.get(x, (experts, site.width))) for x in op.input_names)
@@ -28,24 +29,23 @@ def experts_kernel(op: Experts, site: Site) -> Kernel:
         != "native"
     ):
         return general_kernel(op)
-    turned: Any = Tensor.transpose if op.transposed else lambda x, *_: x
+
+    def turned(stack: Any) -> Any:
+        return stack.transpose(1, 2) if op.transposed and stack is not None else stack
 
     def run(*operands: Any) -> tuple[Tensor, Tensor]:
         x, indices, weights, w_in, b_in, w_out, b_out, residual = operands
-        w_in, w_out = turned(w_in, 1, 2), turned(w_out, 1, 2)
+        w_in, w_out = turned(w_in), turned(w_out)
         keep = setting.training and (in_node or gradients.are_needed(*operands))
         return entry(x, indices, weights, w_in, b_in, w_out, b_out, residual, *options, keep)
 
     def backward(*saved: Any) -> Sequence[Tensor | None]:
-        *others, w_in, w_out, b_out, grad = saved
-        stacks = turned(w_in, 1, 2), turned(w_out, 1, 2)
-        grads = from_kernel(kernel, options, site.needs, *others, *stacks, b_out, grad)
-        return [
-            turned(x, 1, 2) if x is not None and is_stack else x
-            for x, is_stack in zip(grads, are_stacks, strict=True)
-        ]
+        products, x, indices, weights, w_in, w_out, b_out, grad = saved
+        given = (products, x, indices, weights, turned(w_in), turned(w_out), b_out, grad)
+        grads = Named(from_kernel(kernel, options, site.needs, *given), op.input_names)
+        return grads.replace(w_in=turned(grads.w_in), w_out=turned(grads.w_out))
 
-    kernel, are_stacks = bare("moe_backward"), [x in ("w_in", "w_out") for x in op.input_names]
+    kernel = bare("moe_backward")
     reads_input = site.needs.w_in or (op.weight_inputs and site.needs.weights)
     saves = (
         "products",

@@ -19,6 +19,7 @@ from ...backends.extension import NAMESPACE
 from ..functions import FACTS, name_of, words
 from ..ir.plan import Argument, Call, Constant
 from ..redirect import OwnMode
+from .operands import tensors_in, writes
 from .program import Inline, Program, generate, in_tuple, values_in
 
 _FACTS = FACTS - {"requires_grad"} | words(
@@ -47,10 +48,6 @@ class _Refused(Exception):
 
 def _name_of(function: Any) -> str:
     return name_of(function).removesuffix(".default")
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    return [x for x in torch_private.tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _with_strides(strides: tuple[int, ...], function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -128,8 +125,8 @@ class _Recording(OwnMode):
         self._end_cpu_launches()
         inputs = [*map(self._value_of, args)]
         inputs += [Inline(f"{name}={{}}", (self._value_of(x),)) for name, x in kwargs.items()]
-        given = set(map(id, _tensors_in((args, kwargs))))
-        made = _tensors_in(result)
+        given = set(map(id, tensors_in((*args, *kwargs.values()))))
+        made = tensors_in([result])
         outputs = tuple(next(self._numbers) for _ in made)
         if len(made) == 1 and made[0] is not result:
             raise _Refused
@@ -163,7 +160,7 @@ class _Recording(OwnMode):
         return (found[0], 0) if is_clear else None
 
     def _add_cpu_op(self, op: Any, args: Any, result: Any, heard: launches.Heard) -> None:
-        operands, made = _tensors_in(args), _tensors_in(result)
+        operands, made = tensors_in(args), tensors_in([result])
         places = [[self._place_of(x, operands, made) for x in addresses] for _, addresses in heard]
         if not (heard and all(map(all, places)) and launches.are_all_of(_name_of(op), result)):
             return self._add_call(torch_private.entry_of(op)[0], args, {}, result)
@@ -187,7 +184,7 @@ class _Recording(OwnMode):
         return result
 
     def _add_torch_call(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        name, made = _name_of(function), _tensors_in(result)
+        name, made = _name_of(function), tensors_in([result])
         if name in _FACTS:
             # Whether two inputs share memory is no part of their layout.
             if name == "untyped_storage" and not self._is_in_op:
@@ -196,8 +193,7 @@ class _Recording(OwnMode):
         if name in _ALLOCATIONS:
             return self._add_buffer(result)
         source = args[0] if args and isinstance(args[0], Tensor) else None
-        writes = name[-1] == "_" != name[-2] or "out" in kwargs or kwargs.get("inplace")
-        if made and source is not None and not writes:
+        if made and source is not None and not writes(name, kwargs):
             storage = source.untyped_storage()
             if all(x.untyped_storage() is storage and x.itemsize == source.itemsize for x in made):
                 for x in made:
