@@ -22,7 +22,9 @@ _OF_HEADS, _OF_BIAS = 0b0111, 0b1000  # bits of the backward ops' `needs`
 
 def attention_kernel(op: Attend, site: Site) -> Kernel:
     is_mixed = len({*site.dtypes.pick("query", "key", "value")} - {None}) > 1
-    route = "reference" if op.cuts_keys or is_mixed else _route(op, site)
+    # Beside a sink, even a bias that is alike for all keys has a gradient, which the op leaves out.
+    is_unusual = op.cuts_keys or is_mixed or (site.dtypes.sinks and site.needs.bias)
+    route = "reference" if is_unusual else _route(op, site)
     if route == "native":
         return _native(op, site)
     is_plain = not (
