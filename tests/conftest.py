@@ -7,6 +7,7 @@ os.environ["TK_CACHE_DIR"] = os.devnull
 import pytest
 import torch
 
+from transformer_kernels.bench.families import FAMILIES
 from transformer_kernels.engine import libraries
 from transformer_kernels.engine.runtime import replay
 
@@ -32,6 +33,10 @@ ANY_VERSION = (
 ALSO_ON_THE_CARD = ("tests/swap/", "tests/nn/")
 # The quick run takes one test in so many, and only the first of its cases on the card.
 CARD_SAMPLE_STEP = 3
+# Of a test that runs on every family, it takes one case in so many, and other ones for each test.
+FAMILY_SAMPLE_STEP = 5
+# The interpreter takes one op test in so many. Sorting makes those of experts the slowest.
+INTERPRETER_STEP, INTERPRETER_STEP_FOR_EXPERTS = 2, 8
 
 
 def pytest_addoption(parser):
@@ -95,8 +100,18 @@ def pytest_collection_modifyitems(items):
         for item in cases[turn % CARD_SAMPLE_STEP == 0 :]:
             item.add_marker(pytest.mark.slow)
 
+    of_families = {}
+    for item in items:
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        if isinstance(name, str) and name in FAMILIES and not item.get_closest_marker("slow"):
+            of_families.setdefault(item.function, []).append(item)
+    for turn, cases in enumerate(of_families.values()):
+        for index, item in enumerate(cases if len(cases) >= len(FAMILIES) else ()):
+            if (index + turn) % FAMILY_SAMPLE_STEP:
+                item.add_marker(pytest.mark.slow)
+
     # In the quick run only the first backend takes every dtype. The others take one for each test,
-    # in turn, and the interpreter takes every other turn.
+    # in turn, and the interpreter takes only some turns.
     turns = {}
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
@@ -107,7 +122,9 @@ def pytest_collection_modifyitems(items):
                 *(repr(x) for key, x in params.items() if key not in ("dtype", "backend")),
             )
             turn = turns.setdefault(case, len(turns))
-            skips = backend.name == "triton_interpreter" and turn % 2
+            is_experts = item.get_closest_marker("family").args[0] == "moe"
+            step = INTERPRETER_STEP_FOR_EXPERTS if is_experts else INTERPRETER_STEP
+            skips = backend.name == "triton_interpreter" and turn % step
             if skips or params["dtype"] != DTYPES[turn % len(DTYPES)]:
                 item.add_marker(pytest.mark.slow)
 

@@ -134,6 +134,21 @@ def test_the_same_input_chooses_the_same_experts_in_16_bits(name):
     assert_same(*seen, rtol=0, atol=0)
 
 
+@each_family("Gemma 4")
+def test_documents_that_share_a_row_stay_apart(device, name):
+    if name == "NLLB":
+        pytest.skip("it takes no positions")
+    (stock, fast), inputs = pair(name, device, num_key_value_heads=2), batch(device, lengths=(10,))
+    given = {"input_ids": inputs["input_ids"], "labels": inputs["input_ids"], "use_cache": False}
+    given["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 0, 1]], device=device)
+
+    def gradients(model):
+        return torch.autograd.grad(model(**given).loss, [*model.parameters()], allow_unused=True)
+
+    with tk.backend("native"):
+        assert_same(gradients(fast), gradients(stock), atol=1e-4)
+
+
 def test_router_logits_are_reported_from_inside_the_plan():
     (stock, fast), inputs = pair("Qwen3-MoE", router_aux_loss_coef=0.5), batch()
     for asks in (True, False, True):

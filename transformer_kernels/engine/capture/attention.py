@@ -309,8 +309,10 @@ def parse(parser: Any, node: Node) -> Tokens:
     if not all(x.has_tokens for x in operands):
         raise Unfit("its attention has learned queries or keys")
     query = parser.operand(operands[0])
-    key = parser.operand(operands[1], transposed=not is_sdpa, repeats=True, cached=True)
-    value = parser.operand(operands[2], repeats=True, cached=True)
+    # Without a cache the rows may hold several documents, whose kernel takes keys as tokens.
+    cached = parser.has_cache
+    key = parser.operand(operands[1], transposed=not is_sdpa, repeats=True, cached=cached)
+    value = parser.operand(operands[2], repeats=True, cached=cached)
     if key.cached != value.cached:
         key = parser.operand(operands[1], transposed=not is_sdpa, repeats=True)
         value = parser.operand(operands[2], repeats=True)

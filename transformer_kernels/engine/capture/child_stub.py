@@ -90,9 +90,9 @@ class ChildStub(nn.Module):
                 raise self.called.needs(self.path, "gives or gets something else than tokens from")
             # It depends on all that it is given, so that a comparison shows any mix-up.
             tensors = [y for y in tree_leaves((args, kwargs)) if isinstance(y, Tensor)]
-            level = sum(
-                y.double().nan_to_num(0, 0, 0).sin().mean() * n for n, y in enumerate(tensors)
-            )
+            # A mask's lowest float is another in the comparison's float64, and means the same.
+            bounded = (y.double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4) for y in tensors)
+            level = sum(y.sin().mean() * n for n, y in enumerate(bounded))
             generator = torch.Generator().manual_seed(len(self.path))
             mixing = noise((x.shape[-1], 1), torch.float64, generator)
             out = (x.double() @ mixing + level + torch.arange(expected.width)).sin()

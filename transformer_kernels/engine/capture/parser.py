@@ -41,6 +41,7 @@ class Parser:
         self._first, self._called, self.nodes = first, called, first.nodes
         self.input = next(x for x in first.nodes if x.source == INPUT)
         self.emitter, self.facts = Emitter(), Facts(autocast=first.autocast, rank=self.input.ndim)
+        self.has_cache = first.samples.has_cache
         self.routing = experts.routing_among(first.nodes)
         for path, module in first.dummy.named_modules():  # PEFT's layers
             if "base_layer" in dict(module.named_children()) and not getattr(module, "merged", 0):

@@ -169,7 +169,7 @@ class Samples:
     ) -> None:
         self._sizes, self._signature, self._wide, self.report = sizes, signature, wide, report
         self._generator = torch.Generator().manual_seed(1)
-        self._has_cache = sizes.past > 0
+        self.has_cache = sizes.past > 0
         self.leaves: list[Any] = []
         self.forms: dict[int, Form] = dict(known)
         self.roles: dict[int, str] = {}
@@ -231,7 +231,7 @@ class Samples:
 
     def _guess(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Form:
         crosses = any(word in name for word in ("encoder", "cross", "memory", "context"))
-        keys = KEYS if self._has_cache else QUERIES
+        keys = KEYS if self.has_cache else QUERIES
         if rank == 3 and size:
             is_own = nested or (not crosses and size != self._signature.width)
             return BATCH, QUERIES if is_own else MEMORY, size

@@ -52,6 +52,7 @@ class Stacks(NamedTuple):
     op: steps.Experts
     names: tuple[str | None, ...]  # of its weights and biases, in the order of the op's inputs
     experts: int
+    units: int  # in each one's hidden layer
     takes_choices: bool  # or else it takes as many tokens for each expert, one after the other
     narrows: bool  # under autocast. torch's grouped product computes in the weights' dtype.
 
@@ -106,6 +107,7 @@ def _read_stacks(module: nn.Module, watcher: CodeWatcher) -> Stacks:
         raise Unfit("it has weights besides those of its projections")
     transposed = getattr(module, "is_transposed", True)
     count, width = len(weights[first]), weights[first].shape[1 if transposed else 2]
+    units = weights["down_proj"].shape[1 if transposed else 2]
     made = _shrink(small, names, width, transposed)
     takes_choices = len(inspect.signature(small.forward).parameters) > 1
     given = _probe(width, takes_choices)
@@ -117,7 +119,7 @@ def _read_stacks(module: nn.Module, watcher: CodeWatcher) -> Stacks:
     for op in _candidates(module, first == _GATED, transposed):
         ours = reference.moe_feed_forward(*given, *made, **op.options)
         if ((ours - stock).norm(dim=1) <= 2e-6 * ours.norm(dim=1)).all():
-            return Stacks(op, tuple(names), count, takes_choices, narrows)
+            return Stacks(op, tuple(names), count, units, takes_choices, narrows)
     raise Unfit("its experts compute something that no kernel does")
 
 

@@ -143,7 +143,7 @@ class Experts(Op):
     up_offset: float = 0.0
     weight_inputs: bool = False
     transposed: bool = False  # the stacks are `[experts, in, out]`
-    counts: tuple[int, int] = (1, 1)  # of the experts, and of those that each token takes
+    counts: tuple[int, int, int] = (1, 1, 1)  # of experts, of each token's choices, of hidden units
 
     @property
     def options(self) -> dict[str, Any]:

@@ -19,10 +19,11 @@ def experts_kernel(op: Experts, site: Site) -> Kernel:
         op.activation, op.gate or "", op.limit or 0.0, op.alpha, op.up_offset, op.weight_inputs
     )
     setting, entry, in_node = site.setting, site.entries.moe, site.entries is BARE
-    tokens, (experts, chosen) = setting.batch * setting.queries, op.counts
+    tokens, (experts, chosen, units) = setting.batch * setting.queries, op.counts
     shapes: dict[str, Any] = dict.fromkeys(("x", "residual"), (tokens, site.width))
     shapes |= dict.fromkeys(("indices", "weights"), (tokens, chosen))
-    shapes |= dict.fromkeys(("w_in", "w_out"), (experts, site.width, site.width))
+    shapes |= {"w_in": (experts, units * (1 + bool(op.gate)), site.width)}
+    shapes |= {"w_out": (experts, site.width, units)}
     stand_ins = (site.stand_in(x, *shapes.get(x, (experts, site.width))) for x in op.input_names)
     if (
         route_of(arguments.Moe._make([*stand_ins, *options, setting.routes_as_training]))
