@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import transformer_kernels as tk
-from transformer_kernels.engine.ir.steps import ReadCache
+from transformer_kernels.engine.ir.cache_steps import ReadCache
 
 from ..support.models import assert_same, batch, pair, plans_run, tiny, whole_layers
 from .test_families import family_pair

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir import steps
+from ..ir import cache_steps
 from ..ir.plan import Value
 from .dummy import Unfit
 from .layout import Tokens
@@ -29,12 +29,12 @@ def _call(parser: Any, node: Node) -> tuple[tuple[Value, Value], Any]:
     """The keys and the values, and whose tokens they are."""
     emitter = parser.emitter
     if node.name != "update":
-        op = steps.ReadCache() if node.name == "read" else steps.ReadShared()
+        op = cache_steps.ReadCache() if node.name == "read" else cache_steps.ReadShared()
         both = emitter.add(op, *parser.arguments(node), at=node)
         return both, "memory" if node.name == "read" else "input"
     key, value = fresh = _written(parser, node.args[1:3])
     values = {x: emitter.flat(y) for x, y in zip(node.args[1:3], fresh, strict=True)}
-    update = steps.UpdateCache(key.heads, key.dim, tuple(node.kwargs))
+    update = cache_steps.UpdateCache(key.heads, key.dim, tuple(node.kwargs))
     return emitter.add(update, *parser.arguments(node, values), at=node), value.space
 
 
@@ -54,4 +54,6 @@ def share(parser: Any, node: Node) -> None:
         x: y.value if y.cached else parser.emitter.flat(y)
         for x, y in zip(node.args[2:], both, strict=True)
     }
-    parser.emitter.add(steps.Share(key.heads, key.cached), *parser.arguments(node, values), at=node)
+    parser.emitter.add(
+        cache_steps.Share(key.heads, key.cached), *parser.arguments(node, values), at=node
+    )

@@ -70,10 +70,8 @@ def parse(parser: Any, result: Node) -> Tokens:
     x, chosen, scores = operands = [parser.operand(y) for y in given]
     if not all(y.heads == 1 and y.space == x.space and y.rows.equal(x.rows) for y in operands):
         raise Unfit("it gives its experts their tokens in an unusual way")
-    weights, op = (
-        scores.value,
-        dataclasses.replace(stacks.op, counts=(stacks.experts, chosen.dim, stacks.units)),
-    )
+    weights = scores.value
+    op = dataclasses.replace(stacks.op, counts=(stacks.experts, chosen.dim, stacks.units))
     if not stacks.takes_choices:
         gather = steps.Torch("gather", dtype=given[2].value.dtype)
         weights = emitter.add(gather, weights, Constant(-1), chosen.value)

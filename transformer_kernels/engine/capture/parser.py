@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...reference.norm import default_rms_eps
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.plan import INPUT, Argument, Constant, Member, Plan, Value
 from ..passes.flow import Facts
 from ..passes.fuse import fuse
@@ -140,7 +140,7 @@ class Parser:
         if node.has_tokens:
             raise Unfit(f"it hands tokens to {node.name} where it expects none", node.path)
         if node.name == "length":
-            return self.emitter.add(steps.CacheLength(), *self.arguments(node), at=node)
+            return self.emitter.add(cache_steps.CacheLength(), *self.arguments(node), at=node)
         if node.name == "any" and node.args[0].has_tokens:
             self._mixes_tokens = "it tests all its tokens at once"
             return self.call(node, {node.args[0]: self.operand(node.args[0]).value})
@@ -199,7 +199,7 @@ class Parser:
                 raise Unfit("it reports its tokens in another order", node.path)
             self.emitter.add(steps.Report(node.function, node.args[0].ndim), x.value, at=node)
         elif node.name in ("mark", "count"):
-            op = steps.MarkCache() if node.name == "mark" else steps.Count()
+            op = cache_steps.MarkCache() if node.name == "mark" else steps.Count()
             self.emitter.add(op, *self.arguments(node), at=node)
         else:
             self.side(node, node.resized)
@@ -225,7 +225,7 @@ class Parser:
             node = node.args[0]
         found, path = self.tokens(node), (views[0] if views else node).path
         if found.cached and not cached:
-            value = self.emitter.view(steps.FromCache(dtype), found.value)
+            value = self.emitter.view(cache_steps.FromCache(dtype), found.value)
             value = self.emitter.with_heads(value, found.heads, found.dim)
             found = dataclasses.replace(found, value=value, cached=False)
         is_plain = node.name != "batch_norm" and node.value.shape == (*found.rows.shape, found.dim)

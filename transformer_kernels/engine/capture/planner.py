@@ -12,7 +12,7 @@ from torch import nn
 
 from ...backends import torch_private
 from ...functional import routing
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.children import CallChild
 from ..ir.plan import Argument, Plan, Value
 from ..libraries import why_untrusted
@@ -146,7 +146,7 @@ class _Reader:
         if plan is None:
             raise Unfit(str(refusal), place="")
         dtype = self._signature.autocast or flattened(arguments)[0][1]
-        writes = plan.steps_of(steps.UpdateCache)
+        writes = plan.steps_of(cache_steps.UpdateCache)
         return (writes[-1].op.heads, writes[-1].op.dim, dtype) if writes else None
 
     @contextlib.contextmanager

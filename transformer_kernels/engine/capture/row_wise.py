@@ -1,6 +1,5 @@
 """Reads the calls that treat each token alone. Those that no rule knows stay calls of torch's."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -172,13 +171,12 @@ def complex_product(parser: Any, node: Node) -> Tokens:
         case _:
             raise Unfit("it computes with complex numbers")
     emitter, dtype, half = parser.emitter, node.value.dtype, x.dim // 2
-    whole = dataclasses.replace(x, dim=half)
     if table.has_tokens:
         found = parser.operand(table, repeats=True)
         fits = found.heads == 1 and found.space == x.space and (found.token == x.token).all()
         value, width = found.value, found.dim if fits else None
     else:
-        value, heads, width = _aligned(parser, node, table, whole)
+        value, heads, width = _aligned(parser, node, table, x)
         width = width if heads == 1 else None
     if width != half or not table.value.is_complex() or table.value.real.dtype != dtype:
         raise Unfit("it computes with complex numbers")

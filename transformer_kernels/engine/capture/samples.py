@@ -142,7 +142,7 @@ class _Shared(Opaque):
 
     def __getitem__(self, name: str) -> Any:
         with WithoutFunctionModes():
-            both = tuple(self.samples.cached(*x, is_memory=False) for x in self.held[name])
+            both = tuple(self.samples.cached(*x) for x in self.held[name])
         self.samples.report("shared", (self, name), {}, both)
         return both
 
@@ -186,7 +186,7 @@ class Samples:
         """The same values on each call, so that a layer and its plan can be compared."""
         return noise(shape, dtype, torch.Generator().manual_seed(2))
 
-    def cached(self, heads: int, dim: int, dtype: torch.dtype, is_memory: bool) -> Tensor:
+    def cached(self, heads: int, dim: int, dtype: torch.dtype, is_memory: bool = False) -> Tensor:
         length = self._sizes.memory if is_memory else self._sizes.keys
         return self.fixed(
             (self._sizes.batch, heads, length, dim), torch.float64 if self._wide else dtype

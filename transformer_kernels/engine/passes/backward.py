@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.plan import Named, Plan, Value
 from ..kernels.choice import kernel_for
 from ..kernels.site import Row
@@ -102,7 +102,7 @@ class _Folder:
         heads = [self.rows[i].step for i in splits if i is not None]
         if [type(step.op) for step in heads] != [steps.SplitHeads] * 2:
             return
-        readers = self._plan.steps_of(steps.Attend) + self._plan.steps_of(steps.UpdateCache)
+        readers = self._plan.steps_of(steps.Attend) + self._plan.steps_of(cache_steps.UpdateCache)
         for value in (step.inputs.value for step in readers):
             whole = self._whole([*(step.inputs.x for step in heads), value])
             if whole is not None and all(later > index for later in self._givers(value)):

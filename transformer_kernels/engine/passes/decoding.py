@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from ...backends.arguments import DecodeAttention, DecodeLinear
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.plan import INPUT, Constant, Member, Plan, Step, Value, in_order
 from .decoding_latent import Absorb, ExpandValues, JoinKey, latent_of
 from .flow import Facts, Flow
@@ -16,9 +16,9 @@ from .fuse import residual_norm
 
 Tail = tuple[Step, ...]  # the end of a layer, which reads the members `tail_operand(0)` and so on
 _USES = {
-    steps.UpdateCache: "write",
-    steps.ReadCache: "read memory",
-    steps.ReadShared: "read shared",
+    cache_steps.UpdateCache: "write",
+    cache_steps.ReadCache: "read memory",
+    cache_steps.ReadShared: "read shared",
 }
 KEY_COUNT = Member("the count of keys")
 LENGTH_AFTER_WRITE = "it reads the length of a cache that the step has already written to"
@@ -248,18 +248,18 @@ def _experts(flow: Flow, step: Step) -> Step | None:
 def _layer_of(flow: Flow, source: Step) -> Value:
     """The layer of the cache that a step writes to or reads."""
     op, inputs, _ = source
-    if isinstance(op, steps.ReadShared):
+    if isinstance(op, cache_steps.ReadShared):
         return flow.builder.add(SharedLayer(), *inputs)
-    if isinstance(op, steps.ReadCache):
+    if isinstance(op, cache_steps.ReadCache):
         return flow.builder.add(CacheLayer(), *inputs)
     named = dict(zip(op.keywords[::-1], inputs[::-1], strict=False))
     return flow.builder.add(CacheLayer(), inputs.cache, named.get("layer_idx", inputs.others[0]))
 
 
 def _sharing(flow: Flow, step: Step) -> Step | None:
-    if not isinstance(step.op, steps.Share):
+    if not isinstance(step.op, cache_steps.Share):
         return None
-    source = flow.made_by(step.inputs.key, steps.UpdateCache)
+    source = flow.made_by(step.inputs.key, cache_steps.UpdateCache)
     if source is None or source.outputs != step.inputs.pick("key", "value"):
         raise Unsuited("it shares keys that are not those of its cache")
     inputs = (*step.inputs.pick("shared", "name"), _layer_of(flow, source))
@@ -296,7 +296,7 @@ def _attention(flow: Flow, step: Step) -> Step | None:
     found = flow.made_by(inputs.key, tuple(_USES))
     if found is None or found.outputs != (inputs.key, inputs.value):
         raise Unsuited("its attention does not take its keys straight from the cache")
-    if isinstance(found.op, steps.UpdateCache):
+    if isinstance(found.op, cache_steps.UpdateCache):
         key = _heads(flow, found.inputs.key, op.key_heads, op.dim)
         value = _heads(flow, found.inputs.value, op.key_heads, op.value_dim or op.dim)
     use = _USES[type(found.op)]
@@ -369,8 +369,10 @@ def _tail_of(flow: Flow, hidden: Value) -> tuple[Tail, tuple[Value, ...]]:
 def _rewritten(plan: Plan, fuses_products: bool, on_cpu: bool, tail: Tail) -> Decoding:
     if plan.mixes_tokens:
         raise Unsuited(plan.mixes_tokens)
-    for first, second in itertools.pairwise(plan.steps_of((steps.UpdateCache, steps.CacheLength))):
-        if (type(first.op), type(second.op)) == (steps.UpdateCache, steps.CacheLength):
+    for first, second in itertools.pairwise(
+        plan.steps_of((cache_steps.UpdateCache, cache_steps.CacheLength))
+    ):
+        if (type(first.op), type(second.op)) == (cache_steps.UpdateCache, cache_steps.CacheLength):
             raise Unsuited(LENGTH_AFTER_WRITE)
     # The fused products take one dtype for all, which a layer with casts may not have.
     fuses_products = fuses_products and not plan.steps_of(steps.Cast)
@@ -382,7 +384,7 @@ def _rewritten(plan: Plan, fuses_products: bool, on_cpu: bool, tail: Tail) -> De
     # Any other reader of the cache's keys would meet all of a ring's slots.
     rings = {x for step in flow.steps if type(step.op) is CacheOperands for x in step.outputs}
     for op, inputs, _ in flow.steps:
-        reads_keys = isinstance(op, (*_USES, steps.FromCache)) or not rings.isdisjoint(inputs)
+        reads_keys = isinstance(op, (*_USES, cache_steps.FromCache)) or not rings.isdisjoint(inputs)
         if reads_keys and not isinstance(op, (AttendCached, MasksBySlot, steps.Size)):
             raise Unsuited("it reads its cache's keys outside attention")
     flow.apply(_experts)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir import layouts, steps
+from ..ir import cache_steps, layouts, steps
 from ..ir.plan import Step, Value
 from .flow import Flow
 
@@ -77,11 +77,13 @@ def latent_of(flow: Flow, attend: Step) -> Latent | None:
     if cut is None or cut.op.axis != -1 or cut.outputs != (parts.inputs[0], value.inputs.x):
         return None
     linear = _before(flow, cut.inputs.x, steps.SplitHeads, steps.Linear)
-    latent = linear and flow.made_by(linear.inputs.x, steps.FromCache)
-    rotary = _before(flow, parts.inputs[1], layouts.RepeatHead, steps.SplitHeads, steps.FromCache)
+    latent = linear and flow.made_by(linear.inputs.x, cache_steps.FromCache)
+    rotary = _before(
+        flow, parts.inputs[1], layouts.RepeatHead, steps.SplitHeads, cache_steps.FromCache
+    )
     if latent is None or rotary is None or linear.inputs.bias is not None:
         return None
-    update = flow.made_by(latent.inputs[0], steps.UpdateCache)
+    update = flow.made_by(latent.inputs[0], cache_steps.UpdateCache)
     if update is None or update.op.heads != 1:
         return None
     is_both = update.outputs == (latent.inputs[0], rotary.inputs[0])

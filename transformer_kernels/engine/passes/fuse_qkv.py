@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.plan import Step, Value
 from .flow import Flow
 
@@ -17,7 +17,7 @@ def _steps_before(flow: Flow, x: Value) -> list[Step]:
     step = flow.producers.get(x)
     if step is None:
         return []
-    if isinstance(step.op, steps.UpdateCache):
+    if isinstance(step.op, cache_steps.UpdateCache):
         return _steps_before(flow, step.inputs.key if x == step.outputs.keys else step.inputs.value)
     if not isinstance(step.op, _ON_THE_WAY):
         return [step]

@@ -7,22 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..ir.cache_steps import FromCache, ReadShared, Share, UpdateCache
 from ..ir.layouts import Align
 from ..ir.masks import Mask, Visibility
 from ..ir.plan import INPUT, Argument, Builder, Plan, Step, Value, in_order
-from ..ir.steps import (
-    Attend,
-    Cast,
-    FromCache,
-    Get,
-    Masks,
-    Op,
-    ReadShared,
-    Report,
-    Share,
-    Size,
-    UpdateCache,
-)
+from ..ir.steps import Attend, Cast, Get, Masks, Op, Report, Size
 
 
 @dataclass(frozen=True)

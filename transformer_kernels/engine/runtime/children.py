@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...backends import torch_private
-from ..ir import steps
+from ..ir import cache_steps
 from ..ir.children import CallChild, ChildResult, LayerChanged, UnexpectedResult, arrived
 from ..ir.plan import Argument, Call, Constant, Member, Plan, Value
 from ..plain import is_token_wise, own_class
@@ -23,7 +23,7 @@ from .rewind import Rewind
 # By each child's path and the count of its calls.
 Results = dict[tuple[str, int], ChildResult | None]
 
-_CACHE_METHODS = {steps.UpdateCache: "update", steps.CacheLength: "get_seq_length"}
+_CACHE_METHODS = {cache_steps.UpdateCache: "update", cache_steps.CacheLength: "get_seq_length"}
 
 
 def guards_after_children(module: nn.Module, plan: Plan, guard: Guard) -> dict[str, Guard]:

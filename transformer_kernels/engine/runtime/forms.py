@@ -30,7 +30,8 @@ class Example(NamedTuple):
 
 def _sizes_of(leaves: Sequence[Any], packed: Any) -> tuple[int, int]:
     """The batch size and the count of queries."""
-    batch, *_, queries = (1, *leaves[0].shape[:-1]) if leaves[0].dim() < 3 else leaves[0].shape[:-1]
+    leading = leaves[0].shape[:-1]
+    batch, *_, queries = leading if len(leading) > 1 else (1, 1, *leading)
     return (batch, queries) if packed is None else tuple(packed.shape)
 
 
@@ -56,10 +57,8 @@ def is_doubtful(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -
     """Of a guess on which the layer failed. Tokens as many as the layer's own may be just those."""
     if not fits(form, x, leaves, packed):
         return True
-    sizes, queries = (
-        dict(zip(form, getattr(x, "shape", ()), strict=False)),
-        _sizes_of(leaves, packed)[1],
-    )
+    sizes = dict(zip(form, getattr(x, "shape", ()), strict=False))
+    _, queries = _sizes_of(leaves, packed)
     if form == (BATCH, QUERIES) and _has_cache(leaves):  # an empty one leaves as many keys
         return True
     return sizes.get(MEMORY) == queries or sizes.get(KEYS, queries) < queries

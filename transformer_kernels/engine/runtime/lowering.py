@@ -11,7 +11,7 @@ from torch import Tensor
 from ...backends.checks import DECODE_QUERIES
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.masks import Mask
 from ..ir.plan import (
     INPUT,
@@ -105,7 +105,7 @@ class Lowering:
             return ()
         if isinstance(op, MASKS):
             return [dtypes.bias or (None if dtypes.mask == torch.bool else dtypes.mask)]
-        if isinstance(op, steps.UpdateCache):
+        if isinstance(op, cache_steps.UpdateCache):
             return dtypes.key, dtypes.value
         if isinstance(op, steps.Attend):
             return [dtypes.value or dtypes.query]  # that of a cache's contents is not known

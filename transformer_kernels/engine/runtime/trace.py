@@ -15,7 +15,7 @@ from torch import Tensor
 from ...backends import arguments
 from ...backends.checks import KERNEL_DTYPES
 from ...functional import decode, moe, routing
-from ..ir import steps
+from ..ir import cache_steps, steps
 from ..ir.children import CallChild
 from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
 from ..kernels.site import BARE, Setting, bare
@@ -34,7 +34,7 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
     Project: (arguments.DecodeLinear, bare("decode_linear")),
     AttendCached: (arguments.DecodeAttention, bare("decode_attention")),
 }
-_LOOK_UPS = (steps.Collect, steps.CacheLength, LookUp)
+_LOOK_UPS = (steps.Collect, cache_steps.CacheLength, LookUp)
 _NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
 
 
