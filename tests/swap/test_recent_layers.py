@@ -197,12 +197,33 @@ def test_experts_that_change_are_read_again_or_called(change, monkeypatch):
     assert [x.is_whole_layer for x in ran] == [True, True]
 
 
-def test_a_hook_on_a_layer_still_sees_the_attention_weights_that_it_returns():
+def test_a_hook_inside_the_experts_is_called():
+    (stock, fast), inputs = pair("Mixtral"), batch()
+    for model in (stock, fast):
+        model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda *x: 2 * x[2])
+    for _ in range(2):
+        ours, kernels = run(fast, inputs)
+        assert_same(ours.logits, stock(**inputs).logits, atol=1e-4)
+    assert kernels["moe_forward"] == 1
+
+
+def test_router_logits_are_reported_once_though_a_child_surprises_the_plan():
+    (stock, fast), inputs = pair("Mixtral"), batch()
+    for model in (stock, fast):
+        model.model.layers[0].mlp.experts.register_forward_hook(lambda *x: x[2].bfloat16())
+    for _ in range(2):
+        ours, theirs = (run(x, inputs, output_router_logits=True)[0] for x in (fast, stock))
+        assert len(ours.router_logits) == 2
+        assert_same(ours.router_logits[0], theirs.router_logits[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("path", ["transformer.h.0", "transformer.h.0.self_attention"])
+def test_a_hook_still_sees_the_attention_weights_that_its_module_returns(path):
     (stock, fast), inputs, seen = pair("Bloom"), batch(), []
     run(fast, inputs)
     assert_same(*(run(x, inputs, output_attentions=True)[0].attentions for x in (fast, stock)))
     for model in (fast, stock):
-        model.transformer.h[0].register_forward_hook(lambda *x: seen.append(x[2][1]))
+        model.get_submodule(path).register_forward_hook(lambda *x: seen.append(x[2][1]))
         run(model, inputs)
         model.generate(inputs["input_ids"][:1, :4], max_new_tokens=5, min_new_tokens=5)
     assert_same(seen[:6], seen[6:])

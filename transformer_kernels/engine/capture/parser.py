@@ -197,7 +197,9 @@ class Parser:
         elif node.name == "report":
             if (x := self.operand(node.args[0])).heads > 1 or not x.is_in_order():
                 raise Unfit("it reports its tokens in another order", node.path)
-            self.emitter.add(steps.Report(node.function, node.args[0].ndim), x.value, at=node)
+            # It comes last, since the layer's own code reports again after a child's surprise.
+            report = steps.Report(node.function, node.args[0].ndim)
+            self.emitter.add(report, x.value, at=self.nodes[-1])
         elif node.name in ("mark", "count"):
             op = cache_steps.MarkCache() if node.name == "mark" else steps.Count()
             self.emitter.add(op, *self.arguments(node), at=node)

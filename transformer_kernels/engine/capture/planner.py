@@ -114,7 +114,11 @@ class _Reader:
     def _read_experts(self) -> None:
         for path, module in self._layer.named_modules():
             is_called = any(f"{path}.".startswith(f"{x}.") for x in self._called.reasons)
-            if is_experts(module) and not is_called:
+            if is_called or not is_experts(module):
+                continue
+            if any(x.startswith(f"{path}.") for x in self._called.reasons):
+                self._called.add(path, "holds a child that must be called")
+            else:
                 try:
                     self.assumed.stand_ins[path] = stand_ins.experts(module, self.watcher)
                 except Unfit as unfit:

@@ -154,7 +154,7 @@ class LayerRunner:
             return own_code(module, *args, **kwargs)
         if self.row_mask is not None:
             args = self.row_mask.among(args)
-        modes = leave_own_modes()
+        modes, is_unwatched = leave_own_modes(), self.is_unwatched
         try:
             state = module.__dict__.get(STATE)
             if state is None or state.owner != id(module):
@@ -164,6 +164,7 @@ class LayerRunner:
                 return self.run_own_code(module, own_code, args, kwargs)
             signature, leaves = self._described(args, kwargs, plans.layer_index)
             bound = state.latest = self._choose(module, read, plans, signature, leaves)
+            self.is_unwatched = False  # nothing is known of who sees the results of its parts
             if plans.unseen and isinstance(bound, str):
                 with observing(module, plans.unseen) as results:
                     out = self.run_own_code(module, own_code, args, kwargs)
@@ -173,7 +174,7 @@ class LayerRunner:
                 return self.run_own_code(module, own_code, args, kwargs)
             # Pruning renumbers the layers, which changes what a cache says of this one.
             if bound.layer_index != plans.layer_index or not bound.conditions.takes_masks:
-                plans.layer_index = bound.layer_index
+                plans.layer_index, self.is_unwatched = bound.layer_index, is_unwatched
                 given = (args, kwargs)
                 given = given if bound.conditions.takes_masks else with_stock_masks(*given)
                 return self.run(module, read, own_code, *given, prepare)
@@ -188,6 +189,7 @@ class LayerRunner:
                 plans.learn(signature, results)
                 return out
         finally:
+            self.is_unwatched = is_unwatched
             for mode in modes:
                 torch_private.push_function_mode(mode)
 

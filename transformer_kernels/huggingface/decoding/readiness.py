@@ -46,7 +46,8 @@ def reads_outputs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> bool:
     if _home_of(model, private.NEXT_KWARGS) == _GENERATION:
         return False
     try:
-        given, alone = (private.next_kwargs(model, x, {**kwargs}) for x in (outputs, {}))
+        given = private.next_kwargs(model, outputs, {**kwargs})
+        alone = private.next_kwargs(model, {}, {**kwargs})
     except (AttributeError, KeyError):
         return True
     return given.keys() != alone.keys() or not all(_is_same(x, alone[k]) for k, x in given.items())
