@@ -326,3 +326,18 @@ def test_an_op_with_no_rule_stays_in_the_plan_if_it_treats_each_token_alone(midd
             results = [model(x) for model in (fast, stock)]
         assert_same(*((y, torch.autograd.grad(y.sin().sum(), x)) for y in results))
         assert len(ran) == (middle in EACH_TOKEN_ALONE.items()), tk.explain(fast)
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * torch.rand(())
+
+
+@pytest.mark.usefixtures("as_a_library")
+def test_reading_a_child_that_draws_random_numbers_draws_none():
+    stock, x = Block(lambda m, x: m.drop(x)), torch.randn(2, 3, 8)
+    stock.drop, results = DropPath(), []
+    for model in (tk.accelerate(copy.deepcopy(stock)), stock):
+        torch.manual_seed(1)
+        results.append(model(x))
+    assert_same(*results)

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ... import reference
 from ...backends import torch_private
 from ...reference.feed_forward import ACTIVATIONS
+from ..functions import name_of
 from ..ir import steps
 from .code_watcher import AUTOGRAD_FUNCTIONS, CodeWatcher
-from .dummy import Dummies, Unfit, noise
+from .dummy import Dummies, Unfit, draws_random_numbers, noise
 from .recorder import Recorder, StandIn
 from .spellings import PROBE, activation_with
 
@@ -23,8 +25,21 @@ _GATED = "gate_up_proj"
 _EXPERTS, _UNITS, _TOKENS = 3, 8, 24  # of the small copy
 
 
+class _NoDraws(TorchFunctionMode):
+    """The code runs for real here, and must leave the user's random numbers as they were."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        if draws_random_numbers(name) and kwargs.get("training", True) and kwargs.get("p") != 0:
+            raise Unfit(f"it draws random numbers in {name}")
+        return function(*args, **kwargs)
+
+
 def through_module(module: nn.Module, *args: Any) -> Any:
-    return module.forward(*args)
+    with _NoDraws():
+        return module.forward(*args)
 
 
 def _small_copy(module: nn.Module) -> nn.Module:
