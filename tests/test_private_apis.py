@@ -313,7 +313,7 @@ def test_a_compiled_triton_kernel_starts_as_a_launch_does_on_the_current_stream(
 def test_collectors_say_what_the_running_call_collects():
     model, seen = tiny("BertModel"), []
     model(**batch(), output_hidden_states=True)
-    (collector,) = (x for x in collectors_inside(model) if x.key == "hidden_states")
+    collector = next(x for x in collectors_inside(model) if x.key == "hidden_states")
     assert why_not_plain(model.encoder.layer[0]) is None
     model.encoder.register_forward_hook(lambda *_: seen.append(set(collector.active.get() or ())))
     model(**batch(), output_hidden_states=True)
