@@ -22,7 +22,8 @@ def is_projection(module: Any) -> bool:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it holds the weights of a mixture of experts in stacks, as transformers does."""
-    return getattr(torch_private.member_tables(module)[1].get("down_proj"), "ndim", 0) == 3
+    weights = torch_private.member_tables(module)[1]
+    return "down_proj" in weights and getattr(weights["down_proj"], "ndim", 0) == 3
 
 
 def _projections(module: nn.Module) -> int:
