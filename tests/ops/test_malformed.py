@@ -139,14 +139,25 @@ def test_what_is_accepted_stays_in_bounds(name, op):
 def test_triton_kernels_stay_in_bounds_at_odd_sizes_and_indices(op):
     """The interpreter is too slow for every call, and these decide the addresses."""
 
+    def call(given, *values):
+        indices = given.get("expert_indices", torch.zeros(0))
+        try:
+            getattr(ops, op)(*values)
+        except Exception as error:  # an expert that is not there must fail a device assertion
+            is_absent = indices.numel() and not 0 <= indices.min() <= indices.max() < len(
+                given["w_in"]
+            )
+            if not (is_absent and "expert_indices must be" in str(error)):
+                raise
+
     def work(step):
         for name, label, given in mutations.of_one_argument(op, **SMALL):
             if re.match("reversed|min at|max at", label) and name not in ("seed", "start"):
                 step(f"{name}: {label}")
-                getattr(ops, op)(**given)
+                call(given, *given.values())
         for sizes, given in mutations.of_sizes(op, **SMALL):
             step(str(sizes))
-            refusal(getattr(ops, op), given)
+            refusal(functools.partial(call, given), given)
 
     with BACKENDS["triton_interpreter"].active():
         results(op, arguments(op, **SMALL))

@@ -289,10 +289,11 @@ class Recorder(CheapOps):
         """Copies that fill the features of an empty tensor amount to a concatenation."""
         target = self.node_of(part).past(("getitem",))
         whole = target.value
-        fits = isinstance(x, Tensor) and (x.shape, x.dtype) == (part.shape, part.dtype)
+        fits = isinstance(x, Tensor) and x.shape == part.shape
         fits = fits and (part.shape[:-1], part.stride()) == (whole.shape[:-1], whole.stride())
         if not (fits and target.name == "new_empty" and self.node_of(whole) is target):
             raise Unfit("it copies tokens into a tensor")
+        x = self.__torch_function__(Tensor.to, (), (x, part.dtype))
         pieces = self._pieces.setdefault(target, {})
         pieces[int(part.storage_offset())] = self.node_of(x)
         part.copy_(x)

@@ -29,7 +29,7 @@ def parse(parser: Any, node: Node) -> Tokens:
         value = emitter.add(steps.Cast(dtype), x.value) if widens else x.value
         return x.like(emitter.add(steps.Activate(found[1]), value, at=node))
     if node.name in CASTS:
-        x = parser.operand(node.args[0])
+        x = parser.operand(node.args[0], repeats=True)
         return x.like(emitter.view(steps.Cast(dtype), x.value))
     if node.name == "dropout":
         x = parser.operand(node.args[0])

@@ -229,7 +229,10 @@ class LayerRunner:
             choice = "a function or dispatch mode was watching"
         elif plans.refusal:
             choice = plans.refusal
-        elif (bound := self._fitting(module, read, plans, signature, leaves)) is None:
+        elif (bound := plans.get(module, read, signature, self.unchanged)) is None or (
+            (bound.checks_forms or bound.routers)
+            and (bound := self._fitting(module, read, plans, signature, leaves, bound)) is None
+        ):
             choice = WHY_NONE
         elif bound.unseen and not plans.child_results:
             choice, plans.unseen = "its children's results had yet to be seen", bound.unseen
@@ -243,11 +246,16 @@ class LayerRunner:
         return choice
 
     def _fitting(
-        self, module: nn.Module, read: Read, plans: LayerPlans, signature: Any, leaves: list[Any]
+        self,
+        module: nn.Module,
+        read: Read,
+        plans: LayerPlans,
+        signature: Any,
+        leaves: list[Any],
+        bound: Any,
     ) -> BoundPlan | None:
         """The plan for the shapes of these arguments, and for the outputs that are collected."""
-        bound = plans.get(module, read, signature, self.unchanged)
-        if bound is not None and bound.checks_forms and (misfits := bound.misfits(leaves)):
+        if misfits := bound.misfits(leaves):
             plans.take_example(signature, leaves, misfits)
             bound = plans.get(module, read, signature, self.unchanged)
         if bound is not None and bound.routers and bound.routers[0].is_collecting():

@@ -55,7 +55,11 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
             # Of tokens, the features. Of a mask or a bias, the heads.
             rank = len(shape := x.shape)
             size = shape[-1] if rank == 3 else shape[1] if rank == 4 else 0
-            if rank == 3 and x is not leaves[0] and _ends_on_a_length(x, leaves[0]):
+            if (
+                rank == 3
+                and (shape[1] == 1 or not x.dtype.is_floating_point)
+                and _ends_on_a_length(x, leaves[0])
+            ):
                 size = 0
             kinds.append(("tensor", x.dtype, rank, operator.index(size)))
         elif kind is Mask:
