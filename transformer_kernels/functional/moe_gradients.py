@@ -53,12 +53,8 @@ def from_kernel(
     w_out: Tensor,
     b_out: Tensor | None,
     grad_out: Tensor,
-    held: Tensor | None = None,
 ) -> Sequence[Tensor | None]:
-    """The gradients of the op's tensors, where `needs` asks for them.
-
-    The input's is added to `held`, which may be `grad_out` itself.
-    """
+    """The gradients of the op's tensors, where `needs` asks for them."""
     wanted = (needs[0], *needs[2:7])
     grads: Sequence[Any] = [None] * len(wanted)
     if any(wanted):
@@ -68,8 +64,6 @@ def from_kernel(
             gradients.as_bits(wanted),
         )  # fmt: skip
     grad_input, *others = (x if need else None for x, need in zip(grads, wanted, strict=True))
-    if held is not None:
-        grad_input = held if grad_input is None else held.add_(grad_input)
     return grad_input, None, *others, grad_out
 
 

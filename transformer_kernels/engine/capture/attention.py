@@ -51,7 +51,7 @@ def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
     return (_number(score) or 0) <= max(torch.finfo(dtype).min, -1e30)
 
 
-def _past_forms(node: Node) -> Node:
+def _past_reshapes(node: Node) -> Node:
     """Past casts, and past views that only join or part the batch and the heads."""
     while node.name in CASTS or (
         node.name in _RESHAPES and node.value.shape[-2:] == node.args[0].value.shape[-2:]
@@ -67,7 +67,7 @@ def _is_over_keys(node: Node, name: str) -> bool:
 
 def are_weights(x: Any) -> bool:
     """Whether it is attention's softmax, whose last axis follows the count of keys."""
-    while isinstance(x, Node) and (x := _past_forms(x)).name == "dropout":
+    while isinstance(x, Node) and (x := _past_reshapes(x)).name == "dropout":
         x = x.args[0]
     is_softmax = isinstance(x, Node) and _is_over_keys(x, "softmax")
     return is_softmax and x.value.shape[-1] != x.resized.value.shape[-1]
@@ -104,7 +104,7 @@ def _split_sum(node: Node) -> tuple[Node, Any] | None:
 
 def _read_masks(node: Node, scores: Scores) -> Node:
     while True:
-        node = _past_forms(node)
+        node = _past_reshapes(node)
         if node.name == "masked_fill" and _is_causal_buffer(node.args[1], negated=True):
             if not _hides(fill := node.args[2]):
                 raise Unfit("it fills later keys' scores with an unusual value")
@@ -134,7 +134,7 @@ def _read_masks(node: Node, scores: Scores) -> Node:
 
 def _read_factor(node: Node) -> tuple[Node, float]:
     factor = 1.0
-    while (node := _past_forms(node)).name in ("mul", "div") and (parts := _split_sum(node)):
+    while (node := _past_reshapes(node)).name in ("mul", "div") and (parts := _split_sum(node)):
         number = _number(parts[1])
         divides_by_tokens = node.name == "div" and parts[0] is not node.args[0]
         if number is None or number not in node.resized.args or divides_by_tokens:
@@ -145,10 +145,10 @@ def _read_factor(node: Node) -> tuple[Node, float]:
 
 def _without_maximum(node: Node) -> Node:
     """Taking each row's maximum off changes no softmax."""
-    if (node := _past_forms(node)).name == "sub" and isinstance(top := node.args[1], Node):
+    if (node := _past_reshapes(node)).name == "sub" and isinstance(top := node.args[1], Node):
         is_top = _is_over_keys(top, "amax") or (_is_over_keys(top, "max") and top.part == 0)
         if is_top and top.args[0] is node.args[0] and top.ndim == node.ndim:
-            return _past_forms(node.args[0])
+            return _past_reshapes(node.args[0])
     return node
 
 
@@ -164,11 +164,11 @@ def _read_sinks(node: Node, scores: Scores) -> Node:
 
 def _read_softmax(node: Node, scores: Scores) -> tuple[Node, Node]:
     """The query, and the transposed key."""
-    node = _past_forms(node)
+    node = _past_reshapes(node)
     if node.name == "dropout":
-        scores.dropout_p, node = node.kwargs["p"], _past_forms(node.args[0])
+        scores.dropout_p, node = node.kwargs["p"], _past_reshapes(node.args[0])
     has_sinks = node.name == "getitem" and node.args[1] == (..., slice(None, -1))
-    node = _past_forms(node.args[0]) if has_sinks else node
+    node = _past_reshapes(node.args[0]) if has_sinks else node
     if not _is_over_keys(node, "softmax"):
         raise Unfit(f"its attention weights come from {node.name}")
     node = _without_maximum(node.args[0])

@@ -214,7 +214,7 @@ class Samples:
                 raise Unfit(f"its argument {name} is not an ordinary tensor")
             value = Opaque(source, name)
         elif kind[0] == "mask":
-            value = self._values(self._shape(self._guess(name, kind[1], 4, 1, nested)), kind[1])
+            value = self._values(self._shape(self._guess(name, 4, 1, nested)), kind[1])
         else:
             value = self._tensor(name, *kind[1:], nested)  # type: ignore[call-arg]
         self.leaves.append(value)
@@ -229,7 +229,7 @@ class Samples:
             vars(cache)["is_updated"] = _Marks(updated, mark)
         return cache
 
-    def _guess(self, name: str, dtype: torch.dtype, rank: int, size: int, nested: bool) -> Form:
+    def _guess(self, name: str, rank: int, size: int, nested: bool) -> Form:
         crosses = any(word in name for word in ("encoder", "cross", "memory", "context"))
         keys = KEYS if self.has_cache else QUERIES
         if rank == 3 and size:
@@ -257,7 +257,7 @@ class Samples:
             leading = {1: (), 2: (batch * queries,), 3: (batch, queries), 4: (batch, size, queries)}
             self.roles[0] = "input"
             return self._values((*leading[rank], self._signature.width), dtype)
-        form = self.forms.setdefault(index, self._guess(name, dtype, rank, size, nested))
+        form = self.forms.setdefault(index, self._guess(name, rank, size, nested))
         if form == (OFFSETS,):
             count = self.leaves[0].shape[:-1].numel()
             return torch.tensor([0, *(3, 4)[: self._sizes.sequences - 1], count], dtype=dtype)

@@ -9,6 +9,15 @@ from torch import Tensor
 from .steps import Op
 
 
+def heads_first(tokens: Tensor, heads: int) -> Tensor:
+    """From `[batch, length, features]` to the layout of a cache."""
+    return torch.unflatten(tokens, 2, (heads, -1)).transpose(1, 2)
+
+
+def as_tokens(cached: Tensor) -> Tensor:
+    return cached.transpose(1, 2).flatten(2)
+
+
 @dataclass(frozen=True)
 class UpdateCache(Op):
     """`cache.update(keys, values, ...)`, with the layer's other arguments."""
@@ -23,7 +32,7 @@ class UpdateCache(Op):
     def __call__(self, cache: Any, key: Tensor, value: Tensor, *others: Any) -> Any:
         count = len(others) - len(self.keywords)
         keywords = dict(zip(self.keywords, others[count:], strict=True))
-        key, value = (torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2) for x in (key, value))
+        key, value = heads_first(key, self.heads), heads_first(value, self.heads)
         return cache.update(key, value, *others[:count], **keywords)
 
 
@@ -34,7 +43,7 @@ class FromCache(Op):
     dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).flatten(2).to(self.dtype)
+        return as_tokens(x).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -48,9 +57,7 @@ class Share(Op):
 
     def __call__(self, shared: Any, name: Any, key: Tensor, value: Tensor) -> None:
         if not self.cached:
-            key, value = (
-                torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2) for x in (key, value)
-            )
+            key, value = heads_first(key, self.heads), heads_first(value, self.heads)
         shared[name] = key, value
 
 

@@ -17,6 +17,7 @@ from ...backends import arguments
 from ...functional import autocast
 from ...functional.attention_options import Options
 from ...functional.linear import three_products
+from ...functional.moe_gradients import Options as MoeOptions
 from ...functional.packed_attention import run as run_packed_attention
 from ...functional.rotary import of_tokens as rotary_of_tokens
 from ...reference.feed_forward import ACTIVATIONS
@@ -147,7 +148,13 @@ class Experts(Op):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("transposed", "counts")}
+        """As `tk.functional` takes them."""
+        return {name: getattr(self, name) for name in MoeOptions._fields}
+
+    @property
+    def op_options(self) -> MoeOptions:
+        """As the ops take them, which have no None."""
+        return MoeOptions(**self.options)._replace(gate=self.gate or "", limit=self.limit or 0.0)
 
     def __call__(self, *operands: Any) -> Tensor:
         x, indices, weights, w_in, b_in, w_out, b_out, residual = operands

@@ -8,16 +8,14 @@ from torch import Tensor
 from ...backends import arguments
 from ...functional import gradients
 from ...functional.moe import route_of
-from ...functional.moe_gradients import Options, from_kernel
+from ...functional.moe_gradients import from_kernel
 from ..ir.plan import Named
 from ..ir.steps import Experts
 from .site import BARE, Kernel, Site, bare, general_kernel
 
 
 def experts_kernel(op: Experts, site: Site) -> Kernel:
-    options = Options(
-        op.activation, op.gate or "", op.limit or 0.0, op.alpha, op.up_offset, op.weight_inputs
-    )
+    options = op.op_options
     setting, entry, in_node = site.setting, site.entries.moe, site.entries is BARE
     tokens, (experts, chosen, units) = setting.batch * setting.queries, op.counts
     shapes: dict[str, Any] = dict.fromkeys(("x", "residual"), (tokens, site.width))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ir.cache_steps import FromCache, ReadShared, Share, UpdateCache
+from ..ir.cache_steps import FromCache, ReadShared, Share, UpdateCache, as_tokens
 from ..ir.layouts import Align
 from ..ir.masks import Mask, Visibility
 from ..ir.plan import INPUT, Argument, Builder, Plan, Step, Value, in_order
@@ -30,7 +30,7 @@ class PackKeys(Op):
 
     def __call__(self, x: Tensor, mask: Mask) -> Tensor:
         assert mask.packing is not None
-        return mask.packing.pack(x.transpose(1, 2).flatten(2))
+        return mask.packing.pack(as_tokens(x))
 
 
 @dataclass(frozen=True)

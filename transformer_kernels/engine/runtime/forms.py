@@ -66,14 +66,14 @@ def is_doubtful(form: Form, x: Any, leaves: Sequence[Any], packed: Any = None) -
 
 def _meanings(x: Tensor, at: int, batch: int, queries: int, has_cache: bool) -> Iterator[Any]:
     size, is_first, is_last = x.shape[at], at == 0, at == x.dim() - 1
-    is_whole = not (x.is_floating_point() or x.is_complex())
+    is_integer = not (x.is_floating_point() or x.is_complex())
     if is_first and size == batch and x.dim() > 1:
         yield BATCH
-    if size == queries and size > 1 and (is_whole or not is_last):
+    if size == queries and size > 1 and (is_integer or not is_last):
         yield QUERIES
-    if at == 1 and x.dim() == 3 and not is_whole and x.shape[0] == batch:
+    if at == 1 and x.dim() == 3 and not is_integer and x.shape[0] == batch:
         yield MEMORY
-    if is_first and is_last and is_whole:
+    if is_first and is_last and is_integer:
         yield OFFSETS
     if is_first and size > batch and size % batch == 0 and size != queries and x.dim() == 3:
         yield Multiple(size // batch)

@@ -53,7 +53,7 @@ def _may_learn(x: Any) -> bool:
     return x.requires_grad if isinstance(x, Tensor) else not is_plain
 
 
-def _has_fractions(dtype: torch.dtype | None) -> bool:
+def _is_differentiable(dtype: torch.dtype | None) -> bool:
     return dtype is None or dtype.is_floating_point or dtype.is_complex
 
 
@@ -81,7 +81,7 @@ class Lowering:
             self.dtypes |= zip(outputs, self._result_dtypes(step), strict=False)
             if self.learned.intersection(inputs):
                 results = outputs.pick("bias") if isinstance(op, MASKS) else outputs
-                self.learned.update(x for x in results if _has_fractions(self.dtypes.get(x)))
+                self.learned.update(x for x in results if _is_differentiable(self.dtypes.get(x)))
 
     def _operand_dtypes(self, step: Step) -> Named:
         dtypes, autocast = step.inputs.map(self.dtypes.get), self.setting.autocast

@@ -55,6 +55,7 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
             # Of tokens, the features. Of a mask or a bias, the heads.
             rank = len(shape := x.shape)
             size = shape[-1] if rank == 3 else shape[1] if rank == 4 else 0
+            # The first two tests spare the usual call a Python frame for each argument.
             if (
                 rank == 3
                 and (shape[1] == 1 or not x.dtype.is_floating_point)

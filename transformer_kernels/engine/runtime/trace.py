@@ -68,7 +68,9 @@ class Trace:
         self.makes_choices = False  # as a router does, which a rounding can turn
         self.lengths: set[int] = set()  # the sizes that may be others in the next step
         self._varying: dict[int, Tensor] = {}
-        self._children: tuple[Any, Any] = ({}, None)  # as the running layer was given them
+        # As `run_layer` was given them for the running layer.
+        self._guards: dict[str, Callable[[], Any]] = {}
+        self._run_child: Any = None
         self._traced: list[Traced] = []
         self._layer, self._layer_numbers = 0, itertools.count(1)
         self._new_values = Builder().new_values
@@ -154,7 +156,7 @@ class Trace:
         """Makes one call of a layer's program, and notes it."""
         if isinstance(run, CallChild):
             is_librarys = id(args[0]) in self.library
-            return (self._children[1] if is_librarys else self._leave_out)(run, *args)
+            return (self._run_child if is_librarys else self._leave_out)(run, *args)
         if isinstance(run, MixExperts):
             return self._mix(run.experts, *args)
         is_kernel = run in (BARE.add_norm, BARE.moe) or type(run) in _KERNELS
@@ -175,14 +177,13 @@ class Trace:
 
     def _mix(self, op: steps.Experts, *operands: Any) -> Tensor:
         self.makes_choices = True
-        options: Any = op.options | {"gate": op.gate or "", "limit": op.limit or 0.0}
-        call = arguments.Moe(*operands, **options | {"keep_products": False})
+        call = arguments.Moe._make([*operands, *op.op_options, False])
         if op.transposed:
             w_in, w_out = (
                 self.run_call(Tensor.transpose, x, 1, 2) for x in (call.w_in, call.w_out)
             )
             call = call._replace(w_in=w_in, w_out=w_out)
-        if moe.route_of(call) not in ("native", "either"):
+        if moe.route_of(call) != "native":
             return self.run_call(op, *operands)
         return self.run_call(BARE.moe, *call)[0]
 
@@ -202,7 +203,7 @@ class Trace:
         self.add(
             functools.partial(_call_child, op, child, self._layer), (x, *others), result, "in place"
         )
-        self.add(self._children[0][op.path](), (), None, "in place")
+        self.add(self._guards[op.path](), (), None, "in place")
         return result
 
     def run_layer(
@@ -233,10 +234,10 @@ class Trace:
             _check_biases(biases, leaves, members)
         members = {key: members[key] for key in plan.members}
         program = _program_for(plan, leaves, members)
-        outer = self._layer, self._children
-        self._layer, self._children = next(self._layer_numbers), (guards, run_child)
+        outer = self._layer, self._guards, self._run_child
+        self._layer, self._guards, self._run_child = next(self._layer_numbers), guards, run_child
         result, hidden, *operands = program(self, *leaves, *members.values())
-        self._layer, self._children = outer
+        self._layer, self._guards, self._run_child = outer
         if tail:
             self._tails[id(hidden)] = tail, operands
         return result
