@@ -8,6 +8,7 @@ from functools import partial
 from transformer_kernels.bench.batches import Shape
 from transformer_kernels.bench.families import FAMILIES
 
+from . import backend_cases as backend
 from . import fine_tuning_cases as fine_tuning
 from . import generation_cases as generation
 from . import interface_cases as interfaces
@@ -238,6 +239,23 @@ def _own_code() -> Iterator[Case]:
         yield Case("own_code", work, partial(own_code.own_gpt, dtype, train, *sizes, spelled_out))
 
 
+def _backend() -> Iterator[Case]:
+    batch, length = (32, 1024) if ON_GPU else (2, 256)
+    images, tokens = (4, 4096) if ON_GPU else (1, 512)
+    for dtype, train in itertools.product(("fp32", "bf16"), STEPS):
+        kind, given = f"{dtype}, {STEPS[train]}", (DTYPES[dtype], train)
+        build = partial(backend.gpt, *given, batch, length)
+        yield Case("backend", f"GPT, {_sizes(batch, length)}, {kind}", build)
+        build = partial(backend.flux, *given, images, tokens)
+        if backend.HAS_DIFFUSERS:
+            yield Case("backend", f"Flux, {_sizes(images, tokens)}, {kind}", build)
+    build = partial(backend.gpt, DTYPES[MAIN], True, 1, 2048)
+    yield Case("backend", f"GPT, 1 x 2048, {MAIN}, training", build)
+    for train in STEPS:
+        build = partial(backend.gpt, DTYPES[MAIN], train, 3, 7, layers=1, width=192)
+        yield Case("backend", f"One tiny layer, 3 x 7 x 192, {MAIN}, {STEPS[train]}", build)
+
+
 def _interfaces() -> Iterator[Case]:
     shapes = [(3, 7, 200), (37, 333, 1000) if ON_GPU else (5, 333, 600)]
     every = (interfaces.FEATURES, shapes, STEPS, interfaces.INTERFACES)
@@ -328,7 +346,7 @@ def _models() -> Iterator[Case]:
 
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
-CASES += [*_fine_tuning(), *_own_code(), *_interfaces(), *_experts(), *_recent()]
+CASES += [*_fine_tuning(), *_own_code(), *_interfaces(), *_experts(), *_recent(), *_backend()]
 
 # For a first look at a card: BERT, GPT-2 and a Llama in each kind of work. A CPU rehearses that.
 _FIRST_ON_A_GPU = {

@@ -54,7 +54,10 @@ class Block(nn.Module):
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        return x + self.down(self.activate(self.up(self.norm2(x))))
+
+    def activate(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
 
 
 def subclassed_mlp(name: str, dtype: torch.dtype, batch: str, work: str) -> Workload:

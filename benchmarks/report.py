@@ -19,6 +19,7 @@ TITLES = {
     "generation": "Greedy generation",
     "recent": "Mixtures of experts, and other recent architectures",
     "own_code": "Models with code of a user's own",
+    "backend": "Our backend of torch.compile",
     "attention": "Attention (batch x heads x length x head size)",
     "decode": "Decode attention (batch x heads x queries x head size)",
     "few_rows": "Products of few rows (rows x features x units)",

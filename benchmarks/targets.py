@@ -43,6 +43,18 @@ def _memory_beside_liger(row: dict) -> float:
     return row["peak_mb"].get("Liger", float("nan")) / row["peak_mb"]["ours"]
 
 
+def _less_memory(row: dict) -> float:
+    return row["peak_mb"]["eager"] / row["peak_mb"]["ours"]
+
+
+# A card has the CPU's targets, until one has been timed.
+_BACKEND = [
+    Target("backend", r"GPT, \d+ x (256|1024), fp32", "eager", over("eager$"), 2.3),
+    Target("backend", r"(GPT, \d+ x (256|1024)|Flux.*), fp32", "compile", over("compile"), 2.0),
+    Target("backend", r"(GPT, \d+ x (256|1024)|Flux.*), bf16", "compile", over("compile"), 1.1),
+    Target("backend", "GPT, 1 x 2048", "eager's peak memory", _less_memory, 3.0),
+    Target("backend", "One tiny layer", "compile", over("compile"), 1.0),
+]
 CPU = [
     Target("inference", r"BERT-base, . x 128,", "the fastest peer", _over_all(""), 1.0),
     Target(
@@ -85,6 +97,7 @@ CPU = [
             (".*4 layers of 512", 1.3),
         )
     ),
+    *_BACKEND,
 ]
 _SDPA, _OWN, _BOTH = "SDPA|eager$", "our own kernel", ".*forward and backward"
 _DENSE = r"[\dx ]+(, causal)?, (bf|fp)\d+,"
@@ -130,6 +143,7 @@ GPU = [
     Target("generation", "Llama of 1B, 32 ", "reading the weights", _share, 0.75, True),
     Target("recent", ".*training", "compile", over("compile"), 1.3),
     Target("recent", ".*generation", "reading the weights", _share, 0.7, True),
+    *_BACKEND,
     *(
         Target(group, None, "eager, in the worst row", over("eager$"), 1.0)
         for group in (

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.utils import _python_dispatch, _pytree
@@ -28,6 +30,8 @@ CHILDREN = "_modules"  # the attribute that holds a module's table of children
 MEMBER_TABLES = (CHILDREN, "_parameters", "_buffers")
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+
+TRACED = (FakeTensor, FunctionalTensor)  # what stands for an ordinary tensor while Inductor traces
 
 COMPILED_CALL = "_compiled_call_impl"  # what a module's `compile` method sets
 

@@ -6,14 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from ..verify.comparison import Verification
 from ..verify.copies import accelerated_copy, copied, stock_copy
 from ..verify.invocation import Invocation, Target
 from ..verify.verify import verify_call
 from . import machine, memory, progress, timing
 from .errors import first_line
 from .profile import profile
-from .result import ACCELERATED, COMPILE, STOCK, Benchmark, Timing
+from .result import ACCELERATED, BACKEND, COMPILE, STOCK, Benchmark, Timing
 from .steps import Amount, Step, amount_of, new_tokens
 
 STAGES = 4  # that `measure` tells its progress bar of
@@ -33,19 +35,45 @@ class Settings(NamedTuple):
         return self
 
 
-def _compiled(call: Invocation, settings: Settings) -> Step:
-    model: Any = stock_copy(call.model)
-    if call.generates:  # a cache that grows would have it compile for every length
-        call = call._replace(kwargs={"cache_implementation": "static"} | call.kwargs)
+def _compiled(call: Invocation, model: nn.Module, backend: Any) -> nn.Module:
+    own: Any = stock_copy(model)
     # On a GPU, transformers compiles the steps on a static cache itself.
     if not (call.generates and call.device.type == "cuda"):
-        model.forward = torch.compile(model.forward, dynamic=False)
-    step = Step(call._replace(model=model), settings.train, settings.autocast)
+        own.forward = torch.compile(own.forward, dynamic=False, backend=backend)
+    elif backend != "inductor":
+        from transformers import CompileConfig
+
+        own.generation_config.compile_config = CompileConfig(backend=backend)
+    return own
+
+
+def _compiled_rivals(
+    call: Invocation, settings: Settings
+) -> tuple[dict[str, Step], Verification | None, dict[str, str]]:
+    """Plain `torch.compile` and our backend, the check of our backend, and why either is absent."""
+    from ..engine.dynamo.backend import backend as ours  # which starts Dynamo
+
+    if call.generates:  # a cache that grows would have it compile for every length
+        call = call._replace(kwargs={"cache_implementation": "static"} | call.kwargs)
+    steps, verification, absent = {}, None, {}
     # Dynamo counts recompilations by code, so those of earlier benchmarks would leave this eager.
     limits = {"recompile_limit": 1 << 10, "accumulated_recompile_limit": 1 << 14}
-    with torch.compiler.config.patch(limits):  # type: ignore[attr-defined]
-        step()
-    return step
+    for name, backend in ((COMPILE, "inductor"), (BACKEND, ours)):
+        make = functools.partial(_compiled, call, backend=backend)
+        try:
+            with torch.compiler.config.patch(limits):  # type: ignore[attr-defined]
+                step = Step(call._replace(model=make(call.model)), settings.train, settings.autocast)
+                step()
+                verification = _verified(call, settings, make) if name == BACKEND else None
+            steps[name] = step
+        except Exception as error:  # the others are still worth having
+            absent[name] = first_line(error)
+    return steps, verification, absent
+
+
+def _verified(call: Invocation, settings: Settings, make: Any = accelerated_copy) -> Verification:
+    with torch.autocast(call.device.type, settings.autocast, settings.autocast is not None):
+        return verify_call(call, gradients=settings.train, make=make)
 
 
 def _title(call: Invocation, settings: Settings) -> str:
@@ -114,19 +142,16 @@ def measure(
     with call.keeping_random_state(), torch.inference_mode(False):
         call = call._replace(args=copied(call.args), kwargs=copied(call.kwargs))
         advance("checking the answers")
-        with torch.autocast(call.device.type, settings.autocast, settings.autocast is not None):
-            verification = verify_call(call, gradients=settings.train)
+        verification = _verified(call, settings)
         steps = {
             name: Step(call._replace(model=make(call.model)), settings.train, settings.autocast)
             for name, make in ((STOCK, stock_copy), (ACCELERATED, accelerated_copy))
         }
-        absent = {}
         advance("compiling" if settings.compile else "")
-        if settings.compile:
-            try:
-                steps[COMPILE] = _compiled(call, settings)
-            except Exception as error:  # the other two are still worth having
-                absent[COMPILE] = first_line(error)
+        compiled, of_backend, absent = (
+            _compiled_rivals(call, settings) if settings.compile else ({}, None, {})
+        )
+        steps |= compiled
         timings = _time(steps, settings, amount, advance)
     return Benchmark(
         title=_title(call, settings),
@@ -137,6 +162,7 @@ def measure(
         hardware=machine.hardware(call.device),
         versions=machine.versions(),
         absent=absent,
+        backend_verification=of_backend,
     )
 
 
@@ -156,8 +182,8 @@ def benchmark(
     already, its own options are timed. The other arguments go to it.
 
     `train` times forward and backward in training mode, and checks the gradients. `compile` adds
-    `torch.compile` of the stock model. `autocast` is a dtype to run under. The rivals take turns
-    for about `seconds`.
+    `torch.compile` of the stock model, plain and with our backend, whose answers are checked too.
+    `autocast` is a dtype to run under. The rivals take turns for about `seconds`.
 
     The result prints as a table, and has `.speed_up`, `.ok`, `.timings`, `.plot` and `.save`.
     """

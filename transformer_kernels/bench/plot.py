@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .result import ACCELERATED, COMPILE, STOCK, Benchmark
+from .result import ACCELERATED, BACKEND, COMPILE, STOCK, Benchmark
 
 try:
     from matplotlib.backend_bases import FigureCanvasBase
@@ -12,7 +12,7 @@ try:
 except ImportError as error:
     raise ImportError('a plot needs matplotlib: pip install ".[plot]"') from error
 
-_COLOURS = {STOCK: "silver", ACCELERATED: "tab:blue", COMPILE: "tab:orange"}
+_COLOURS = {STOCK: "silver", ACCELERATED: "tab:blue", COMPILE: "tab:orange", BACKEND: "tab:cyan"}
 _KERNELS_SHOWN = 7
 
 

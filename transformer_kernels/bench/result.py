@@ -11,6 +11,7 @@ from ..verify.comparison import Verification
 from .profile import Profile
 
 STOCK, ACCELERATED, COMPILE = "stock", "accelerated", "torch.compile"
+BACKEND = "our compile backend"
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,22 @@ class Benchmark:
     title: str
     batch: str
     unit: str
-    timings: dict[str, Timing]  # by "stock", "accelerated" and perhaps "torch.compile"
+    timings: dict[str, Timing]  # by the names above. The last two are there on request
     verification: Verification
     hardware: str
     versions: dict[str, str]
     absent: dict[str, str] = field(default_factory=dict)  # why a rival has no timing
+    backend_verification: Verification | None = None
+
+    @property
+    def verifications(self) -> dict[str, Verification]:
+        """By the rivals that are ours."""
+        both = {ACCELERATED: self.verification, BACKEND: self.backend_verification}
+        return {name: x for name, x in both.items() if x is not None}
 
     @property
     def ok(self) -> bool:
-        return self.verification.ok
+        return all(x.ok for x in self.verifications.values())
 
     @property
     def speed_up(self) -> float:

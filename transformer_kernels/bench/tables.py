@@ -44,6 +44,7 @@ def _times(results: Sequence[Benchmark]) -> Table:
     for result in results:
         for name, timing in result.timings.items():
             values: list[tuple[Any, Any]] = [(getattr(timing, k), x[1]) for k, x in shown.items()]
+            checked = result.verifications.get(name)
             table.add_row(
                 result.batch if name == STOCK else "",
                 name,
@@ -51,7 +52,7 @@ def _times(results: Sequence[Benchmark]) -> Table:
                 f"{result.timings[STOCK].ms / timing.ms:.2f}x",
                 _figure(timing.throughput),
                 *("" if value is None else text(value) for value, text in values),
-                ("same" if result.ok else "DIFFER") if name == ACCELERATED else "",
+                "" if checked is None else "same" if checked.ok else "DIFFER",
             )
     return table
 
@@ -82,6 +83,7 @@ def report(results: Sequence[Benchmark]) -> str:
     lines = [line.rstrip() for line in text.getvalue().replace("─", "-").splitlines()]
     for result in results:
         lines += [f"\n{result.batch}: {name} failed: {why}" for name, why in result.absent.items()]
-        if not result.ok:
-            lines.append(f"\n{result.batch}: the answers DIFFER.\n{result.verification}")
+        for name, checked in result.verifications.items():
+            whose = f" of {name}" * (name != ACCELERATED)
+            lines += [f"\n{result.batch}: the answers{whose} DIFFER.\n{checked}"] * (not checked.ok)
     return "\n".join(lines).replace("…", "~")

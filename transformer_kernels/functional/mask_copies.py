@@ -31,16 +31,20 @@ def own(mask: Any) -> Any:
     return mask
 
 
+def distinct(mask: Tensor) -> Tensor:
+    """With size 1 along each axis on which it only repeats itself."""
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
 def kept(mask: Any) -> Any:
     """All the layers that are given one mask get one copy, for as long as it is not edited."""
     if not _may_be_saved(mask) or (known := _copies.get(mask.untyped_storage(), ())) is None:
         return mask
-    # What broadcasts is copied once.
-    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    view = (version_of(mask), mask.dtype, mask.storage_offset(), distinct.shape, mask.stride())
+    once = distinct(mask)
+    view = (version_of(mask), mask.dtype, mask.storage_offset(), once.shape, mask.stride())
     copy = known[1]() if known and known[0] == view else None
     # An edit through numpy leaves the version as it was.
-    if copy is None or (mask.is_cpu and not torch.equal(copy, distinct)):
-        copy = own(distinct.clone())
+    if copy is None or (mask.is_cpu and not torch.equal(copy, once)):
+        copy = own(once.clone())
         _copies[mask.untyped_storage()] = view, weakref.ref(copy)
     return copy.expand(mask.shape)

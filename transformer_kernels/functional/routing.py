@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..backends import capture, cuda, extension, tuning
 from ..backends.checks import KERNEL_DTYPES
-from ..backends.torch_private import constant_when_compiling, under_transform
+from ..backends.torch_private import TRACED, constant_when_compiling, under_transform
 from .cpu_routes import PRECISIONS, SMALL, CpuRoutes, guesses, left_to_torch_on
 
 Mode = Literal["auto", "native", "reference"]
@@ -170,7 +170,10 @@ def _obstacle(op: str, tensors: Sequence[Any]) -> str | None:
     if input.dtype not in KERNEL_DTYPES:
         return f"it takes float32, bfloat16 and float16, not {input.dtype}"
     for x in tensors:
-        if x is not None and (type(x) not in _DENSE or x.is_nested or x.layout != _STRIDED):
+        if x is None:
+            continue
+        is_ordinary = type(x) in _DENSE or (torch.compiler.is_compiling() and type(x) in TRACED)
+        if not is_ordinary or x.is_nested or x.layout != _STRIDED:
             return "it takes ordinary dense tensors"
     if is_exporting():
         return "an exported model holds standard ops only"

@@ -5,14 +5,13 @@ It prints the decisions that those calls stored, and makes none of its own.
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from ..engine.ir import steps
-from ..engine.ir.plan import Plan
+from ..engine.dynamo.reports import NAME, Decision, decisions_of
+from ..engine.ir.parts import part_of
 from ..engine.libraries import why_untrusted
 from ..engine.plain import why_not_plain
 from ..engine.redirect import patched_function
@@ -28,7 +27,7 @@ _LITTLE = 0.3  # of the weights, which then bounds the gain at about 1.4 times
 
 @dataclass(frozen=True)
 class Entry:
-    path: str
+    path: str  # of the module, or in compiled code the file and line
     kind: str  # the module's class
     swapped: tuple[str, ...]  # what our code runs in it
     left: tuple[str, ...]  # what it does not, and why
@@ -56,24 +55,6 @@ class Report:
     __repr__ = __str__
 
 
-def _parts_of(plan: Plan) -> Iterator[str]:
-    for step in plan.steps:
-        if isinstance(step.op, steps.Attend):
-            yield "cross-attention" if step.op.cross else "attention"
-        elif isinstance(step.op, steps.FeedForward):
-            yield "feed-forward"
-        elif isinstance(step.op, steps.Experts):
-            yield "experts"
-        elif isinstance(step.op, steps.Norm):
-            yield "norm" if step.inputs[1] is None else "residual + norm"
-        elif isinstance(step.op, steps.Rotary):
-            yield "rotary"
-        elif isinstance(step.op, steps.AddProduct):
-            yield "adapters"
-        elif isinstance(step.op, (steps.Linear, steps.Qkv)):
-            yield "projections"
-
-
 class _Explainer:
     def __init__(self, model: nn.Module) -> None:
         self.swapped: dict[nn.Module, list[str]] = defaultdict(list)
@@ -81,7 +62,7 @@ class _Explainer:
         self.fused: set[nn.Module] = set()  # whose work a plan does
         self._waiting: set[nn.Module] = set()  # in a layer that has not been called
         self._redirected: set[nn.Module] = set()
-        self._has_run = False
+        self._has_run = self.has_own_layers = False
         self._wanted = set(modules_to_swap(model))
 
     def visit(self, module: nn.Module) -> None:
@@ -118,6 +99,7 @@ class _Explainer:
     def _block(self, module: nn.Module, latest: Any) -> None:
         self._has_run |= latest is not None
         if has_users_forward(type(module)):
+            self.has_own_layers = True
             self.left[module].append(f"has no plan: it {why_untrusted(type(module).forward)}")
         elif latest is None:
             self.left[module].append("has not been called yet")
@@ -125,7 +107,7 @@ class _Explainer:
         elif isinstance(latest, str):
             self.left[module].append(f"has no plan: {latest}")
         else:
-            parts = ", ".join(dict.fromkeys(_parts_of(latest.plan)))
+            parts = ", ".join(dict.fromkeys(filter(None, map(part_of, latest.plan.steps))))
             self.swapped[module].append(f"has a plan: {parts}")
             self.left[module] += [
                 f"its plan calls {x}, which {why}" for x, why in latest.plan.called
@@ -165,9 +147,23 @@ class _Explainer:
         fused, redirected = (sizes[x] / max(sizes.total(), 1) for x in ("fused", "redirected"))
         shares = f"{fused:.0%} of the weights ran in fused layers"
         shares += f", and {redirected:.0%} in redirected calls."
+        if self.has_own_layers and fused < 1 - _LITTLE:
+            shares += f' torch.compile(model, backend="{NAME}") fuses code of your own.'
         if fused + redirected < _LITTLE:
             return f"Little to gain: {shares}"
         return f"{'Fused' if fused >= _LITTLE else 'Mostly not fused'}: {shares}"
+
+
+def _of_compiled(decisions: list[Decision]) -> Report:
+    entries = [
+        Entry(place, kind or "function", (), (f"{part}: {refusal}",))
+        if refusal
+        else Entry(place, kind or "function", (part,), ())
+        for kind, place, part, refusal in decisions
+    ]
+    fused = Counter(x.part for x in decisions if x.refusal is None)
+    counts = ", ".join(f"{count} x {part}" for part, count in fused.most_common())
+    return Report(tuple(entries), f"Compiled, with {counts or 'nothing'} fused by the backend.")
 
 
 def explain(model: nn.Module) -> Report:
@@ -179,4 +175,12 @@ def explain(model: nn.Module) -> Report:
         swapped, left = tuple(explainer.swapped[module]), tuple(explainer.left[module])
         if swapped or left:
             entries.append(Entry(path, type(module).__name__, swapped, left))
-    return Report(tuple(entries), explainer.verdict(model))
+    report = Report(tuple(entries), explainer.verdict(model))
+    if (decisions := decisions_of(model)) is None:
+        return report
+    compiled = _of_compiled(decisions)
+    if not explainer.fused:
+        return compiled
+    # The plans of an accelerated model are in the graph already, and the backend leaves them so.
+    planned = [x for x in entries if model.get_submodule(x.path) in explainer.fused]
+    return Report((*planned, *compiled.entries), f"{compiled.verdict} Other layers ran their plans.")

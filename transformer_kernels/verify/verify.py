@@ -160,14 +160,17 @@ def _gradients(call: Invocation, fast: nn.Module) -> tuple[Comparison, ...]:
     return _judged(call, stock, runs.gradients if exact else None, judge)
 
 
-def verify_call(call: Invocation, gradients: bool) -> Verification:
+def verify_call(
+    call: Invocation, gradients: bool, make: Callable[[nn.Module], nn.Module] = accelerated_copy
+) -> Verification:
+    """`make` gives the copy of the model that is judged."""
     if gradients and call.generates:
         raise ValueError("generate has no gradients: give the model itself")
     fuses_loss = any(is_pretrained(x) and options_of(x).fused_loss for x in call.model.modules())
     if fuses_loss and call.kwargs.get("return_dict") is False:  # a tuple closes up over its logits
         call = call._replace(kwargs=call.kwargs | {"return_dict": True})
     with torch.inference_mode(False):
-        fast = accelerated_copy(call.model)
+        fast = make(call.model)
         comparisons, widened = _outputs(call, fast)
         return Verification(comparisons, widened, _gradients(call, fast) if gradients else ())
 

@@ -1,4 +1,4 @@
-"""Reads attention from a dataflow: a call of SDPA, or the softmax of scores times values."""
+"""Makes a plan's step of a call of SDPA, or of the softmax of scores times values."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -14,11 +14,10 @@ from .dummy import Unfit
 from .layout import Tokens
 from .names import CASTS, LAYOUTS
 from .recorder import Lengths, Node
+from .scores import HIDDEN, Edit, is_over_last_axis, operands_of, past_reshapes, read
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _OF_PATTERNS = LAYOUTS | CASTS | words("bool eq ne invert logical_not rsub mul")
-_RESHAPES = words("view reshape flatten unflatten contiguous")
-_HIDDEN = -1e4  # a score that leaves a key no weight, in every dtype
 
 
 @dataclass
@@ -43,7 +42,7 @@ def _number(x: Any) -> float | None:
 
 
 def _hides(score: Any) -> bool:
-    return (_number(score) or 0) <= _HIDDEN
+    return (_number(score) or 0) <= HIDDEN
 
 
 def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
@@ -51,25 +50,11 @@ def _is_lowest(score: Any, dtype: torch.dtype) -> bool:
     return (_number(score) or 0) <= max(torch.finfo(dtype).min, -1e30)
 
 
-def _past_reshapes(node: Node) -> Node:
-    """Past casts, and past views that only join or part the batch and the heads."""
-    while node.name in CASTS or (
-        node.name in _RESHAPES and node.value.shape[-2:] == node.args[0].value.shape[-2:]
-    ):
-        node = node.args[0]
-    return node
-
-
-def _is_over_keys(node: Node, name: str) -> bool:
-    axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
-    return node.name == name and axis in (-1, node.ndim - 1)
-
-
 def are_weights(x: Any) -> bool:
     """Whether it is attention's softmax, whose last axis follows the count of keys."""
-    while isinstance(x, Node) and (x := _past_reshapes(x)).name == "dropout":
+    while isinstance(x, Node) and (x := past_reshapes(x)).name == "dropout":
         x = x.args[0]
-    is_softmax = isinstance(x, Node) and _is_over_keys(x, "softmax")
+    is_softmax = isinstance(x, Node) and is_over_last_axis(x, "softmax")
     return is_softmax and x.value.shape[-1] != x.resized.value.shape[-1]
 
 
@@ -94,102 +79,72 @@ def _is_causal_buffer(node: Node, negated: bool = False) -> bool:
     return _only_slices_the_pattern(node) and _is_lower_triangle(node, negated)
 
 
-def _split_sum(node: Node) -> tuple[Node, Any] | None:
-    """Of a sum or a product: the part with tokens, and the other."""
-    with_tokens = [isinstance(x, Node) and x.has_tokens for x in node.args]
-    if node.kwargs or sorted(with_tokens) != [False, True]:
-        return None
-    return node.args if with_tokens[0] else node.args[::-1]
-
-
-def _read_masks(node: Node, scores: Scores) -> Node:
-    while True:
-        node = _past_reshapes(node)
-        if node.name == "masked_fill" and _is_causal_buffer(node.args[1], negated=True):
-            if not _hides(fill := node.args[2]):
+def _read_masks(edits: list[Edit], scores: Scores) -> None:
+    """Takes them off the front of `edits`."""
+    while edits:
+        kind, node, _, operand, fill = edits[0]
+        if kind == "fill" and _is_causal_buffer(operand, negated=True):
+            if not _hides(fill):
                 raise Unfit("it fills later keys' scores with an unusual value")
-            scores.causal, scores.finite_causal, node = True, fill > -torch.inf, node.args[0]
-        elif node.name == "masked_fill" and not (scores.added or scores.hidden):
-            if node.args[1].has_tokens or not _is_lowest(fill := node.args[2], node.value.dtype):
+            scores.causal, scores.finite_causal = True, fill > -torch.inf
+        elif kind == "fill" and not (scores.added or scores.hidden):
+            if operand.has_tokens or not _is_lowest(fill, node.value.dtype):
                 raise Unfit("it fills hidden keys' scores with an unusual value")
-            scores.hidden, scores.finite, node = node.args[1], fill > -torch.inf, node.args[0]
-            scores.merged.update([scores.hidden] if node.ndim == 3 else [])
-        elif node.name == "add" and (parts := _split_sum(node)) and isinstance(parts[1], Node):
-            kept = _split_sum(parts[0]) if parts[0].name == "mul" else None
-            if kept and isinstance(kept[1], Node) and _is_causal_buffer(kept[1]):
+            scores.hidden, scores.finite = operand, fill > -torch.inf
+            scores.merged.update([operand] if node.ndim == 3 else [])
+        elif kind == "add" and isinstance(operand, Node):
+            kept = edits[1].operand if edits[1:] and edits[1].kind == "mul" else None
+            if isinstance(kept, Node) and _is_causal_buffer(kept):
                 # GPT-1's `scores * triangle - 10000 * (1 - triangle)`.
-                if (
-                    not _is_causal_buffer(parts[1], negated=True)
-                    or parts[1].value.min() > _HIDDEN * 0.99
-                ):
+                is_opposite = _is_causal_buffer(operand, negated=True)
+                if not is_opposite or operand.value.min() > HIDDEN * 0.99:
                     raise Unfit("it fills later keys' scores with an unusual value")
-                scores.causal, scores.finite_causal, node = True, True, kept[0]
+                scores.causal = scores.finite_causal = True
+                del edits[1]
             else:
-                scores.added.append(parts[1])
-                scores.merged.update([parts[1]] if node.ndim == 3 else [])
-                node = parts[0]
+                scores.added.append(operand)
+                scores.merged.update([operand] if node.ndim == 3 else [])
         else:
-            return node
+            return
+        del edits[0]
 
 
-def _read_factor(node: Node) -> tuple[Node, float]:
+def _read_factor(edits: list[Edit]) -> float:
+    """Takes the numbers that follow no size off the front of `edits`."""
     factor = 1.0
-    while (node := _past_reshapes(node)).name in ("mul", "div") and (parts := _split_sum(node)):
-        number = _number(parts[1])
-        divides_by_tokens = node.name == "div" and parts[0] is not node.args[0]
-        if number is None or number not in node.resized.args or divides_by_tokens:
+    while edits and edits[0].kind in ("mul", "div"):
+        kind, node, _, number, _ = edits[0]
+        if _number(number) is None or number not in node.resized.args:
             break
-        node, factor = parts[0], factor * (number if node.name == "mul" else 1 / number)
-    return node, factor
+        factor *= number if kind == "mul" else 1 / number
+        del edits[0]
+    return factor
 
 
-def _without_maximum(node: Node) -> Node:
-    """Taking each row's maximum off changes no softmax."""
-    if (node := _past_reshapes(node)).name == "sub" and isinstance(top := node.args[1], Node):
-        is_top = _is_over_keys(top, "amax") or (_is_over_keys(top, "max") and top.part == 0)
-        if is_top and top.args[0] is node.args[0] and top.ndim == node.ndim:
-            return _past_reshapes(node.args[0])
-    return node
-
-
-def _read_sinks(node: Node, scores: Scores) -> Node:
-    """Of `cat([scores, sinks])`, where each head has a sink."""
-    if _is_over_keys(node, "cat") and len(node.args[0]) == 2:
-        own, last = node.args[0]
-        scores.sinks = last.past(LAYOUTS | CASTS)
-        if not last.has_tokens and scores.sinks.value.shape == own.value.shape[1:2]:
-            return own
-    raise Unfit("it leaves out some of its attention weights")
-
-
-def _read_softmax(node: Node, scores: Scores) -> tuple[Node, Node]:
+def _read_softmax(weights: Node, scores: Scores) -> tuple[Node, Node]:
     """The query, and the transposed key."""
-    node = _past_reshapes(node)
-    if node.name == "dropout":
-        scores.dropout_p, node = node.kwargs["p"], _past_reshapes(node.args[0])
-    has_sinks = node.name == "getitem" and node.args[1] == (..., slice(None, -1))
-    node = _past_reshapes(node.args[0]) if has_sinks else node
-    if not _is_over_keys(node, "softmax"):
-        raise Unfit(f"its attention weights come from {node.name}")
-    node = _without_maximum(node.args[0])
-    node = _read_sinks(node, scores) if has_sinks else node
-    node, scores.scale = _read_factor(_read_masks(node, scores))
-    if node.name == "tanh":
+    product, edits, sinks, softmax, scores.dropout_p = read(weights)
+    if sinks is not None:
+        scores.sinks = sinks.past(LAYOUTS | CASTS)
+        if sinks.has_tokens or scores.sinks.value.shape != softmax.value.shape[1:2]:
+            raise Unfit("it leaves out some of its attention weights")
+    _read_masks(edits, scores)
+    scores.scale = _read_factor(edits)
+    if edits and edits[0].kind == "tanh":
+        del edits[0]
         scores.softcap = scores.scale
-        node, inner = _read_factor(node.args[0])
-        scores.scale = inner * scores.softcap
-    factors = node.args
-    if node.name == "baddbmm":
-        given = dict(zip(("input", "batch1", "batch2"), node.args, strict=False)) | node.kwargs
-        beta, alpha = given.get("beta", 1), given.get("alpha", 1)
-        is_fixed = all(node.resized.kwargs.get(x, 1) == given.get(x, 1) for x in ("beta", "alpha"))
-        if not is_fixed or (beta and (beta * scores.scale != 1 or scores.softcap)):
-            raise Unfit("it scales its attention's bias")
-        scores.added += [given["input"]] * bool(beta)
+        scores.scale *= _read_factor(edits)
+    given, resized = operands_of(product), operands_of(product.resized)
+    factors, beta = (given["batch1"], given["batch2"]), given["beta"]
+    if edits or not all(x.has_tokens for x in factors):
+        raise Unfit(f"its attention scores go through {(edits[0].node if edits else product).name}")
+    is_fixed = all(resized[x] == given[x] for x in ("beta", "alpha"))
+    if not is_fixed or (beta and (beta * scores.scale != 1 or scores.softcap)):
+        raise Unfit("it scales its attention's bias")
+    if beta:
+        scores.added.append(given["input"])
         scores.merged.add(given["input"])
-        scores.scale, factors = scores.scale * alpha, (given["batch1"], given["batch2"])
-    if node.name not in ("matmul", "baddbmm") or not all(x.has_tokens for x in factors):
-        raise Unfit(f"its attention scores go through {node.name}")
+    scores.scale *= given["alpha"]
     return factors
 
 

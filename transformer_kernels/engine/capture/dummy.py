@@ -101,6 +101,13 @@ def noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
 
 
+def overlapping_noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Rows overlap, so a matrix takes the memory of one row and one column."""
+    strides = range(1, len(shape) + 1)
+    count = 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return noise(count, dtype, generator).as_strided(shape, tuple(strides))
+
+
 class Dummies:
     """Makes the copies. `substitute` may give another module for the one at a path."""
 
@@ -141,10 +148,7 @@ class Dummies:
     def _tensor(self, x: Tensor, path: str) -> Tensor:
         dtype = torch.float64 if self._wide and x.is_floating_point() else x.dtype
         if isinstance(x, nn.Parameter) or x.requires_grad or x.is_meta:
-            # Rows overlap, so a matrix takes the memory of one row and one column.
-            strides = range(1, x.dim() + 1)
-            count = 1 + sum(size * stride for size, stride in zip(x.shape, strides, strict=True))
-            made = noise(count, dtype, self.generator).as_strided(x.shape, tuple(strides))
+            made = overlapping_noise(x.shape, dtype, self.generator)
         else:
             made = x.detach().to("cpu", dtype, copy=True)
         self.tensors[path] = made

@@ -1,11 +1,13 @@
 """Reads the calls that treat each token alone. Those that no rule knows stay calls of torch's."""
 
+import functools
 from typing import Any
 
 import torch
 
 from ..ir import layouts, steps
 from ..ir.plan import Constant, Value
+from ..passes.flow import Facts
 from . import spellings
 from .dummy import Unfit, as_product
 from .layout import Tokens
@@ -16,7 +18,7 @@ from .recorder import Node
 def parse(parser: Any, node: Node) -> Tokens:
     emitter, dtype = parser.emitter, node.value.dtype
     # A router's arithmetic stays as it is written, so that it chooses the same experts.
-    if node not in parser.routing and (spelled := spellings.norm(node)):
+    if node not in parser.routing and (spelled := spellings.norm(node)) and not spelled.weight:
         x = parser.operand(spelled.input)
         is_cast = spelled.input.value.dtype == dtype
         value = x.value if is_cast else emitter.add(steps.Cast(dtype), x.value)
@@ -188,12 +190,20 @@ def complex_product(parser: Any, node: Node) -> Tokens:
         parser.facts.tables.update([part] if value in parser.facts.tables else [])
     if x.heads > 1:
         cos, sin = (emitter.view(steps.SplitHeads(1, half), part) for part in (cos, sin))
-    real, imaginary = (emitter.view(layouts.Every(at, 2), x.value) for at in range(2))
+    add = functools.partial(emitter.add, at=node)
+    return x.like(turn_pairs(add, parser.facts, x.value, cos, sin, dtype, half))
+
+
+def turn_pairs(
+    add: Any, facts: Facts, x: Value, cos: Value, sin: Value, dtype: torch.dtype, pairs: int
+) -> Value:
+    """The steps of a complex product, where `x` has real and imaginary parts side by side."""
+    real, imaginary = (add(layouts.Every(at, 2), x) for at in range(2))
     for part in (real, imaginary):
-        parser.facts.dtypes[part], parser.facts.widths[part] = dtype, half
-    times = lambda *factors: emitter.add(steps.Multiply(dtype), *factors, at=node)  # noqa: E731
+        facts.dtypes[part], facts.widths[part] = dtype, pairs
+    times = functools.partial(add, steps.Multiply(dtype))
     parts = (
-        emitter.add(steps.Torch("sub", dtype=dtype), times(real, cos), times(imaginary, sin)),
-        emitter.add(steps.Add(), times(imaginary, cos), times(real, sin)),
+        add(steps.Torch("sub", dtype=dtype), times(real, cos), times(imaginary, sin)),
+        add(steps.Add(), times(imaginary, cos), times(real, sin)),
     )
-    return x.like(emitter.add(layouts.Interleave(), *parts))
+    return add(layouts.Interleave(), *parts)

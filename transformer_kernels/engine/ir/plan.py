@@ -165,16 +165,17 @@ def in_order(
 
     def with_producers(wanted: Iterable[Step]) -> dict[int, Step]:
         found: dict[int, Step] = {}
-
-        def visit(step: Step) -> None:
-            if id(step) not in found:
-                for x in step.inputs:
-                    if x in producers:
-                        visit(producers[x])
+        entered: set[int] = set()
+        # A loop and no recursion, since the graph of a whole model is thousands of steps deep.
+        waiting = [(step, False) for step in reversed([*wanted])]
+        while waiting:
+            step, is_ready = waiting.pop()
+            if is_ready:
                 found[id(step)] = step
-
-        for step in wanted:
-            visit(step)
+            elif id(step) not in entered:
+                entered.add(id(step))
+                waiting.append((step, True))
+                waiting += [(producers[x], False) for x in step.inputs[::-1] if x in producers]
         return found
 
     ends = [producers[x] for x in results if x in producers]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..ir.graph_steps import AttendSpelled
 from ..ir.plan import Builder, Constant, Plan, Step, Value
 from ..ir.steps import (
     Activate,
@@ -63,6 +64,19 @@ def _norm_weight(flow: Flow, step: Step) -> Step | None:
     return Step(op, norm.inputs.replace(weight=weight), outputs)
 
 
+def _bias(flow: Flow, step: Step) -> Step | None:
+    """A vector that is added to a LayerNorm or a product which has no bias yet."""
+    is_sum = isinstance(step.op, Torch) and step.op.function in _ADDS and not step.op.keywords
+    before = flow.only(step.inputs[0], (Norm, Linear)) if is_sum else None
+    if before is None or before.inputs.bias is not None or getattr(before.op, "rms", False):
+        return None
+    vector, dtypes = step.inputs[1], flow.facts.dtypes
+    if vector not in flow.facts.vectors or {dtypes.get(x) for x in step.inputs} != {step.op.dtype}:
+        return None
+    outputs = (*step.outputs, *before.outputs[1:])
+    return Step(before.op, before.inputs.replace(bias=vector), outputs)
+
+
 def _norm_casts(flow: Flow, step: Step) -> Step | None:
     """The kernel computes in float32 and rounds once, as casts on both sides of a norm do."""
     norm = flow.only(step.inputs.x, Norm) if isinstance(step.op, Cast) else None
@@ -94,7 +108,8 @@ def residual_norm(flow: Flow, step: Step) -> Step | None:
 
 
 def _query_scale(flow: Flow, step: Step) -> Step | None:
-    scaled = flow.only(step.inputs.query, Multiply) if isinstance(step.op, Attend) else None
+    attends = isinstance(step.op, (Attend, AttendSpelled))
+    scaled = flow.only(step.inputs.query, Multiply) if attends else None
     if scaled is None or not isinstance(factor := scaled.inputs.factor, Constant):
         return None
     op = dataclasses.replace(step.op, scale=step.op.scale * factor.value)
@@ -213,7 +228,7 @@ def fuse(
     """`kept` are the values that the layer returns."""
     flow = Flow(steps, kept, facts or Facts())
     # Gemma's weight comes before the cast back, and Llama's after it.
-    flow.apply(_norm_weight, _norm_casts, _norm_weight)
+    flow.apply(_norm_weight, _bias, _norm_casts, _norm_weight)
     flow.apply(_low_rank, residual_norm, _query_scale, _feed_forward, _branch_scale, _last_residual)
     fuse_rotary(flow)
     fuse_qkv(flow)

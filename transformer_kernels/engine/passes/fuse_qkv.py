@@ -2,27 +2,31 @@
 
 from collections.abc import Sequence
 
-from ..ir import cache_steps, steps
+from ..ir import cache_steps, graph_steps, steps
 from ..ir.plan import Step, Value
 from .flow import Flow
 
 _ON_THE_WAY = (
     *(steps.SplitHeads, steps.MergeHeads, steps.Cast, steps.Norm, steps.Multiply, steps.AddProduct),
     *(steps.Rotary, steps.Add),  # an adapter of another dtype is a sum
+    graph_steps.View,
 )
+_ATTENTIONS = (steps.Attend, graph_steps.AttendSpelled, graph_steps.Sdpa)
 
 
 def _steps_before(flow: Flow, x: Value) -> list[Step]:
     """From an operand back to where it comes from, which is the last."""
-    step = flow.producers.get(x)
-    if step is None:
-        return []
-    if isinstance(step.op, cache_steps.UpdateCache):
-        return _steps_before(flow, step.inputs.key if x == step.outputs.keys else step.inputs.value)
-    if not isinstance(step.op, _ON_THE_WAY):
-        return [step]
-    is_key = isinstance(step.op, steps.Rotary) and x == step.outputs.key
-    return [step, *_steps_before(flow, step.inputs.key if is_key else step.inputs[0])]
+    way = []
+    while step := flow.producers.get(x):
+        if isinstance(step.op, cache_steps.UpdateCache):
+            x = step.inputs.key if x == step.outputs.keys else step.inputs.value
+            continue
+        way.append(step)
+        if not isinstance(step.op, _ON_THE_WAY):
+            break
+        is_key = isinstance(step.op, steps.Rotary) and x == step.outputs.key
+        x = step.inputs.key if is_key else step.inputs[0]
+    return way
 
 
 def _join(flow: Flow, three: Sequence[Step | None]) -> None:
@@ -35,7 +39,7 @@ def _join(flow: Flow, three: Sequence[Step | None]) -> None:
 
 
 def fuse_qkv(flow: Flow) -> None:
-    for attend in [step for step in flow.steps if isinstance(step.op, steps.Attend)]:
+    for attend in [step for step in flow.steps if isinstance(step.op, _ATTENTIONS)]:
         ways = [_steps_before(flow, x) for x in attend.inputs.pick("query", "key", "value")]
         _join(flow, [way[-1] if way else None for way in ways])
         # Their adapters' first projections read one input too.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import torch
@@ -125,19 +126,24 @@ def _products(flow: Flow, step: Step | None) -> list[Step]:
 
 
 def _whole_heads(flow: Flow, step: Step) -> Step | None:
-    """`x * cos + join(-second, first) * sin`."""
-    if not (isinstance(step.op, Add) and (products := _products(flow, step))):
-        return None
-    (x, cos), (turned, sin) = products[0].inputs, products[1].inputs
-    parts, interleaved = _pair(flow, flow.only(turned, (Torch, Interleave)))
-    negated = flow.only(parts[0], Torch) if parts else None
-    if negated is None or not _calls(negated, "neg"):
-        return None
-    span = _halved(flow, parts[1], negated.inputs[0], interleaved)
-    if span is None or span not in (_span(flow, x), _Span(x, 0, span.width, span.width)):
-        return None
-    tables, op = _tables(flow, cos, sin, span.size), _Turn(span.size, span.size, interleaved)
-    return tables and _turn(flow, step, op, x, tables, products[0].op.dtype)
+    """`x * cos + join(-second, first) * sin`, with the terms and their factors in any order."""
+    products = _products(flow, step) if isinstance(step.op, Add) else []
+    for straight, crossed in permutations(products, 2):
+        for (x, cos), (turned, sin) in product(*map(permutations, (straight.inputs, crossed.inputs))):
+            parts, interleaved = _pair(flow, flow.only(_uncast(flow, turned), (Torch, Interleave)))
+            negated = flow.only(parts[0], Torch) if parts else None
+            if negated is None or not _calls(negated, "neg"):
+                continue
+            span = _halved(flow, parts[1], negated.inputs[0], interleaved)
+            if span and any(_covers(flow, span, y) for y in (x, _uncast(flow, x))):
+                tables = _tables(flow, cos, sin, span.size)
+                op = _Turn(span.size, span.size, interleaved)
+                return tables and _turn(flow, step, op, x, tables, straight.op.dtype)
+    return None
+
+
+def _covers(flow: Flow, span: _Span, x: Value) -> bool:
+    return span in (_span(flow, x), _Span(x, 0, span.width, span.width))
 
 
 def _by_halves(flow: Flow, step: Step) -> Step | None:
@@ -151,7 +157,8 @@ def _by_halves(flow: Flow, step: Step) -> Step | None:
     (first, cos), (second, sin), facts = upper[0].inputs, upper[1].inputs, flow.facts
     half = facts.widths.get(first, 0)
     tables = _tables(flow, cos, sin, half)
-    if tables is None or {tuple(x.inputs) for x in lower} != {(second, cos), (first, sin)}:
+    crossed = {frozenset((second, cos)), frozenset((first, sin))}
+    if tables is None or {frozenset(x.inputs) for x in lower} != crossed:
         return None
     if (facts.dtypes[first], half) != (facts.dtypes[second], facts.widths[second]):
         return None
