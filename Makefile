@@ -17,10 +17,12 @@ CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu'
 .PHONY: build test test-full test-sanitized test-oldest lint format clean
 .PHONY: bench suite report tune gpu-first gpu-first-rehearse gpu-check gpu-rehearse
 
+# timm lies apart, since transformers has other architectures where it finds timm.
 $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) python -m pip install -q -r requirements-dev.txt
 	$(RUN) python -m pip install -q --no-build-isolation --no-deps -e .
+	$(RUN) python -m pip install -q --no-deps --upgrade --target $(VENV)/timm timm
 	touch $@
 
 # The same Python as $(VENV), and no copy of the package: it imports the checkout's build.

@@ -54,13 +54,17 @@ def results(model, args, kwargs=None, learns=True):
     noise = torch.Generator().manual_seed(0)
     upstream = [torch.randn(x.shape, generator=noise).to(x) for x in learned]
     grads = torch.autograd.grad(learned, leaves, upstream, allow_unused=True) if learned else ()
-    strides = [[y for size, y in zip(x.shape, x.stride(), strict=True) if size > 1] for x in outputs]
+    strides = [
+        [y for size, y in zip(x.shape, x.stride(), strict=True) if size > 1] for x in outputs
+    ]
     return {"outputs": outputs, "gradients": grads, "arguments": given, "strides": strides}
 
 
 def outcome_of(model, profile):
     prefix = "transformer_kernels::"
-    kernels = Counter(x.name[len(prefix) :] for x in profile.function_events if x.name.startswith(prefix))
+    kernels = Counter(
+        x.name[len(prefix) :] for x in profile.function_events if x.name.startswith(prefix)
+    )
     entries = tk.explain(model).entries
     left = "\n".join(text for entry in entries for text in entry.left)
     assert UNREAD not in left
@@ -71,7 +75,9 @@ def assert_close(ours, stock, tolerance):
     """Gradients are sums of many terms, so each tensor is judged by its largest value."""
     assert ours["strides"] == stock["strides"]
     for kind in ("outputs", "gradients", "arguments"):
-        sizes = [x.detach().float().nan_to_num(0, 0, 0).abs().max() for x in stock[kind] if x is not None]
+        sizes = [
+            x.detach().float().nan_to_num(0, 0, 0).abs().max() for x in stock[kind] if x is not None
+        ]
         for at, (x, y) in enumerate(zip(ours[kind], stock[kind], strict=True)):
             assert (x is None) == (y is None), f"{kind}[{at}]"
             if x is not None:

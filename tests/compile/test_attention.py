@@ -221,7 +221,9 @@ def test_a_mask_may_be_edited_before_the_backward_pass(name, how):
         if name == "SDPA":
             return F.scaled_dot_product_attention(q, k, v, mask)
         scores = q @ k.mT
-        return (scores + mask if name == "float" else scores.masked_fill(~mask, -INF)).softmax(-1) @ v
+        return (scores + mask if name == "float" else scores.masked_fill(~mask, -INF)).softmax(
+            -1
+        ) @ v
 
     def gradients(run):
         mask = added(seen, -1e9) if name == "float" else seen.clone()
@@ -254,7 +256,9 @@ def test_no_scores_are_saved_for_the_backward_pass(how):
     heads = torch.randn(3, 1, 4, 256, DIM, requires_grad=True)
     inputs = (*heads, torch.ones(256, 256).tril().bool())
     results(model, inputs)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.nbytes) or x, lambda x: x
+    ):
         model(*inputs)
     assert sizes and max(sizes) <= 256 * 256  # the mask, where the scores take 16 times that
 

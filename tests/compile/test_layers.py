@@ -195,7 +195,9 @@ def by_halves(x, cos, sin):
 
 def as_complex(x, cos, sin):
     pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
-    return torch.view_as_real(pairs * torch.complex(cos[..., :4], sin[..., :4])).flatten(3).type_as(x)
+    return (
+        torch.view_as_real(pairs * torch.complex(cos[..., :4], sin[..., :4])).flatten(3).type_as(x)
+    )
 
 
 def in_part(x, cos, sin):
@@ -220,7 +222,9 @@ def test_a_rotation_of_query_and_key_is_one_kernel(name, table):
         return ROTATIONS[name](q, cos, sin), ROTATIONS[name](k, cos, sin)
 
     angles = torch.randn(table)
-    found = compare(Function(turn), tokens(2, 3, 5, 8), tokens(2, 3, 5, 8), angles.cos(), angles.sin())
+    found = compare(
+        Function(turn), tokens(2, 3, 5, 8), tokens(2, 3, 5, 8), angles.cos(), angles.sin()
+    )
     assert found.fused["rotary"] == found.kernels["rotary_backward"] >= 1, found.left
 
 

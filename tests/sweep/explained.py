@@ -4,7 +4,7 @@ import transformer_kernels as tk
 from transformer_kernels.engine.structure import layers_of
 
 PLAN, LOOP, FUSED_LOSS, SKIPS = "has a plan", "decoding loop", "fused loss", "skips padding"
-WHOLE_PLANS = "whole plans"
+WHOLE_PLANS, ATTENTION = "whole plans", "attention"
 
 
 class Explained:
@@ -25,6 +25,7 @@ class Explained:
         """Those that some module has, and `WHOLE_PLANS`."""
         texts = [text for entry in self._entries for text in entry.swapped]
         found = {x for x in (PLAN, LOOP, FUSED_LOSS, SKIPS) if any(y.startswith(x) for y in texts)}
+        found |= {ATTENTION}.intersection(texts)  # as the compile backend names it
         return found | ({WHOLE_PLANS} if self._has_whole_plans() else set())
 
     def failed_self_checks(self):
@@ -36,5 +37,5 @@ class Explained:
             f"{entry.kind} fell back: {text}"
             for entry in self._entries
             for text in entry.left
-            if "gave another result" in text
+            if "gave another result" in text or text.startswith("the code from here on")
         ]

@@ -126,7 +126,17 @@ def _difference(ours, stock, exact, tolerance):
     return None
 
 
-def try_layer(seed):
+def _compiled(layer):
+    torch.compiler.reset()
+    layer.compile(backend="transformer_kernels", options={"inductor": False})
+    return layer
+
+
+def try_compiled_layer(seed):
+    return try_layer(seed, _compiled)
+
+
+def try_layer(seed, swap=tk.accelerate):
     torch.manual_seed(seed)
     choose = random.Random(f"calls of {seed}").choice
     mask = choose([None, None, "bool", "keys", "float", "learned"])
@@ -135,7 +145,7 @@ def try_layer(seed):
     layer = _instantiate(_class_from(trial.source))
     for mode in ("training", "no gradients", choose(_RARER_MODES)):
         stock, arguments = _prepared(layer, mode, choose), _random_arguments(design, choose)
-        ours, in_float32 = tk.accelerate(copy.deepcopy(stock)), copy.deepcopy(stock)
+        ours, in_float32 = swap(copy.deepcopy(stock)), copy.deepcopy(stock)
         autocast, backend = mode.startswith("autocast"), choose(["auto", "native"])
         try:
             expected = _results(stock, arguments, design, mode, autocast)

@@ -2,21 +2,21 @@
 
 import pytest
 
-from .explained import LOOP, PLAN
-from .random_layers import try_decoder, try_layer
+from .explained import ATTENTION, LOOP, PLAN
+from .random_layers import try_compiled_layer, try_decoder, try_layer
 
 SEEDS_IN_A_CASE = 25
 
 
-def groups_of_seeds(count):
+def groups_of_seeds(count, size=SEEDS_IN_A_CASE):
     """Only the first group is in the quick run."""
     return [
         pytest.param(
-            range(start, start + SEEDS_IN_A_CASE),
+            range(start, start + size),
             id=f"from_{start}",
             marks=[pytest.mark.slow] if start else [],
         )
-        for start in range(0, count, SEEDS_IN_A_CASE)
+        for start in range(0, count, size)
     ]
 
 
@@ -42,3 +42,8 @@ def test_outputs_and_gradients_equal_stock(seeds):
 @pytest.mark.parametrize("seeds", groups_of_seeds(200))
 def test_generation_equals_stock(seeds):
     check_seeds(try_decoder, seeds, LOOP, least_share=0.2)
+
+
+@pytest.mark.parametrize("seeds", groups_of_seeds(120, size=8))
+def test_the_compile_backend_equals_stock(seeds):
+    check_seeds(try_compiled_layer, seeds, ATTENTION, least_share=0.2)

@@ -12,9 +12,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import CompileContext
+from torch._higher_order_ops import wrap
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp import autocast_mode
 from torch.nn import attention
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from .torch_private import tree_leaves
 
@@ -24,7 +27,7 @@ native_attention = torch._native_multi_head_attention
 native_encoder_layer = torch._transformer_encoder_layer_fwd
 
 # The nodes whose first argument is a graph that runs as it would if it were inlined.
-CALLS_OF_A_SUBGRAPH = ("tag_activation_checkpoint", "invoke_subgraph")
+CALLS_OF_A_SUBGRAPH = (wrap.tag_activation_checkpoint, torch.ops.higher_order.invoke_subgraph)
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
@@ -60,14 +63,11 @@ def on_fakes(operands: Any) -> Iterator[None]:
         yield
 
 
-def modules_of_frame() -> list[torch.nn.Module]:
-    """Among the arguments of the function that is being compiled."""
+def current_frame() -> tuple[Any, Any, list[torch.nn.Module]]:
+    """The code that is being compiled, this compilation's id, and the modules among its locals."""
     tracer = InstructionTranslator.current_tx()
-    return [x for x in tracer.f_locals.values() if isinstance(x, torch.nn.Module)]
-
-
-def code_of_frame() -> Any:
-    return InstructionTranslator.current_tx().f_code
+    modules = [x for x in tracer.f_locals.values() if isinstance(x, torch.nn.Module)]
+    return tracer.f_code, CompileContext.current_compile_id(), modules
 
 
 def guard_compiled_code(holds: Callable[[], bool], description: str) -> None:
@@ -88,6 +88,20 @@ def compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def _checkpoint(body: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+    context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(body, *args, **options | {"use_reentrant": False, "context_fn": context_fn})
+
+
+def with_real_checkpoints(module: torch.fx.GraphModule) -> None:
+    """Dynamo's leave the random state to Inductor, and without it draw another dropout mask."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if node.target is wrap.tag_activation_checkpoint:
+                node.target = _checkpoint
+                part.recompile()  # type: ignore[operator]
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:

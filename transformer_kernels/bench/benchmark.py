@@ -62,7 +62,9 @@ def _compiled_rivals(
         make = functools.partial(_compiled, call, backend=backend)
         try:
             with torch.compiler.config.patch(limits):  # type: ignore[attr-defined]
-                step = Step(call._replace(model=make(call.model)), settings.train, settings.autocast)
+                step = Step(
+                    call._replace(model=make(call.model)), settings.train, settings.autocast
+                )
                 step()
                 verification = _verified(call, settings, make) if name == BACKEND else None
             steps[name] = step

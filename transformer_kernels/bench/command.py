@@ -53,7 +53,11 @@ def add_options(parser: argparse.ArgumentParser, command: str) -> None:
     either("--generate", action="store_true", help="greedy generation from each batch")
     add("--new-tokens", type=int, default=64, help="for --generate")
     if command == "bench":
-        add("--compile", action="store_true", help="also time torch.compile, plain and with our backend")
+        add(
+            "--compile",
+            action="store_true",
+            help="also time torch.compile, plain and with our backend",
+        )
         add("--seconds", type=float, default=8, help="of timing for each batch")
         add("--json", type=Path, metavar="FILE", help="also write the results to this file")
         add("--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")

@@ -183,4 +183,6 @@ def explain(model: nn.Module) -> Report:
         return compiled
     # The plans of an accelerated model are in the graph already, and the backend leaves them so.
     planned = [x for x in entries if model.get_submodule(x.path) in explainer.fused]
-    return Report((*planned, *compiled.entries), f"{compiled.verdict} Other layers ran their plans.")
+    return Report(
+        (*planned, *compiled.entries), f"{compiled.verdict} Other layers ran their plans."
+    )

@@ -15,7 +15,7 @@ from ..capture.dummy import Unfit
 from ..capture.names import CASTS
 from ..capture.recorder import Node
 from ..ir.graph_steps import AttendSpelled, Term
-from .dataflow import NUMBER, OUTSIDE, Dataflow
+from .dataflow import NUMBER, OUTSIDE, Dataflow, Setting
 from .graph import hints_of
 
 _AFTER_A_SOFTMAX = CASTS | scores.RESHAPES | {"dropout"}
@@ -63,7 +63,7 @@ class _Fold:
     def _append(self, term: Term, value: Any, at: Node) -> None:
         self.operands.append(_Operand(term, value, at))
 
-    def _is_a_product_so_far(self) -> bool:
+    def is_a_product(self) -> bool:
         return self.softcap is None and all(x.term.is_factor for x in self.operands)
 
     def take(self, edit: scores.Edit) -> None:
@@ -75,14 +75,14 @@ class _Fold:
             if not isinstance(fill, (int, float)):
                 raise Unfit("its masked scores are filled with a tensor whose value is not known")
             self._append(Term(kind, float(fill)), operand, node)
-        elif kind == "tanh" and self._is_a_product_so_far():
+        elif kind == "tanh" and self.is_a_product():
             self.softcap = 1.0
         elif kind == "tanh":
             raise Unfit("its scores go through tanh after a mask or a bias")
         elif kind in ("add", "sub") and is_tensor:
             self._append(Term("add", 1.0 if kind == "add" else -1.0), operand, node)
         elif kind in ("mul", "div") and isinstance(operand, Node):
-            if operand.value.shape[-1:] not in ((), (1,)) or not self._is_a_product_so_far():
+            if operand.value.shape[-1:] not in ((), (1,)) or not self.is_a_product():
                 raise Unfit("its scores are scaled by a tensor after a mask, or key by key")
             self._append(Term("factor" if kind == "mul" else "divisor"), operand, node)
         elif kind in ("mul", "div"):
@@ -134,7 +134,9 @@ def _spans(own: Sequence[int], leading: Sequence[int], finest: Sequence[int]) ->
 
 def _regrouping(flow: Dataflow, operands: Sequence[_Operand]) -> tuple[tuple[Any, ...], list[Any]]:
     """The step's `spans` and the sizes that go with them. The query is the first operand."""
-    varying = [x for x in operands if isinstance(x.value, Node) and {*x.value.value.shape[:-2]} - {1}]
+    varying = [
+        x for x in operands if isinstance(x.value, Node) and {*x.value.value.shape[:-2]} - {1}
+    ]
     if len({x.leading for x in (*varying, *operands[:3])}) == 1:
         return (), []
     finest = max(operands, key=lambda x: x.at.ndim)
@@ -160,9 +162,14 @@ def parse(flow: Dataflow, out: Node) -> tuple[AttendSpelled, list[Any]]:
         raise Unfit(earlier if str(unfit).endswith(OUTSIDE) else str(unfit)) from None
     _check_dtypes(weights, product, out, edits)
     fold = _Fold(product)
+    is_capped = any(edit.kind == "tanh" for edit in edits)
     for edit in reversed(edits):
-        fold.take(edit)
-    if min(x.ndim for x in (fold.query, fold.key, value)) < 2 or not isinstance(dropout_p, (int, float)):
+        # A temperature may follow a schedule, and the query can take it as it comes.
+        follows = isinstance(edit.operand, Setting) and fold.is_a_product() and not is_capped
+        fold.take(edit._replace(operand=edit.operand.node) if follows else edit)
+    if min(x.ndim for x in (fold.query, fold.key, value)) < 2 or not isinstance(
+        dropout_p, (int, float)
+    ):
         raise Unfit("one of its products has a vector for an operand")
     if limit := head_size_limit(*hints_of(flow.fake(x).shape[-1] for x in (fold.query, value))):
         raise Unfit(f"the kernel cannot run: {limit}")
@@ -171,5 +178,5 @@ def parse(flow: Dataflow, out: Node) -> tuple[AttendSpelled, list[Any]]:
     operands = [_Operand(Term("add"), x, at) for x, at in places] + fold.operands
     spans, sizes = _regrouping(flow, operands)
     terms = tuple(x.term for x in fold.operands)
-    op = AttendSpelled(fold.scale, fold.softcap, dropout_p, terms, spans)
+    op = AttendSpelled(fold.scale, fold.softcap, float(dropout_p), terms, spans)
     return op, [*(x.value for x in operands), *sizes]

@@ -34,11 +34,9 @@ class _Backend:
             raise ValueError(f'with "inductor": False, nothing would read the options {[*options]}')
         inductor = compiler_private.inductor(mode, options) if with_inductor else None
 
-        decisions = fuse_graph(module)
-        graph = reports.Graph(
-            compiler_private.code_of_frame(), decisions, compiler_private.modules_of_frame()
-        )
+        graph = reports.Graph(reports.Frame(*compiler_private.current_frame()), fuse_graph(module))
         if inductor is None:
+            compiler_private.with_real_checkpoints(module)
             return graph.noting_runs(module.forward, inputs)
         # Each op's route is chosen as Inductor traces it, and would outlast a block of `backend`.
         chosen = routing.current_mode()

@@ -25,7 +25,14 @@ _POSITIONS = dict.fromkeys(words("add sub mul div matmul"), "input other") | {
     "cat": "tensors dim",
     "stack": "tensors dim",
 }
-_FILLED = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "scalar_tensor": 0}
+_FILLED = {
+    "full": 1,
+    "full_like": 1,
+    "new_full": 2,
+    "new_tensor": 1,
+    "tensor": 0,
+    "scalar_tensor": 0,
+}
 _KEEP_SCORES = ELEMENTWISE | CASTS | RESHAPES
 
 
@@ -40,8 +47,18 @@ class TensorType(NamedTuple):
         return len(self.shape)
 
 
+class Setting(float):
+    """A symbolic number, with the value that it has now.
+
+    A step may take its `node`, and so follow it. If a rewrite has relied on the value, the code is
+    compiled again for another.
+    """
+
+    node: Node
+
+
 def _is_number(x: Any) -> bool:
-    return type(x) in (int, float)
+    return type(x) in (int, float, Setting)
 
 
 class Dataflow:
@@ -60,20 +77,14 @@ class Dataflow:
         if not isinstance(x, fx.Node):
             return x
         if x not in self._by_origin:
-            self._by_origin[x] = self._as_number(x) or self._add(x, OUTSIDE)
+            number = self._as_number(x)
+            self._by_origin[x] = self._add(x, OUTSIDE) if number is None else number
         return self._by_origin[x]
 
     def fake(self, node: Any) -> Any:
         """Its fake value, if it is an ordinary tensor."""
         is_known = isinstance(node, Node) and node.value.dtype is not None
         return value_of(self.origins[node]) if is_known else None
-
-    def fixed(self, x: Any) -> Any:
-        """A setting as a plain number. If it is symbolic, the code is compiled again for another."""
-        value = value_of(self.origins[x]) if isinstance(x, Node) and x.name == NUMBER else x
-        if isinstance(value, (torch.SymFloat, torch.SymInt)) and hint_of(value) is not None:
-            return float(value) if isinstance(value, torch.SymFloat) else int(value)
-        return x
 
     @functools.cached_property
     def _sizes(self) -> dict[Any, fx.Node]:
@@ -88,14 +99,23 @@ class Dataflow:
         return self.node_of(self._sizes[size]) if is_known else -1
 
     def _as_number(self, origin: fx.Node) -> Any:
+        """None for a node that gives no number."""
         if not isinstance(value := value_of(origin), (torch.SymInt, torch.SymFloat)):
             return None
-        number = expression_of(value)
-        return number if _is_number(number) and number else self._add(origin, NUMBER)
+        if _is_number(number := expression_of(value)):
+            return number
+        node = self._add(origin, NUMBER)
+        if isinstance(value, torch.SymInt) or hint_of(value) is None:
+            return node
+        setting = Setting(hint_of(value))
+        setting.node = node
+        return setting
 
     def _add(self, origin: fx.Node, name: str, **fields: Any) -> Node:
         fake = tensor_of(origin)
-        value = TensorType((), None) if fake is None else TensorType(sizes_of(fake.shape), fake.dtype)
+        value = (
+            TensorType((), None) if fake is None else TensorType(sizes_of(fake.shape), fake.dtype)
+        )
         node = Node(name, value, "", len(self.nodes), **fields)
         inherits = name in _KEEP_SCORES and any(x.has_tokens for x in node.inputs())
         node.has_tokens = name in PRODUCTS or inherits
@@ -104,7 +124,7 @@ class Dataflow:
         return node
 
     def _read(self, origin: fx.Node) -> Any:
-        if number := self._as_number(origin):
+        if (number := self._as_number(origin)) is not None:
             return number
         call, part = origin, None
         if name_of(origin) == "getitem" and isinstance(value_of(origin.args[0]), (tuple, list)):
@@ -136,7 +156,7 @@ class Dataflow:
     def _dropout(self, call: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         given = {"p": 0.5} | dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
         is_on = given.get("training", given.get("train", True))
-        return args[:1], {"p": self.fixed(given["p"]) if is_on else 0}
+        return args[:1], {"p": given["p"] if is_on else 0}
 
     def _changes_nothing(self, origin: fx.Node, name: str, x: Any, kwargs: Any) -> bool:
         if name == "dropout":
@@ -161,28 +181,27 @@ class Dataflow:
             return None
         if not all(_is_number(x) or x in self._constants for x in args):
             return None
-        wide = [x if _is_number(x) else torch.tensor(self._constants[x], dtype=torch.float64) for x in args]
+        wide = [
+            x if _is_number(x) else torch.tensor(self._constants[x], dtype=torch.float64)
+            for x in args
+        ]
         return float(call_of(call)(*wide))
 
     def _with_numbers(self, origin: fx.Node, name: str, args: Any) -> tuple[Any, ...]:
-        """Numbers take the place of constant tensors, and of a norm's symbolic epsilon."""
+        """Numbers take the place of constant tensors."""
         if name not in POINTWISE and name not in ("where", "masked_fill"):
             return tuple(args)
         shape = sizes_of(value_of(origin).shape)
         first_is_bound = origin.op == "call_method" and name != "where"
 
-        def is_constant(x: Any) -> bool:
-            others = [y for y in args if isinstance(y, Node) and y not in self._constants]
-            keeps_shape = any(y.value.shape == shape for y in others)
-            return isinstance(x, Node) and x in self._constants and keeps_shape
+        if not any(_has_shape(x, shape) and x not in self._constants for x in args):
+            return tuple(args)
+        numbers = (self._constants.get(x, x) if isinstance(x, Node) else x for x in args)
+        return (*args[:first_is_bound], *[*numbers][first_is_bound:])
 
-        def number(x: Any) -> Any:
-            is_epsilon = name == "add" and shape[-1:] == (1,) and isinstance(x, Node)
-            if is_epsilon and isinstance(value_of(self.origins[x]), torch.SymFloat):
-                return self.fixed(x)
-            return self._constants[x] if is_constant(x) else x
 
-        return (*args[:first_is_bound], *map(number, args[first_is_bound:]))
+def _has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
+    return isinstance(x, Node) and x.value.shape == shape
 
 
 def _by_position(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

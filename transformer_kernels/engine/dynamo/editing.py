@@ -58,7 +58,9 @@ def _saves_more(rewrite: Rewrite) -> bool:
 def _order_of(x: Tensor) -> tuple[int, ...]:
     """Of its axes in memory. One of size 1 has no place there, and stays where it is."""
     sizes, strides = hints_of(x.shape), hints_of(x.stride())
-    moving = iter(sorted((at for at in range(x.dim()) if sizes[at] != 1), key=lambda at: -strides[at]))
+    moving = iter(
+        sorted((at for at in range(x.dim()) if sizes[at] != 1), key=lambda at: -strides[at])
+    )
     return tuple(at if sizes[at] == 1 else next(moving) for at in range(x.dim()))
 
 
@@ -79,6 +81,9 @@ class Editor:
         outputs = [*rewrite.outputs.values()]
         if (early := _early_readers(outputs, inputs.values())) is None:
             return False
+        for value in value_of(rewrite.replaced):
+            if isinstance(value, torch.SymFloat):
+                float(value)  # which guards the compiled code on the value that the rules have read
         values, last = tuple(map(value_of, outputs)), max(outputs)
         saves = any(x.requires_grad for x in values) and _saves_more(rewrite)
         place = max(min(outputs), *inputs.values()).next
@@ -88,7 +93,9 @@ class Editor:
                     inputs[x] = self._add(torch.clone, [inputs[x]], value_of(inputs[x]), last)
             fused = self._add(rewrite.function(), inputs.values(), values, last)
             for at, old in enumerate(outputs):
-                new = self._standing_for[old] = self._add(operator.getitem, (fused, at), values[at], old)
+                new = self._standing_for[old] = self._add(
+                    operator.getitem, (fused, at), values[at], old
+                )
                 old.replace_all_uses_with(new)
                 is_saved = rewrite.part == "attention" or (rewrite.part.endswith("norm") and at)
                 self._saved.update([new] if saves and is_saved else [])

@@ -79,7 +79,9 @@ def _multi_head_attention(node: fx.Node, *args: Any, **kwargs: Any) -> Any:
     bound.apply_defaults()
     given = bound.arguments
     operands, heads = (given["query"], given["key"], given["value"]), given["num_heads"]
-    padding, mask, needs_weights = (given[x] for x in ("key_padding_mask", "attn_mask", "need_weights"))
+    padding, mask, needs_weights = (
+        given[x] for x in ("key_padding_mask", "attn_mask", "need_weights")
+    )
     is_usual = all(given[x] is None or given[x] is False for x in _RARE) and isinstance(heads, int)
     dtypes = {value_of(x.node).dtype for x in (*operands, padding, mask) if x is not None}
     if not (is_usual and _only_its_first_result_is_used(node) and len(_shape(operands[0])) == 3):
@@ -126,7 +128,12 @@ def _fast_attention(node: fx.Node, *args: Any) -> Any:
 
 
 def _fast_encoder_layer(node: fx.Node, x: Any, width: int, heads: int, *args: Any) -> Any:
-    attention, (is_gelu, norm_first, eps), first, second = args[:4], args[4:7], args[7:9], args[9:11]
+    attention, (is_gelu, norm_first, eps), first, second = (
+        args[:4],
+        args[4:7],
+        args[7:9],
+        args[9:11],
+    )
     up, down, masks = args[11:13], args[13:15], args[15:]
 
     def attend(x: Any) -> Any:

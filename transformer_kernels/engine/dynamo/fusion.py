@@ -123,7 +123,7 @@ def fuse_graph(module: fx.GraphModule, autocasts: tuple[Any, ...] = ()) -> list[
     """In place. `autocasts` are the blocks that the graph around this one has entered."""
     decisions, graph, done = [], module.graph, set()
     for node, entered in with_autocasts(graph, autocasts):
-        if getattr(node.target, "__name__", "") in compiler_private.CALLS_OF_A_SUBGRAPH:
+        if node.target in compiler_private.CALLS_OF_A_SUBGRAPH:
             body = getattr(module, node.args[0].target)  # type: ignore[union-attr]
             decisions += [] if body in done else fuse_graph(body, entered)
             done.add(body)

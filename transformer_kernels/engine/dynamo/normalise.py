@@ -26,7 +26,9 @@ from .graph import (
     with_autocasts,
 )
 
-_HAVE_A_TWIN = words("add sub mul div masked_fill relu silu tanh sigmoid sqrt rsqrt pow neg dropout")
+_HAVE_A_TWIN = words(
+    "add sub mul div masked_fill relu silu tanh sigmoid sqrt rsqrt pow neg dropout"
+)
 _PURE = LAYOUTS | CASTS | ELEMENTWISE | words("size shape mean item matmul")
 
 

@@ -10,6 +10,14 @@ from torch import nn
 NAME = "transformer_kernels"  # of the backend, as `torch.compile` takes it
 
 
+class Frame(NamedTuple):
+    """The function that is being compiled."""
+
+    code: Any
+    compilation: Any  # which under DistributedDataParallel gives several graphs
+    modules: Sequence[nn.Module]  # among its arguments
+
+
 class Decision(NamedTuple):
     kind: str  # the class of the module whose code it is
     place: str  # the file and line
@@ -28,11 +36,10 @@ class Graph:
     that they have been given, or by the modules that they were compiled for if they take none.
     """
 
-    def __init__(
-        self, code: Any, decisions: Sequence[Decision], modules: Sequence[nn.Module]
-    ) -> None:
-        self.code, self.decisions, self.latest_run = code, decisions, 0
-        self.modules = weakref.WeakSet(modules)
+    def __init__(self, frame: Frame, decisions: Sequence[Decision]) -> None:
+        self.code, self.compilation = frame.code, frame.compilation
+        self.decisions, self.latest_run = decisions, 0
+        self.modules = weakref.WeakSet(frame.modules)
         self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         _graphs.add(self)
 
@@ -50,11 +57,12 @@ class Graph:
 
 
 def decisions_of(model: nn.Module) -> list[Decision] | None:
-    """Of the graphs that its functions ran last, once for each layer that ran them. None if none did."""
+    """Of each function's latest run, once for each layer that shares it. None if none has run."""
     weights, modules = {id(x) for x in model.parameters()}, set(model.modules())
-    latest: dict[Any, list[Decision]] = {}
-    for graph in sorted(_graphs, key=lambda x: x.latest_run):
-        owners = weights.intersection(graph.weights) or modules.intersection(graph.modules)
-        if graph.latest_run and owners:
-            latest[graph.code] = [*graph.decisions] * len(weights.intersection(graph.weights) or [0])
-    return [x for decisions in latest.values() for x in decisions] if latest else None
+    own = [x for x in _graphs if weights.intersection(x.weights) or modules.intersection(x.modules)]
+    ran = sorted((x for x in own if x.latest_run), key=lambda x: x.latest_run)
+    latest = {x.code: x.compilation for x in ran}
+    found: list[Decision] = []
+    for graph in (x for x in ran if x.compilation == latest[x.code]):
+        found += [*graph.decisions] * max(len(weights.intersection(graph.weights)), 1)
+    return found if ran else None

@@ -102,7 +102,9 @@ def rewrites_among(fused: Sequence[Step], origins: dict[Value, fx.Node]) -> Iter
         sequence = in_order(own.values(), outputs)
         parts = [*filter(None, map(part_of, sequence))]
         parts += ["dropout"] * isinstance(last.op, steps.Dropout)
-        if parts:
+        # A kernel that gives another rewrite's result would run twice, and draw two dropout masks.
+        is_shared = (part_of(x) and origins.keys() & x.outputs for x in sequence[:-1])
+        if parts and not any(is_shared):
             made = {x for step in sequence for x in step.outputs}
             read = (x for step in sequence for x in step.inputs if x in origins and x not in made)
             inputs = {x: origins[x] for x in read}

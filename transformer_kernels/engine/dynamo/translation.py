@@ -17,7 +17,7 @@ from ..ir import graph_steps, layouts, steps
 from ..ir.plan import Argument, Builder, Constant, Value
 from ..passes.flow import Facts
 from . import attention, loss
-from .dataflow import NUMBER, OUTSIDE, Dataflow
+from .dataflow import NUMBER, OUTSIDE, Dataflow, Setting
 from .graph import memory_of, sizes_of
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -32,7 +32,7 @@ class Translation:
 
     def __init__(self, flow: Dataflow, chosen_kernels: set[Any]) -> None:
         self._flow, self._chosen_kernels = flow, chosen_kernels
-        self.builder, self.facts = Builder(), Facts()
+        self.builder, self.facts = Builder(), Facts(keeps_roundings=False)
         self.values: dict[Node, Value] = {}
         self.nodes: dict[Value, Node] = {}  # of the values that the graph has too
         self.refusals: dict[Node, str] = {}
@@ -55,7 +55,7 @@ class Translation:
             self.refusals[node] = str(unfit)
 
     def value(self, x: Any) -> Value:
-        if not isinstance(x, Node):
+        if not isinstance(x := x.node if isinstance(x, Setting) else x, Node):
             return self._of_container(x)
         if x not in self.values:
             value = Argument(x.order) if x.name in (OUTSIDE, NUMBER) else self._step(x)
@@ -101,14 +101,16 @@ class Translation:
         if node.name in LAYOUTS:
             return self._view(node)
         if node.name == "dropout" and not isinstance(node.kwargs["p"], Node):
-            return self._add(steps.Dropout(node.kwargs["p"]), node.args[0])
+            return self._add(steps.Dropout(float(node.kwargs["p"])), node.args[0])
         if node.name in CASTS:
             before, after = map(self._flow.fake, (node.args[0], node))
             is_cast = before.is_floating_point() and before.device == after.device
             return self._add(steps.Cast(after.dtype), node.args[0]) if is_cast else None
         if is_over_last_axis(node, "cat") and len(node.args[0]) == 2:
             parts = self._add(steps.Collect(tuple), *node.args[0])
-            return self.builder.add(steps.Torch(torch.cat, dtype=node.value.dtype), parts, Constant(-1))
+            return self.builder.add(
+                steps.Torch(torch.cat, dtype=node.value.dtype), parts, Constant(-1)
+            )
         if node.name in POINTWISE:
             return self._pointwise(node)
         return (operands := self._projection(node)) and self.builder.add(steps.Linear(), *operands)
@@ -124,8 +126,7 @@ class Translation:
         return self.value(input or x), weight, self.value(bias)
 
     def _sdpa(self, node: Node) -> Value:
-        given = dict(zip(_SDPA, map(self._flow.fixed, node.args), strict=False))
-        given |= {name: self._flow.fixed(x) for name, x in node.kwargs.items()}
+        given = dict(zip(_SDPA, node.args, strict=False)) | node.kwargs
         is_causal, mask = given.get("is_causal", False), given.get("attn_mask")
         if self._flow.origins[node] in self._chosen_kernels:
             self.refusals[node] = "the code chooses its kernel with sdpa_kernel"
@@ -133,7 +134,9 @@ class Translation:
             self.refusals[node] = "torch's kernels differ on what a mask with is_causal means"
         elif isinstance(is_causal, bool):
             rate, scale, grouped = (given.get(x) for x in ("dropout_p", "scale", "enable_gqa"))
-            op = graph_steps.Sdpa(rate or 0.0, is_causal, scale, bool(grouped))
+            op = graph_steps.Sdpa(
+                float(rate or 0), is_causal, scale and float(scale), bool(grouped)
+            )
             return self._add(op, given["query"], given["key"], given["value"], mask)
         return None
 
@@ -150,18 +153,22 @@ class Translation:
         rms = node.name == "rms_norm"
         names = ("input", "normalized_shape", "weight", *(() if rms else ("bias",)), "eps")
         given = dict(zip(names, node.args, strict=False)) | node.kwargs
-        width, eps = node.value.shape[-1], self._flow.fixed(given.get("eps", None if rms else 1e-5))
+        width, eps = node.value.shape[-1], given.get("eps", None if rms else 1e-5)
         shape = given["normalized_shape"]
         if not (isinstance(shape, (tuple, list)) and len(shape) == 1 and isinstance(width, int)):
             return None
-        op = steps.Norm(width, default_rms_eps(node.value.dtype) if eps is None else eps, rms)
+        op = steps.Norm(
+            width, default_rms_eps(node.value.dtype) if eps is None else float(eps), rms
+        )
         return self._add(op, given["input"], None, given.get("weight"), given.get("bias"))[0]
 
     def _spelled_norm(self, node: Node, found: spellings.SpelledNorm) -> Value:
         x, dtype, shape = self.value(found.input), node.value.dtype, node.value.shape
         if found.input.value.dtype != dtype:
             x = self._note(self.builder.add(steps.Cast(dtype), x), dtype, shape)
-        out = self.builder.add(steps.Norm(shape[-1], found.eps, found.rms, spelled_out=True), x)[0]
+        out = self.builder.add(
+            steps.Norm(shape[-1], float(found.eps), found.rms, spelled_out=True), x
+        )[0]
         if found.weight is None:
             return out
         self.facts.vectors.add(weight := self.value(found.weight))
@@ -177,7 +184,7 @@ class Translation:
             return None
         if node.name in ("neg", "sub"):
             return self._add(steps.Torch(node.name, dtype=dtype), *node.args)
-        if node.name == "div" and isinstance(node.args[1], (int, float)) and node.args[1]:
+        if node.name == "div" and type(node.args[1]) in (int, float) and node.args[1]:
             return self._add(steps.Multiply(dtype), node.args[0], 1 / node.args[1])
         if node.name not in ("add", "mul"):
             return None
@@ -234,12 +241,16 @@ class Translation:
 
     def _complex_product(self, node: Node, width: Any) -> Value:
         match node.args[0]:
-            case Node(name="mul", args=(Node(name="view_as_complex", args=(pairs,)), Node() as table)):
+            case Node(
+                name="mul", args=(Node(name="view_as_complex", args=(pairs,)), Node() as table)
+            ):
                 x, dtype = pairs.past(RESHAPES | CASTS), node.value.dtype
             case _:
                 return None
         is_table = table.value.dtype == torch.complex64 and table.value.shape[-1:] == (width // 2,)
-        if not (is_table and isinstance(width, int) and x.value.shape == (*node.value.shape[:-2], width)):
+        if not (
+            is_table and isinstance(width, int) and x.value.shape == (*node.value.shape[:-2], width)
+        ):
             return None
         cos, sin = (
             self._note(self._add(steps.Torch(part, dtype=dtype), table), dtype, table.value.shape)

@@ -89,7 +89,9 @@ class AttendSpelled(Op):
             dropout_p, scale=self.scale, softcap=self.softcap, bias=join(bias),
         )  # fmt: skip
         out = out.unflatten(1, leading[1:]) if len(leading) > 2 else out
-        if is_empty is not None and (not (is_empty.is_cpu and routing.can_read(is_empty)) or is_empty.any()):
+        if is_empty is not None and (
+            not (is_empty.is_cpu and routing.can_read(is_empty)) or is_empty.any()
+        ):
             out = out * torch.where(is_empty, torch.nan, 1.0).to(out.dtype)
         return out.reshape(shape) if self.spans else out
 
@@ -100,7 +102,9 @@ class AttendSpelled(Op):
         return [
             x
             if spans is None
-            else x.reshape(*(n if y else 1 for n, y in zip(sizes, spans, strict=True)), *x.shape[-2:])
+            else x.reshape(
+                *(n if y else 1 for n, y in zip(sizes, spans, strict=True)), *x.shape[-2:]
+            )
             for x, spans in zip(tensors, self.spans, strict=True)
         ]
 

@@ -22,6 +22,7 @@ class Facts:
         default_factory=dict
     )  # made by rules, to be shared
     autocast: torch.dtype | None = None
+    keeps_roundings: bool = True  # those between two ops in 16 bits, which a compiler drops
     rank: int = 3  # of the layer's input
     adapted: set[Value] = dataclasses.field(default_factory=set)  # weights with an adapter
 

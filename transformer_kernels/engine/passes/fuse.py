@@ -54,6 +54,7 @@ def _norm_weight(flow: Flow, step: Step) -> Step | None:
     if norm is None or norm.inputs.pick("weight", "bias") != (None, None):
         return None
     factor, is_narrow = step.inputs.factor, step.op.dtype.itemsize < 4
+    is_narrow &= norm.op.rms or flow.facts.keeps_roundings
     if factor not in flow.facts.vectors or (is_narrow and not norm.op.rms):
         return None
     if flow.facts.dtypes.get(norm.outputs.out) != step.op.dtype:

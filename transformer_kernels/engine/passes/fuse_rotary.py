@@ -129,7 +129,9 @@ def _whole_heads(flow: Flow, step: Step) -> Step | None:
     """`x * cos + join(-second, first) * sin`, with the terms and their factors in any order."""
     products = _products(flow, step) if isinstance(step.op, Add) else []
     for straight, crossed in permutations(products, 2):
-        for (x, cos), (turned, sin) in product(*map(permutations, (straight.inputs, crossed.inputs))):
+        for (x, cos), (turned, sin) in product(
+            *map(permutations, (straight.inputs, crossed.inputs))
+        ):
             parts, interleaved = _pair(flow, flow.only(_uncast(flow, turned), (Torch, Interleave)))
             negated = flow.only(parts[0], Torch) if parts else None
             if negated is None or not _calls(negated, "neg"):
