@@ -22,6 +22,7 @@ _POSITIONS = dict.fromkeys(words("add sub mul div matmul"), "input other") | {
     "pow": "input exponent",
     "masked_fill": "input mask value",
     "where": "condition input other",
+    "scaled_dot_product_attention": "query key value",
     "cat": "tensors dim",
     "stack": "tensors dim",
 }

@@ -60,8 +60,7 @@ class Translation:
         if x not in self.values:
             value = Argument(x.order) if x.name in (OUTSIDE, NUMBER) else self._step(x)
             if value is None:
-                op = graph_steps.View() if x.name in LAYOUTS else graph_steps.Unknown()
-                value = self.builder.add(op, *map(self.value, x.inputs()))
+                value = self._add(graph_steps.Unknown(), *x.inputs())
             self.values[x], self.nodes[value] = value, x
             self._note(value, x.value.dtype, x.value.shape)
         return self.values[x]

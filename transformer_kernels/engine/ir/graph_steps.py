@@ -20,11 +20,6 @@ class Unknown(Op):
 
 
 @dataclass(frozen=True)
-class View(Unknown):
-    """One that only rearranges its first input."""
-
-
-@dataclass(frozen=True)
 class Sdpa(Op):
     dropout_p: float
     is_causal: bool
