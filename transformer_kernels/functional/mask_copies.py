@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch_private import version_of
-from .routing import can_read
+from .routing import can_read, is_exporting
 
 # By a mask's storage: how it was viewed and its copy, which lives only while a graph holds it.
 # None marks a storage that no caller can reach.
@@ -36,8 +36,18 @@ def distinct(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
+def _kept_when_compiling(mask: Any) -> Any:
+    """Inductor would drop a clone, and keeps two negations."""
+    if mask is None or mask.requires_grad or not torch.is_grad_enabled():
+        return mask
+    negate = torch.logical_not if mask.dtype == torch.bool else torch.neg
+    return negate(negate(distinct(mask))).expand(mask.shape)
+
+
 def kept(mask: Any) -> Any:
     """All the layers that are given one mask get one copy, for as long as it is not edited."""
+    if torch.compiler.is_compiling() and not is_exporting():
+        return _kept_when_compiling(mask)
     if not _may_be_saved(mask) or (known := _copies.get(mask.untyped_storage(), ())) is None:
         return mask
     once = distinct(mask)
