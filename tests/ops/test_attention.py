@@ -465,6 +465,13 @@ def test_sinks(backend, dtype, queries, options):
     check(backend, tensors, sinks=sinks, enable_gqa=True, **options)
 
 
+def test_the_sinks_gradient_among_many_keys_of_equal_weight(backend):
+    """One running sum of equal weights rounds the same way again and again."""
+    tensors = heads(torch.float32, 20, 192, dim=8, count=16)
+    tensors["query"].zero_()
+    check(backend, tensors, sinks=torch.linspace(2, 3, 16))
+
+
 @pytest.mark.parametrize("queries", [3, 20])
 def test_extreme_sinks_and_a_row_with_no_visible_key(backend, queries):
     tensors = heads(torch.float32, queries, 9, batch=2, count=3)

@@ -69,9 +69,11 @@ def _against_sinks(
 
     A sink has no value, so the weight that it loses to them scales up the row's output.
     """
-    dots = (grad_out.float() * out).sum(-1)
-    top, inverse = stats.unbind(-2)
-    # The maximum counts the sink, so only a rounding could make this positive.
+    # The rows' gradients mostly cancel in their sum, which leaves the roundings of each behind.
+    wide = torch.float64 if out.dtype == torch.float32 else torch.float32
+    dots = (grad_out.float() * out).sum(-1, dtype=wide)
+    top, inverse = stats.to(wide).unbind(-2)
+    # The maximum counts the sink, as the kernels rounded it. So a sink that is the maximum gets 0.
     exponent = ((sinks.float()[:, None] / folded_scale - top) * folded_scale).clamp(max=0)
     return exponent.exp() * inverse * (dots.T if out.dim() == 3 else dots)
 

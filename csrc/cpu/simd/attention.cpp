@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t kPanelsPerTask = 8;
 constexpr int64_t kShort = 256;  // keys in a sequence, on average
+constexpr int64_t kKeysPerSum = 8;
 
 // The running softmax of one panel of queries.
 struct Softmax {
@@ -36,13 +37,19 @@ void fold_columns(const Tile scores, const Tile out, const Tile stats, float exp
     decay[v] = exp2((load(stats.row(0) + v * kLanes) - shift[v]) * exponent_scale);
     store(stats.row(0) + v * kLanes, top[v]);
   }
-  for (int64_t r = 0; r < scores.rows; ++r) {
-    TK_UNROLL for (int v = 0; v < Vectors; ++v) {
-      float* at = scores.row(r) + v * kLanes;
-      const Vec weight = bounded_exp2((load(at) - shift[v]) * exponent_scale);
-      store(at, weight);
-      total[v] += weight;
+  // A running sum rounds at its full size for each key, and a sink's gradient has that error twice.
+  // So a few keys are added up by themselves first.
+  for (int64_t first = 0; first < scores.rows; first += kKeysPerSum) {
+    Vec part[Vectors] = {};
+    for (int64_t r = first, end = least(first + kKeysPerSum, scores.rows); r < end; ++r) {
+      TK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        float* at = scores.row(r) + v * kLanes;
+        const Vec weight = bounded_exp2((load(at) - shift[v]) * exponent_scale);
+        store(at, weight);
+        part[v] += weight;
+      }
     }
+    TK_UNROLL for (int v = 0; v < Vectors; ++v) total[v] += part[v];
   }
   TK_UNROLL for (int v = 0; v < Vectors; ++v) {
     float* at = stats.row(1) + v * kLanes;
