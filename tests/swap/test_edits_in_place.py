@@ -1,6 +1,8 @@
 """What stock lets a caller edit in place, before the backward pass or after it, we allow too."""
 
+import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch import nn
 
 import transformer_kernels as tk
 from transformer_kernels.bench.families import inputs_for
+from transformer_kernels.engine.runtime.replay import CALLS_BEFORE_RECORDING
+from transformer_kernels.engine.structure import layers_of
 from transformer_kernels.functional.mask_copies import kept
 
 from ..support.models import assert_same
@@ -129,3 +133,70 @@ def test_an_ops_gradients_are_edited_one_by_one():
     for out in results:
         grads = torch.autograd.grad(out.sin().sum(), (x, key, first, second), allow_unused=True)
         assert_each_may_be_edited(grad for grad in grads if grad is not None)
+
+
+def loss_and_input(model, autocast=False):
+    """The input is that of the second layer."""
+    layer, given = [*layers_of(model).values()][1], []
+    hook = layer.register_forward_pre_hook(lambda _, args: given.append(args[0]))
+    with hook, torch.autocast("cpu", enabled=autocast):
+        return model(torch.arange(4, 22).view(2, 9)).logits.float().sin().mean(), given.pop()
+
+
+@torch.no_grad()
+def edit(model, ending):
+    for key, x in model.named_parameters():
+        if key.endswith(ending):
+            x.mul_(-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("BERT", ("query.bias", "output.dense.bias")), ("GPT-2", "c_fc.bias")]
+)
+def test_a_projections_bias_is_edited_before_the_backward_pass(name, ending):
+    found = []
+    for model in family_pair(name, "cpu"):
+        loss, _ = loss_and_input(model)
+        edit(model, ending)
+        found.append(torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True))
+    assert_same(found[1], found[0])
+
+
+def test_under_autocast_a_layers_input_is_edited_before_the_backward_pass():
+    fast, found = family_pair("BERT", "cpu")[1], []
+    for edits in (False, True):
+        loss, x = loss_and_input(fast, autocast=True)
+        if edits:
+            x.detach().mul_(-3)
+        found.append(torch.autograd.grad(loss, [*fast.parameters()], materialize_grads=True))
+    assert_same(found[1], found[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("calls", [1, CALLS_BEFORE_RECORDING + 2], ids=["generated", "replayed"])
+def test_an_edit_of_a_weight_that_a_gradient_depends_on_raises(calls):
+    """GPT-2's products save only a view of their weights."""
+    fast = family_pair("GPT-2", "cpu")[1]
+    loss = [loss_and_input(fast)[0] for _ in range(calls)][-1]
+    edit(fast, "c_fc.weight")
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
+        loss.backward()
+
+
+def test_a_second_derivative_does_not_run_a_layer_again_on_an_edited_bias():
+    fast = family_pair("BERT", "cpu")[1]
+    loss, x = loss_and_input(fast)
+    edit(fast, "query.bias")
+    with pytest.raises(RuntimeError, match="has to run the layer again"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+@pytest.mark.parametrize("offloads", [False, True], ids=["after the backward pass", "offloaded"])
+def test_an_input_that_may_be_edited_is_freed_as_a_saved_one_is(offloads):
+    fast = family_pair("BERT", "cpu")[1]
+    copying = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
+    with copying if offloads else contextlib.nullcontext():
+        loss, x = loss_and_input(fast, autocast=True)
+    x = weakref.ref(x.untyped_storage())
+    if not offloads:
+        loss.backward()
+    assert x() is None

@@ -416,6 +416,22 @@ def test_a_weight_that_the_loss_does_not_reach_has_no_gradient(device, autocast)
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("learned", ["q_proj", "k_proj", "v_proj"])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Qwen3ForCausalLM"])
+def test_a_frozen_projections_part_of_the_cache_needs_no_gradient(device, name, learned, autocast):
+    models, inputs = pair(name, device, num_key_value_heads=2), labelled(name, batch(device))
+    found = []
+    for model in models:
+        for key, x in model.named_parameters():
+            x.requires_grad_(learned in key)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            cache = model(inputs["input_ids"], use_cache=True).past_key_values
+        found.append([(x.keys.requires_grad, x.values.requires_grad) for x in cache.layers])
+    assert found[1] == found[0]
+    assert_same(step(models[1], inputs, use_cache=True), step(models[0], inputs, use_cache=True))
+
+
 def test_per_sample_gradients_and_forward_mode(device):
     ids = batch(device)["input_ids"][:, None]
 

@@ -49,6 +49,10 @@ class Op:
     def constants(self) -> tuple[float, ...]:
         return (self.dropout_p,) if hasattr(self, "dropout_p") else ()
 
+    def unread_by(self, result: int) -> tuple[str, ...]:
+        """The inputs that serve only its other results."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Linear(Op):
@@ -64,6 +68,9 @@ class Qkv(Op):
 
     input_names = narrowed = ("x", "w_query", "b_query", "w_key", "b_key", "w_value", "b_value")
     result_names = ("query", "key", "value")
+
+    def unread_by(self, result: int) -> tuple[str, ...]:
+        return tuple(x for x in self.input_names[1:] if not x.endswith(self.result_names[result]))
 
     def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
         if x.is_cuda and torch.compiler.is_compiling():  # the compiler may tune its own products
@@ -222,6 +229,9 @@ class Rotary(Op):
     weight_offset: float = 0.0
     round_first: bool = False
     interleaved: bool = False  # a pair's features are neighbours
+
+    def unread_by(self, result: int) -> tuple[str, ...]:
+        return ("query", "query_weight") if result else ("key", "key_weight")
 
     def as_call(self, *tensors: Any) -> arguments.Rotary:
         options = (self.eps, self.weight_offset, self.round_first, self.interleaved, "")

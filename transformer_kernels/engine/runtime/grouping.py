@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...backends.torch_private import BelowAutograd
-from ..ir import layouts, steps
+from ..ir import cache_steps, layouts, steps
 from ..ir.plan import INPUT, Call, Plan, Value
 from ..kernels.site import BARE, DIFFERENTIABLE, Row, Setting
 from ..passes.backward import folded
@@ -78,6 +78,22 @@ def _node_within(rows: Sequence[Row], tokens: set[Value]) -> tuple[int, int]:
     return len(rows), len(rows)
 
 
+def _frozen_beside_learned(lowering: Lowering) -> set[Value]:
+    """The values that only seem to learn, since their step has another result that does.
+
+    All of a node's results require gradients, which a cache would show of a frozen key.
+    """
+    frozen: set[Value] = set()
+    plan, learned = lowering.plan, lowering.learned
+    for op, inputs, outputs in plan.steps:
+        for at, x in enumerate(outputs):
+            read = inputs.replace(**dict.fromkeys(op.unread_by(at)))
+            if x in learned and learned.intersection(read) <= frozen:
+                frozen.add(x)
+    kept = plan.steps_of((cache_steps.UpdateCache, cache_steps.Share))
+    return frozen if any(frozen.intersection(step.inputs) for step in kept) else set()
+
+
 def _in_nodes(lowering: Lowering) -> list[Call]:
     """Each run of steps whose gradients are written out becomes one autograd node."""
     outer, bare = (lowering.expand(entries, casts_all=True) for entries in (DIFFERENTIABLE, BARE))
@@ -91,8 +107,11 @@ def _in_nodes(lowering: Lowering) -> list[Call]:
     saved = {sources.get(x, x) for y in bare if learned & {*y.call.inputs} for x in y.saves}
     saved.update(step.inputs.x for step in plan.steps_of(steps.BatchNorm))
     costly = tokens if saved.isdisjoint(lowering.inputs) else tokens - {*lowering.inputs}
+    frozen = _frozen_beside_learned(lowering)
 
     def belongs(row: Row) -> bool:
+        if any(sources.get(x, x) in frozen for x in row.step.outputs):
+            return False
         is_needed = tokens.intersection(row.call.outputs) or type(row.step.op) is steps.Torch
         return bool(is_needed and row.kernel.backward and learned.intersection(row.call.inputs))
 

@@ -7,14 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.torch_private import BelowAutograd, BelowViewTracking, bare_apply
+from ...backends.torch_private import (
+    BelowAutograd,
+    BelowViewTracking,
+    backward_keeps_graph,
+    bare_apply,
+    checkpoint_context,
+    version_of,
+)
 from ...functional import gradients
-from ..ir.plan import Call, Constant, Value
+from ..ir.plan import INPUT, Call, Constant, Member, Value
 from ..kernels.site import Row
 from .program import Inline, generate, in_tuple
 from .replay import Replay
 
 _NONE = type(None)
+_EDITED = (
+    "a fused layer's input or one of its biases has been modified by an inplace operation, and "
+    "this backward pass has to run the layer again: edit a copy, or edit it after that pass"
+)
 
 
 def _added(grad: Tensor | None, dtype: torch.dtype | None, held: Tensor | None) -> Tensor | None:
@@ -49,6 +60,9 @@ class AutogradNode:
 
     `differentiable` is the same calls through autograd, which serves a second derivative.
     `not_tensors` are the values that autograd cannot save: bands and dropout rates.
+
+    No gradient depends on a projection's bias, nor on an input of which autocast has made a copy.
+    Stock does not save these spare inputs, so a caller may edit them before the backward pass.
     """
 
     def __init__(
@@ -63,8 +77,13 @@ class AutogradNode:
         made = {x for row in rows for x in row.call.outputs}
         read = dict.fromkeys(x for row in rows for x in row.call.inputs if x is not None)
         outside = [x for x in read if x not in made and not isinstance(x, Constant)]
-        outside.sort(key=not_tensors.__contains__)
-        self.tensor_count = sum(x not in not_tensors for x in outside)
+        saves = {x for row in rows for x in row.saves}
+        others = [x for x in outside if x in not_tensors]
+        tensors = [x for x in outside if x not in not_tensors]
+        spare = [x for x in tensors if x not in saves and (x == INPUT or type(x) is Member)]
+        saved = [x for x in tensors if x not in spare]
+        outside = [*saved, *spare, *others]
+        self.saved_count, self.tensor_count = len(saved), len(tensors)
         self.read_count = len(outside)
         # What autocast has cast before the node only takes a gradient, and is not saved either.
         targets = dict.fromkeys(x for row in rows for x in row.targets if x is not None)
@@ -80,8 +99,7 @@ class AutogradNode:
         self.is_view = [x in views for x in outputs] if views.intersection(outputs) else None
 
         grads: dict[Value, Value] = {x: -1 - index for index, x in enumerate(outputs)}
-        given = [*outside[: self.tensor_count], *inner, *outside[self.tensor_count :]]
-        given += grads.values()
+        given = [*saved, *inner, *others, *grads.values()]
         # Autograd itself casts the gradients that leave the node.
         calls = _backward_calls(rows, grads, {x: dtypes.get(x) for x in made})
         self.backward = Replay(calls, given, in_tuple([None, *map(grads.get, self.inputs)]), device)
@@ -95,7 +113,13 @@ class _Kernels(torch.autograd.Function):
     def forward(ctx: Any, node: AutogradNode, *inputs: Any) -> Any:
         with BelowAutograd():
             results = node.forward(*inputs[: node.read_count])
-        ctx.save_for_backward(*inputs[: node.tensor_count], *results[: node.inner_count])
+        saved = (*inputs[: node.saved_count], *results[: node.inner_count])
+        spare = inputs[node.saved_count : node.tensor_count]
+        # A checkpoint or an offloader must get every tensor, and autograd then allows any edit.
+        if spare and checkpoint_context()[1]:
+            saved, spare = saved + spare, ()
+        ctx.save_for_backward(*saved)
+        ctx.spare, ctx.edits = spare, sum(map(version_of, spare))
         ctx.node, ctx.others = node, inputs[node.tensor_count : node.read_count]
         outputs = results[node.inner_count :]
         if node.is_view:
@@ -107,13 +131,18 @@ class _Kernels(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        node, saved = ctx.node, ctx.saved_tensors
+        node, saved, spare = ctx.node, ctx.saved_tensors, ctx.spare
+        if not backward_keeps_graph():
+            ctx.spare = ()  # autograd frees only what it has saved
+        count = node.saved_count + node.inner_count
         if gradients.is_differentiated_again() or _NONE in map(type, grad_outputs):
+            if sum(map(version_of, spare)) != ctx.edits:
+                raise RuntimeError(_EDITED)
             unread = [None] * (len(node.inputs) - node.read_count)
-            inputs = [*saved[: node.tensor_count], *ctx.others, *unread]
+            inputs = [*saved[: node.saved_count], *saved[count:], *spare, *ctx.others, *unread]
             return None, *gradients.through(node.with_autograd, inputs, *grad_outputs)
         with BelowViewTracking():  # gradients share buffers, and each may be edited by itself
-            return node.backward(*saved, *ctx.others, *grad_outputs)
+            return node.backward(*saved[:count], *ctx.others, *grad_outputs)
 
 
 _apply = bare_apply(_Kernels)
