@@ -341,3 +341,78 @@ def test_reading_a_child_that_draws_random_numbers_draws_none():
         torch.manual_seed(1)
         results.append(model(x))
     assert_same(*results)
+
+
+JOINS = {
+    "pairs": (2, lambda x: x.view(-1, 8)),
+    "fours": (4, lambda x: x.reshape(-1, 8)),
+    "tokens that are no neighbours": (2, lambda x: x.view(2, -1, 4).transpose(0, 1).flatten(1)),
+}
+
+
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("name", JOINS)
+def test_a_block_may_make_one_token_of_several_neighbours(device, name):
+    class Merger(Block):
+        def forward(self, x):
+            return super().forward(join(F.layer_norm(x, x.shape[1:])))
+
+    count, join = JOINS[name]
+    stock = Merger(lambda m, x: x).to(device)
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for tokens in (1, 7):
+        x = torch.randn(tokens * count, 8 // count, device=device, requires_grad=True)
+        with plans_run() as ran:
+            results = [model(x) for model in (fast, stock)]
+        assert_same(*((y, torch.autograd.grad(y.sin().sum(), x)) for y in results))
+        assert len(ran) == (name != "tokens that are no neighbours"), tk.explain(fast)
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        fast(x[1:])
+
+
+class Tables(Block):
+    def forward(self, x, tables):
+        return self.middle(self.down(F.silu(self.up(x))), tables)
+
+
+def _replaces_one(x, tables):
+    tables[0] = x
+    return x * tables[1]
+
+
+USES_OF_A_LIST = {
+    "indexes": (True, lambda x, tables: x * tables[0] + tables[-1]),
+    "unpacks": (True, lambda x, tables: torch.addcmul(x, *tables)),
+    "writes to": (False, _replaces_one),
+    "pops": (False, lambda x, tables: x * tables.pop()),
+}
+
+
+@pytest.mark.usefixtures("as_a_library")
+@pytest.mark.parametrize("use", USES_OF_A_LIST)
+def test_a_plan_reads_a_pair_of_tensors_in_a_list_and_loses_no_write_to_it(use):
+    has_plan, middle = USES_OF_A_LIST[use]
+    stock = Tables(middle)
+    fast = tk.accelerate(copy.deepcopy(stock))
+    for _ in range(2):
+        x, *tables = torch.randn(3, 2, 5, 8)
+        ours, theirs = [*tables], [*tables]
+        with plans_run() as ran:
+            assert_same((fast(x, ours), ours), (stock(x, theirs), theirs))
+    assert len(ran) == has_plan, tk.explain(fast)
+
+
+class WithoutGradients(nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        return x.sin()
+
+
+@pytest.mark.usefixtures("as_a_library")
+def test_a_child_that_turns_gradients_off_is_called_by_a_plan():
+    stock, x = Block(lambda m, x: x + m.child(x)), torch.randn(2, 3, 8, requires_grad=True)
+    stock.child = WithoutGradients()
+    with plans_run() as ran:
+        results = [model(x) for model in (tk.accelerate(copy.deepcopy(stock)), stock)]
+    assert_same(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
+    assert [[path for path, _ in run.plan.called] for run in ran] == [["child"]]

@@ -17,6 +17,7 @@ from .dummy import Unfit
 from .recorder import Node, mapped
 
 _REARRANGED = "it rearranges features in a way that no kernel reads"
+JOINED = "joined"  # the space of tokens that are each made of several of the input's
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,16 @@ def select(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens:
     else:
         raise Unfit(_REARRANGED)
     return dataclasses.replace(x, value=value, dim=dim)
+
+
+def joined(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens | None:
+    """If each row of a tensor with these indices is several of the input's tokens, end to end."""
+    count, rest = divmod(index.shape[-1], base.dim)
+    fits = count > 1 and not rest and index.dim() == 2 and (base.heads, base.space) == (1, "input")
+    if not (fits and torch.equal(index.flatten(), torch.arange(base.count * base.dim))):
+        return None
+    value = emitter.view(layouts.JoinTokens(count), base.value)
+    return Tokens(value, 1, index.shape[-1], torch.arange(len(index)), JOINED, len(index))
 
 
 def _select_neighbours(emitter: Emitter, base: Tokens, index: Tensor) -> Tokens:

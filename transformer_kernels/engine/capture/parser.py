@@ -16,7 +16,7 @@ from ..passes.fuse import fuse
 from ..runtime.operands import items_of
 from . import attention, caches, child_calls, experts, row_wise
 from .dummy import Unfit, as_product
-from .layout import Emitter, Tokens, rearranged, select
+from .layout import JOINED, Emitter, Tokens, joined, rearranged, select
 from .names import LAYOUTS, ROW_WISE
 from .recorder import Lengths, Node, Recorder, leaves_of, mapped
 from .samples import Opaque
@@ -94,8 +94,8 @@ class Parser:
                 raise Unfit(f"it returns a {type(x).__name__}")
             return self.side(x, x and x.resized)
         found = self.operand(x)
-        same_shape = x.value.shape[:-1] == self.input.value.shape[:-1]
-        if not (found.is_in_order() and found.space == "input" and same_shape):
+        shapes = {"input": self.input.value.shape[:-1], JOINED: (found.count,)}
+        if not (found.is_in_order() and x.value.shape[:-1] == shapes.get(found.space)):
             raise Unfit("it returns its tokens in another shape")
         hidden.append(found.value)
         return found.value
@@ -236,10 +236,9 @@ class Parser:
             index = index.reshape(node.value.shape)
             for view in reversed(views):
                 index = rearranged(view, index)
+            index = index.mT if transposed else index.flatten(-last_axes)
             try:
-                found = select(
-                    self.emitter, found, index.mT if transposed else index.flatten(-last_axes)
-                )
+                found = self._joined(found, index) or select(self.emitter, found, index)
             except Unfit as unfit:
                 raise Unfit(str(unfit), path) from None
         if not (repeats or found.is_whole()):
@@ -247,6 +246,12 @@ class Parser:
         self.facts.dtypes[found.value] = dtype
         self.facts.widths[found.value] = found.dim
         self.facts.tables.update([found.value] if found.heads == 1 else [])
+        return found
+
+    def _joined(self, base: Tokens, index: Tensor) -> Tokens | None:
+        """Only where the input has no batch, since a group might reach over a sequence's end."""
+        found = joined(self.emitter, base, index) if self.input.ndim == 2 else None
+        self._mixes_tokens = "it joins neighbouring tokens" if found else self._mixes_tokens
         return found
 
     def tokens(self, node: Node) -> Tokens:

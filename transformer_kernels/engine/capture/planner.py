@@ -33,6 +33,7 @@ from .samples import OpaqueWasUsed, Sizes, sizes_for
 
 _MAX_ATTEMPTS = 32
 _MAX_CHOICES = 8  # of the arguments' forms
+_MAX_JOINED = 16  # tokens that a layer makes one of
 
 
 class _Differs(Unfit):
@@ -41,6 +42,12 @@ class _Differs(Unfit):
 
 class _Raises(Unfit):
     """The layer's own code has failed on a sample."""
+
+
+class _JoinsTokens(_Raises):
+    """The layer's code has tried to make one token of `count`, which the sample does not allow."""
+
+    count = 1
 
 
 def _choices_of_forms(examples: Sequence[Example]) -> Iterator[dict[int, Form]]:
@@ -88,7 +95,7 @@ class _Reader:
         kinds = flattened(self._signature.arguments)
         if any(kind[0] == "cache" and kind[2] for kind in kinds):
             self._memory = self._shape_of_cached_memory()
-        sizes = sizes_for(self._signature, has_cache=any(kind[0] == "cache" for kind in kinds))
+        sizes = [*sizes_for(self._signature, any(kind[0] == "cache" for kind in kinds))]
         assumed = self.assumed
         assumed.forms = next(self._forms)
         self._read_experts()
@@ -100,6 +107,8 @@ class _Reader:
                     assumed.opaque = frozenset()
                 elif isinstance(unfit, _Differs) and assumed.has_rates:
                     assumed.has_rates = False
+                elif isinstance(unfit, _JoinsTokens) and sizes[1].queries % unfit.count:
+                    sizes = [x._replace(queries=x.queries * unfit.count) for x in sizes]
                 elif isinstance(unfit, _Raises) and (forms := next(self._forms, None)):
                     assumed.forms = forms
                 elif isinstance(unfit, NeedsChild) and unfit.items:
@@ -159,7 +168,11 @@ class _Reader:
         recorder.samples.memory_shape = self._memory
         narrow = None if wide else self._signature.autocast
         try:
-            with torch.autocast("cpu", narrow, enabled=narrow is not None, cache_enabled=False):
+            # A refusal inside a layer's `no_grad` would leave gradients off for the next attempt.
+            with (
+                torch.enable_grad(),
+                torch.autocast("cpu", narrow, enabled=narrow is not None, cache_enabled=False),
+            ):
                 yield recorder
         except Unfit as unfit:
             unfit.path = recorder.path if unfit.path is None else unfit.path
@@ -172,8 +185,14 @@ class _Reader:
         place = place_of(error)
         children = [x.args[0].path for x in recorder.nodes if x.name == "child"]
         self.doubted = recorder.samples.forms
+        reason = "it needs arguments of shapes that cannot be made up"
+        wanted = re.search(r"shape '\[-1, (\d+)\]' is invalid", str(error))
+        count = int(wanted[1]) / self._signature.width if wanted else 0
+        if count in range(2, _MAX_JOINED + 1) and recorder.samples.leaves[0].dim() == 2:
+            joins = _JoinsTokens(reason, recorder.path, place)
+            joins.count = int(count)
+            return joins
         if not children:
-            reason = "it needs arguments of shapes that cannot be made up"
             return _Raises(reason, recorder.path, place)
         unpacked = re.search(r"not enough values to unpack \(expected (\d)", str(error))
         unfit = self._called.needs(children[-1], "cannot do without", place)
@@ -193,7 +212,7 @@ class _Reader:
                         raise Unfit(f"it writes to its {name}", path)
         return recorder, returned
 
-    def _attempt(self, sizes: tuple[Sizes, Sizes]) -> Plan:
+    def _attempt(self, sizes: Sequence[Sizes]) -> Plan:
         (first, returned), (second, _) = map(self._record, sizes)
         plan = Parser(first, second, self._called.reasons).plan(returned)
         self._verify(plan, sizes[1]._replace(batch=2, memory=5, sequences=3))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -147,6 +147,18 @@ class _Shared(Opaque):
         return both
 
 
+class _List(Opaque):
+    """Its items may be read. A plan would lose a write to it, so that is refused."""
+
+    items: tuple[Tensor, ...]
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.items[index]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.items)
+
+
 @functools.cache
 def _disguised(real: type) -> Any:
     return type(real.__name__, (_Cache, real), {})
@@ -202,6 +214,10 @@ class Samples:
         if kind[0] == "tuple":
             return tuple(self._make(item, name, nested=True) for item in kind[1])
         source = Argument(index := len(self.leaves))
+        if kind[0] == "list":
+            self.leaves.append(whole := _List(source, name))
+            vars(whole)["items"] = self._make(("tuple", kind[1]), name, nested)
+            return whole
         if kind[0] == "value":
             value = kind[1]
         elif kind[0] == "cache":

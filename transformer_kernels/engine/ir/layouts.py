@@ -1,4 +1,4 @@
-"""The steps that only rearrange a token's features, beyond cutting them into columns and heads."""
+"""The steps that only rearrange tokens' features, beyond cutting them into columns and heads."""
 
 from dataclasses import dataclass
 
@@ -31,6 +31,16 @@ class RepeatHead(Op):
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.expand(*x.shape[:-2], self.heads, -1)
+
+
+@dataclass(frozen=True)
+class JoinTokens(Op):
+    """Makes one token of each `count` neighbours, as a vision tower does with its patches."""
+
+    count: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, self.count * x.shape[-1])
 
 
 @dataclass(frozen=True)

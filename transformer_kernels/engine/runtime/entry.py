@@ -204,8 +204,8 @@ class LayerRunner:
                 return signature, [args[0], *others]
         leaves: list[Any] = []
         signature = signature_of(args, kwargs, leaves, layer_index)
-        # Whether a cache holds a layer's cross-attention keys differs from layer to layer.
-        if key and not any(map(hasattr, leaves, repeat("is_updated"))):
+        # What a list holds, or a cache of cross-attention keys, may differ from layer to layer.
+        if key and not (list in map(type, leaves) or any(map(hasattr, leaves, repeat("is_updated")))):
             self._latest = _Described(
                 self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
             )

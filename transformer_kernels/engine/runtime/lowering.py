@@ -1,6 +1,7 @@
 """Turns a plan into calls: of `tk.functional`, or straight of the kernels."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from ...backends.checks import DECODE_QUERIES
 from ...functional.norm import autocast_widens
 from ...reference.dropout import draw_seeds
-from ..ir import cache_steps, steps
+from ..ir import cache_steps, layouts, steps
 from ..ir.masks import Mask
 from ..ir.plan import (
     INPUT,
@@ -59,7 +60,10 @@ def _is_differentiable(dtype: torch.dtype | None) -> bool:
 
 class Lowering:
     def __init__(self, plan: Plan, setting: Setting, given: dict[Value, Any]) -> None:
-        self.plan, self.setting, self._input = plan, setting, given[INPUT]
+        # Routes go by the count and the width of the tokens that the products meet.
+        joined = math.prod(step.op.count for step in plan.steps_of(layouts.JoinTokens))
+        self.setting = setting._replace(queries=-(-setting.queries // joined))
+        self.plan, self._input, self._width = plan, given[INPUT], given[INPUT].shape[-1] * joined
         self.dtypes: dict[Value, torch.dtype | None] = {
             key: x.dtype for key, x in given.items() if isinstance(x, Tensor)
         }
@@ -120,7 +124,7 @@ class Lowering:
             entries=entries,
             dtypes=self._operand_dtypes(step),
             result_dtype=self.dtypes.get(outputs[0]),
-            width=self._input.shape[-1],
+            width=self._width,
             unread=[name for name in outputs.names if getattr(outputs, name) not in self._reads],
             spent=[name for name in inputs.names if getattr(inputs, name) in self._spent],
             constants=[name for name in inputs.names if type(getattr(inputs, name)) is Constant],

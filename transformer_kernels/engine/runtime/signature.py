@@ -70,14 +70,20 @@ def describe(values: Iterable[Any], leaves: list[Any], layer_index: int | None) 
             kinds.append(
                 ("cache", kind, None if updated is None else bool(updated.get(layer_index)))
             )
+        elif kind is list and [*map(type, x)] == [Tensor, Tensor]:  # as cosines and sines are
+            kinds.append(("list", describe(x, leaves, layer_index)))
         else:
             kinds.append(("opaque", kind))
     return tuple(kinds)
 
 
 def flattened(kinds: Iterable[Any]) -> list[Any]:
-    """One for each leaf."""
-    return [x for kind in kinds for x in (flattened(kind[1]) if kind[0] == "tuple" else [kind])]
+    """One for each leaf. A list is one as well as its items, so that it can be handed on."""
+    found: list[Any] = []
+    for kind in kinds:
+        found += [] if kind[0] == "tuple" else [kind]
+        found += flattened(kind[1]) if kind[0] in ("tuple", "list") else []
+    return found
 
 
 def layer_index_of(module: nn.Module) -> int | None:
