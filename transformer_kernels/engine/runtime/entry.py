@@ -205,7 +205,8 @@ class LayerRunner:
         leaves: list[Any] = []
         signature = signature_of(args, kwargs, leaves, layer_index)
         # What a list holds, or a cache of cross-attention keys, may differ from layer to layer.
-        if key and not (list in map(type, leaves) or any(map(hasattr, leaves, repeat("is_updated")))):
+        may_keep = key and list not in map(type, leaves)
+        if may_keep and not any(map(hasattr, leaves, repeat("is_updated"))):
             self._latest = _Described(
                 self.unchanged, key, signature, leaves[1:], (args[1:], {**kwargs})
             )

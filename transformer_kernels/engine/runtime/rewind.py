@@ -18,9 +18,11 @@ from .probes import Check, Fetch
 
 # A subclass may hand out other items than it holds, as transformers' table of activations does.
 _CONTAINERS = (dict, OrderedDict, list, set)
+Table = dict[Any, Any]
 
 
-def _fill(container: Any, contents: Any) -> None:
+def fill(container: Any, contents: Any) -> None:
+    """Gives a dict, a list or a set other contents, for all who hold it."""
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(contents)
 
@@ -31,24 +33,45 @@ def _differs(x: Any, old: Any) -> bool:
     return True
 
 
-class Saved:
+def _is_same(x: Any, old: Any) -> bool:
+    return x is old or (type(x) is type(old) and type(x) in (int, float, str) and x == old)
+
+
+class SavedTables:
+    """What some dicts hold."""
+
+    def __init__(self, tables: Iterable[Table]) -> None:
+        self._tables = [(x, x.copy()) for x in tables]
+
+    def changed(self) -> list[tuple[Table, Table]]:
+        """Each with what it held."""
+        return [
+            (table, old)
+            for table, old in self._tables
+            if table.keys() != old.keys() or not all(map(_is_same, table.values(), old.values()))
+        ]
+
+    def restore(self) -> None:
+        for table, old in self.changed():
+            fill(table, old)
+
+
+class SavedModel(SavedTables):
     """What no guard holds: a model's attributes and tensors, and the memory of each tensor."""
 
     def __init__(self, model: nn.Module, tensors: Iterable[Tensor]) -> None:
-        tables = (x for part in model.modules() for x in (vars(part), *member_tables(part)))
-        self.tables = [(x, x.copy()) for x in tables]
+        super().__init__(x for part in model.modules() for x in (vars(part), *member_tables(part)))
         self.memories = [(x, x.detach()) for x in tensors]
 
 
 class Rewind(contextlib.ExitStack):
     """`close` makes the changes again."""
 
-    def __init__(self, guard: Guard, root: nn.Module, saved: Saved | None = None) -> None:
+    def __init__(self, guard: Guard, root: nn.Module, saved: SavedModel | None = None) -> None:
         super().__init__()
         self._refilled: set[int] = set()
-        for table, old in saved.tables if saved else ():
-            if len(table) != len(old) or any(table.get(key) is not x for key, x in old.items()):
-                self._refill(table, old)
+        for table, old in saved.changed() if saved else ():
+            self._refill(table, old)
         for probe in guard.walk(root):
             self._restore(*probe)
         for weight, memory in saved.memories if saved else ():
@@ -61,8 +84,8 @@ class Rewind(contextlib.ExitStack):
 
     def _refill(self, container: Any, old: Any) -> None:
         self._refilled.add(id(container))
-        self.callback(_fill, container, container.copy())
-        _fill(container, old)
+        self.callback(fill, container, container.copy())
+        fill(container, old)
 
     def _restore(self, fetch: Fetch, owner: Any, key: Any, check: Check, x: Any, old: Any) -> None:
         is_entry = (check, fetch) == (Check.VALUE, Fetch.ITEM) and type(owner) is dict

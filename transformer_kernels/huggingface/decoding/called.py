@@ -20,9 +20,10 @@ from ...engine.runtime.child_log import Diverged
 from ...engine.runtime.current import current
 from ...engine.runtime.globals_guard import GlobalsGuard
 from ...engine.runtime.guard import Guard, NamesRead
+from ...engine.runtime.rewind import fill
 from ...engine.runtime.signature import BY_VALUE
 from ...engine.runtime.trace import Trace
-from .states import SavedTables
+from .states import SavedStates
 
 KEEPS_STATE = "it keeps a state outside its cache"
 _PLAIN = BY_VALUE | {int, torch.device}
@@ -34,7 +35,7 @@ class Refused(Unsuited):
     """No other way to trace the step can help."""
 
 
-class CodeWatch:
+class StepWatcher:
     """Sees which functions transformers' code calls, and which globals it names."""
 
     def __init__(self) -> None:
@@ -137,7 +138,7 @@ def call_in_step(
     """Calls `run(args, kwargs)` and notes that. With `tests`, it must leave the module alone."""
     tensors: list[Tensor] = []
     make = _maker((args, kwargs), tensors, true_cache)
-    saved = SavedTables(tables_of_modules(module) if tests else [])
+    saved = SavedStates(tables_of_modules(module) if tests else [])
     given = make(iter(tensors))
     try:
         result = _called(run, *given)
@@ -147,8 +148,7 @@ def call_in_step(
     if keeps_state:
         raise Refused(KEEPS_STATE)
     for old, new in zip(_containers(args, kwargs), _containers(*given), strict=True):
-        old.clear()
-        (old.extend if isinstance(old, list) else old.update)(new)
+        fill(old, new)
     results = _results_in((result, _containers(*given)))
     trace.add(functools.partial(_repeated, run, make, len(results)), tensors, results, "in place")
     for x in results:  # only hidden states are likely to keep their shape

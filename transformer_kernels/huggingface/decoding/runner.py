@@ -15,11 +15,11 @@ from ...engine.passes.decoding import Unsuited
 from ...engine.redirect import is_observed, without_redirect
 from ...engine.runtime.child_log import ChildLog, Diverged, Interrupted
 from ...engine.runtime.graphs.state import settings_of
-from ...engine.runtime.rewind import Rewind, Saved
+from ...engine.runtime.rewind import Rewind, SavedModel
 from ...functional.agreement import agree, tolerance_for
 from .. import private
 from .cache import length_of, parts_of, shapes_of, stand_in_that_forgets, why_not_growable
-from .called import CodeWatch
+from .called import StepWatcher
 from .readiness import cache_name, described, has_own_inputs, note_refusal, readiness_of
 from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
 from .tracing import CHANGED, Choices, Retry, reason_for
@@ -77,7 +77,7 @@ class StepRunner:
         self._behind = 0  # steps that `kwargs` does not know of yet
         self._ahead: Tensor | None = None
         self._calls_children, self._surprises = False, 0
-        self._saved: Saved | None = None  # if a child may change the model
+        self._saved: SavedModel | None = None  # if a child may change the model
         self._is_users_cache = private.is_users(self.cache)
         self._refusal = refusal or self._readiness.why_not(kind, self.cache)
 
@@ -294,7 +294,7 @@ class StepRunner:
         self._stepper, self._traced_inputs = stepper, inputs
         if stepper.graph is not None:
             return
-        watch = None if is_known and readiness.checked[self._kind] else CodeWatch()
+        watch = None if is_known and readiness.checked[self._kind] else StepWatcher()
         try:
             stepper.trace(self._model, readiness, inputs, watch)
         finally:
@@ -304,7 +304,7 @@ class StepRunner:
             readiness.slow_to_trace.add(self._kind)
         self._calls_children |= stepper.called is not None
         if self._calls_children:
-            self._saved = Saved(self._model, readiness.snapshot.tensors())
+            self._saved = SavedModel(self._model, readiness.snapshot.tensors())
 
     def _sizes(
         self, inputs: dict[str, Any], length: int, known_tokens: int, has_real_masks: bool

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ...backends.torch_private import copy_each
-
-Table = dict[Any, Any]
+from ...engine.runtime.rewind import SavedTables, Table
 
 
 def tables_of(layers: Iterable[Any]) -> list[Table]:
@@ -37,32 +36,19 @@ def replace_states(layers: Iterable[Any], tensors: Iterable[Tensor]) -> None:
         table[name] = x
 
 
-def _is_same(x: Any, old: Any) -> bool:
-    return x is old or (type(x) is type(old) and type(x) in (int, float, str) and x == old)
+class SavedStates(SavedTables):
+    """What some dicts hold, and also the contents of their states."""
 
-
-class SavedTables:
-    """What some dicts hold, and with `values` also the contents of their states."""
-
-    def __init__(self, tables: list[Table], values: bool = True) -> None:
-        self._tables = [(x, x.copy()) for x in tables]
-        self._states = [table[name] for table, name in states_in(tables)] if values else []
+    def __init__(self, tables: list[Table]) -> None:
+        super().__init__(tables)
+        self._states = [table[name] for table, name in states_in(tables)]
         self.values = [x.clone() for x in self._states]
 
-    def _changed(self) -> list[tuple[Table, Table]]:
-        return [
-            (table, old)
-            for table, old in self._tables
-            if table.keys() != old.keys() or not all(map(_is_same, table.values(), old.values()))
-        ]
-
     def have_changed(self) -> bool:
-        return bool(self._changed()) or not all(map(torch.equal, self._states, self.values))
+        return bool(self.changed()) or not all(map(torch.equal, self._states, self.values))
 
     def restore(self) -> None:
         """Each tensor stays at its address, which a tape or a graph may hold."""
-        for table, old in self._changed():
-            table.clear()
-            table.update(old)
+        super().restore()
         if self._states:
             copy_each(self._states, self.values)

@@ -15,10 +15,10 @@ from ...engine.runtime.child_log import ChildLog
 from ...engine.runtime.program import Program
 from ...engine.runtime.trace import Trace
 from .cache import Buffers, parts_of, with_parts
-from .called import CodeWatch
+from .called import StepWatcher
 from .readiness import Readiness
-from .stand_ins import TracedCache
-from .states import SavedTables, replace_states, states_of, tables_of
+from .states import SavedStates, replace_states, states_of, tables_of
+from .traced_cache import TracedCache
 from .tracing import Choices, TracedCall
 
 # A stepper's first step is traced. Its second is recorded, on a tape or in a graph.
@@ -80,7 +80,7 @@ class Stepper:
         self._memory = Buffers(sizes.memory, None, borrows=self._graphs is None)
         self._states: list[Tensor] = []  # the cache's recurrent ones, which a step writes to
         self._unringed: list[Any] = []  # the layers of the cache that hold more than a ring does
-        self._before: SavedTables | None = None  # those, from before a step that may not count
+        self._before: SavedStates | None = None  # those, from before a step that may not count
         self._sources: dict[str, Tensor] = {}  # with real masks: the step's other tensors
         self.called: str | None = None  # the first child of a user's that its layers call, and why
         self.makes_choices = self.runs_own_layers = False
@@ -139,9 +139,9 @@ class Stepper:
         is_called = lambda at: self.has_real_masks and at not in self.rings  # noqa: E731
         self._unringed = [x for at, x in enumerate(part.layers) if is_called(at) or states_of([x])]
 
-    def saved(self) -> SavedTables:
+    def saved(self) -> SavedStates:
         """All of the cache that a step changes for good."""
-        return SavedTables(tables_of(self._unringed))
+        return SavedStates(tables_of(self._unringed))
 
     def mark(self) -> None:
         """Lets `undo` take the next step back."""
@@ -193,7 +193,7 @@ class Stepper:
         return given
 
     def trace(
-        self, model: Any, readiness: Readiness, inputs: dict[str, Any], watch: CodeWatch | None
+        self, model: Any, readiness: Readiness, inputs: dict[str, Any], watch: StepWatcher | None
     ) -> None:
         """It runs the step. `watch` is given for a kind of call that has never been checked."""
         parts, batch = parts_of(inputs[self.names.cache]), len(self._going)

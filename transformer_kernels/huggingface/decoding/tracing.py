@@ -26,16 +26,16 @@ from ...engine.runtime.child_log import Interrupted
 from ...engine.runtime.current import current
 from ...engine.runtime.entry import ALONE
 from ...engine.runtime.graphs.state import Snapshot, settings_of
+from ...engine.runtime.rewind import SavedTables
 from ...engine.runtime.trace import Trace
 from ...engine.state import state_of
 from ..analysis import ModelPlan
 from ..calls import ModelCall
 from ..method_copies import copies_of
 from .cache import with_parts
-from .called import KEEPS_STATE, CodeWatch, Refused, call_in_step, tables_of_modules
+from .called import KEEPS_STATE, Refused, StepWatcher, call_in_step, tables_of_modules
 from .own_code import OwnCode
-from .stand_ins import TracedCache
-from .states import SavedTables
+from .traced_cache import TracedCache
 
 CHANGED = "the model or a setting was changed while it generated"
 
@@ -98,7 +98,7 @@ class TracedCall(ModelCall):
         trace: Trace,
         caches: list[TracedCache],
         choices: Choices,
-        watch: CodeWatch | None,
+        watch: StepWatcher | None,
     ) -> None:
         copies = {} if trace.has_real_masks else copies_of(model)
         super().__init__(model, ModelPlan(copies=copies), None, {})
@@ -220,12 +220,12 @@ class TracedCall(ModelCall):
     def logits_for(self, inputs: dict[str, Any]) -> Tensor:
         """Raises `Retry` if other choices may succeed."""
         model, trace, outer = self._model, self.trace, current.call
-        saved = SavedTables(tables_of_modules(model), values=False)
+        saved = SavedTables(tables_of_modules(model))
         try:
             current.call = self
             with torch_private.BelowAutograd(), OwnCode(trace, is_layer=False):
                 logits = model(**inputs, return_dict=True).logits
-            if saved.have_changed():
+            if saved.changed():
                 raise Refused(KEEPS_STATE)
             for cache in self._caches:
                 cache.finish()

@@ -12,9 +12,10 @@ from ...engine.ir.masks import Mask
 from ...engine.passes.decoding import LENGTH_AFTER_WRITE, NeedsRealMasks, Unsuited
 from ...engine.redirect import without_redirect
 from ...engine.runtime.child_log import Diverged
+from ...engine.runtime.rewind import SavedTables
 from ...engine.runtime.trace import Trace
 from .cache import Buffers, has_keys, window_of
-from .states import SavedTables, tables_of
+from .states import tables_of
 
 
 def _refuse_update(*_: Any, **__: Any) -> Any:
@@ -88,7 +89,7 @@ class TracedCache:
         self._by_slot: dict[Any, tuple[Tensor, Tensor]] = {}
         self.stand_in = copy.copy(part)
         self.stand_in.layers = [self._layer(*x) for x in enumerate(part.layers)]
-        self._tables = SavedTables(tables_of(self.stand_in.layers), values=False)
+        self._tables = SavedTables(tables_of(self.stand_in.layers))
 
     def _layer(self, index: int, layer: Any) -> Any:
         """It shares the real one's recurrent states, which traced code may write to."""
@@ -103,7 +104,7 @@ class TracedCache:
         return made
 
     def finish(self) -> None:
-        if self._tables.have_changed():
+        if self._tables.changed():
             raise Unsuited("its own code changes its cache in a way that no trace sees")
         unread = [i for i, x in enumerate(self._part.layers) if has_keys(x)]
         if not self._trace.has_real_masks and set(unread) - set(self._buffers.layers):
