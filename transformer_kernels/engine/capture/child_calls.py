@@ -7,7 +7,7 @@ from ..ir import steps
 from ..ir.children import CallChild
 from ..ir.plan import Value
 from .dummy import Unfit
-from .layout import Tokens
+from .layout import JOINED, Tokens
 from .names import LAYOUTS
 from .recorder import Node
 
@@ -20,7 +20,7 @@ def _tokens_for_child(parser: Any, node: Node, parent: str) -> tuple[Tokens, int
     if is_lone_head := x.heads == 1 and node.ndim > parser.input.ndim:
         x = dataclasses.replace(x, value=parser.emitter.view(steps.SplitHeads(1, x.dim), x.value))
     natural = (*leading, *[x.heads] * (x.heads > 1 or is_lone_head), x.dim)
-    if x.space != "input":
+    if x.space not in ("input", JOINED):
         natural = (*shape[:2], *natural[len(leading) :])
     merged = len(natural) - len(shape)
     if not x.is_in_order() or merged < 0 or natural[merged + 1 :] != shape[1:]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -152,10 +152,10 @@ class _List(Opaque):
 
     items: tuple[Tensor, ...]
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: Any) -> Any:
         return self.items[index]
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Any:
         return iter(self.items)
 
 
