@@ -215,15 +215,16 @@ def test_scores_in_float32_with_values_in_bfloat16():
 
 
 @EACH_WAY
-@pytest.mark.parametrize("name", ["float", "bool", "SDPA"])
+@pytest.mark.parametrize("name", ["float", "bool", "where", "SDPA"])
 def test_a_mask_may_be_edited_before_the_backward_pass(name, how):
     def attend(q, k, v, mask):
         if name == "SDPA":
             return F.scaled_dot_product_attention(q, k, v, mask)
         scores = q @ k.mT
-        return (scores + mask if name == "float" else scores.masked_fill(~mask, -INF)).softmax(
-            -1
-        ) @ v
+        if name == "where":
+            return torch.where(mask, scores + q[..., :1], -INF).softmax(-1) @ v
+        scores = scores + mask if name == "float" else scores.masked_fill(~mask, -INF)
+        return scores.softmax(-1) @ v
 
     def gradients(run):
         mask = added(seen, -1e9) if name == "float" else seen.clone()
