@@ -127,10 +127,22 @@ def test_reentrant_checkpointing():
 
 
 @pytest.mark.slow
-def test_compile_is_a_third_rival(device):
+def test_compile_adds_inductor_and_our_backend_whose_answers_are_checked(device):
     result = tk.benchmark(encoder().to(device), torch.randn(9, 2, 64).to(device), compile=True)
     assert profile.COMPILED in result.timings["torch.compile"].profile.shares
-    assert "torch.compile" in str(result)
+    kernels = result.timings["our compile backend"].profile.kernels
+    assert any("feed_forward" in x.name for x in kernels) or device == "cuda"
+    assert result.backend_verification.ok and str(result).count(" same") == 2
+
+
+def test_a_wrong_answer_of_our_backend_fails_the_benchmark(monkeypatch):
+    def compiled(function, backend, **_):
+        return function if backend == "inductor" else lambda x: function(x) * 1.01
+
+    monkeypatch.setattr(torch, "compile", compiled)
+    result = tk.benchmark(encoder(), torch.randn(9, 2, 64), compile=True, seconds=0)
+    assert result.verification.ok and not result.ok
+    assert "the answers of our compile backend DIFFER" in str(result)
 
 
 def test_a_model_that_cannot_be_compiled_is_timed_all_the_same(monkeypatch):
@@ -139,7 +151,7 @@ def test_a_model_that_cannot_be_compiled_is_timed_all_the_same(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", fail)
     result = tk.benchmark(encoder(), torch.randn(9, 2, 64), compile=True, seconds=0)
-    assert len(result.timings) == 2 and str(result).endswith("torch.compile failed: no compiler")
+    assert len(result.timings) == 2 and str(result).count("failed: no compiler") == 2
 
 
 def test_wrong_answers_are_shown(tmp_path):

@@ -382,3 +382,36 @@ def test_the_allocators_ends_of_a_capture():
     ):
         torch_private.leave_graph_pool(0, (1, 2))
     assert end.call_args == release.call_args == mock.call(0, (1, 2))
+
+
+def test_a_backend_sees_its_frame_its_fakes_and_its_guard():
+    from transformer_kernels.backends import compiler_private
+    from transformer_kernels.engine.dynamo.graph import value_of
+
+    def backend(module, inputs):
+        compiler_private.guard_compiled_code(lambda: state.holds, "the test says so")
+        fake = value_of(list(module.graph.nodes)[-2])
+        size, memory = fake.shape[0], compiler_private.storage_id
+        with compiler_private.on_fakes([fake]):
+            assert memory(fake[1:]) == memory(fake) != memory(fake + 1)
+        assert compiler_private.is_plain_fake(fake) and compiler_private.hint_of(size) == 3
+        assert not isinstance(compiler_private.expression_of(size), int)
+        frames.append(compiler_private.current_frame())
+        return module.forward
+
+    def double(layer, x):
+        return layer(x) * 2
+
+    torch.compiler.reset()
+    state, frames, layer = SimpleNamespace(holds=True), [], nn.Tanh()
+    compiled = torch.compile(double, backend=backend, dynamic=True)
+    for _ in range(2):
+        compiled(layer, torch.ones(3))
+    ((code, compilation, modules),) = frames
+    assert code is double.__code__ and compilation is not None and modules == [layer]
+    state.holds = False
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError):
+        compiled(layer, torch.ones(3))
+    with compiler_private.compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()

@@ -262,10 +262,10 @@ def test_a_bad_option_is_named(how, message):
 
 
 def test_it_needs_no_import(tmp_path):
-    code = """
+    code = f"""
 import sys, torch
-layer = torch.compile(torch.nn.LayerNorm(8), backend="transformer_kernels", options={"inductor": False})
-assert "transformer_kernels.engine.dynamo.backend" in sys.modules and layer(torch.ones(2, 8)).sum() == 0
+layer = torch.compile(torch.nn.LayerNorm(8), **{WITHOUT_INDUCTOR})
+assert layer(torch.ones(2, 8)).sum() == 0 and "transformer_kernels" in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
 

@@ -1,4 +1,4 @@
-"""`timm_models.py FOLDER NAME...` compares timm's models, on SDPA and with attention written out."""
+"""`timm_models.py FOLDER NAME...` compares timm's models, with SDPA and without."""
 
 import sys
 from unittest import mock

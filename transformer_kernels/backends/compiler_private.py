@@ -82,7 +82,7 @@ def guard_compiled_code(holds: Callable[[], bool], description: str) -> None:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling()` true, which before torch 2.13 it is not in a backend."""
+    """Makes `torch.compiler.is_compiling()` true, which torch 2.11 does not in a backend."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield
@@ -91,8 +91,9 @@ def compiling() -> Iterator[None]:
 
 
 def _checkpoint(body: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
-    context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(body, *args, **options | {"use_reentrant": False, "context_fn": context_fn})
+    options["context_fn"] = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    options["use_reentrant"] = False
+    return checkpoint(body, *args, **options)
 
 
 def with_real_checkpoints(module: torch.fx.GraphModule) -> None:

@@ -24,7 +24,8 @@ _ABSORBING = -1e9  # a sum with which keeps nothing of a score, in float32
 
 def product_with_values(softmax: Node, readers: dict[Node, list[Node]]) -> Node:
     """The product whose left side is the softmax."""
-    waiting, ends = [softmax], []
+    waiting = [softmax]
+    ends: list[Node] = []
     while waiting:
         for reader in readers[node := waiting.pop()]:
             if reader.name == "matmul" and reader.args[0] is node:
@@ -167,9 +168,7 @@ def parse(flow: Dataflow, out: Node) -> tuple[AttendSpelled, list[Any]]:
         # A temperature may follow a schedule, and the query can take it as it comes.
         follows = isinstance(edit.operand, Setting) and fold.is_a_product() and not is_capped
         fold.take(edit._replace(operand=edit.operand.node) if follows else edit)
-    if min(x.ndim for x in (fold.query, fold.key, value)) < 2 or not isinstance(
-        dropout_p, (int, float)
-    ):
+    if min(x.ndim for x in (fold.query, fold.key, value)) < 2:
         raise Unfit("one of its products has a vector for an operand")
     if limit := head_size_limit(*hints_of(flow.fake(x).shape[-1] for x in (fold.query, value))):
         raise Unfit(f"the kernel cannot run: {limit}")

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from ...backends.compiler_private import expression_of, hint_of
 from ..capture.names import CASTS, ELEMENTWISE, POINTWISE
-from ..capture.recorder import Node, leaves_of, mapped
+from ..capture.recorder import Node, leaves_of
 from ..capture.scores import PRODUCTS, RESHAPES
 from ..functions import words
 from .graph import call_of, name_of, sizes_of, tensor_of, value_of
@@ -26,14 +26,9 @@ _POSITIONS = dict.fromkeys(words("add sub mul div matmul"), "input other") | {
     "cat": "tensors dim",
     "stack": "tensors dim",
 }
-_FILLED = {
-    "full": 1,
-    "full_like": 1,
-    "new_full": 2,
-    "new_tensor": 1,
-    "tensor": 0,
-    "scalar_tensor": 0,
-}
+# The calls that make a constant, and the place of its value among their arguments.
+_FILLED = {"tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1, "new_tensor": 1}
+_FILLED |= {"new_full": 2}
 _KEEP_SCORES = ELEMENTWISE | CASTS | RESHAPES
 
 
@@ -134,7 +129,6 @@ class Dataflow:
                 call, part = origin.args  # type: ignore[assignment]
         name = name_of(call)
         args, kwargs = fx.node.map_arg((call.args, call.kwargs), self.node_of)
-        args, kwargs = mapped(lambda x: x, (args, dict(kwargs)))
         operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Node)]
         is_plain = all(x.value.dtype is not None or x.name == NUMBER for x in operands)
         if not is_plain or tensor_of(origin) is None:
@@ -170,7 +164,7 @@ class Dataflow:
 
     def _constant(self, call: fx.Node, name: str, args: Any, kwargs: Any) -> float | None:
         """The one value of a tensor that is made of numbers alone, as exact as Python has it."""
-        if not value_of(call).is_floating_point() if isinstance(value_of(call), Tensor) else True:
+        if not (isinstance(value := value_of(call), Tensor) and value.is_floating_point()):
             return None
         if name in _FILLED:
             given = [*args[_FILLED[name] :], kwargs.get("fill_value")][0]
@@ -194,19 +188,18 @@ class Dataflow:
             return tuple(args)
         shape = sizes_of(value_of(origin).shape)
         first_is_bound = origin.op == "call_method" and name != "where"
-
-        if not any(_has_shape(x, shape) and x not in self._constants for x in args):
+        if not any(has_shape(x, shape) and x not in self._constants for x in args):
             return tuple(args)
         numbers = (self._constants.get(x, x) if isinstance(x, Node) else x for x in args)
         return (*args[:first_is_bound], *[*numbers][first_is_bound:])
 
 
-def _has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
+def has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
     return isinstance(x, Node) and x.value.shape == shape
 
 
 def _by_position(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    names = _POSITIONS.get(name, "input").split()
+    names, kwargs = _POSITIONS.get(name, "input").split(), dict(kwargs)
     while len(args) < len(names) and names[len(args)] in kwargs:
         args = (*args, kwargs.pop(names[len(args)]))
     return args, {key: x for key, x in kwargs.items() if key != "out"}

@@ -112,7 +112,7 @@ def _native_attention(
     operands: tuple[Any, ...], width: int, heads: int, layers: Any, mask: Any, mask_type: Any
 ) -> Any:
     """Any value but zero in its mask hides a key, and a row that sees no key is NaN."""
-    query, key, value = (x.transpose(1, 2) for x in _heads(operands, *layers[:2], heads))
+    query, key, value = (x.transpose(1, 2) for x in _heads(operands, layers[0], layers[1], heads))
     scores = query @ key.transpose(2, 3) * (width // heads) ** -0.5
     if mask is not None:
         is_of_keys = mask_type == 1 and len(_shape(mask)) == 2
@@ -142,11 +142,11 @@ def _fast_encoder_layer(node: fx.Node, x: Any, width: int, heads: int, *args: An
     def feed(x: Any) -> Any:
         return F.linear((F.gelu if is_gelu else F.relu)(F.linear(x, *up)), *down)
 
-    for branch, weights in ((attend, first), (feed, second)):
+    for branch, (weight, bias) in ((attend, first), (feed, second)):
         if norm_first:
-            x = x + branch(F.layer_norm(x, (width,), *weights, eps))
+            x = x + branch(F.layer_norm(x, (width,), weight, bias, eps))
         else:
-            x = F.layer_norm(x + branch(x), (width,), *weights, eps)
+            x = F.layer_norm(x + branch(x), (width,), weight, bias, eps)
     return x.contiguous()
 
 

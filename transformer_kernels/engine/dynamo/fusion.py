@@ -1,4 +1,4 @@
-"""Fuses one of Dynamo's graphs, a stretch at a time. Between two stretches is a node with effects."""
+"""Fuses one of Dynamo's graphs, a stretch at a time. A node with effects ends a stretch."""
 
 import itertools
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ from .reports import Decision
 from .rewrite import Rewrite, rewrites_among
 from .translation import Translation
 
+_HOLD_EVERY_SCORE = ("softmax", "matmul", "baddbmm", "linear", "addmm")
+_DIFFERS = "the fused form gave another result on a small input"
 UNREAD = "reading it raised"
 _ATTENDS = ("softmax", "scaled_dot_product_attention")
 
@@ -47,8 +49,8 @@ def _under_chosen_kernels(graph: fx.Graph) -> set[fx.Node]:
 
 def _why_not(rewrite: Rewrite) -> str | None:
     """What can be said before any value is compared."""
-    tensors = [tensor_of(x) for x in (*rewrite.inputs.values(), *rewrite.outputs.values())]
-    tensors = [x for x in tensors if x is not None]
+    ends = map(tensor_of, (*rewrite.inputs.values(), *rewrite.outputs.values()))
+    tensors = [x for x in ends if x is not None]
     devices = {x.device for x in tensors if x.dim() or x is tensors[-1]}
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         return "the kernels run on one CPU or one NVIDIA GPU"
@@ -65,10 +67,6 @@ def _why_not(rewrite: Rewrite) -> str | None:
         if node.op == "placeholder" and tensor_of(node) is not None:
             return _DIFFERS
     return None
-
-
-_HOLD_EVERY_SCORE = ("softmax", "matmul", "baddbmm", "linear", "addmm")
-_DIFFERS = "the fused form gave another result on a small input"
 
 
 def _has_a_gain(rewrite: Rewrite) -> bool:
@@ -124,7 +122,7 @@ def fuse_graph(module: fx.GraphModule, autocasts: tuple[Any, ...] = ()) -> list[
     decisions, graph, done = [], module.graph, set()
     for node, entered in with_autocasts(graph, autocasts):
         if node.target in compiler_private.CALLS_OF_A_SUBGRAPH:
-            body = getattr(module, node.args[0].target)  # type: ignore[union-attr]
+            body = getattr(module, str(node.all_input_nodes[0].target))
             decisions += [] if body in done else fuse_graph(body, entered)
             done.add(body)
     normalise(graph, autocasts)

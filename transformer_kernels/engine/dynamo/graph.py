@@ -75,7 +75,7 @@ def set_value(node: fx.Node, value: Any, like: fx.Node) -> fx.Node:
 
 def tensor_of(x: Any) -> Tensor | None:
     """The fake value of a node that gives an ordinary tensor, whose sizes depend on no value."""
-    value = value_of(x) if isinstance(x, fx.Node) else None
+    value: Any = value_of(x) if isinstance(x, fx.Node) else None
     if not compiler_private.is_plain_fake(value) or value.layout != torch.strided:
         return None
     return None if _IS_STALE in x.meta or None in hints_of(value.shape) else value
@@ -124,8 +124,8 @@ def run_on_fakes(node: fx.Node, autocasts: tuple[Any, ...] = ()) -> Any:
     args, kwargs = value_of((node.args, node.kwargs))
     with contextlib.ExitStack() as stack:
         stack.enter_context(compiler_private.on_fakes((args, kwargs)))
-        for arguments in autocasts:
-            stack.enter_context(torch.autocast(*arguments[:3], cache_enabled=False))
+        for device, dtype, is_on, *_ in autocasts:
+            stack.enter_context(torch.autocast(device, dtype, is_on, cache_enabled=False))
         return call_of(node)(*args, **kwargs)
 
 

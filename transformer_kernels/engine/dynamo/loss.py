@@ -11,7 +11,7 @@ from ..capture.scores import RESHAPES
 from ..ir.graph_steps import Loss
 
 _NAMES = "input target weight size_average ignore_index reduce reduction label_smoothing"
-_DEFAULTS = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
+_DEFAULTS: dict[str, Any] = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 
 
 class Spelled(NamedTuple):
@@ -58,7 +58,8 @@ def parse(node: Node) -> Spelled | None:
         logits = logits.args[0]
     else:
         logits = _with_classes_last(logits)
-    scale, softcap, cuts = 1.0, None, []
+    scale, softcap = 1.0, None
+    cuts: list[tuple[Any, ...]] = []
     while logits is not None and not as_product(logits.name, logits.args, logits.kwargs):
         match logits.name, logits.args:
             case "mul" | "div", (Node(), int() | float() as number) if number > 0:
@@ -75,4 +76,4 @@ def parse(node: Node) -> Spelled | None:
                 return None
         logits = logits.args[0]
     op = Loss(given["ignore_index"], given["reduction"], given["label_smoothing"], scale, softcap)
-    return logits and Spelled(op, logits, cuts, target)
+    return None if logits is None else Spelled(op, logits, cuts, target)

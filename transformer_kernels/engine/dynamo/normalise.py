@@ -1,5 +1,6 @@
 """Respells a graph in ways that change no value, so that the rules meet fewer spellings."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -80,7 +81,7 @@ def _out_of_place(graph: fx.Graph, outer: tuple[Any, ...]) -> None:
     seen: set[int] = set()
     fresh: set[int] = set()
     for node, autocasts in with_autocasts(graph, outer):
-        target = node.args[0] if node.args else None
+        target: Any = node.args[0] if node.args else None
         edits = name_of(node) in _HAVE_A_TWIN and is_in_place(node) and "out" not in node.kwargs
         if edits and (before := tensor_of(target)) is not None and memory_of(target) <= fresh:
             (memory,) = memory_of(target)
@@ -93,7 +94,7 @@ def _out_of_place(graph: fx.Graph, outer: tuple[Any, ...]) -> None:
                 if layout_of(after) == layout_of(before):
                     set_value(twin, before, like=node)
                     for x in (*alive, node):
-                        x.replace_all_uses_with(twin, lambda user, at=node: user > at)
+                        x.replace_all_uses_with(twin, node.__lt__)
                     graph.erase_node(node)
                     sharing[memory] = [twin]
                     continue
@@ -110,9 +111,9 @@ def _out_of_place(graph: fx.Graph, outer: tuple[Any, ...]) -> None:
 def _inline(node: fx.Node, function: Callable[..., Any], autocasts: tuple[Any, ...]) -> None:
     """Replaces the node by the calls that the function makes of its arguments, if it makes any."""
     graph, start = node.graph, node.prev
-    tracer = fx.proxy.GraphAppendingTracer(graph)
+    as_proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     with graph.inserting_before(node):
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: fx.Proxy(x, tracer))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), as_proxy)
         if (result := function(node, *args, **kwargs)) is None:
             return
     while (start := start.next) is not node:

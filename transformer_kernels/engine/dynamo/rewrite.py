@@ -88,7 +88,7 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
 
 
 def rewrites_among(fused: Sequence[Step], origins: dict[Value, fx.Node]) -> Iterator[Rewrite]:
-    """`origins` has the values that the graph has too. The steps of any other go with their reader."""
+    """`origins` has the values that the graph has too. Any other is made where it is read."""
     producers = {x: step for step in fused for x in step.outputs if x not in origins}
     for last in fused:
         outputs = {x: origins[x] for x in last.outputs if x in origins}

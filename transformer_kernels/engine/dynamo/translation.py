@@ -17,14 +17,10 @@ from ..ir import graph_steps, layouts, steps
 from ..ir.plan import Argument, Builder, Constant, Value
 from ..passes.flow import Facts
 from . import attention, loss
-from .dataflow import NUMBER, OUTSIDE, Dataflow, Setting
+from .dataflow import NUMBER, OUTSIDE, Dataflow, Setting, has_shape
 from .graph import memory_of, sizes_of
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-
-
-def _has_shape_of(x: Any, node: Node) -> bool:
-    return isinstance(x, Node) and x.value.shape == node.value.shape
 
 
 class Translation:
@@ -112,7 +108,11 @@ class Translation:
             )
         if node.name in POINTWISE:
             return self._pointwise(node)
-        return (operands := self._projection(node)) and self.builder.add(steps.Linear(), *operands)
+        return self._linear(node)
+
+    def _linear(self, node: Node, input: Node | None = None) -> Value:
+        operands = self._projection(node, input)
+        return None if operands is None else self.builder.add(steps.Linear(), *operands)
 
     def _projection(self, node: Node, input: Node | None = None) -> tuple[Value, ...] | None:
         """The input, the weight and the bias."""
@@ -187,14 +187,14 @@ class Translation:
             return self._add(steps.Multiply(dtype), node.args[0], 1 / node.args[1])
         if node.name not in ("add", "mul"):
             return None
-        x, other = node.args if _has_shape_of(node.args[0], node) else node.args[::-1]
-        if not _has_shape_of(x, node):
+        x, other = node.args if has_shape(node.args[0], node.value.shape) else node.args[::-1]
+        if not has_shape(x, node.value.shape):
             return None
         if isinstance(other, Node) and other.value.shape == (width,):
             self.facts.vectors.add(self.value(other))
         if node.name == "mul":
             return self._add(steps.Multiply(dtype), x, other)
-        is_whole = _has_shape_of(other, node) and other.value.dtype is not None
+        is_whole = has_shape(other, node.value.shape) and other.value.dtype is not None
         return self._add(steps.Add() if is_whole else steps.Torch("add", dtype=dtype), x, other)
 
     def _view(self, node: Node) -> Value:
@@ -208,8 +208,7 @@ class Translation:
         if node.name in RESHAPES and (found := as_product(before.name, before.args, before.kwargs)):
             tokens = found[0].past(RESHAPES)
             if tokens.value.shape == (*rows, found[0].value.shape[-1]):
-                operands = self._projection(before, tokens)
-                return operands and self.builder.add(steps.Linear(), *operands)
+                return self._linear(before, tokens)
         while before.name in LAYOUTS and before.value.shape[:-1] != rows:
             before = before.args[0]
         return self._features(before, node) if before.value.shape[:-1] == rows and rows else None

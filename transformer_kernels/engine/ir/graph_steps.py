@@ -104,7 +104,7 @@ class AttendSpelled(Op):
         ]
 
     def _with_terms(self, query: Tensor, operands: list[Any]) -> tuple[Any, ...]:
-        """The query, the bias, the visible keys, and the rows whose scores are all minus infinity."""
+        """The query, the bias, the visible keys, and the rows in which every score is -inf."""
         bias, masks, as_mask = None, [], self.fills_are_a_mask(self.terms)
         for (kind, number), x in zip(self.terms, operands, strict=True):
             if kind in ("factor", "divisor"):
@@ -147,7 +147,7 @@ def _with_one_axis_of_heads(x: Any, leading: Any) -> Any:
 
 @dataclass(frozen=True)
 class RotaryOfAnyLayout(Op):
-    """`Rotary` of rows with up to three leading axes, along one of which the tables are constant."""
+    """`Rotary` of rows with up to three leading axes, whose tables are constant along one."""
 
     input_names, result_names = Rotary.input_names, Rotary.result_names
 

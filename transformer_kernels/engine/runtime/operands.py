@@ -8,8 +8,8 @@ from torch import Tensor
 from ..functions import words
 
 CONTAINERS = (tuple, list, slice)
-_AUGMENTED = words("""__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__
-__imatmul__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setitem__""")
+_AUGMENTED = words("""__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__
+__ipow__ __imatmul__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setitem__""")
 
 
 def items_of(x: Any) -> Sequence[Any]:
