@@ -14,6 +14,7 @@ from benchmarks import report, targets
 from transformer_kernels import cli
 from transformer_kernels.engine.state import state_of
 
+from .support import compiling  # noqa: F401  (a page names the backend, which this registers)
 from .support.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import transformer_kernels as tk
 from transformer_kernels.engine.dynamo.fusion import UNREAD
 
-WITHOUT_INDUCTOR = {"backend": "transformer_kernels", "options": {"inductor": False}}
-WITH_INDUCTOR = {"backend": "transformer_kernels"}
+from ..support.compiling import WITHOUT_INDUCTOR
 
 
 class Function(nn.Module):

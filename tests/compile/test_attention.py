@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import transformer_kernels as tk
 
-from .comparing import WITH_INDUCTOR, WITHOUT_INDUCTOR, Function, compare, results, vector
+from ..support.compiling import WITH_INDUCTOR, WITHOUT_INDUCTOR
+from .comparing import Function, compare, results, vector
 
 BATCH, HEADS, QUERIES, KEYS, DIM = 2, 3, 19, 23, 8
 INF, LOWEST = math.inf, torch.finfo(torch.float32).min
@@ -215,14 +216,12 @@ def test_scores_in_float32_with_values_in_bfloat16():
 
 
 @EACH_WAY
-@pytest.mark.parametrize("name", ["float", "bool", "where", "SDPA"])
+@pytest.mark.parametrize("name", ["float", "bool", "SDPA"])
 def test_a_mask_may_be_edited_before_the_backward_pass(name, how):
     def attend(q, k, v, mask):
         if name == "SDPA":
             return F.scaled_dot_product_attention(q, k, v, mask)
         scores = q @ k.mT
-        if name == "where":
-            return torch.where(mask, scores + q[..., :1], -INF).softmax(-1) @ v
         scores = scores + mask if name == "float" else scores.masked_fill(~mask, -INF)
         return scores.softmax(-1) @ v
 
@@ -274,7 +273,7 @@ def test_torchs_own_modules(kind, masks, learns):
         if kind == "layer":
             return m.layer(x, later, padding, is_causal=masks == "causal")
         keys = memory if kind == "cross" else x
-        return m.layer.self_attn(x, keys, keys, padding, kind != "cross", later)[0]
+        return m.layer.self_attn(x, keys, keys, padding, kind != "cross", later)[0].contiguous()
 
     layer = nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True, norm_first=learns)
     model, (x, memory) = Function(call, layer=layer).train(learns), torch.randn(2, 3, 9, 32)

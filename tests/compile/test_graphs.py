@@ -15,11 +15,10 @@ from torch.utils.checkpoint import checkpoint
 import transformer_kernels as tk
 from benchmarks.backend_cases import SpelledBlock
 
+from ..support.compiling import IS_INSTALLED, WITH_INDUCTOR, WITHOUT_INDUCTOR
 from ..support.models import NO_DROPOUT, batch, labelled, tiny
 from ..support.ranks import on_two_ranks
 from .comparing import (
-    WITH_INDUCTOR,
-    WITHOUT_INDUCTOR,
     Function,
     assert_close,
     compare,
@@ -261,6 +260,7 @@ def test_a_bad_option_is_named(how, message):
         torch.compile(gpt(1), **WITH_INDUCTOR, **how)(tokens())
 
 
+@pytest.mark.skipif(not IS_INSTALLED, reason="only an installed package has an entry point")
 def test_it_needs_no_import(tmp_path):
     code = f"""
 import sys, torch

@@ -10,6 +10,7 @@ from torch import nn
 from transformer_kernels.engine.capture import spellings
 from transformer_kernels.engine.dynamo import translation
 
+from ..support.compiling import WITHOUT_INDUCTOR
 from .comparing import Function, compare, vector
 
 WIDTH, CLASSES = 24, 37
@@ -173,7 +174,7 @@ def test_a_weight_that_is_edited_between_the_layers_is_read_in_time():
     model, x = with_layers(block), tokens()
     with torch.no_grad():
         expected = model.down(model.up(x).relu())
-        model.compile(backend="transformer_kernels", options={"inductor": False})
+        model.compile(**WITHOUT_INDUCTOR)
         torch.testing.assert_close(model(x), expected)
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
+from ..support.compiling import WITH_INDUCTOR, WITHOUT_INDUCTOR
 from ..support.servers import ROOT
-from .comparing import WITH_INDUCTOR, WITHOUT_INDUCTOR, compare
+from .comparing import compare
 
 SLOW = pytest.mark.slow
 TIMM = Path(sys.prefix, "timm")  # where the Makefile puts it

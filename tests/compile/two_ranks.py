@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import transformer_kernels as tk
 from benchmarks.backend_cases import SpelledBlock
 
-from .comparing import WITH_INDUCTOR, WITHOUT_INDUCTOR
+from ..support.compiling import WITH_INDUCTOR, WITHOUT_INDUCTOR
 
 HOW = WITH_INDUCTOR if "inductor" in sys.argv else WITHOUT_INDUCTOR
 

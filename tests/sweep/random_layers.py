@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import transformer_kernels as tk
 
+from ..support.compiling import WITHOUT_INDUCTOR
 from .explained import Explained
 from .layer_writer import Design, write_layer
 
@@ -128,7 +129,7 @@ def _difference(ours, stock, exact, tolerance):
 
 def _compiled(layer):
     torch.compiler.reset()
-    layer.compile(backend="transformer_kernels", options={"inductor": False})
+    layer.compile(**WITHOUT_INDUCTOR)
     return layer
 
 

@@ -116,7 +116,7 @@ class AttendSpelled(Op):
                 term = term if number == 1 else term * number
                 bias = kept(term) if bias is None else own(bias + term)
                 continue
-            masks.append(kept(x) if kind == "keep" else own(~x))
+            masks.append(x if kind == "keep" else own(~x))
             if not as_mask:
                 start = query.new_zeros(()) if bias is None else bias
                 wide = torch.promote_types(start.dtype, torch.float32)
