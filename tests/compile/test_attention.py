@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,7 @@ EDITS = {
     "scale on the left": lambda m, s, seen: 0.3 * s,
     "negative scale": lambda m, s, seen: s * -0.3,
     "scale as a constant tensor": lambda m, s, seen: s / torch.sqrt(torch.tensor(8.0)),
+    "scale from NumPy": lambda m, s, seen: s * (1 / np.sqrt(DIM)),
     "learned scale for each head": lambda m, s, seen: s * m.gain.exp(),
     "learned temperature": lambda m, s, seen: s / m.gain,
     "fill with -inf": lambda m, s, seen: s.masked_fill(seen == 0, -INF),
@@ -146,6 +148,13 @@ def edits_its_result(m, q, k, v, seen):
 FORMS = {
     **{x.__name__: x for x in (einsum, einsum_of_tokens, merged_heads, baddbmm, windows)},
     **{x.__name__: x for x in (later_view, edits_its_result)},
+    "einsum with shared keys": lambda m, q, k, v, _: torch.einsum(
+        "bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k[:, 0]).softmax(axis=-1), v[:, 0]
+    ),
+    "einsum with features first": lambda m, q, k, v, _: torch.einsum(
+        "bts,bcs->bct", (q[0] @ k[0].mT).softmax(-1), v[0].mT
+    ),
+    "weights on the right": lambda m, q, k, v, _: v.mT @ (q @ k.mT).softmax(-1).transpose(2, 3),
     "one head": lambda m, q, k, v, _: (q[0, 0] @ k[0, 0].T).softmax(1) @ v[0, 0],
     "shared keys": lambda m, q, k, v, _: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1],
     "narrow values": lambda m, q, k, v, _: (q @ k.mT).softmax(-1) @ v[..., :5],
@@ -193,8 +202,9 @@ LEFT = {
     "key by key": with_scores(lambda m, s, seen: s * seen),
     "after a mask": with_scores(lambda m, s, seen: (s + m.bias).tanh()),
     "go through relu": with_scores(lambda m, s, seen: s.relu()),
-    "come from softmax": Function(lambda m, q, k, v, _: (q @ k.mT).softmax(-2) @ v),
+    "the last axis": Function(lambda m, q, k, v, _: (q @ k.mT).softmax(-2) @ v),
     "goes into mul": Function(lambda m, q, k, v, _: ((q @ k.mT).softmax(-1) * 2) @ v),
+    "in more than one way": Function(lambda m, q, k, v, _: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v),
     "float8": rounded_to(torch.float8_e4m3fn),
     "bfloat16": rounded_to(torch.bfloat16),
 }
@@ -204,6 +214,19 @@ LEFT = {
 def test_what_no_kernel_computes_is_left_with_its_reason(reason):
     found = compare(LEFT[reason], *operands())
     assert not found.kernels["attention_forward"] and reason in found.left
+
+
+def test_a_fill_that_overflows_its_cast_is_minus_infinity():
+    model = with_scores(lambda m, s, seen: s.where(seen, torch.tensor(-1e9).half())).half()
+    *heads, seen = operands(blind_row=True)
+    compare(model, *(x.half() for x in heads), seen, learns=False, tolerance=1e-2)
+
+
+def test_a_nan_that_the_code_replaces_reaches_no_query_or_key():
+    def attend(m, q, k, v, seen):
+        return ((q @ k.mT).masked_fill(~seen, -INF).softmax(-1) @ v.detach()).nan_to_num()
+
+    assert compare(Function(attend), *operands(blind_row=True)).kernels["attention_backward"] == 1
 
 
 def test_scores_in_float32_with_values_in_bfloat16():

@@ -132,6 +132,18 @@ def test_a_temperature_on_a_schedule_needs_no_new_graph():
     assert "1 x attention" in tk.explain(model).verdict
 
 
+def test_a_number_that_is_used_twice_is_never_stale():
+    def attend(x, bias, factor):
+        return ((x @ x.mT * factor + bias) * factor).softmax(-1) @ x
+
+    compiled, inputs = (
+        torch.compile(attend, **WITHOUT_INDUCTOR),
+        (tokens() / 8, torch.randn(21, 21)),
+    )
+    for factor in (2.0, 3.0, 0.5):
+        torch.testing.assert_close(compiled(*inputs, factor), attend(*inputs, factor))
+
+
 def test_each_side_of_a_graph_break_is_fused():
     def broken(m, x):
         x = m.blocks[0](x)

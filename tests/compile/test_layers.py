@@ -62,7 +62,7 @@ def with_norm(function):
 def test_a_norm_is_one_kernel_with_its_residual(name, narrow):
     def block(m, x, branch):
         total = x + branch
-        return NORMS[name](m, total), total
+        return NORMS[name](m, total), total * 2
 
     dtype = torch.bfloat16 if narrow else torch.float32
     inputs = (tokens().detach().to(dtype).requires_grad_() for _ in range(2))
@@ -77,8 +77,10 @@ def test_a_norm_is_one_kernel_with_its_residual(name, narrow):
         lambda m, x: (x - mean(x)) / (x.std(-1, keepdim=True, unbiased=False) + 1e-2),
         lambda m, x: x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-5),
         lambda m, x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-5),
+        lambda m, x: x * torch.rsqrt(mean((x * 3).int().float().square()) + 1e-5),
+        lambda m, x: x * torch.rsqrt(mean(x.int().float().square()) + 1e-5),
     ],
-    ids=["unbiased", "epsilon outside the root", "over tokens", "no mean"],
+    ids=["unbiased", "epsilon outside the root", "over tokens", "no mean", "of another", "rounded"],
 )
 def test_another_formula_is_no_norm(function):
     assert not compare(with_norm(function), tokens()).kernels
@@ -95,6 +97,13 @@ def test_a_norms_input_may_be_edited_after_it():
         return normed + other + x
 
     assert compare(with_norm(block), tokens()).kernels["add_norm_backward"] == 2
+
+
+def test_a_vector_of_flags_is_no_norms_weight():
+    def block(m, x, flags):
+        return NORMS["sum"](m, x + x.sin() * flags.long()) * flags
+
+    assert compare(with_norm(block), tokens(), torch.rand(WIDTH) < 0.5).kernels["add_norm_forward"]
 
 
 def test_a_norm_of_a_transposed_input_keeps_its_strides():
@@ -206,19 +215,35 @@ def in_part(x, cos, sin):
     return torch.cat([first * cos[..., :4] + turned_halves(first) * sin[..., :4], x[..., 4:]], -1)
 
 
+def as_in_gpt_fast(x, cos, sin):
+    pairs, table = x.unflatten(-1, (4, 2)), torch.stack([cos[..., :4], sin[..., :4]], -1)
+    real = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+    return torch.stack(
+        [real, pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]], -1
+    ).flatten(3)
+
+
+def the_other_way(x, cos, sin):
+    (first, second), cos, sin = x.chunk(2, -1), cos[..., :4], sin[..., :4]
+    return torch.cat([cos * first + sin * second, first * -sin + second * cos], 3)
+
+
 ROTATIONS = {
     "halves": lambda x, cos, sin: x * cos + turned_halves(x) * sin,
     "other order": lambda x, cos, sin: sin * turned_halves(x) + cos * x,
     "neighbours": lambda x, cos, sin: (
         x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin
     ),
-    **{x.__name__: x for x in (as_in_flux, by_halves, as_complex, in_part)},
+    **{
+        x.__name__: x
+        for x in (as_in_flux, by_halves, as_complex, in_part, as_in_gpt_fast, the_other_way)
+    },
 }
 
 
 @pytest.mark.parametrize("table", [(5, 8), (2, 1, 5, 8), (1, 3, 1, 8)], ids=str)
 @pytest.mark.parametrize("name", ROTATIONS)
-def test_a_rotation_of_query_and_key_is_one_kernel(name, table):
+def test_a_rotation_is_one_kernel(name, table):
     def turn(m, q, k, cos, sin):
         return ROTATIONS[name](q, cos, sin), ROTATIONS[name](k, cos, sin)
 
@@ -226,7 +251,7 @@ def test_a_rotation_of_query_and_key_is_one_kernel(name, table):
     found = compare(
         Function(turn), tokens(2, 3, 5, 8), tokens(2, 3, 5, 8), angles.cos(), angles.sin()
     )
-    assert found.fused["rotary"] == found.kernels["rotary_backward"] >= 1, found.left
+    assert found.fused["rotary"] == found.kernels["rotary_backward"] == 2, found.left
 
 
 def test_a_heads_norm_goes_into_its_rotation_in_bfloat16():
@@ -256,6 +281,9 @@ def shifted(logits, labels):
 LOSSES = {
     "flat": lambda x, y: F.cross_entropy(x.view(-1, x.size(-1)), y.view(-1)),
     "shifted": shifted,
+    "every class cut out": lambda x, y: F.cross_entropy(
+        x[..., :CLASSES].flatten(0, 1), y.flatten()
+    ),
     "classes second": lambda x, y: F.cross_entropy(x.transpose(1, 2), y, reduction="none"),
     "options": lambda x, y: nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)(
         x.flatten(0, 1), y.flatten()
@@ -275,6 +303,11 @@ def with_head(function):
 def test_a_projection_and_its_cross_entropy_are_fused(name):
     found = compare(*with_head(lambda m, x, y: LOSSES[name](m.head(x), y)))
     assert found.fused == {"loss": 1} and found.kernels["linear_cross_entropy_forward"] == 1
+
+
+def test_one_class_of_each_token_is_no_cut_of_the_tokens():
+    model = Function(lambda m, x, y: F.cross_entropy(m.head(x)[..., 0], y), head=nn.Linear(9, 9))
+    assert "loss" not in compare(model, tokens(2, 9, 9), torch.tensor([3, 8])).fused
 
 
 def test_logits_that_are_returned_are_computed_once():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import utils
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -35,6 +36,13 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 def is_plain_fake(x: Any) -> bool:
     """A tensor of a subclass, such as DTensor, has a fake of that class."""
     return type(x) is FakeTensor
+
+
+def numpy_function_of(target: Any) -> str:
+    """The name of the function or the operator, if Dynamo has traced a call of NumPy's."""
+    if isinstance(target, utils.numpy_to_tensor_wrapper):
+        return target.f.__name__
+    return target.op.__name__ if isinstance(target, utils.numpy_operator_wrapper) else ""
 
 
 def storage_id(x: torch.Tensor) -> int:

@@ -12,7 +12,7 @@ from .names import CASTS
 from .recorder import Node
 
 PRODUCTS = ("matmul", "baddbmm")
-RESHAPES = words("view reshape flatten unflatten contiguous view_as reshape_as clone")
+RESHAPES = words("view reshape flatten unflatten contiguous view_as reshape_as")
 HIDDEN = -1e4  # a score that leaves a key no weight, in every dtype
 
 
@@ -44,7 +44,7 @@ def past_reshapes(node: Node) -> Node:
 
 
 def is_over_last_axis(node: Node, name: str) -> bool:
-    axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
+    axis = node.kwargs.get("dim", node.kwargs.get("axis", node.args[1] if node.args[1:] else None))
     return node.name == name and axis in (-1, node.ndim - 1)
 
 
@@ -88,8 +88,10 @@ def read(weights: Node) -> Spelled:
         dropout_p, node = node.kwargs["p"], past_reshapes(node.args[0])
     has_sinks = node.name == "getitem" and node.args[1] == (..., slice(None, -1))
     softmax = past_reshapes(node.args[0]) if has_sinks else node
-    if not is_over_last_axis(softmax, "softmax"):
+    if softmax.name != "softmax":
         raise Unfit(f"its attention weights come from {softmax.name}")
+    if not is_over_last_axis(softmax, "softmax"):
+        raise Unfit("its softmax does not name the last axis")
     node = _without_maximum(softmax.args[0])
     if has_sinks:
         if not (is_over_last_axis(node, "cat") and len(node.args[0]) == 2):

@@ -16,13 +16,13 @@ from ..capture.names import CASTS
 from ..capture.recorder import Node
 from ..ir.graph_steps import AttendSpelled, Term
 from .dataflow import NUMBER, OUTSIDE, Dataflow, Setting
-from .graph import hints_of
+from .graph import hints_of, name_of
 
 _AFTER_A_SOFTMAX = CASTS | scores.RESHAPES | {"dropout"}
 _ABSORBING = -1e9  # a sum with which keeps nothing of a score, in float32
 
 
-def product_with_values(softmax: Node, readers: dict[Node, list[Node]]) -> Node:
+def product_with_values(flow: Dataflow, softmax: Node, readers: dict[Node, list[Node]]) -> Node:
     """The product whose left side is the softmax."""
     waiting = [softmax]
     ends: list[Node] = []
@@ -34,7 +34,8 @@ def product_with_values(softmax: Node, readers: dict[Node, list[Node]]) -> Node:
             (waiting if is_on_the_way else ends).append(reader)
     if not ends:
         raise Unfit("its result is returned, or is used after a graph break or an edit in place")
-    raise Unfit(f"its result goes into {ends[0].name}, and not into a product with values")
+    name = name_of(flow.origins[ends[0]])
+    raise Unfit(f"its result goes into {name}, and is not the left side of a plain product")
 
 
 class _Operand(NamedTuple):
@@ -115,6 +116,8 @@ def _check_fills(flow: Dataflow, operands: Sequence[_Operand], learns: bool) -> 
 def _check_dtypes(weights: Node, product: Node, out: Node, edits: Sequence[scores.Edit]) -> None:
     """No step on the way may round more coarsely than the two products do."""
     before = {edit.node: edit.scores for edit in edits}
+    if not product.value.dtype.is_floating_point:
+        raise Unfit("its scores are whole numbers")
     coarsest = max(torch.finfo(x.value.dtype).eps for x in (product, out))
     while weights is not product:
         dtype = weights.value.dtype
@@ -127,7 +130,7 @@ def _spans(own: Sequence[int], leading: Sequence[int], finest: Sequence[int]) ->
     """Along which of the `finest` axes a tensor runs, that broadcasts to `leading`."""
     own = [1] * (len(leading) - len(own)) + [*own]
     ends, fine_ends = ([*itertools.accumulate(x, operator.mul)] for x in (leading, finest))
-    if not {*ends} <= {1, *fine_ends}:
+    if not {*ends} <= {1, *fine_ends} or ends[-1:] != fine_ends[-1:]:
         raise Unfit("its batch and its heads are regrouped in more than one way")
     owners = (next(at for at, end in enumerate(ends) if end >= x) for x in fine_ends)
     return tuple(own[at] != 1 for at in owners)
@@ -159,7 +162,7 @@ def parse(flow: Dataflow, out: Node) -> tuple[AttendSpelled, list[Any]]:
     try:
         product, edits, _, _, dropout_p = scores.read(weights)
     except Unfit as unfit:
-        earlier = "its scores come from before a graph break, an edit in place or a change of mode"
+        earlier = "its scores are returned, or come from before a graph break or an edit in place"
         raise Unfit(earlier if str(unfit).endswith(OUTSIDE) else str(unfit)) from None
     _check_dtypes(weights, product, out, edits)
     fold = _Fold(product)

@@ -18,6 +18,9 @@ from ..ir.plan import Step
 from .graph import call_of, hints_of, name_of, tensor_of, value_of
 from .rewrite import Rewrite, operands_of, run
 
+DIFFERS = "the fused form gave another result on a small input"
+DOES_NOT_FIT = "the fused form does not take its operands"
+
 
 def _shape(node: Any) -> tuple[int, ...]:
     return hints_of(value_of(node).shape)
@@ -109,7 +112,7 @@ def _on_one_row(step: Step) -> Step:
     return Step(steps.Cast(torch.float64), [step.inputs.x], step.outputs) if is_cut else step
 
 
-def agrees(rewrite: Rewrite) -> bool:
+def why_unlike(rewrite: Rewrite) -> str | None:
     """To be called in a thread that has no modes of torch's."""
     sample, weights = _Sample(rewrite), rewrite.weights
     given = {x: sample.of(node, x in weights) for x, node in rewrite.inputs.items()}
@@ -120,9 +123,10 @@ def agrees(rewrite: Rewrite) -> bool:
                 values[node] = _replay(node, values, sample.has_one_row)
             ours = run([*map(_on_one_row, rewrite.steps)], given)
     except Exception:  # a rule has taken the nodes for something that they are not
-        return False
+        return DOES_NOT_FIT
     pairs = ((ours[x], values[node]) for x, node in rewrite.outputs.items())
-    return all(
+    agrees = all(
         x.shape == y.shape and torch.allclose(x.double(), y.double(), 1e-5, 1e-5, equal_nan=True)
         for x, y in pairs
     )
+    return None if agrees else DIFFERS

@@ -12,7 +12,16 @@ from ..capture.names import CASTS, ELEMENTWISE, POINTWISE
 from ..capture.recorder import Node, leaves_of
 from ..capture.scores import PRODUCTS, RESHAPES
 from ..functions import words
-from .graph import call_of, name_of, sizes_of, tensor_of, value_of
+from .graph import (
+    call_of,
+    dropout_rate,
+    is_seen_elsewhere,
+    memory_of,
+    name_of,
+    sizes_of,
+    tensor_of,
+    value_of,
+)
 
 OUTSIDE = "source"  # the name of a value that was made before the stretch
 NUMBER = "number"  # and of one that follows a size or a setting
@@ -29,6 +38,7 @@ _POSITIONS = dict.fromkeys(words("add sub mul div matmul"), "input other") | {
 # The calls that make a constant, and the place of its value among their arguments.
 _FILLED = {"tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1, "new_tensor": 1}
 _FILLED |= {"new_full": 2}
+_MAY_BE_SKIPPED = POINTWISE | CASTS
 _KEEP_SCORES = ELEMENTWISE | CASTS | RESHAPES
 
 
@@ -65,9 +75,14 @@ class Dataflow:
         self.origins: dict[Node, fx.Node] = {}
         self._by_origin: dict[fx.Node, Any] = {}
         self._constants: dict[Node, float] = {}
+        self.seen_elsewhere: list[Node] = []  # which their readers take for inputs
         self._graph = stretch[0].graph
         for origin in stretch:
             self._by_origin[origin] = self._read(origin)
+            # A hook on it must see every reader's gradient, so no kernel may skip this tensor.
+            learns = getattr(value_of(origin), "requires_grad", False)
+            if learns and name_of(origin) in _MAY_BE_SKIPPED and is_seen_elsewhere(origin):
+                self.seen_elsewhere.append(self._by_origin.pop(origin))
 
     def node_of(self, x: Any) -> Any:
         if not isinstance(x, fx.Node):
@@ -137,7 +152,7 @@ class Dataflow:
         if name == "where" and call.op == "call_method":
             args = (args[1], args[0], *args[2:])
         if name == "dropout":
-            args, kwargs = self._dropout(call, args, kwargs)
+            args, kwargs = args[:1], {"p": self.node_of(dropout_rate(call))}
         if args and self._changes_nothing(origin, name, args[0], kwargs):
             return args[0]
         if not args:
@@ -145,19 +160,18 @@ class Dataflow:
         constant = self._constant(call, name, args, kwargs)
         args = self._with_numbers(origin, name, args)
         node = self._add(origin, name, function=call_of(call), args=args, kwargs=kwargs, part=part)
-        self._constants |= {} if constant is None else {node: constant}
+        if constant is not None:
+            overflows = abs(constant) > torch.finfo(value_of(origin).dtype).max
+            self._constants[node] = constant * torch.inf if overflows else constant
         return node
-
-    def _dropout(self, call: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = {"p": 0.5} | dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
-        is_on = given.get("training", given.get("train", True))
-        return args[:1], {"p": given["p"] if is_on else 0}
 
     def _changes_nothing(self, origin: fx.Node, name: str, x: Any, kwargs: Any) -> bool:
         if name == "dropout":
             return kwargs["p"] == 0
         before, after = self.fake(x), value_of(origin)
-        if before is None or not (name in CASTS or name in RESHAPES):
+        # A copy may be there to keep the original from being saved for the backward pass.
+        is_same_memory = before is not None and memory_of(origin) == memory_of(self.origins[x])
+        if not (is_same_memory and (name in CASTS or name in RESHAPES)):
             return False
         same_type = (before.dtype, before.device) == (after.dtype, after.device)
         return same_type and sizes_of(before.shape) == sizes_of(after.shape)

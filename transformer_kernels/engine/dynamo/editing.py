@@ -9,6 +9,8 @@ from torch import Tensor, fx
 
 from ..functions import words
 from ..ir import graph_steps, steps
+from ..ir.parts import part_of
+from ..ir.plan import Value
 from .graph import (
     has_effects,
     hints_of,
@@ -21,7 +23,7 @@ from .graph import (
 from .rewrite import Rewrite
 
 _PERMUTES = words("transpose permute mT movedim swapaxes")
-_TAKE_ANY_STRIDES = words("linear matmul contiguous")
+_TAKE_ANY_STRIDES = words("linear matmul")
 
 
 def laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -42,17 +44,36 @@ def _exposed(graph: fx.Graph) -> set[int]:
     return found
 
 
-def _saves_more(rewrite: Rewrite) -> bool:
-    """Whether the kernel may save a tensor for the backward pass that torch's ops would not."""
-    for op, *_ in rewrite.steps:
-        if isinstance(op, (graph_steps.AttendSpelled, graph_steps.Sdpa)):
-            return True
-        if isinstance(op, steps.Norm):
-            return op.spelled_out or op.rms
-        if isinstance(op, graph_steps.RotaryOfAnyLayout):
-            return bool(rewrite.weights)
-    tokens = (tensor_of(rewrite.inputs[x]) for x in rewrite.inputs_behind(("x",)))
-    return any(x is not None and _order_of(x) != tuple(range(x.dim())) for x in tokens)
+def _saved_by_us_alone(rewrite: Rewrite) -> set[Value]:
+    """The inputs that its kernel may save for the backward pass where torch's ops would not."""
+    op = next((x.op for x in reversed(rewrite.steps) if part_of(x)), None)
+    tokens = rewrite.inputs_behind(("x", "query", "key", "value")) - rewrite.weights
+    if isinstance(op, (graph_steps.AttendSpelled, graph_steps.Sdpa)):
+        learned = (x for x, node in rewrite.inputs.items() if _learns(node))
+        return tokens.union(learned)  # attention copies any other mask itself
+    if isinstance(op, graph_steps.Loss):
+        return tokens | rewrite.inputs_behind(("bias",))
+    if isinstance(op, graph_steps.RotaryOfAnyLayout):
+        op = op.rotary if rewrite.weights else None
+    if isinstance(op, steps.Rotary) or (isinstance(op, steps.Norm) and (op.spelled_out or op.rms)):
+        return tokens | rewrite.weights if op.weight_offset else tokens
+    # torch's product saves a copy of strided tokens.
+    fakes = {x: value_of(rewrite.inputs[x]) for x in tokens}
+    return {x for x, fake in fakes.items() if _order_of(fake) != tuple(range(fake.dim()))}
+
+
+def _learns(node: fx.Node) -> bool:
+    return getattr(value_of(node), "requires_grad", False)
+
+
+def _guard_settings(rewrite: Rewrite) -> None:
+    """Has the code compiled again for another value of a symbolic number that a rule has read."""
+    replaced = set(rewrite.replaced)
+    # An input is followed at one use, and any further use has been folded.
+    reused = (x for x in rewrite.inputs.values() if len(replaced.intersection(x.users)) > 1)
+    for value in value_of([*replaced, *reused]):
+        if isinstance(value, torch.SymFloat):
+            float(value)
 
 
 def _order_of(x: Tensor) -> tuple[int, ...]:
@@ -81,24 +102,24 @@ class Editor:
         outputs = [*rewrite.outputs.values()]
         if (early := _early_readers(outputs, inputs.values())) is None:
             return False
-        for value in value_of(rewrite.replaced):
-            if isinstance(value, torch.SymFloat):
-                float(value)  # which guards the compiled code on the value that the rules have read
-        values, last = tuple(map(value_of, outputs)), max(outputs)
-        saves = any(x.requires_grad for x in values) and _saves_more(rewrite)
+        _guard_settings(rewrite)
+        values, last, learns = (
+            tuple(map(value_of, outputs)),
+            max(outputs),
+            any(map(_learns, outputs)),
+        )
         place = max(min(outputs), *inputs.values()).next
         with self._graph.inserting_before(place):
-            for x in rewrite.inputs_behind(("x", "query", "key", "value")) - rewrite.weights:
-                if saves and memory_of(inputs[x]) & self._exposed:
+            for x in sorted(_saved_by_us_alone(rewrite), key=inputs.__getitem__) if learns else ():
+                if memory_of(inputs[x]) & self._exposed:
                     inputs[x] = self._add(torch.clone, [inputs[x]], value_of(inputs[x]), last)
             fused = self._add(rewrite.function(), inputs.values(), values, last)
             for at, old in enumerate(outputs):
-                new = self._standing_for[old] = self._add(
-                    operator.getitem, (fused, at), values[at], old
-                )
+                new = self._add(operator.getitem, (fused, at), values[at], old)
                 old.replace_all_uses_with(new)
+                self._standing_for[old] = new
                 is_saved = rewrite.part == "attention" or (rewrite.part.endswith("norm") and at)
-                self._saved.update([new] if saves and is_saved else [])
+                self._saved.update([new] if learns and is_saved else [])
         for node in early:
             place.prepend(node)
         self._fused.add(fused)

@@ -5,6 +5,7 @@ for a form that is left as it is.
 """
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,21 +37,54 @@ def _einsum(node: fx.Node, equation: Any, *operands: Any) -> Any:
             (*given.split(","), result), (*map(_shape, operands), value_of(node).shape), strict=True
         )
     )
-    leading = [x for x in out if x in left and x in right]
-    rows, inner, columns = ([x for x in a if x in b and x not in leading] for a, b in
-                            ((left, out), (left, right), (right, out)))  # fmt: skip
-    wanted = (leading + rows + inner, leading + inner + columns, leading + rows + columns)
+    columns, inner = (
+        [x for x in right if x in a and x not in b] for a, b in ((out, left), (left, out))
+    )
+    rows = [x for x in out if x not in right][-1:]
+    leading = [x for x in out if x not in rows + columns]
+    # Several heads of queries may share their keys and values.
+    shared = [x for x in leading if x in right]
+    wanted = (leading + rows + inner, shared + inner + columns, leading + rows + columns)
     if not (len(rows) == len(inner) == len(columns) == 1 and len(set(left)) == len(left)):
         return None
     if [*map(sorted, wanted)] != [*map(sorted, (left, right, out))]:
         return None
-    if _shape(operands[0])[left.index(inner[0])] != _shape(operands[1])[right.index(inner[0])]:
+    # Over an axis of size 1 torch multiplies, which has other rules for dtypes.
+    sizes = {
+        _shape(x)[axes.index(inner[0])] for x, axes in zip(operands, (left, right), strict=True)
+    }
+    if len(sizes) > 1 or sizes == {1}:
         return None
-    # With the product's own layout, no later `view` can tell the two spellings apart.
-    if not value_of(node).permute(*map(out.index, wanted[2])).is_contiguous():
+    # The result keeps its layout, so no later `view` can tell the two spellings apart.
+    has_products_layout = value_of(node).permute(*map(out.index, wanted[2])).is_contiguous()
+    if not (has_products_layout or value_of(node).is_contiguous()):
         return None
-    product = _arranged(operands[0], left, wanted[0]) @ _arranged(operands[1], right, wanted[1])
-    return _arranged(product, wanted[2], out)
+    second = _arranged(operands[1], right, wanted[1])
+    if shared != leading:
+        second = second[tuple(slice(None) if x in shared else None for x in leading)]
+    product = _arranged(_arranged(operands[0], left, wanted[0]) @ second, wanted[2], out)
+    return product if has_products_layout else product.contiguous()
+
+
+def _weights_on_the_right(node: fx.Node, *operands: Any, **options: Any) -> Any:
+    """`value @ softmax(...).mT`, as the attention of convolutional models has it."""
+    if options or len(operands) != 2 or len(_shape(operands[0])) < 2:
+        return None
+    turned = operands[1].node
+    if name_of(turned) not in ("transpose", "permute", "mT") or len(turned.all_input_nodes) != 1:
+        return None
+    (weights,) = turned.all_input_nodes
+    if name_of(weights) != "softmax" or not _is_transposed(value_of(weights), value_of(turned)):
+        return None
+    transposed = fx.Proxy(weights, operands[0].tracer) @ operands[0].transpose(-1, -2)
+    return transposed.transpose(-1, -2).contiguous()
+
+
+def _is_transposed(x: torch.Tensor, other: torch.Tensor) -> bool:
+    if x.dim() < 2 or 1 in sizes_of(x.shape[-2:]):  # the strides of such axes tell nothing
+        return False
+    *leading, rows, columns = sizes_of(x.stride())
+    return sizes_of(other.stride()) == (*leading, columns, rows)
 
 
 def _only_its_first_result_is_used(node: fx.Node) -> bool:
@@ -152,6 +186,7 @@ def _fast_encoder_layer(node: fx.Node, x: Any, width: int, heads: int, *args: An
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.einsum: _einsum,
+    **dict.fromkeys((torch.bmm, torch.matmul, operator.matmul), _weights_on_the_right),
     F.multi_head_attention_forward: _multi_head_attention,
     compiler_private.native_attention: _fast_attention,
     compiler_private.native_encoder_layer: _fast_encoder_layer,

@@ -9,6 +9,7 @@ from torch import fx
 from ...backends import compiler_private
 from ...backends.checks import KERNEL_DTYPES
 from ..capture.dummy import undisturbed
+from ..capture.names import CASTS
 from ..passes.fuse import fuse
 from . import check
 from .dataflow import Dataflow
@@ -17,6 +18,7 @@ from .graph import (
     class_of,
     has_effects,
     hints_of,
+    memory_of,
     name_of,
     place_of,
     tensor_of,
@@ -29,7 +31,6 @@ from .rewrite import Rewrite, rewrites_among
 from .translation import Translation
 
 _HOLD_EVERY_SCORE = ("softmax", "matmul", "baddbmm", "linear", "addmm")
-_DIFFERS = "the fused form gave another result on a small input"
 UNREAD = "reading it raised"
 _ATTENDS = ("softmax", "scaled_dot_product_attention")
 
@@ -47,6 +48,12 @@ def _under_chosen_kernels(graph: fx.Graph) -> set[fx.Node]:
     return {x for x in graph.nodes if ends and ends[0] < x < ends[-1]}
 
 
+def _rounds_coarsely(cast: fx.Node) -> bool:
+    """To whole numbers or to 8 bits, which the check in float64 would not see."""
+    before, after = value_of((cast.all_input_nodes[0], cast))
+    return before.is_floating_point() and (after.itemsize < 2 or not after.is_floating_point())
+
+
 def _why_not(rewrite: Rewrite) -> str | None:
     """What can be said before any value is compared."""
     ends = map(tensor_of, (*rewrite.inputs.values(), *rewrite.outputs.values()))
@@ -55,17 +62,22 @@ def _why_not(rewrite: Rewrite) -> str | None:
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         return "the kernels run on one CPU or one NVIDIA GPU"
     for x in tensors:
-        if x.is_floating_point() and x.dtype not in KERNEL_DTYPES:
+        if x.dim() and x.is_floating_point() and x.dtype not in KERNEL_DTYPES:
             return f"the kernels take float32, bfloat16 and float16, not {x.dtype}"
         if 0 in hints_of(x.shape):
             return "an operand is empty"
+    results = set().union(*map(memory_of, rewrite.outputs.values()))
     for node in rewrite.replaced:
+        if node not in rewrite.leaves_no_use and memory_of(node) & results:
+            return "its result is a view of a tensor that is used elsewhere"
+        if name_of(node) in CASTS and _rounds_coarsely(node):
+            return f"it rounds to {value_of(node).dtype}"
         is_large = rewrite.part in ("attention", "loss") and name_of(node) in _HOLD_EVERY_SCORE
         if is_large and node not in rewrite.leaves_no_use:
             what = "logits" if rewrite.part == "loss" else "scores or its weights"
             return f"its {what} are also kept, returned or used elsewhere"
         if node.op == "placeholder" and tensor_of(node) is not None:
-            return _DIFFERS
+            return check.DOES_NOT_FIT
     return None
 
 
@@ -86,11 +98,8 @@ class _Fusion:
     def read(self, stretch: list[fx.Node]) -> None:
         flow, members = Dataflow(stretch), set(stretch)
         translation = Translation(flow, self._chosen)
-        kept = [
-            translation.value(flow.node_of(x))
-            for x in stretch
-            if not x.users or not members.issuperset(x.users)
-        ]
+        leaving = (x for x in stretch if not x.users or not members.issuperset(x.users))
+        kept = [*map(translation.value, (*map(flow.node_of, leaving), *flow.seen_elsewhere))]
         fused = fuse(translation.builder.steps, kept, translation.facts)
         origins = {value: flow.origins[node] for value, node in translation.nodes.items()}
         self._rewrites += filter(_has_a_gain, rewrites_among(fused, origins))
@@ -99,14 +108,14 @@ class _Fusion:
     def apply(self) -> list[Decision]:
         reasons = {x: _why_not(x) for x in self._rewrites}
         fitting = [x for x, reason in reasons.items() if reason is None]
-        reasons |= undisturbed(lambda: {x: _DIFFERS for x in fitting if not check.agrees(x)})
+        reasons |= undisturbed(lambda: {x: check.why_unlike(x) for x in fitting})
         editor, decisions = Editor(self._graph), []
         for rewrite, reason in reasons.items():
             softmaxes = [x for x in rewrite.replaced if x in self._refusals]
             shown = softmaxes[0] if softmaxes else max(rewrite.outputs.values())
             if reason is None and not editor.apply(rewrite):
                 reason = "one of its operands is computed from its result"
-            if reason is None or softmaxes or rewrite.part == "loss" or reason is _DIFFERS:
+            if reason is None or softmaxes or rewrite.part == "loss" or reason is check.DIFFERS:
                 decisions.append(Decision(class_of(shown), place_of(shown), rewrite.part, reason))
             for node in softmaxes:
                 del self._refusals[node]

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor, fx
 
 from ...backends import compiler_private
-from ..capture.names import LAYOUTS, RENAMED
+from ..capture.names import CASTS, LAYOUTS, RENAMED
 from ..functions import words
 from ..runtime.operands import writes
 
-_VALUE, _IS_STALE = "example_value", "transformer_kernels.is_stale"
+_VALUE = "example_value"
+_IS_STALE, _MEMORY = "transformer_kernels.is_stale", "transformer_kernels.memory"
 _OF_TORCH = words("_operator math builtins torch torch.functional torch.nn.functional")
 # These write to an operand, though their names do not say so.
-_WRITE_UNSEEN = words("batch_norm instance_norm embedding embedding_bag")
+_WRITE_UNSEEN = re.compile("batch_norm|instance_norm|embedding|obs_fake_quant")
+_SPELL_A_SCALE = words("sqrt truediv mul")  # of NumPy's functions, as in `1 / np.sqrt(dim)`
 _RESHAPING = LAYOUTS | words("resize resize_as set as_strided setattr")
+_MAY_BE_IDLE = CASTS | {"contiguous", "dropout"}  # and then return the tensor that they are given
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_A_MODELS = tuple(f"{x}/" for x in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
@@ -29,6 +32,8 @@ def spelling_of(node: fx.Node) -> str:
         return str(node.target)
     if node.target is getattr:
         return str(node.args[1])
+    if (name := compiler_private.numpy_function_of(node.target)) in _SPELL_A_SCALE:
+        return name
     module = getattr(node.target, "__module__", None) or ""
     is_plain = module in _OF_TORCH or module.startswith("torch._C")
     name = getattr(node.target, "__name__", "") if node.op == "call_function" and is_plain else ""
@@ -58,7 +63,8 @@ def has_effects(node: fx.Node) -> bool:
         return False
     spelling = spelling_of(node)
     has_no_result = node.meta.get(_VALUE) is None
-    return not spelling or has_no_result or spelling in _WRITE_UNSEEN or is_in_place(node)
+    writes_unseen = _WRITE_UNSEEN.search(spelling) is not None
+    return not spelling or has_no_result or writes_unseen or is_in_place(node)
 
 
 def value_of(x: Any) -> Any:
@@ -69,6 +75,8 @@ def value_of(x: Any) -> Any:
 def set_value(node: fx.Node, value: Any, like: fx.Node) -> fx.Node:
     """Of a new node, which takes its place in the source from `like`."""
     node.meta.update({key: x for key, x in like.meta.items() if "stack" in key})
+    if value is like.meta.get(_VALUE) and _MEMORY in like.meta:
+        node.meta[_MEMORY] = like.meta[_MEMORY]
     node.meta[_VALUE] = value
     return node
 
@@ -107,9 +115,35 @@ def layout_of(x: Tensor) -> tuple[Any, ...]:
 
 def memory_of(node: fx.Node) -> set[int]:
     """The storages of the tensors that it gives."""
+    if _MEMORY in node.meta:
+        return node.meta[_MEMORY]
     value = value_of(node)
     found = value if isinstance(value, (tuple, list)) else [value]
     return {compiler_private.storage_id(x) for x in found if compiler_private.is_plain_fake(x)}
+
+
+def dropout_rate(node: fx.Node) -> Any:
+    """Of a call of any kind of dropout. It is 0 outside training, and may be a node."""
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    return given.get("p", 0.5) if given.get("training", given.get("train", True)) else 0
+
+
+def note_idle_dropouts(graph: fx.Graph) -> None:
+    """One that drops nothing returns its input itself, where its fake value is a copy."""
+    shared: dict[int, set[int]] = {}
+    for node in graph.nodes:
+        own = memory_of(node)
+        if "dropout" in name_of(node) and node.all_input_nodes:
+            is_active = isinstance(rate := dropout_rate(node), (int, float)) and rate > 0
+            shared |= {} if is_active else dict.fromkeys(own, memory_of(node.all_input_nodes[0]))
+        if own & shared.keys():
+            node.meta[_MEMORY] = {y for x in own for y in shared.get(x, [x])}
+
+
+def is_seen_elsewhere(node: fx.Node) -> bool:
+    """Whether that very tensor is returned, or is handed to a call with effects."""
+    same = (x for x in node.users if memory_of(x) == memory_of(node) and name_of(x) in _MAY_BE_IDLE)
+    return any(map(has_effects, node.users)) or any(map(is_seen_elsewhere, same))
 
 
 def call_of(node: fx.Node) -> Callable[..., Any]:

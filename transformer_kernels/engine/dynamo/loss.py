@@ -28,8 +28,12 @@ def _keeps_the_classes(node: Node) -> bool:
 def _index_of_rows(node: Node) -> tuple[Any, ...] | None:
     """Of slices, which leave the last axis whole."""
     index = node.args[1] if type(node.args[1]) is tuple else (node.args[1],)
-    is_basic = all(x is ... or type(x) in (slice, int) for x in index)
-    return index if is_basic and _keeps_the_classes(node) else None
+    if not (all(x is ... or type(x) in (slice, int) for x in index) and _keeps_the_classes(node)):
+        return None
+    reaches_classes = index[-1] is not ... and (... in index or len(index) == node.args[0].ndim)
+    if not reaches_classes:
+        return index
+    return (*index[:-1], slice(None)) if type(index[-1]) is slice else None
 
 
 def _with_classes_last(logits: Node) -> Node | None:

@@ -19,6 +19,7 @@ from .graph import (
     layout_of,
     memory_of,
     name_of,
+    note_idle_dropouts,
     run_on_fakes,
     set_value,
     spelling_of,
@@ -49,16 +50,30 @@ def _share_sizes(graph: fx.Graph) -> None:
             for user in () if None in parts else list(node.users):
                 if user.op != "output":
                     new = parts if isinstance(value, torch.Size) else parts[0]
-                    replace_argument(user, node, new)
+                    _replace_argument(user, node, new)
 
 
-def replace_argument(user: fx.Node, old: fx.Node, new: Any) -> None:
+def _share_factors(graph: fx.Graph) -> None:
+    """A rotation may cut the same part out of its table, or of its input, for each product."""
+    known: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        is_factor = name_of(node) == "getitem" and all(name_of(x) == "mul" for x in node.users)
+        if has_effects(node):
+            known.clear()
+        elif is_factor and len(node.all_input_nodes) == 1 and tensor_of(node) is not None:
+            first = known.setdefault((node.args[0], repr(node.args[1])), node)
+            if first is not node and not any(map(has_effects, node.users)):
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _replace_argument(user: fx.Node, old: fx.Node, new: Any) -> None:
     user.args, user.kwargs = fx.node.map_arg(
         (user.args, user.kwargs), lambda x: new if x is old else x
     )
 
 
-def drop_unused(graph: fx.Graph) -> None:
+def _drop_unused(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         is_pure = name_of(node) in _PURE and not has_effects(node)
         if is_pure and not node.users and "unbacked_bindings" not in node.meta:
@@ -83,6 +98,7 @@ def _out_of_place(graph: fx.Graph, outer: tuple[Any, ...]) -> None:
     for node, autocasts in with_autocasts(graph, outer):
         target: Any = node.args[0] if node.args else None
         edits = name_of(node) in _HAVE_A_TWIN and is_in_place(node) and "out" not in node.kwargs
+        edits = edits and (hasattr(Tensor, name_of(node)) or not spelling_of(node).endswith("_"))
         if edits and (before := tensor_of(target)) is not None and memory_of(target) <= fresh:
             (memory,) = memory_of(target)
             alive = [x for x in sharing[memory] if any(user > node for user in x.users)]
@@ -127,10 +143,13 @@ def _inline(node: fx.Node, function: Callable[..., Any], autocasts: tuple[Any, .
 
 def normalise(graph: fx.Graph, autocasts: tuple[Any, ...]) -> None:
     forget_reshaped(graph)
+    note_idle_dropouts(graph)
     _share_sizes(graph)
-    drop_unused(graph)
+    _drop_unused(graph)
     for node, entered in with_autocasts(graph, autocasts):
         tensors = (x for x in node.all_input_nodes if isinstance(value_of(x), Tensor))
         if node.target in expansions.FUNCTIONS and all(tensor_of(x) is not None for x in tensors):
             _inline(node, expansions.FUNCTIONS[node.target], entered)
+    _drop_unused(graph)
     _out_of_place(graph, autocasts)
+    _share_factors(graph)

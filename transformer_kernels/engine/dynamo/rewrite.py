@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from ..capture.names import CASTS
 from ..ir import graph_steps, steps
@@ -67,16 +68,22 @@ class Rewrite:
         return self.inputs_behind(_WEIGHTS)
 
     def function(self) -> Callable[..., Any]:
-        """It holds no node, and gives each result in the dtype of the one that it stands for."""
+        """It takes the inputs and gives the outputs, and holds no node."""
         sequence, inputs = self.steps, tuple(self.inputs)
-        dtypes = {x: tensor_of(node).dtype for x, node in self.outputs.items()}  # type: ignore[union-attr]
+        stock = {x: value_of(node) for x, node in self.outputs.items()}
+        kinds = [(x, fake.dtype, fake.requires_grad) for x, fake in stock.items()]
 
         def fused(*operands: Any) -> Any:
             found = run(sequence, dict(zip(inputs, operands, strict=True)))
-            return tuple(found[x].to(dtype) for x, dtype in dtypes.items())
+            return tuple(_like_stock(found[x], dtype, learns) for x, dtype, learns in kinds)
 
         fused.__name__ = fused.__qualname__ = re.sub(r"\W+", "_", f"fused {self.part}")
         return fused
+
+
+def _like_stock(x: Tensor, dtype: torch.dtype, learns: bool) -> Tensor:
+    """A kernel's results all need gradients if one does."""
+    return (x.detach() if x.requires_grad and not learns else x).to(dtype)
 
 
 def operands_of(node: fx.Node) -> list[fx.Node]:

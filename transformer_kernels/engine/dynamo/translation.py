@@ -28,7 +28,7 @@ class Translation:
 
     def __init__(self, flow: Dataflow, chosen_kernels: set[Any]) -> None:
         self._flow, self._chosen_kernels = flow, chosen_kernels
-        self.builder, self.facts = Builder(), Facts(keeps_roundings=False)
+        self.builder, self.facts = Builder(), Facts(keeps_roundings=False, joins_rotations=False)
         self.values: dict[Node, Value] = {}
         self.nodes: dict[Value, Node] = {}  # of the values that the graph has too
         self.refusals: dict[Node, str] = {}
@@ -39,7 +39,7 @@ class Translation:
                 readers[x].append(node)
         for node in (x for x in flow.nodes if x.name == "softmax"):
             with self._noting_refusal(node):
-                self.softmaxes[attention.product_with_values(node, readers)] = node
+                self.softmaxes[attention.product_with_values(flow, node, readers)] = node
         for node in list(flow.nodes):
             self.value(node)
 
@@ -175,7 +175,8 @@ class Translation:
 
     def _pointwise(self, node: Node) -> Value:
         dtype, width = node.value.dtype, [None, *node.value.shape][-1]
-        if isinstance(width, int) and (norm := spellings.norm(node)):
+        norm = spellings.norm(node) if isinstance(width, int) else None
+        if norm and (norm.weight or node).value.dtype.is_floating_point:
             return self._spelled_norm(node, norm)
         if activation := spellings.activation(node):
             return self._add(steps.Activate(activation[1]), activation[0])
@@ -190,7 +191,7 @@ class Translation:
         x, other = node.args if has_shape(node.args[0], node.value.shape) else node.args[::-1]
         if not has_shape(x, node.value.shape):
             return None
-        if isinstance(other, Node) and other.value.shape == (width,):
+        if has_shape(other, (width,)) and other.value.dtype.is_floating_point:
             self.facts.vectors.add(self.value(other))
         if node.name == "mul":
             return self._add(steps.Multiply(dtype), x, other)

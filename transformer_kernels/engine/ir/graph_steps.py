@@ -84,10 +84,11 @@ class AttendSpelled(Op):
             dropout_p, scale=self.scale, softcap=self.softcap, bias=join(bias),
         )  # fmt: skip
         out = out.unflatten(1, leading[1:]) if len(leading) > 2 else out
-        if is_empty is not None and (
-            not (is_empty.is_cpu and routing.can_read(is_empty)) or is_empty.any()
-        ):
-            out = out * torch.where(is_empty, torch.nan, 1.0).to(out.dtype)
+        if is_empty is not None:
+            is_readable = is_empty.is_cpu and routing.can_read(is_empty)
+            out = (
+                torch.where(is_empty, torch.nan, out) if not is_readable or is_empty.any() else out
+            )
         return out.reshape(shape) if self.spans else out
 
     def _regrouped(self, tensors: Any, sizes: Any) -> Any:
@@ -153,21 +154,14 @@ class RotaryOfAnyLayout(Op):
 
     rotary: Rotary
 
-    def __call__(self, query: Tensor, key: Any, cos: Tensor, sin: Tensor, *weights: Any) -> Any:
-        """The rules give the query and the key an axis of one head, which is left out here."""
-        cos, sin = (x[(None,) * (4 - x.dim())] for x in torch.broadcast_tensors(cos, sin))
+    def __call__(self, x: Tensor, key: None, cos: Tensor, sin: Tensor, *weights: Any) -> Any:
+        """The rules give `x` an axis of one head, which is left out here."""
+        cos, sin = (y[(None,) * (4 - y.dim())] for y in torch.broadcast_tensors(cos, sin))
         heads = next(axis for axis in (2, 1, 0) if routing.flag(cos.shape[axis] == 1))
-
-        def by_token(x: Any) -> Any:
-            return x if x is None else x.squeeze(-2)[(None,) * (5 - x.dim())].movedim(heads, 2)
-
-        def as_given(x: Any, given: Any) -> Any:
-            return x if x is None else x.movedim(2, heads).view(given.shape)
-
-        tokens = by_token(query)
-        cos, sin = (x.squeeze(heads).expand(-1, tokens.shape[1], -1) for x in (cos, sin))
-        results = self.rotary(tokens, by_token(key), cos, sin, *weights)
-        return tuple(map(as_given, results, (query, key)))
+        tokens = x.squeeze(-2)[(None,) * (5 - x.dim())].movedim(heads, 2)
+        cos, sin = (y.squeeze(heads).expand(-1, tokens.shape[1], -1) for y in (cos, sin))
+        out = self.rotary(tokens, None, cos, sin, *weights)[0]
+        return out.movedim(2, heads).view(x.shape), None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Facts:
     )  # made by rules, to be shared
     autocast: torch.dtype | None = None
     keeps_roundings: bool = True  # those between two ops in 16 bits, which a compiler drops
+    joins_rotations: bool = True  # which is right if the query and the key are of the same tokens
     rank: int = 3  # of the layer's input
     adapted: set[Value] = dataclasses.field(default_factory=set)  # weights with an adapter
 

@@ -59,7 +59,8 @@ def _joined(flow: Flow, step: Step | None) -> tuple[Value, ...]:
 
 def _calls(step: Step | None, name: str) -> bool:
     spellings = (name, f"__{name}__", getattr(torch, name))
-    return step is not None and step.op.function in spellings and not step.op.keywords
+    function = getattr(step and step.op, "function", None)
+    return step is not None and function in spellings and not step.op.keywords
 
 
 def _pair(flow: Flow, step: Step | None) -> tuple[tuple[Value, ...], bool]:
@@ -148,22 +149,51 @@ def _covers(flow: Flow, span: _Span, x: Value) -> bool:
     return span in (_span(flow, x), _Span(x, 0, span.width, span.width))
 
 
+def _signed_products(flow: Flow, x: Value) -> dict[frozenset[Value], tuple[int, Step]]:
+    """Of a sum or a difference of two products: by their factors, the sign and the step of each."""
+    total, found = flow.only(x, (Add, Torch)), {}
+    subtracts = total is not None and isinstance(total.op, Torch)
+    for at, step in enumerate(_products(flow, total) if _calls(total, "sub") == subtracts else []):
+        sign, factors = -1 if subtracts and at else 1, []
+        for factor in step.inputs:
+            if (negated := flow.made_by(factor, Torch)) and _calls(negated, "neg"):
+                sign, factor = -sign, negated.inputs[0]
+            factors.append(factor)
+        found[frozenset(factors)] = sign, step._replace(inputs=factors)
+    return found
+
+
 def _by_halves(flow: Flow, step: Step) -> Step | None:
-    """`join(first * cos - second * sin, second * cos + first * sin)`, with tables half as wide."""
-    parts, interleaved = _pair(flow, step)
-    difference = flow.only(parts[0], Torch) if parts else None
-    upper = _products(flow, difference) if _calls(difference, "sub") else []
-    lower = _products(flow, flow.only(parts[1], Add)) if upper else []
-    if not lower:
+    """`join(first * cos - second * sin, second * cos + first * sin)`, with tables half as wide.
+
+    The terms and their factors may come in any order, and the sines may have the other signs.
+    """
+    (parts, interleaved), facts = _pair(flow, step), flow.facts
+    upper, lower = (_signed_products(flow, x) for x in parts or (None, None))
+    readings = []
+    for (sign, straight), (turn, crossed) in permutations(upper.values(), 2):
+        for (first, cos), (second, sin) in product(
+            *map(permutations, (straight.inputs, crossed.inputs))
+        ):
+            wanted = {frozenset((second, cos)): 1, frozenset((first, sin)): -turn}
+            if sign == 1 and wanted == {factors: x[0] for factors, x in lower.items()}:
+                readings.append((first, second, cos, sin, turn, straight.op.dtype))
+    if not readings:
         return None
-    (first, cos), (second, sin), facts = upper[0].inputs, upper[1].inputs, flow.facts
+    # The formula is the same with the tables for the halves, so what was cut in two is the input.
+    first, second, cos, sin, turn, dtype = max(
+        readings, key=lambda x: _halved(flow, x[0], x[1], interleaved) is not None
+    )
     half = facts.widths.get(first, 0)
     tables = _tables(flow, cos, sin, half)
-    crossed = {frozenset((second, cos)), frozenset((first, sin))}
-    if tables is None or {frozenset(x.inputs) for x in lower} != crossed:
+    if tables is None or (facts.dtypes[first], half) != (
+        facts.dtypes[second],
+        facts.widths[second],
+    ):
         return None
-    if (facts.dtypes[first], half) != (facts.dtypes[second], facts.widths[second]):
-        return None
+    if turn == 1:
+        negated = flow.builder.add(Torch("neg", dtype=facts.dtypes[tables[1]]), tables[1])
+        facts.dtypes[negated], tables = facts.dtypes[tables[1]], (tables[0], negated, tables[2])
 
     def join(*both: Value) -> Value:
         """Once for the query and the key, which can be one step only if they share their tables."""
@@ -183,7 +213,7 @@ def _by_halves(flow: Flow, step: Step) -> Step | None:
         x = span.whole if span.size == span.width else flow.builder.add(columns, span.whole)
         facts.dtypes[x] = facts.dtypes[first]
     tables = (join(tables[0], tables[0]), join(tables[1], tables[1]), tables[2])
-    return _turn(flow, step, _Turn(2 * half, 2 * half, interleaved), x, tables, upper[0].op.dtype)
+    return _turn(flow, step, _Turn(2 * half, 2 * half, interleaved), x, tables, dtype)
 
 
 def _uncast(flow: Flow, x: Value) -> Value:
@@ -278,7 +308,7 @@ def _as_rotary(flow: Flow) -> None:
         inputs: tuple[Value, ...] = (x.heads, None, turn.inputs.cos, turn.inputs.sin, x.weight)
         found[id(turn)] = Step(x.op, inputs, (*turn.outputs, *flow.builder.new_values(1)))
     tables = {(turn.inputs.cos, turn.inputs.sin) for turn in turns}
-    if len(turns) == 2 and len(tables) == 1:
+    if len(turns) == 2 and len(tables) == 1 and flow.facts.joins_rotations:
         # The key is the one that a cache or attention takes second.
         pairs = sorted(
             zip(turns, operands, strict=True), key=lambda x: _is_key(flow, x[0].outputs.out)
