@@ -96,6 +96,33 @@ struct MoeArgs {
   Experts experts;
 };
 
+constexpr int64_t kScalesInGroup = 256, kInterleavedUnits = 32;
+
+// What gives the codes of a quantised weight, [unit, feature], their values. There are three
+// formats.
+//
+// int8:        code * scales[unit, 0]
+// 4 bits:      levels[code] * scales[unit, block]. A byte holds two features, the first in its high
+//              half. The scales are float32, or themselves codes, of which the i-th stands for
+//              scale_levels[code] * scale_groups[i / kScalesInGroup] + scale_offset.
+// interleaved: the same with bfloat16 scales, as bitsandbytes repacks it on a CPU. Each band of 32
+//              units has 32 bytes for each two features. Byte 2 * u + f has feature f of unit u in
+//              its low half, and of unit u + 16 in its high half.
+struct Scales {
+  View scales, levels, scale_levels, scale_groups, scale_offset;
+};
+
+// out = grad_out * weight + residual
+struct QuantisedBackwardArgs {
+  View grad_out, weight, residual, out;
+  Scales scales;
+};
+
+struct WidenArgs {
+  View weight, out;
+  Scales scales;
+};
+
 enum class NormKind : int32_t { None, Layer, Rms };
 
 // The projections of norm(input), side by side in `out`. With an activation there is only one, or
@@ -104,6 +131,7 @@ struct DecodeLinearArgs {
   View input, norm_weight, norm_bias, weights[3], biases[3], residual, out;
   View branch_weight, branch_residual;  // the input first becomes residual + rms_norm(input)
   View stream;                          // for a later residual: that sum, or else norm(input)
+  Scales scales[3];                     // of the weights that are quantised
   int64_t weight_count;
   float eps, weight_offset;
   NormKind norm;

@@ -129,13 +129,31 @@ void each_op(const Visit& visit) {
   // With a branch, the input first becomes `branch_residual + rms_norm(input, branch_weight)`.
   // `stream` is what a later residual needs: that sum, or with no branch the norm's result.
   // `starts_early` lets a GPU read the weights while the kernel before is still running.
-  visit(Op<tk::decode_linear>{}, "decode_linear",
-        "Tensor input, Tensor? norm_weight, Tensor? norm_bias, Tensor w_first, Tensor? b_first, "
-        "Tensor? w_second, Tensor? b_second, Tensor? w_third, Tensor? b_third, Tensor? residual, "
-        "Tensor? branch_weight, Tensor? branch_residual, "
-        "str norm, float eps, float weight_offset, bool round_first, bool keep_stream, "
-        "str activation, bool starts_early",
+  const std::string products =
+      "Tensor input, Tensor? norm_weight, Tensor? norm_bias, Tensor w_first, Tensor? b_first, "
+      "Tensor? w_second, Tensor? b_second, Tensor? w_third, Tensor? b_third, Tensor? residual, "
+      "Tensor? branch_weight, Tensor? branch_residual, ";
+  const std::string fused =
+      "str norm, float eps, float weight_offset, bool round_first, bool keep_stream, "
+      "str activation, bool starts_early";
+  visit(Op<tk::decode_linear>{}, "decode_linear", products + fused, "Tensor out, Tensor stream");
+  // The same for any number of tokens, where a weight that has scales is quantised: see args.h.
+  // Its codes are int8, or uint8 of half as many columns. The scales of those are a vector, or
+  // if it is interleaved [block, unit].
+  const auto levels = [](Text of) {
+    return "Tensor? levels" + of + ", Tensor? scale_levels" + of + ", Tensor? scale_groups" + of +
+           ", Tensor? scale_offset" + of + ", ";
+  };
+  std::string scales;
+  for (const std::string of : {"_first", "_second", "_third"}) {
+    scales += "Tensor? scales" + of + ", " + levels(of);
+  }
+  visit(Op<tk::quantised_linear>{}, "quantised_linear", products + scales + fused,
         "Tensor out, Tensor stream");
+  const std::string quantised = "Tensor weight, Tensor scales, " + levels("");
+  visit(Op<tk::quantised_linear_backward>{}, "quantised_linear_backward",
+        "Tensor grad_out, " + quantised + "Tensor? residual", "Tensor grad_input");
+  visit(Op<tk::widen_weight>{}, "widen_weight", quantised + "str dtype", "Tensor out");
   // The cache is a ring: the token at `position` takes that slot modulo the count of slots, and
   // sees all that have been filled. With no key nothing is written, and with no position either
   // every slot is seen. With a key and no value, the values are the keys' first features.

@@ -12,11 +12,13 @@
 
 namespace tk {
 
-enum class DType : int32_t { Float32, BFloat16, Float16, Bool, Int32, Int64, Float64 };
+enum class DType : int32_t { Float32, BFloat16, Float16, Bool, Int32, Int64, Float64, Int8, UInt8 };
 
 TK_INLINE constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
     case DType::Bool:
+    case DType::Int8:
+    case DType::UInt8:
       return 1;
     case DType::BFloat16:
     case DType::Float16:

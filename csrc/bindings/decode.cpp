@@ -1,4 +1,4 @@
-// The two ops of a step of generation. `starts_early` means nothing to a CPU.
+// The ops of a step of generation. `starts_early` means nothing to a CPU.
 #include <cstring>
 
 #include "../cpu/kernels.h"
@@ -38,13 +38,18 @@ void attend_at(const View& position, RotaryArgs turn, AttentionArgs attend, int6
 
 }  // namespace
 
-TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight_tensor,
-                         MaybeTensor norm_bias_tensor, Tensor w_first, MaybeTensor b_first,
-                         MaybeTensor w_second, MaybeTensor b_second, MaybeTensor w_third,
-                         MaybeTensor b_third, MaybeTensor residual_tensor,
-                         MaybeTensor branch_weight_tensor, MaybeTensor branch_residual_tensor,
-                         StringHandle norm_name, double eps, double weight_offset, bool round_first,
-                         bool keep_stream, StringHandle activation_name, bool) {
+TensorPair quantised_linear(
+    Mode mode, Tensor input_tensor, MaybeTensor norm_weight_tensor, MaybeTensor norm_bias_tensor,
+    Tensor w_first, MaybeTensor b_first, MaybeTensor w_second, MaybeTensor b_second,
+    MaybeTensor w_third, MaybeTensor b_third, MaybeTensor residual_tensor,
+    MaybeTensor branch_weight_tensor, MaybeTensor branch_residual_tensor, MaybeTensor scales_first,
+    MaybeTensor levels_first, MaybeTensor scale_levels_first, MaybeTensor scale_groups_first,
+    MaybeTensor scale_offset_first, MaybeTensor scales_second, MaybeTensor levels_second,
+    MaybeTensor scale_levels_second, MaybeTensor scale_groups_second,
+    MaybeTensor scale_offset_second, MaybeTensor scales_third, MaybeTensor levels_third,
+    MaybeTensor scale_levels_third, MaybeTensor scale_groups_third, MaybeTensor scale_offset_third,
+    StringHandle norm_name, double eps, double weight_offset, bool round_first, bool keep_stream,
+    StringHandle activation_name, bool) {
   const std::string norm = take_string(norm_name), activation = take_string(activation_name);
   Operand input("input", input_tensor), residual("residual", residual_tensor, &input);
   const Operand norm_weight("norm_weight", norm_weight_tensor, &input);
@@ -52,9 +57,29 @@ TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight
   const Operand branch_weight("branch_weight", branch_weight_tensor, &input);
   Operand branch_residual("branch_residual", branch_residual_tensor, &input);
   const int64_t features = features_of(input);
-  const Layer layers[] = {{"w_first", w_first, "b_first", b_first, input, features},
-                          {"w_second", w_second, "b_second", b_second, input, features},
-                          {"w_third", w_third, "b_third", b_third, input, features}};
+  const Layer layers[] = {
+      {"w_first",
+       w_first,
+       "b_first",
+       b_first,
+       input,
+       features,
+       {scales_first, levels_first, scale_levels_first, scale_groups_first, scale_offset_first}},
+      {"w_second",
+       w_second,
+       "b_second",
+       b_second,
+       input,
+       features,
+       {scales_second, levels_second, scale_levels_second, scale_groups_second,
+        scale_offset_second}},
+      {"w_third",
+       w_third,
+       "b_third",
+       b_third,
+       input,
+       features,
+       {scales_third, levels_third, scale_levels_third, scale_groups_third, scale_offset_third}}};
   require(layers[1].weight || !layers[2].weight, "w_third was given without w_second");
   require(!norm.empty() || !(norm_weight || norm_bias || keep_stream),
           "norm_weight, norm_bias and keep_stream need a norm");
@@ -72,14 +97,15 @@ TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight
   for (const Layer& layer : layers) {
     if (!layer.weight) break;
     args.weights[args.weight_count] = layer.weight.view();
+    args.scales[args.weight_count] = layer.scales.views();
     args.biases[args.weight_count++] = layer.bias.view();
     width += layer.weight.size(0);
   }
   if ((args.activates = !activation.empty())) {
     args.activation = activation_named(activation);
     require(!layers[2].weight, "w_third cannot be given with an activation");
-    layers[1].weight.has_shape(layers[0].weight.shape());
     width = layers[0].weight.size(0);
+    if (layers[1].weight) layers[1].weight.has_shape({width, layers[1].weight.size(1)});
   }
   require(width < kSizeLimit || input.is_stand_in(), "w_first and the other weights have ", width,
           " rows, and the limit is ", kSizeLimit - 1);
@@ -103,8 +129,25 @@ TensorPair decode_linear(Mode mode, Tensor input_tensor, MaybeTensor norm_weight
     tape::run(work, {&input, &norm_weight, &norm_bias, &layers[0].weight, &layers[0].bias,
                      &layers[1].weight, &layers[1].bias, &layers[2].weight, &layers[2].bias,
                      &residual, &branch_weight, &branch_residual, &out, &stream});
+    for (const Layer& layer : layers) {
+      const ScaleOperands& x = layer.scales;
+      if (x) tape::keep({&x.scales, &x.levels, &x.scale_levels, &x.scale_groups, &x.scale_offset});
+    }
   }
   return {out.tensor(), stream.tensor()};
+}
+
+TensorPair decode_linear(Mode mode, Tensor input, MaybeTensor norm_weight, MaybeTensor norm_bias,
+                         Tensor w_first, MaybeTensor b_first, MaybeTensor w_second,
+                         MaybeTensor b_second, MaybeTensor w_third, MaybeTensor b_third,
+                         MaybeTensor residual, MaybeTensor branch_weight,
+                         MaybeTensor branch_residual, StringHandle norm, double eps,
+                         double weight_offset, bool round_first, bool keep_stream,
+                         StringHandle activation, bool starts_early) {
+  return quantised_linear(mode, input, norm_weight, norm_bias, w_first, b_first, w_second, b_second,
+                          w_third, b_third, residual, branch_weight, branch_residual, {}, {}, {},
+                          {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, norm, eps, weight_offset,
+                          round_first, keep_stream, activation, starts_early);
 }
 
 Tensor decode_attention(Mode mode, Tensor query_tensor, MaybeTensor key_tensor,

@@ -1,27 +1,34 @@
 // The operands that the ops with a projection share.
 #pragma once
 
-#include "tensors.h"
+#include "quantised.h"
 
 namespace tk {
 
 // A weight in nn.Linear's layout with its bias, checked against the features that it takes.
 struct Layer {
   Layer(const char* weight_name, const MaybeTensor& w, const char* bias_name, const MaybeTensor& b,
-        const Operand& input, int64_t features)
-      : weight(weight_name, w, &input), bias(bias_name, b, &input) {
+        const Operand& input, int64_t features, const ScaleTensors& scale_tensors = {})
+      : weight(weight_name, w, &input),
+        bias(bias_name, b, &input),
+        scales(scale_tensors, weight, input) {
     require(weight || !bias, bias_name, " was given without ", weight_name);
     if (!weight) return;
-    weight.has_dtype(input.dtype())
-        .has_rank(2)
-        .has_shape({weight.size(0), features})
-        .is_within_limits();
-    bias.has_dtype(input.dtype()).has_shape({weight.size(0)});
+    if (scales) {
+      require(scales.features == features, weight_name, " takes ", scales.features,
+              " features, and input has ", features);
+    } else {
+      weight.has_dtype(input.dtype()).has_rank(2).has_shape({weight.size(0), features});
+    }
+    weight.is_within_limits();
+    // The libraries that quantise leave a bias in the dtype that it was loaded in.
+    (scales ? bias.is_float() : bias.has_dtype(input.dtype())).has_shape({weight.size(0)});
   }
 
   Shape out_shape(const Operand& input) const { return with_last(input.shape(), weight.size(0)); }
 
   const Operand weight, bias;
+  const ScaleOperands scales;
 };
 
 inline int64_t features_of(const Operand& input) {

@@ -101,6 +101,24 @@ Tensor rotary_into_cache(Mode mode, Tensor query, Tensor key, Tensor value, Tens
                          Tensor cached_values, Tensor start, double eps, double weight_offset,
                          bool round_first, bool interleaved);
 
+TensorPair quantised_linear(
+    Mode mode, Tensor input, MaybeTensor norm_weight, MaybeTensor norm_bias, Tensor w_first,
+    MaybeTensor b_first, MaybeTensor w_second, MaybeTensor b_second, MaybeTensor w_third,
+    MaybeTensor b_third, MaybeTensor residual, MaybeTensor branch_weight,
+    MaybeTensor branch_residual, MaybeTensor scales_first, MaybeTensor levels_first,
+    MaybeTensor scale_levels_first, MaybeTensor scale_groups_first, MaybeTensor scale_offset_first,
+    MaybeTensor scales_second, MaybeTensor levels_second, MaybeTensor scale_levels_second,
+    MaybeTensor scale_groups_second, MaybeTensor scale_offset_second, MaybeTensor scales_third,
+    MaybeTensor levels_third, MaybeTensor scale_levels_third, MaybeTensor scale_groups_third,
+    MaybeTensor scale_offset_third, StringHandle norm, double eps, double weight_offset,
+    bool round_first, bool keep_stream, StringHandle activation, bool starts_early);
+Tensor quantised_linear_backward(Mode mode, Tensor grad_out, Tensor weight, Tensor scales,
+                                 MaybeTensor levels, MaybeTensor scale_levels,
+                                 MaybeTensor scale_groups, MaybeTensor scale_offset,
+                                 MaybeTensor residual);
+Tensor widen_weight(Mode mode, Tensor weight, Tensor scales, MaybeTensor levels,
+                    MaybeTensor scale_levels, MaybeTensor scale_groups, MaybeTensor scale_offset,
+                    StringHandle dtype);
 TensorPair decode_linear(Mode mode, Tensor input, MaybeTensor norm_weight, MaybeTensor norm_bias,
                          Tensor w_first, MaybeTensor b_first, MaybeTensor w_second,
                          MaybeTensor b_second, MaybeTensor w_third, MaybeTensor b_third,

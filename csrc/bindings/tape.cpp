@@ -55,6 +55,11 @@ bool is_recording() { return recording != nullptr; }
 
 void add(std::function<void(int64_t)> work, std::initializer_list<const Operand*> operands) {
   recording->calls.emplace_back(std::move(work), (*operands.begin())->size(0));
+  keep(operands);
+}
+
+void keep(std::initializer_list<const Operand*> operands) {
+  if (!is_recording()) return;
   for (const Operand* operand : operands) {
     if (*operand) recording->operands.push_back(operand->tensor());
   }

@@ -22,6 +22,9 @@ void drop(int64_t tape);
 bool is_recording();
 void add(std::function<void(int64_t)> work, std::initializer_list<const Operand*> operands);
 
+// Keeps further operands of the last call alive.
+void keep(std::initializer_list<const Operand*> operands);
+
 // `work(sequences)` must hold its arguments by value. A tape keeps the operands alive, and counts
 // the sequences along the first dimension of the first.
 template <class Work>

@@ -21,7 +21,8 @@ const DTypeEntry kDTypes[] = {
     {aoti_torch_dtype_float32, "float32"}, {aoti_torch_dtype_bfloat16, "bfloat16"},
     {aoti_torch_dtype_float16, "float16"}, {aoti_torch_dtype_bool, "bool"},
     {aoti_torch_dtype_int32, "int32"},     {aoti_torch_dtype_int64, "int64"},
-    {aoti_torch_dtype_float64, "float64"},
+    {aoti_torch_dtype_float64, "float64"}, {aoti_torch_dtype_int8, "int8"},
+    {aoti_torch_dtype_uint8, "uint8"},
 };
 
 int32_t query(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
@@ -156,6 +157,11 @@ const Operand& Operand::is_within_limits() const {
   }
   require(rows < kSizeLimit && size(-1) < kSizeLimit, name_, " has shape ", shape_,
           ", and the limit is ", kSizeLimit - 1, " rows of as many elements");
+  return *this;
+}
+
+const Operand& Operand::is_contiguous() const {
+  require(!*this || is_stand_in() || tensor_->is_contiguous(), name_, " must be contiguous");
   return *this;
 }
 

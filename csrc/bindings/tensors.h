@@ -66,7 +66,8 @@ class Operand {
   const Operand& has_shape(const Shape& shape) const;
   const Operand& has_features() const;      // at least one dimension
   const Operand& is_within_limits() const;  // as [..., features]
-  const Operand& is_writable() const;       // no two elements share memory
+  const Operand& is_contiguous() const;
+  const Operand& is_writable() const;  // no two elements share memory
   // Neither starts before the other ends.
   const Operand& is_apart_from(const Operand& written) const;
   bool is_same_as(const Operand& other) const;

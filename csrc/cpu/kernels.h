@@ -22,6 +22,8 @@ struct Kernels {
   void (*feed_forward_backward)(const FeedForwardBackwardArgs&);
   void (*moe_backward)(const MoeBackwardArgs&);
   void (*rotary_backward)(const RotaryBackwardArgs&);
+  void (*quantised_linear_backward)(const QuantisedBackwardArgs&);
+  void (*widen_weight)(const WidenArgs&);
   // Runs nothing but multiply-adds on every thread, and returns how many operations that was.
   double (*burn)(DType, int64_t steps);
 };

@@ -66,7 +66,8 @@ const Kernels listening =
                  &Kernels::qkv, &Kernels::feed_forward, &Kernels::decode_linear, &Kernels::dropout,
                  &Kernels::rotary, &Kernels::cross_entropy, &Kernels::attention_backward,
                  &Kernels::norm_backward, &Kernels::feed_forward_backward,
-                 &Kernels::rotary_backward, &Kernels::moe, &Kernels::moe_backward>();
+                 &Kernels::rotary_backward, &Kernels::moe, &Kernels::moe_backward,
+                 &Kernels::quantised_linear_backward, &Kernels::widen_weight>();
 
 }  // namespace
 

@@ -287,6 +287,64 @@ class DecodeLinear(NamedTuple):
     starts_early: bool
 
 
+class QuantisedLinear(NamedTuple):
+    input: Tensor
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    w_first: Tensor
+    b_first: Tensor | None
+    w_second: Tensor | None
+    b_second: Tensor | None
+    w_third: Tensor | None
+    b_third: Tensor | None
+    residual: Tensor | None
+    branch_weight: Tensor | None
+    branch_residual: Tensor | None
+    scales_first: Tensor | None
+    levels_first: Tensor | None
+    scale_levels_first: Tensor | None
+    scale_groups_first: Tensor | None
+    scale_offset_first: Tensor | None
+    scales_second: Tensor | None
+    levels_second: Tensor | None
+    scale_levels_second: Tensor | None
+    scale_groups_second: Tensor | None
+    scale_offset_second: Tensor | None
+    scales_third: Tensor | None
+    levels_third: Tensor | None
+    scale_levels_third: Tensor | None
+    scale_groups_third: Tensor | None
+    scale_offset_third: Tensor | None
+    norm: str
+    eps: float
+    weight_offset: float
+    round_first: bool
+    keep_stream: bool
+    activation: str
+    starts_early: bool
+
+
+class QuantisedLinearBackward(NamedTuple):
+    grad_out: Tensor
+    weight: Tensor
+    scales: Tensor
+    levels: Tensor | None
+    scale_levels: Tensor | None
+    scale_groups: Tensor | None
+    scale_offset: Tensor | None
+    residual: Tensor | None
+
+
+class WidenWeight(NamedTuple):
+    weight: Tensor
+    scales: Tensor
+    levels: Tensor | None
+    scale_levels: Tensor | None
+    scale_groups: Tensor | None
+    scale_offset: Tensor | None
+    dtype: str
+
+
 class DecodeAttention(NamedTuple):
     query: Tensor
     key: Tensor | None
@@ -369,6 +427,9 @@ ARGUMENTS: dict[str, type] = {
     "rotary_backward": RotaryBackward,
     "rotary_into_cache": RotaryIntoCache,
     "decode_linear": DecodeLinear,
+    "quantised_linear": QuantisedLinear,
+    "quantised_linear_backward": QuantisedLinearBackward,
+    "widen_weight": WidenWeight,
     "decode_attention": DecodeAttention,
     "dropout_forward": Dropout,
     "cross_entropy_rows": CrossEntropyRows,

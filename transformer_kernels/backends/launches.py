@@ -21,7 +21,7 @@ _ONLY_LAUNCH = frozenset(
     f"{op}_{way}"
     for op in ("attention", "add_norm", "linear", "qkv", "feed_forward", "moe", "rotary", "dropout")
     for way in ("forward", "backward")
-) | {"product_into"}
+) | {"product_into", "quantised_linear", "quantised_linear_backward", "widen_weight"}
 
 on_cpu = direct.run_kernels
 

@@ -215,11 +215,36 @@ def rotary_into_cache(call: arguments.RotaryIntoCache) -> Tensor:
     return call.query.new_empty(call.query.shape)
 
 
-@_outputs
-def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, Tensor]:
+def _projections(call: arguments.DecodeLinear | arguments.QuantisedLinear) -> tuple[Tensor, Tensor]:
     input, others = call.input, () if call.activation else (call.w_second, call.w_third)
     width = sum(x.shape[0] for x in (call.w_first, *others) if x is not None)
     return input.new_empty(*input.shape[:-1], width), _result(call.keep_stream, input, input.shape)
+
+
+@_outputs
+def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, Tensor]:
+    return _projections(call)
+
+
+@_outputs
+def quantised_linear(call: arguments.QuantisedLinear) -> tuple[Tensor, Tensor]:
+    return _projections(call)
+
+
+def _features_of(call: arguments.QuantisedLinearBackward | arguments.WidenWeight) -> int:
+    return call.weight.shape[1] * (1 if call.levels is None else 2)
+
+
+@_outputs
+def quantised_linear_backward(call: arguments.QuantisedLinearBackward) -> Tensor:
+    grad, residual = call.grad_out, call.residual
+    dtype = grad.dtype if residual is None else torch.promote_types(grad.dtype, residual.dtype)
+    return grad.new_empty(*grad.shape[:-1], _features_of(call), dtype=dtype)
+
+
+@_outputs
+def widen_weight(call: arguments.WidenWeight) -> Tensor:
+    return call.weight.new_empty(len(call.weight), _features_of(call), dtype=_DTYPES[call.dtype])
 
 
 @_outputs

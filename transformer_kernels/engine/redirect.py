@@ -13,14 +13,17 @@ from torch.overrides import TorchFunctionMode
 from .. import functional
 from ..backends import torch_private
 from ..backends.checks import KERNEL_DTYPES
-from ..functional import gradients, routing
+from ..functional import gradients, quantised, routing
 from .plain import is_dense
+from .quantised import is_int8, unpack
 
 # Under so many elements a GPU waits for the host, and the mode's Python would only add to that.
 _LARGE_ON_A_GPU = 1 << 22
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if is_int8(weight):
+        return quantised.linear(input, unpack(weight), bias).to(input.dtype)
     small = routing.is_small("projection_weight", weight)
     if small and routing.is_small("projection_input", input):
         return NotImplemented
@@ -117,17 +120,24 @@ class Redirect(OwnMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling() and function in _OURS and self._takes(args):
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and function in _OURS
+            and self._takes(function, args)
+        ):
             # What torch allows and we do not, or what neither allows, is torch's to answer.
             with contextlib.suppress(ValueError, TypeError):
                 if (result := _OURS[function](*args, **kwargs)) is not NotImplemented:
                     return result
         return function(*args, **kwargs)
 
-    def _takes(self, args: Any) -> bool:
+    def _takes(self, function: Any, args: Any) -> bool:
         if not (args and is_dense(args[0]) and args[0].dtype in KERNEL_DTYPES):
             return False
-        if not all(is_dense(x) for x in args if isinstance(x, Tensor)):
+        unusual = [x for x in args if isinstance(x, Tensor) and not is_dense(x)]
+        if unusual and not (
+            function is F.linear and all(x is args[1] and is_int8(x) for x in unusual)
+        ):
             return False
         # A checkpoint that began under this mode runs again outside it, and must do the same then.
         same_context = torch_private.checkpoint_context() == self.context

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ..backends.torch_private import WithoutFunctionModes, tree_leaves
+from ..engine.capture import quantised
 from ..engine.capture.code_watcher import CodeWatcher
 from ..engine.capture.dummy import CheapOps, Dummies, Unfit, noise, place_of
 from ..engine.capture.recorder import reaches_past_the_end
@@ -20,6 +21,7 @@ from ..engine.ir.masks import Mask
 from ..engine.ir.packing import Padding
 from ..engine.libraries import why_untrusted
 from ..engine.plain import own_class, why_not_plain
+from ..engine.quantised import projection_of
 from ..engine.runtime.current import current
 from ..engine.runtime.signature import BY_VALUE
 from ..engine.state import STOCK
@@ -206,6 +208,9 @@ class DummyModel:
                 reason = reason or "was added after accelerate was called"
             if path and reason:
                 self.watched[path] = f"{path} {reason}"
+            if projection := projection_of(real):
+                given = projection, None, path, dummy
+                vars(dummy)["forward"] = functools.partial(quantised.forward, *given)
             if path not in layers:
                 self._prepare(path, dummy, copies)
 

@@ -50,11 +50,12 @@ def hidden_layer(
     w_gate: Tensor | None,
     b_gate: Tensor | None,
     activation: str,
+    project: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    activate = ACTIVATIONS[activation]
+    activate, project = ACTIVATIONS[activation], project or F.linear
     if w_gate is None:
-        return activate(F.linear(input, w_in, b_in))
-    return activate(F.linear(input, w_gate, b_gate)) * F.linear(input, w_in, b_in)
+        return activate(project(input, w_in, b_in))
+    return activate(project(input, w_gate, b_gate)) * project(input, w_in, b_in)
 
 
 def feed_forward(

@@ -14,6 +14,7 @@ from ..engine.dynamo.reports import NAME, Decision, decisions_of
 from ..engine.ir.parts import part_of
 from ..engine.libraries import why_untrusted
 from ..engine.plain import why_not_plain
+from ..engine.quantised import is_int8
 from ..engine.redirect import patched_function
 from ..engine.state import STATE, stock_type
 from ..engine.structure import is_block, is_pretrained, is_projection
@@ -123,7 +124,9 @@ class _Explainer:
             reason: str | None = "there is no kernel for it"
         elif module not in self._redirected:
             reason = "no accelerated module calls it"
-        elif (reason := why_not_plain(module)) and ("weight" in reason or "offloading" in reason):
+        elif (reason := why_not_plain(module, weights=not is_int8(weight))) and (
+            "weight" in reason or "offloading" in reason
+        ):
             pass
         elif not weight.is_cpu:
             reason = "outside a plan, torch's own call costs a GPU's host less"

@@ -1,9 +1,10 @@
 // The products of a step of generation. Their cost is reading the weights, so all else is done by
 // the threads that read them: each normalises the tokens for itself, and finishes its own outputs.
+// Quantised weights come here for any number of tokens.
 #include "activation.h"
 #include "entries.h"
 #include "norm.h"
-#include "stream.h"
+#include "quantised.h"
 #include "thin.h"
 
 namespace tk::cpu::TK_ISA {
@@ -53,12 +54,16 @@ Tile read_tokens(Scratch& scratch, const DecodeLinearArgs& args, const Matrix& s
   return tokens;
 }
 
-// Makes the result's columns `span`. `project(index, units)` gives some outputs of one weight.
+// Makes some columns of the result's rows from `first_token` on. `project(index, units)` gives some
+// outputs of one weight.
 template <class Project>
-void make_columns(const DecodeLinearArgs& args, Span span, const Project& project) {
+void make_columns(const DecodeLinearArgs& args, int64_t first_token, Span span,
+                  const Project& project) {
   const auto finish = [&](const Tile& tile, int64_t first) {
-    write_sum(tile, args.residual.slice_cols(first, tile.cols),
-              args.out.slice_cols(first, tile.cols));
+    const auto part_of = [&](const Matrix& m) {
+      return m.slice_rows(first_token, tile.rows).slice_cols(first, tile.cols);
+    };
+    write_sum(tile, part_of(args.residual), part_of(args.out));
   };
   if (args.activates) {
     const Tile hidden = project(0, span);
@@ -72,6 +77,11 @@ void make_columns(const DecodeLinearArgs& args, Span span, const Project& projec
   }
 }
 
+void add_bias(const Tile& sums, const Matrix& bias, Span units) {
+  if (!bias) return;
+  write_sum(sums, bias.repeat_row(sums.rows).slice_cols(units.first, units.count), sums.matrix());
+}
+
 // A few tokens, and weights in nn.Linear's layout.
 void run_streaming(const DecodeLinearArgs& args) {
   const Partition blocks = output_blocks(args.out.cols, args.input.rows, 1);
@@ -79,12 +89,35 @@ void run_streaming(const DecodeLinearArgs& args) {
   parallel_if(threaded, blocks.parts(), [&](int64_t task) {
     Scratch scratch;
     const Tile tokens = read_tokens(scratch, args, task == 0 ? args.stream : View{});
-    make_columns(args, blocks[task], [&](int64_t index, Span units) {
+    make_columns(args, 0, blocks[task], [&](int64_t index, Span units) {
       const Tile sums = Tile::allocate(scratch, tokens.rows, units.count);
-      const Matrix bias = args.biases[index].repeat_row(tokens.rows);
       fill(sums, 0);  // the padding too
-      dot_rows(tokens, args.weights[index].slice_rows(units.first, units.count), sums);
-      if (bias) write_sum(sums, bias.slice_cols(units.first, units.count), sums.matrix());
+      dot_units(tokens, {args.weights[index], args.scales[index]}, units, sums);
+      add_bias(sums, args.biases[index], units);
+      return sums;
+    });
+  });
+}
+
+// What the weights multiply, in the input's dtype.
+Matrix narrow_tokens(Scratch& scratch, const DecodeLinearArgs& args) {
+  if (args.norm == NormKind::None) return args.input;
+  const Matrix tokens = narrow_room(scratch, args.input);
+  write(read_tokens(scratch, args, args.stream), tokens);
+  return tokens;
+}
+
+// Many tokens, and a weight that is quantised.
+void run_widening(const DecodeLinearArgs& args) {
+  Scratch shared;
+  const Matrix input = narrow_tokens(shared, args);
+  each_widened_part(input, args.out.cols, [&](Span tokens, Span outputs) {
+    Scratch scratch;
+    make_columns(args, tokens.first, outputs, [&](int64_t index, Span units) {
+      const Tile sums = Tile::allocate(scratch, tokens.count, units.count);
+      multiply_widened(input.slice_rows(tokens.first, tokens.count),
+                       {args.weights[index], args.scales[index]}, false, units, sums);
+      add_bias(sums, args.biases[index], units);
       return sums;
     });
   });
@@ -94,10 +127,7 @@ void run_streaming(const DecodeLinearArgs& args) {
 void run_products(const DecodeLinearArgs& args) {
   Scratch scratch;
   ProductArgs call = {args.input};
-  if (args.norm != NormKind::None) {
-    static_cast<Matrix&>(call.left) = narrow_room(scratch, args.input);
-    write(read_tokens(scratch, args, args.stream), call.left);
-  }
+  static_cast<Matrix&>(call.left) = narrow_tokens(scratch, args);
   const auto multiply_into = [&](int64_t index, const Matrix& out, const Matrix& residual) {
     call.bias = args.biases[index];
     static_cast<Matrix&>(call.right) = args.weights[index].transposed();
@@ -112,7 +142,7 @@ void run_products(const DecodeLinearArgs& args) {
     }
     return;
   }
-  make_columns(args, {0, args.out.cols}, [&](int64_t index, Span units) {
+  make_columns(args, 0, {0, args.out.cols}, [&](int64_t index, Span units) {
     const Tile sums = Tile::allocate(scratch, args.input.rows, units.count);
     fill(sums, 0);
     multiply_into(index, sums.matrix(), {});
@@ -123,11 +153,12 @@ void run_products(const DecodeLinearArgs& args) {
 }  // namespace
 
 void decode_linear(const DecodeLinearArgs& args) {
-  bool streams = args.out.cols > 0;
+  bool streams = args.out.cols > 0, is_quantised = false;
   for (int64_t i = 0; i < args.weight_count; ++i) {
     streams &= args.weights[i].rows_are_dense() && is_thin(args.input, args.weights[i]);
+    is_quantised |= bool(args.scales[i].scales);
   }
-  streams ? run_streaming(args) : run_products(args);
+  streams ? run_streaming(args) : is_quantised ? run_widening(args) : run_products(args);
 }
 
 }  // namespace tk::cpu::TK_ISA

@@ -19,6 +19,7 @@ struct Element {
     if constexpr (D == DType::BFloat16) return from_bf16(load_as<Halves>(from));
     if constexpr (D == DType::Float16) return from_fp16(load_as<Halves>(from));
     if constexpr (D == DType::Bool) return __builtin_convertvector(Ints(load_bytes(from)), Vec);
+    if constexpr (D == DType::Int8) return __builtin_convertvector(load_signed_bytes(from), Vec);
   }
 
   static TK_INLINE void store(char* to, Vec v) {

@@ -21,6 +21,8 @@ void norm_backward(const NormBackwardArgs& args);
 void feed_forward_backward(const FeedForwardBackwardArgs& args);
 void moe_backward(const MoeBackwardArgs& args);
 void rotary_backward(const RotaryBackwardArgs& args);
+void quantised_linear_backward(const QuantisedBackwardArgs& args);
+void widen_weight(const WidenArgs& args);
 double burn(DType dtype, int64_t steps);
 
 }  // namespace tk::cpu::TK_ISA

@@ -3,7 +3,6 @@
 #include "stream.h"
 
 #include "element.h"
-#include "functions.h"
 
 namespace tk::cpu::TK_ISA {
 namespace {
@@ -36,16 +35,6 @@ struct Lookahead {
     offset += step;
   }
 };
-
-// Calls `pass(first token, count as a Constant)` on groups of Size tokens, then on the rest.
-template <int Size, class Pass>
-TK_INLINE void each_group(int64_t tokens, const Pass& pass, int64_t first = 0) {
-  // Two middling groups keep the arithmetic units busier than a full one and a lone token.
-  for (; tokens - first >= Size && (Size < 3 || tokens - first != Size + 1); first += Size) {
-    pass(first, Constant<Size>{});
-  }
-  if constexpr (Size > 1) each_group<Size - 1>(tokens, pass, first);
-}
 
 // The rows of one pass: first, first + gap, and so on. Past the last row, it repeats that one.
 template <class E, int Count>
@@ -165,6 +154,7 @@ void add_rows_as(const Tile input, const Matrix matrix, const Tile out) {
 }  // namespace
 
 void dot_rows(const Tile& input, const Matrix& matrix, const Tile& out) {
+  if (matrix.dtype == DType::Int8) return dot_rows_as<Element<DType::Int8>>(input, matrix, out);
   with_float_element(matrix.dtype,
                      [&](auto element) { dot_rows_as<decltype(element)>(input, matrix, out); });
 }

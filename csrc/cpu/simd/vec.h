@@ -125,6 +125,12 @@ TK_INLINE Halves narrow(Words w) { return Halves(_mm512_cvtepi32_epi16(__m512i(w
 TK_INLINE Words load_bytes(const char* p) {
   return Words(_mm512_cvtepu8_epi32(load_as<__m128i>(p)));
 }
+TK_INLINE Ints load_signed_bytes(const char* p) {
+  return Ints(_mm512_cvtepi8_epi32(load_as<__m128i>(p)));
+}
+TK_INLINE Vec look_up(const Vec (&table)[1], Words index) {
+  return _mm512_permutexvar_ps(__m512i(index), table[0]);
+}
 TK_INLINE Vec from_fp16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
 TK_INLINE Halves to_fp16(Vec v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
@@ -157,6 +163,13 @@ TK_INLINE Halves narrow(Words w) {
 TK_INLINE Words load_bytes(const char* p) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p))));
 }
+TK_INLINE Ints load_signed_bytes(const char* p) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p))));
+}
+TK_INLINE Vec look_up(const Vec (&table)[2], Words index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], __m256i(index)),
+                          _mm256_permutevar8x32_ps(table[1], __m256i(index)), Vec(index << 28));
+}
 TK_INLINE Vec from_fp16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 TK_INLINE Halves to_fp16(Vec v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 TK_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
@@ -174,6 +187,14 @@ TK_INLINE Words widen(Halves h) { return vmovl_u16(h); }
 TK_INLINE Halves narrow(Words w) { return vmovn_u32(w); }
 TK_INLINE Words load_bytes(const char* p) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_as<uint32_t>(p)))));
+}
+TK_INLINE Ints load_signed_bytes(const char* p) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(p)))));
+}
+TK_INLINE Vec look_up(const Vec (&table)[4], Words index) {
+  const uint8x16x4_t bytes = {
+      {uint8x16_t(table[0]), uint8x16_t(table[1]), uint8x16_t(table[2]), uint8x16_t(table[3])}};
+  return Vec(vqtbl4q_u8(bytes, uint8x16_t((index & 15u) * 0x04040404u + 0x03020100u)));
 }
 TK_INLINE Vec from_fp16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
 TK_INLINE Halves to_fp16(Vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
@@ -213,6 +234,22 @@ TK_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   sum = fma(a, b, sum);
 #endif
 }
+
+// Sixteen floats in registers, of which each lane picks one by the low four bits of its index.
+struct Table {
+  Vec parts[16 / kLanes];
+
+  Table() = default;
+  TK_INLINE explicit Table(const char* from) {
+    TK_UNROLL for (int i = 0; i < 16 / kLanes; ++i) parts[i] = load_as<Vec>(from + i * sizeof(Vec));
+  }
+  TK_INLINE Vec operator[](Words index) const { return look_up(parts, index); }
+  TK_INLINE Table operator*(Vec factor) const {
+    Table product;
+    TK_UNROLL for (int i = 0; i < 16 / kLanes; ++i) product.parts[i] = parts[i] * factor;
+    return product;
+  }
+};
 
 TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
 TK_INLINE Vec from_bf16(Halves h) { return Vec(widen(h) << 16); }

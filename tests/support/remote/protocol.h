@@ -24,7 +24,8 @@ void each_entry(const Visit& visit) {
             &Kernels::dropout, &Kernels::rotary, &Kernels::cross_entropy,
             &Kernels::attention_backward, &Kernels::norm_backward, &Kernels::feed_forward_backward,
             &Kernels::summarise_mask, &Kernels::qkv, &Kernels::rotary_backward,
-            &Kernels::decode_linear, &Kernels::moe, &Kernels::moe_backward);
+            &Kernels::decode_linear, &Kernels::moe, &Kernels::moe_backward,
+            &Kernels::quantised_linear_backward, &Kernels::widen_weight);
 }
 
 inline int64_t extent(const View& v) {

@@ -139,6 +139,8 @@ class Parser:
     def _side_step(self, node: Node) -> Value:
         if node.has_tokens:
             raise Unfit(f"it hands tokens to {node.name} where it expects none", node.path)
+        if node.name == "unpack":
+            return self.emitter.view(steps.Unpack(*node.value.shape), node.args[0].source)
         if node.name == "length":
             return self.emitter.add(cache_steps.CacheLength(), *self.arguments(node), at=node)
         if node.name == "any" and node.args[0].has_tokens:

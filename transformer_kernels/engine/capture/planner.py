@@ -17,13 +17,14 @@ from ..ir.children import CallChild
 from ..ir.plan import Argument, Plan, Value
 from ..libraries import why_untrusted
 from ..plain import why_not_plain, why_unusual_weights
+from ..quantised import projection_of
 from ..runtime.binding import run_traceable, traceable_program
 from ..runtime.bound_plan import Reading
 from ..runtime.forms import Example, Form
 from ..runtime.guard import Guard, NamesRead
 from ..runtime.signature import LAYER_INDEX, NONE, Signature, flattened
 from ..structure import is_experts
-from . import cache, stand_ins
+from . import cache, quantised, stand_ins
 from .child_stub import CalledChildren, NeedsChild
 from .code_watcher import AUTOCAST, CodeWatcher
 from .dummy import Unfit, place_of, undisturbed
@@ -60,7 +61,7 @@ def _choices_of_forms(examples: Sequence[Example]) -> Iterator[dict[int, Form]]:
 def _children_to_call(module: nn.Module, sharding: bool) -> Iterator[tuple[str, str]]:
     """A child that has two names is listed under each."""
     for name, child in torch_private.member_tables(module)[0].items():
-        if child is None:
+        if child is None or (projection_of(child) and not why_not_plain(child, weights=False)):
             continue
         if reason := why_not_plain(child, sharding=sharding) or why_untrusted(type(child).forward):
             yield name, reason
@@ -84,6 +85,8 @@ class _Reader:
         reasons = dict(_children_to_call(layer, sharding))
         self._called = CalledChildren(reasons, dict(signature.child_results))
         self.assumed = Assumptions(self._called, opaque=frozenset({LAYER_INDEX}))
+        found = {path: projection_of(x) for path, x in layer.named_modules(remove_duplicate=False)}
+        self._quantised = {path: x for path, x in found.items() if x and path}
         self.doubted: dict[int, Form] = {}  # the arguments' forms, if the code failed on those
         self._forms = _choices_of_forms(signature.examples)
         self._memory: Any = None
@@ -99,6 +102,7 @@ class _Reader:
         assumed = self.assumed
         assumed.forms = next(self._forms)
         self._read_experts()
+        assumed.stand_ins |= {path: quantised.stand_in(x) for path, x in self._quantised.items()}
         for _ in range(_MAX_ATTEMPTS):
             try:
                 return self._worthwhile(self._attempt(sizes))
@@ -215,6 +219,7 @@ class _Reader:
     def _attempt(self, sizes: Sequence[Sizes]) -> Plan:
         (first, returned), (second, _) = map(self._record, sizes)
         plan = Parser(first, second, self._called.reasons).plan(returned)
+        quantised.check_uses(plan, self._quantised)
         self._verify(plan, sizes[1]._replace(batch=2, memory=5, sequences=3))
         return plan
 
@@ -253,7 +258,7 @@ def _in_float64(plan: Plan) -> Plan:
             return op
         return dataclasses.replace(op, expected=op.expected._replace(dtype=torch.float64))
 
-    wide = tuple(step._replace(op=widened(step.op)) for step in plan.steps)
+    wide = tuple(quantised.for_dummy(x._replace(op=widened(x.op))) for x in plan.steps)
     return dataclasses.replace(plan, steps=wide, programs={})
 
 

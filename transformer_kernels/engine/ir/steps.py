@@ -14,13 +14,15 @@ from torch import Tensor
 
 from ... import functional
 from ...backends import arguments
-from ...functional import autocast
+from ...functional import autocast, quantised
 from ...functional.attention_options import Options
 from ...functional.linear import three_products
 from ...functional.moe_gradients import Options as MoeOptions
 from ...functional.packed_attention import run as run_packed_attention
 from ...functional.rotary import of_tokens as rotary_of_tokens
-from ...reference.feed_forward import ACTIVATIONS
+from ...reference.feed_forward import ACTIVATIONS, hidden_layer
+from ...reference.quantised import Quantised
+from ..quantised import unpack
 from .masks import Band, Mask, Visibility, visibility_of
 
 
@@ -55,11 +57,28 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Unpack(Op):
+    """The tensors of a quantised weight, which the three kinds of product take in its place."""
+
+    dtype: ClassVar[torch.dtype] = torch.uint8  # by which lowering knows the result
+
+    units: int
+    features: int
+
+    def __call__(self, weight: Tensor) -> Quantised:
+        return unpack(weight)
+
+
+def _linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    return (quantised if type(weight) is Quantised else functional).linear(x, weight, bias)
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     narrowed = ("x", "weight", "bias")
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight, bias)
+        return _linear(x, weight, bias)
 
 
 @dataclass(frozen=True)
@@ -73,6 +92,8 @@ class Qkv(Op):
         return tuple(x for x in self.input_names[1:] if not x.endswith(self.result_names[result]))
 
     def __call__(self, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+        if any(type(weight) is Quantised for weight in layers):
+            return tuple(_linear(x, *layers[at : at + 2]) for at in (0, 2, 4))
         if x.is_cuda and torch.compiler.is_compiling():  # the compiler may tune its own products
             return three_products(x, *layers)
         return functional.project_qkv(x, *layers)
@@ -130,6 +151,10 @@ class FeedForward(Op):
 
     def __call__(self, *operands: Any) -> Tensor:
         x, w_in, b_in, w_gate, b_gate, w_out, b_out, residual, dropout_p = operands
+        if any(type(weight) is Quantised for weight in (w_in, w_gate, w_out)):
+            hidden = hidden_layer(x, w_in, b_in, w_gate, b_gate, self.activation, _linear)
+            out = _linear(functional.dropout(hidden, dropout_p), w_out, b_out)
+            return out if residual is None else out + residual
         fits = residual is None or residual.shape == (*x.shape[:-1], w_out.shape[0])
         out = functional.feed_forward(
             x, w_in, b_in, w_out, b_out, activation=self.activation, w_gate=w_gate, b_gate=b_gate,

@@ -21,6 +21,7 @@ from . import projections
 from .attention import attention_kernel
 from .experts import experts_kernel
 from .projections import side_by_side
+from .quantised import quantised_kernel
 from .site import Kernel, Site, bare, general_kernel
 
 _ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -174,4 +175,6 @@ _KERNELS: dict[type, Callable[[Any, Site], Kernel]] = {
 
 
 def kernel_for(op: Any, site: Site) -> Kernel:
+    if isinstance(op, (steps.Linear, steps.FeedForward)) and steps.Unpack.dtype in site.dtypes:
+        return quantised_kernel(op, site)
     return _KERNELS[type(op)](op, site) if type(op) in _KERNELS else general_kernel(op)

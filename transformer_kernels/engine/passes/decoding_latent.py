@@ -83,6 +83,8 @@ def latent_of(flow: Flow, attend: Step) -> Latent | None:
     )
     if latent is None or rotary is None or linear.inputs.bias is not None:
         return None
+    if flow.made_by(linear.inputs.weight, steps.Unpack):
+        return None
     update = flow.made_by(latent.inputs[0], cache_steps.UpdateCache)
     if update is None or update.op.heads != 1:
         return None

@@ -21,8 +21,10 @@ from ..ir.steps import (
     Linear,
     Multiply,
     Norm,
+    Qkv,
     Sections,
     Torch,
+    Unpack,
 )
 from .flow import Facts, Flow
 from .fuse_qkv import fuse_qkv
@@ -119,8 +121,8 @@ def _query_scale(flow: Flow, step: Step) -> Step | None:
 
 def _has_adapter(flow: Flow, linear: Step) -> bool:
     """A new adapter adds exact zeros. A disabled one must round alike, and so stays apart."""
-    transpose = flow.made_by(linear.inputs.weight, Torch)
-    return (transpose.inputs[0] if transpose else linear.inputs.weight) in flow.facts.adapted
+    view = flow.made_by(linear.inputs.weight, (Torch, Unpack))
+    return (view.inputs[0] if view else linear.inputs.weight) in flow.facts.adapted
 
 
 def _feed_forward(flow: Flow, step: Step) -> Step | None:
@@ -151,6 +153,8 @@ def _first_layers(flow: Flow, active: Value, other: Value) -> tuple[Value, ...] 
     gate, value = flow.only(active, Columns), flow.only(other, Columns)
     both = gate and flow.made_by(gate.inputs.x, Linear)
     if not (gate and value and both) or _has_adapter(flow, both):
+        return None
+    if flow.made_by(both.inputs.weight, Unpack):
         return None
     half = gate.op.count
     halves = {gate.op.start, value.op.start} == {0, half} and gate.op.width == 2 * half
@@ -238,9 +242,14 @@ def fuse(
 
 
 def unfused(plan: Plan, blocks: Sequence[Step]) -> Plan:
-    """With these feed-forwards, which have no dropout, spelled out again."""
+    """With these steps spelled out again: `Qkv`s, and feed-forwards that have no dropout."""
     builder = Builder(plan.steps)
     for step in plan.steps:
+        if step in blocks and isinstance(step.op, Qkv):
+            x, *layers = step.inputs
+            for weight, bias, out in zip(layers[::2], layers[1::2], step.outputs, strict=True):
+                builder.steps.append(Step(Linear(), (x, weight, bias), [out]))
+            continue
         if step in blocks:
             x, w_in, b_in, w_gate, b_gate, w_out, b_out, residual = step.inputs
             active = (w_in, b_in) if w_gate is None else (w_gate, b_gate)

@@ -15,6 +15,7 @@ from ...backends.extension import direct
 from ..collectors import Collector
 from ..ir.children import LayerChanged, UnexpectedResult
 from ..ir.masks import Mask
+from ..ir.steps import Unpack
 from ..plain import is_token_wise
 from ..redirect import is_observed, leave_own_modes, redirecting
 from ..state import STATE, State, state_of
@@ -296,6 +297,8 @@ def _for_dynamo(module: nn.Module, key: tuple[Read, Any]) -> _Traced | None:
     # Dynamo follows what a child does to its layer, and a plan's constants would not.
     for path, why in bound.plan.called if bound and not refusal else ():
         refusal = refusal or (None if is_token_wise(module, path) else f"{path} {why}")
+    if bound and not refusal and bound.plan.steps_of(Unpack):
+        refusal = "under torch.compile, quantised weights are left to their own library"
     state_of(module).latest = refusal or bound
     if bound is None or refusal:
         return None

@@ -99,6 +99,7 @@ def _in_nodes(lowering: Lowering) -> list[Call]:
     outer, bare = (lowering.expand(entries, casts_all=True) for entries in (DIFFERENTIABLE, BARE))
     plan, sources, learned = lowering.plan, lowering.sources, lowering.learned
     not_tensors = [*(step.outputs.band for step in plan.steps_of(MASKS)), *plan.rates]
+    not_tensors += [step.outputs.out for step in plan.steps_of(steps.Unpack)]
     tokens: set[Value] = {INPUT}
     for step, _, call, *_ in bare:
         if isinstance(step.op, PROJECTIONS) or tokens.intersection(call.inputs):

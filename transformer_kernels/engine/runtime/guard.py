@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ...backends import torch_private
 from ..libraries import why_untrusted
 from ..plain import is_dense, why_not_plain
+from ..quantised import Projection, projection_of
 from ..state import STATE, STOCK, stock_type
 from .globals_guard import UNCOMPARABLE, GlobalsGuard, named
 from .probes import ROOT, Check, Fetch, Probes
@@ -138,6 +139,8 @@ class Guard:
         self.globals_guard.watch_class(type(module), stock_type(module))
         # A user's code is called and never read, so nothing relies on what it keeps.
         is_read = self.names_read.names is not None
+        if is_read and module not in closed and (projection := projection_of(module)):
+            return self._watch_quantised(module, own, prefix, projection)
         if module in closed or (is_read and why_untrusted(type(module).forward)):
             self.facts.append(STOCK.keys().isdisjoint(type(module).__mro__))
             return
@@ -166,6 +169,23 @@ class Guard:
             empty = Check.LENGTH if key in torch_private.FORWARD_HOOKS else Check.LENGTH_WITH_GRAD
             self._probes.item(own, key, Check.CONTENTS if vars(module)[key] else empty)
         self.facts += why_not_plain(module, sharding=sharding), why_not_plain(module, weights=False)
+
+    def _watch_quantised(
+        self, module: nn.Module, own: int, prefix: str, projection: Projection
+    ) -> None:
+        """Its layout may change, since a plan unpacks the weight on each call."""
+        probes, weights = self._probes, torch_private.member_tables(module)[1]
+        self.facts.append(projection)
+        probes.item(own, "compute_dtype", Check.VALUE)
+        table = probes.item(own, torch_private.MEMBER_TABLES[1], Check.LENGTH)
+        self._watch_tensor(weights.get("bias"), table, prefix, "bias")
+        self._tensor_paths.append(f"{prefix}weight")
+        weight = probes.item(table, "weight", Check.TYPE)
+        for path in projection.watched:
+            at = weight
+            for name in path.split("."):
+                at = probes.add(Fetch.ATTRIBUTE, at, name)
+            probes.add(Fetch.SAME, at, check=Check.VALUE)
 
     def _watch_attributes(self, module: nn.Module, own: int, prefix: str, is_leaf: bool) -> None:
         names_read = self.names_read

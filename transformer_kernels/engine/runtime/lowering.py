@@ -36,6 +36,7 @@ from .program import Program, generate
 
 PROJECTIONS = (steps.Linear, steps.Qkv)
 MASKS = (steps.Masks, steps.Sequences, PackedMasks)
+_UNCAST = (None, steps.Unpack.dtype)
 _WEIGHTS, _BIASES = ("w_query", "w_key", "w_value"), ("b_query", "b_key", "b_value")
 
 
@@ -89,7 +90,7 @@ class Lowering:
 
     def _operand_dtypes(self, step: Step) -> Named:
         dtypes, autocast = step.inputs.map(self.dtypes.get), self.setting.autocast
-        narrowed = [name for name in step.op.narrowed if autocast and getattr(dtypes, name)]
+        narrowed = [x for x in step.op.narrowed if autocast and getattr(dtypes, x) not in _UNCAST]
         return dtypes.replace(**dict.fromkeys(narrowed, autocast))
 
     def _result_dtypes(self, step: Step) -> Sequence[torch.dtype | None]:
@@ -160,7 +161,7 @@ class Lowering:
         if getattr(step.op, "cached", False):  # a cache may hold any dtype
             dtypes = dtypes.replace(key=torch.float32, value=torch.float32)
         names = names[:1] if autocast_casts_weights else names
-        return [name for name in names if getattr(dtypes, name) not in (None, autocast)]
+        return [name for name in names if getattr(dtypes, name) not in (*_UNCAST, autocast)]
 
     def expand(self, entries: Any, casts_all: bool) -> list[Row]:
         """The plan's steps, with autocast's casts before them and one draw of all their seeds."""
@@ -209,7 +210,14 @@ class Lowering:
 
 
 def lowering_for(plan: Plan, setting: Setting, given: dict[Value, Any]) -> Lowering:
-    """torch's ops keep the values inside a feed-forward, so a node takes it step by step."""
+    """torch's ops keep the values inside a feed-forward, so a node takes it step by step.
+
+    So it does with quantised weights, whose kernel also gains nothing from three at a time.
+    """
+    if unpacked := {x.outputs.out for x in plan.steps_of(steps.Unpack)}:
+        kinds = (steps.Qkv, steps.FeedForward) if setting.routes_as_training else steps.Qkv
+        joined = [x for x in plan.steps_of(kinds) if not any(x.op.constants)]
+        plan = unfused(plan, [x for x in joined if unpacked.intersection(x.inputs)])
     lowering = Lowering(plan, setting, given)
     if setting.routes_as_training and (blocks := lowering.feed_forwards_on_torch()):
         return Lowering(unfused(plan, blocks), setting, given)

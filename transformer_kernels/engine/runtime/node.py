@@ -59,7 +59,8 @@ class AutogradNode:
     """Takes the values that its rows read from outside, in the order of `inputs`.
 
     `differentiable` is the same calls through autograd, which serves a second derivative.
-    `not_tensors` are the values that autograd cannot save: bands and dropout rates.
+    `not_tensors` are the values that autograd cannot save: bands, dropout rates and quantised
+    weights.
 
     No gradient depends on a projection's bias, nor on an input of which autocast has made a copy.
     Stock does not save these spare inputs, so a caller may edit them before the backward pass.

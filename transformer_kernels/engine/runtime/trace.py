@@ -14,13 +14,15 @@ from torch import Tensor
 
 from ...backends import arguments
 from ...backends.checks import KERNEL_DTYPES
-from ...functional import decode, moe, routing
+from ...functional import decode, moe, quantised, routing
+from ...reference.quantised import Quantised
 from ..ir import cache_steps, steps
 from ..ir.children import CallChild
 from ..ir.plan import Argument, Builder, Call, Constant, Member, Plan, Value
 from ..kernels.site import BARE, Setting, bare
 from ..passes import decoding
 from ..passes.decoding import AttendCached, LookUp, MixExperts, Project, Unsuited
+from ..plain import is_dense
 from .child_log import Diverged
 from .current import current
 from .lowering import general_program, kernel_calls
@@ -34,7 +36,8 @@ _KERNELS: dict[type, tuple[Any, Callable[..., Any]]] = {
     Project: (arguments.DecodeLinear, bare("decode_linear")),
     AttendCached: (arguments.DecodeAttention, bare("decode_attention")),
 }
-_LOOK_UPS = (steps.Collect, cache_steps.CacheLength, LookUp)
+_QUANTISED_LINEAR = bare("quantised_linear")
+_LOOK_UPS = (steps.Collect, steps.Unpack, cache_steps.CacheLength, LookUp)
 _NO_KERNELS = "its kernels cannot run on this device, or in this dtype"
 
 
@@ -120,7 +123,7 @@ class Trace:
         if isinstance(x, Tensor):
             # An alias keeps the memory, even if the model's weight is given other memory.
             return self._made[id(x)][1] if id(x) in self._made else Constant(x.detach())
-        if not (isinstance(x, CONTAINERS) and tensors_in([x])):
+        if type(x) is Quantised or not (isinstance(x, CONTAINERS) and tensors_in([x])):
             return None if x is None else Constant(x)
         inputs, outputs = tuple(map(self._value_of, items_of(x))), self._new_values(1)
         self._traced.append(
@@ -163,6 +166,8 @@ class Trace:
         if type(run) in _KERNELS:
             (named, run), options = _KERNELS[type(run)], vars(run)
             args = call = named(*args, **options, starts_early=decode.may_start_early(args[0]))
+            if Quantised in map(type, call):
+                run, args = _QUANTISED_LINEAR, (call := quantised.with_scales(call))
             if decode.route_of(call) != "native":
                 raise Unsuited(_NO_KERNELS)
             # A kernel that starts early must not read a weight that this very step computes.
@@ -223,7 +228,7 @@ class Trace:
         for op, (child, *_), _ in plan.steps_of(CallChild):
             if id(members[child]) not in self.library and not self.called:
                 self.called = f"its plan calls {op.path}, which {dict(plan.called)[op.path]}"
-        dtypes = {y.dtype for y in members.values() if isinstance(y, Tensor) and y.dim() == 2}
+        dtypes = {y.dtype for y in members.values() if is_dense(y) and y.dim() == 2}
         dtypes |= {step.op.dtype for step in plan.steps_of(CallChild)}
         # The last layer's tail has run already. It is dropped if only this layer read its result.
         tail, operands = self._tails.get(id(x), ((), ()))

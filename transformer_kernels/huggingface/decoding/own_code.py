@@ -18,6 +18,7 @@ from ...engine.functions import FACTS, SIZES, name_of, words
 from ...engine.ir import steps
 from ...engine.ir.plan import Step
 from ...engine.passes.decoding import NeedsRealMasks, Project, Unsuited
+from ...engine.quantised import is_int8, unpack
 from ...engine.redirect import OwnMode
 from ...engine.runtime.child_log import Diverged
 from ...engine.runtime.operands import tensors_in, writes
@@ -70,7 +71,8 @@ class OwnCode(OwnMode):
         tensors = tensors_in(operands)
         varies = trace.has_real_masks and any(trace.varies(x) or _is_count(x) for x in tensors)
         if function is F.linear and not (kwargs or varies) and _is_few_rows(*args):
-            product = Step(Project(), (args[0], None, None, *args[1:]), ())
+            weight: Any = unpack(args[1]) if is_int8(args[1]) else args[1]
+            product = Step(Project(), (args[0], None, None, weight, *args[2:]), ())
             return trace.run_call(product.op, *product.inputs)[0]
         if name == "__bool__" and not self._is_layer:
             check = functools.partial(_check_branch, taken := function(*args), current_place())
@@ -130,7 +132,8 @@ class OwnCode(OwnMode):
 
 
 def _is_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return x.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype and decode.fuses_products(x)
+    is_ours = is_int8(weight) or (x.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype)
+    return is_ours and decode.fuses_products(x)
 
 
 def _is_count(x: Tensor) -> bool:

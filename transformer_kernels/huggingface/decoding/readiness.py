@@ -11,6 +11,7 @@ from transformers import Cache, PrefixConstrainedLogitsProcessor
 from ...backends import capture, torch_private
 from ...engine.libraries import is_trusted_module, why_untrusted, written_in
 from ...engine.plain import own_class, why_not_plain
+from ...engine.quantised import is_int8, projection_of
 from ...engine.redirect import is_observed, patched_function
 from ...engine.runtime.globals_guard import GlobalsGuard
 from ...engine.runtime.graphs.cache import GraphCache
@@ -86,6 +87,8 @@ def kind_of(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
 
 def _why_called(module: Any) -> str | None:
     """A trace sees no state that Python keeps, and only the libraries are known to keep none."""
+    if projection_of(module):
+        return why_not_plain(module, weights=False)
     forwards = (vars(x).get("forward") for x in own_class(module).__mro__)
     return why_not_plain(module) or next(filter(None, map(why_untrusted, forwards)), None)
 
@@ -103,7 +106,8 @@ def _why_not_model(model: Any, planned: set[int]) -> str | None:
             if reason := _why_called(module):
                 return f"{path or 'it'} {reason}"
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    if not all(map(has_address, tensors)) or len({x.device for x in model.parameters()}) != 1:
+    is_ordinary = all(has_address(x) or is_int8(x) for x in tensors)
+    if not is_ordinary or len({x.device for x in model.parameters()}) != 1:
         return "its weights are not ordinary tensors on one device"
     return None
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ....functional.routing import current_mode
 from ...plain import is_dense
+from ...quantised import is_read, unpack
 from ...state import STATE
 from ..globals_guard import GlobalsGuard
 from ..guard import Guard, NamesRead
@@ -116,6 +117,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, closed: Container[nn.Module] = ()) -> None:
         self.guard = Guard(model, NamesRead(names=None), closed)
         self._is_ordinary = list(map(has_address, self.guard.tensors()))
+        self._is_quantised = list(map(is_read, self.guard.tensors()))
         self._addresses = self._read_addresses()
         # A guard follows a class's own methods, and not those that `super()` reaches.
         self._classes = list({x for module in model.modules() for x in type(module).__mro__})
@@ -123,7 +125,10 @@ class Snapshot:
         self._globals_guards: set[GlobalsGuard] = set()
 
     def tensors(self) -> Iterator[Tensor]:
-        return itertools.compress(self.guard.tensors(), self._is_ordinary)
+        found = self.guard.tensors()
+        quantised = filter(is_read, itertools.compress(found, self._is_quantised))
+        parts = (x for weight in quantised for x in unpack(weight).tensors if x is not None)
+        return itertools.chain(itertools.compress(found, self._is_ordinary), parts)
 
     def _read_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.tensors()))
