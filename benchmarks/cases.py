@@ -15,6 +15,7 @@ from . import interface_cases as interfaces
 from . import model_cases as models
 from . import op_cases as ops
 from . import own_code_cases as own_code
+from . import quantised_cases as quantised
 from . import recent_cases as recent
 from .recent_models import CLASSES as RECENT
 from .workload import DTYPES, EAGER, ON_GPU, OURS, OWN_KERNEL, Case
@@ -161,6 +162,19 @@ def _generation() -> Iterator[Case]:
     if not ON_GPU:
         work = "Whisper-tiny, 30 seconds + 64 tokens, fp32"
         yield Case("generation", work, partial(generation.transcription, 64))
+
+
+def _quantised() -> Iterator[Case]:
+    name, batch = ("Llama of 1B", "2x1024") if ON_GPU else ("SmolLM2-135M", "4x32-128")
+    for kind in quantised.INSTALLED[ON_GPU:]:
+        work = f"{name}, 32 + 64 tokens, {kind}"
+        yield Case("quantised", work, partial(quantised.generation, name, kind))
+    for kind in quantised.INSTALLED[1:]:
+        work = f"{name}, a prompt of 512, {kind}"
+        yield Case("quantised", work, partial(quantised.prompt, name, kind, 512))
+    for dtype in ("fp32", "bf16")[ON_GPU:] if "NF4" in quantised.INSTALLED else ():
+        work = f"{name}, a step of QLoRA, {Shape.parse(batch)}, {dtype}"
+        yield Case("quantised", work, partial(quantised.qlora, name, DTYPES[dtype], batch))
 
 
 def _experts() -> Iterator[Case]:
@@ -347,6 +361,7 @@ def _models() -> Iterator[Case]:
 
 CASES = [*_attention(), *_decoding(), *_norms(), *_rotary(), *_products(), *_scaling(), *_models()]
 CASES += [*_fine_tuning(), *_own_code(), *_interfaces(), *_experts(), *_recent(), *_backend()]
+CASES += _quantised()
 
 # For a first look at a card: BERT, GPT-2 and a Llama in each kind of work. A CPU rehearses that.
 _FIRST_ON_A_GPU = {

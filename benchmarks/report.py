@@ -17,6 +17,7 @@ TITLES = {
     "training": "Models: forward and backward",
     "fine_tuning": "Fine-tuning: forward, backward and AdamW's step",
     "generation": "Greedy generation",
+    "quantised": "Quantised weights",
     "recent": "Mixtures of experts, and other recent architectures",
     "own_code": "Models with code of a user's own",
     "backend": "Our backend of torch.compile",
@@ -33,6 +34,10 @@ TITLES = {
     "interfaces": "Each feature through each interface (batch x length x width)",
     "host": "Host time: 24 layers of width 16, on 8 tokens",
     "families": "Every family, two layers",
+}
+NOTES = {
+    "quantised": "llama.cpp's formats round differently from torchao's and bitsandbytes'. It also "
+    "quantises the tied head, which we read in bf16, and rounds each product's input to 8 bits.\n\n"
 }
 
 
@@ -86,6 +91,10 @@ _COLUMNS: dict[str, tuple[Callable[[dict], object], Callable[[dict], str]]] = {
     "Of peak": (lambda row: "share_of_peak" in row, lambda row: f"{row['share_of_peak']:.0%}"),
     "Peak MB, ours / eager": (lambda row: "peak_mb" in row, _megabytes("peak_mb")),
     "Saved MB, ours / eager": (lambda row: "saved_mb" in row, _megabytes("saved_mb")),
+    "Weights, MB": (
+        lambda row: "weights_mb" in row,
+        lambda row: "; ".join(f"{name} {size:.0f}" for name, size in row["weights_mb"].items()),
+    ),
     "Left to torch": (lambda row: "vendor" in row, lambda row: ", ".join(row["vendor"])),
     "The others, ms": (_others, _others),
 }
@@ -149,7 +158,7 @@ def page(stored: dict, name: str | None = None) -> str:
         f"## Targets\n\n{_target_table(stored)}",
     ]
     for group, rows in groups(stored).items():
-        parts.append(f"## {TITLES[group]}\n\n{_group_table(rows)}")
+        parts.append(f"## {TITLES[group]}\n\n{NOTES.get(group, '')}{_group_table(rows)}")
         if name and group == "lstm":
             parts.append(f"![Tokens per second as length grows]({name}-lstm.png)\n")
     return "\n".join(parts)

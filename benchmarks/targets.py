@@ -97,6 +97,11 @@ CPU = [
             (".*4 layers of 512", 1.3),
         )
     ),
+    Target("quantised", ".*tokens, bf16", "llama.cpp", over("llama.cpp"), 1.2),
+    Target("quantised", ".*tokens, (int8|NF4)", "llama.cpp", over("llama.cpp"), 1.1),
+    Target("quantised", ".*prompt", "our own bf16", over("unquantised"), 0.9),
+    Target("quantised", ".*QLoRA", "eager", over("eager$"), 2.0),
+    Target("quantised", ".*QLoRA", "eager's peak memory", _less_memory, 1.0),
     *_BACKEND,
 ]
 _SDPA, _OWN, _BOTH = "SDPA|eager$", "our own kernel", ".*forward and backward"
@@ -141,6 +146,7 @@ GPU = [
     Target("generation", "GPT-2, 32 ", "compile with graphs", over("compile with"), 3.0),
     Target("generation", "Llama of 1B, 32 ", "compile with graphs", over("compile with"), 2.0),
     Target("generation", "Llama of 1B, 32 ", "reading the weights", _share, 0.75, True),
+    Target("quantised", ".*tokens, NF4", "eager", over("eager$"), 4.0),
     Target("recent", ".*training", "compile", over("compile"), 1.3),
     Target("recent", ".*generation", "reading the weights", _share, 0.7, True),
     *_BACKEND,

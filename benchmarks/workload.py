@@ -46,6 +46,7 @@ class Workload:
     weighed: tuple[str, ...] | None = None  # whose memory to measure, if not everybody's
     rounds: int = 0  # at least so many, for a close race
     saved: dict[str, Callable[[], int]] = dataclasses.field(default_factory=dict)
+    sizes: dict[str, Callable[[], int]] = dataclasses.field(default_factory=dict)  # of weights
 
 
 class Case(NamedTuple):
@@ -129,7 +130,7 @@ class Timing:
         self._others = [name for name in calls if name != OURS] + ["peak"] * bool(self._probe)
         probes = {"peak": self._probe[0]} if self._probe else {}
         # These have their own threads, which spin for a while on the next rival's cores.
-        pause = 0.25 if calls.keys() & {"OpenVINO", "CTranslate2"} else 0.0
+        pause = 0.25 * any(x.startswith(("OpenVINO", "CTranslate2", "llama.cpp")) for x in calls)
         self.race = timing.Race(calls | probes, DEVICE, warm=not ON_GPU, pause=pause)
 
     def run_others(self) -> None:
@@ -164,5 +165,6 @@ class Timing:
         weighed = [name for name in entries if workload.weighed is None or name in workload.weighed]
         row["peak_mb"] = {k: memory.peak_bytes(entries[k].call, DEVICE) / 1e6 for k in weighed}
         row["saved_mb"] = {name: measure() / 1e6 for name, measure in workload.saved.items()}
+        row["weights_mb"] = {k: size() / 1e6 for k, size in workload.sizes.items() if k in entries}
         row["vendor"] = vendor_kernels(entries[OURS].call)
         return {key: value for key, value in row.items() if value}

@@ -11,6 +11,7 @@ namespace {
 constexpr auto kAllLanes = std::make_integer_sequence<int, kLanes>{};
 constexpr int64_t kBand = kInterleavedUnits;
 constexpr int kHalfBandVectors = kBand / 2 / kLanes;
+constexpr int kStepFeatures = 32, kStepVectors = kStepFeatures / kLanes;  // of a NibbleReader
 constexpr int64_t kFetchDistance = 1024;
 
 enum class Format { Plain, Int8, Nibbles, InterleavedNibbles };
@@ -40,16 +41,6 @@ TK_INLINE void with_block_scales(const Scales& all, const Body& body) {
   });
 }
 
-// The values of 2 * kLanes neighbouring features.
-struct Pairs {
-  Vec even, odd;
-
-  TK_INLINE Pairs(const Table& levels, const char* codes) {
-    const Words bytes = load_bytes(codes);
-    even = levels[bytes >> 4], odd = levels[bytes];
-  }
-};
-
 // The values of two features, [feature][vector], of all the units of a band.
 TK_INLINE void load_band(const Table& levels, const char* codes,
                          Vec (&values)[2][2 * kHalfBandVectors]) {
@@ -73,62 +64,74 @@ TK_INLINE Span bands_of(Span units) {
 
 // A few tokens. As in stream.cpp, a pass takes one row from each of several distant stretches.
 
-constexpr int kDotUnits = kRegisters == 32 ? 4 : 2, kDotTokens = kLanes == 16 ? 4 : 2;
+constexpr int kDotUnits = kLanes == 16 ? 4 : 1, kDotTokens = 4;
 
-// `input` has the even features of each two vectors in the first, and the odd ones in the second.
+// `input` has its features in the order in which `levels` gives a weight's. A block has `features`.
 template <int Tokens, class ScaleAt>
-TK_INLINE void dot_nibbles(const Tile input, const Weight& weight,
-                           const int64_t (&units)[kDotUnits], const ScaleAt scale_at,
-                           const Tile out, int64_t first_unit) {
-  const Table levels(weight.scales.levels.data);
-  const int64_t blocks = weight.scales.scales.cols, features = features_in_block(weight);
+TK_INLINE void dot_nibbles(const Tile input, const Weight& weight, const NibbleReader levels,
+                           int64_t features, const int64_t (&units)[kDotUnits],
+                           const ScaleAt scale_at, const Tile out, int64_t first_unit) {
+  const int64_t blocks = weight.scales.scales.cols;
   const char* rows[kDotUnits];
   TK_UNROLL for (int u = 0; u < kDotUnits; ++u) rows[u] = weight.codes.at(units[u], 0);
-  // With one sum for each unit, a lone token would wait for its own multiply-adds.
-  constexpr int kChains = Tokens == 1 ? 2 : 1;
-  Vec sums[Tokens * kChains][4] = {};
-  for (int64_t block = 0, at = 0; block < blocks; ++block) {
-    Table scaled[kDotUnits];
+  // With too few sums, each multiply-add would wait for the one before.
+  constexpr int kChains = most(least(8 / (Tokens * kDotUnits), 4 / Tokens), 1);
+  Vec sums[kChains][Tokens][4] = {};
+  for (int64_t block = 0, c = 0; block < blocks; ++block) {
+    NibbleReader scaled[kDotUnits];
     TK_UNROLL for (int u = 0; u < kDotUnits; ++u) {
-      scaled[u] = levels * scale_at(units[u] * blocks + block);
+      __builtin_prefetch(rows[u] + c / 2 + kFetchDistance);
+      scaled[u] = levels.scaled(scale_at(units[u] * blocks + block));
     }
-    for (const int64_t end = at + features / 2; at < end; at += kLanes) {
+    for (const int64_t end = c + features; c < end; c += kStepFeatures) {
       TK_UNROLL for (int u = 0; u < kDotUnits; ++u) {
-        __builtin_prefetch(rows[u] + at + kFetchDistance);
-        const Pairs w(scaled[u], rows[u] + at);
-        TK_UNROLL for (int t = 0; t < Tokens; ++t) {
-          add_product(sums[t][u], w.even, load(input.row(t) + 2 * at));
-          add_product(sums[t + kChains - 1][u], w.odd, load(input.row(t) + 2 * at + kLanes));
+        Vec w[kStepVectors];
+        scaled[u].read(rows[u] + (c >> 1), w);
+        TK_UNROLL for (int i = 0; i < kStepVectors * Tokens; ++i) {
+          const int v = i / Tokens, t = i % Tokens;
+          add_product(sums[v % kChains][t][u], w[v], load(input.row(t) + c + v * kLanes));
         }
       }
     }
   }
   TK_UNROLL for (int t = 0; t < Tokens; ++t) {
-    const Vec totals = kChains == 1 ? sum_each(sums[t]) : sum_each(sums[0]) + sum_each(sums[1]);
+    TK_UNROLL for (int i = kDotUnits; i < kChains * kDotUnits; ++i) {
+      sums[0][t][i % kDotUnits] += sums[i / kDotUnits][t][i % kDotUnits];
+    }
+    const Vec totals = kDotUnits == 1 ? splat(sum(sums[0][t][0])) : sum_each(sums[0][t]);
     TK_UNROLL for (int u = 0; u < kDotUnits; ++u) out.row(t)[units[u] - first_unit] = totals[u];
   }
 }
 
+Tile in_readers_order(Scratch& scratch, const Tile input) {
+  if constexpr (NibbleReader::kKeepsOrder) return input;
+  const Tile apart = Tile::allocate(scratch, input.rows, input.cols);
+  for (int64_t t = 0; t < input.rows; ++t) {
+    for (int64_t c = 0; c < input.cols; c += 2 * kLanes) {
+      const Vec first = load(input.row(t) + c), second = load(input.row(t) + c + kLanes);
+      store(apart.row(t) + c, unzip<0>(first, second, kAllLanes));
+      store(apart.row(t) + c + kLanes, unzip<1>(first, second, kAllLanes));
+    }
+  }
+  return apart;
+}
+
 void dot_nibble_rows(const Tile input, const Weight& weight, Span span, const Tile out) {
   Scratch scratch;
-  const Tile apart = Tile::allocate(scratch, input.rows, input.cols);
-  for (int64_t at = 0; at < input.rows * input.cols; at += 2 * kLanes) {
-    const float* from = input.row(at / input.cols) + at % input.cols;
-    store(apart.data + at, unzip<0>(load(from), load(from + kLanes), kAllLanes));
-    store(apart.data + at + kLanes, unzip<1>(load(from), load(from + kLanes), kAllLanes));
-  }
-  const int64_t gap = ceil_div(span.count, kDotUnits);
+  const Tile tokens = in_readers_order(scratch, input);
+  const NibbleReader levels(weight.scales.levels.data);
+  const int64_t gap = ceil_div(span.count, kDotUnits), features = features_in_block(weight);
   with_block_scales(weight.scales, [&](const auto scale_at) {
     for (int64_t first = 0; first < gap; ++first) {
       int64_t units[kDotUnits];
       TK_UNROLL for (int u = 0; u < kDotUnits; ++u) {
         units[u] = span.first + least(first + u * gap, span.count - 1);
       }
-      each_group<kDotTokens>(input.rows,
-                             [&]<int Tokens>(int64_t t, Constant<Tokens>) TK_INLINE_LAMBDA {
-                               dot_nibbles<Tokens>(apart.slice_rows(t, Tokens), weight, units,
-                                                   scale_at, out.slice_rows(t, Tokens), span.first);
-                             });
+      each_group<kDotTokens>(
+          input.rows, [&]<int Tokens>(int64_t t, Constant<Tokens>) TK_INLINE_LAMBDA {
+            dot_nibbles<Tokens>(tokens.slice_rows(t, Tokens), weight, levels, features, units,
+                                scale_at, out.slice_rows(t, Tokens), span.first);
+          });
     }
   });
 }
@@ -219,18 +222,21 @@ void widen_int8(const Weight& weight, Span units, Span features, const Matrix to
 
 template <class E>
 void widen_nibbles(const Weight& weight, Span units, Span features, const Matrix to) {
-  const Table levels(weight.scales.levels.data);
+  const NibbleReader levels(weight.scales.levels.data);
   const int64_t blocks = weight.scales.scales.cols;
   const int shift = __builtin_ctzll(features_in_block(weight));
   with_block_scales(weight.scales, [&](const auto scale_at) {
     for (int64_t u = units.first; u < units.end(); ++u) {
       const char* codes = weight.codes.at(u, 0);
       char* at = to.at(u - units.first, 0);
-      for (int64_t c = features.first; c < features.end(); c += 2 * kLanes) {
-        const Pairs w(levels * scale_at(u * blocks + (c >> shift)), codes + c / 2);
-        E::store(at, zip<0, 1>(w.even, w.odd, kAllLanes));
-        E::store(at + kLanes * E::kSize, zip<1, 1>(w.even, w.odd, kAllLanes));
-        at += 2 * kLanes * E::kSize;
+      for (int64_t c = features.first; c < features.end(); c += kStepFeatures) {
+        Vec w[kStepVectors];
+        levels.scaled(scale_at(u * blocks + (c >> shift))).read(codes + c / 2, w);
+        TK_UNROLL for (int v = 0; v < kStepVectors; v += 2, at += 2 * kLanes * E::kSize) {
+          Vec two[] = {w[v], w[v + 1]};
+          if constexpr (!NibbleReader::kKeepsOrder) interleave(two);
+          E::store(at, two[0]), E::store(at + kLanes * E::kSize, two[1]);
+        }
       }
     }
   });

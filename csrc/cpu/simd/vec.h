@@ -244,12 +244,78 @@ struct Table {
     TK_UNROLL for (int i = 0; i < 16 / kLanes; ++i) parts[i] = load_as<Vec>(from + i * sizeof(Vec));
   }
   TK_INLINE Vec operator[](Words index) const { return look_up(parts, index); }
-  TK_INLINE Table operator*(Vec factor) const {
-    Table product;
-    TK_UNROLL for (int i = 0; i < 16 / kLanes; ++i) product.parts[i] = parts[i] * factor;
-    return product;
-  }
 };
+
+// Gives the values of 32 codes of 4 bits, of which the high half of a byte holds the first.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+
+// A shuffle of floats across the register takes as long as four of bytes within its halves. So each
+// byte of the floats has a table of its own.
+class NibbleReader {
+ public:
+  static constexpr bool kKeepsOrder = true;
+
+  NibbleReader() = default;
+  TK_INLINE explicit NibbleReader(const char* levels) {
+    char bytes[4][32];
+    for (int i = 0; i < 128; ++i) bytes[i % 4][i / 4] = levels[i % 64];
+    for (int i = 0; i < 4; ++i) planes_[i] = load_as<__m256i>(bytes[i]);
+  }
+  TK_INLINE NibbleReader scaled(Vec factor) const {
+    NibbleReader reader = *this;
+    reader.factor_ = factor;
+    return reader;
+  }
+  TK_INLINE void read(const char* codes, Vec (&values)[4]) const {
+    // Each code's byte goes where the unpacking below puts it in order.
+    const __m256i places = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15) |
+                           _mm256_set1_epi16(-256);
+    const __m256i bytes =
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(codes)), places);
+    // The product has a second copy of the low half, which the shift leaves in the upper byte.
+    const __m256i index =
+        _mm256_srli_epi16(_mm256_mullo_epi16(bytes, _mm256_set1_epi16(0x1001)), 4);
+    __m256i b[4];
+    TK_UNROLL for (int i = 0; i < 4; ++i) b[i] = _mm256_shuffle_epi8(planes_[i], index);
+    const __m256i low[] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    TK_UNROLL for (int i = 0; i < 2; ++i) {
+      values[2 * i] = Vec(_mm256_unpacklo_epi16(low[i], high[i])) * factor_;
+      values[2 * i + 1] = Vec(_mm256_unpackhi_epi16(low[i], high[i])) * factor_;
+    }
+  }
+
+ private:
+  __m256i planes_[4];
+  Vec factor_ = {};
+};
+
+#else
+
+class NibbleReader {
+ public:
+  // Of each two vectors, the first has the even codes and the second the odd ones.
+  static constexpr bool kKeepsOrder = false;
+
+  NibbleReader() = default;
+  TK_INLINE explicit NibbleReader(const char* levels) : levels_(levels) {}
+  TK_INLINE NibbleReader scaled(Vec factor) const {
+    NibbleReader reader = *this;
+    TK_UNROLL for (Vec& part : reader.levels_.parts) part *= factor;
+    return reader;
+  }
+  TK_INLINE void read(const char* codes, Vec (&values)[32 / kLanes]) const {
+    TK_UNROLL for (int i = 0; i < 16 / kLanes; ++i) {
+      const Words bytes = load_bytes(codes + i * kLanes);
+      values[2 * i] = levels_[bytes >> 4], values[2 * i + 1] = levels_[bytes];
+    }
+  }
+
+ private:
+  Table levels_;
+};
+
+#endif
 
 TK_INLINE Vec abs(Vec v) { return Vec(Words(v) & 0x7FFFFFFFu); }
 TK_INLINE Vec from_bf16(Halves h) { return Vec(widen(h) << 16); }
