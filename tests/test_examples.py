@@ -43,6 +43,13 @@ def test_lora(tmp_path):
     assert "fused loss" in output and "skips padding" in output
 
 
+def test_qlora(tmp_path):
+    pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
+    output = output_of("qlora", tmp_path, "--steps", "20")
+    assert '-> {"name": "Maria", "city": "Vienna"}' in output
+    assert "quantised" not in output.partition("Left alone")[2]
+
+
 def test_generate(tmp_path):
     assert output_of("generate", tmp_path).endswith("The texts are the same.\n")
 

@@ -1,7 +1,7 @@
 """Whether a module is plain: calling it runs its class's own code on ordinary weights.
 
 A module that is not plain must be called and never read. That is what keeps hooks, adapters, and
-quantised or sharded layers from being bypassed.
+quantised or sharded layers from being bypassed. quantised.py has the formats that are exceptions.
 """
 
 import operator
