@@ -114,6 +114,7 @@ SPEED_UP = re.compile(r"\b\d+(?:\.\d+)?[x\u00d7](?!\w)")
 TABLE_ROWS = {
     "BERT-base inference, 1 x 32 tokens": ("inference", "BERT-base, 1 x 32, fp32"),
     "BERT-base inference, 8 x 128": ("inference", "BERT-base, 8 x 128, fp32"),
+    "The same in bf16": ("inference", "BERT-base, 8 x 128, bf16"),
     "BERT-base inference, 8 sequences of 16 to 256": ("inference", "BERT-base, 8 x 16-256, fp32"),
     "BERT-base fine-tuning with AdamW, 8 sequences of 16 to 128": (
         "fine_tuning",
@@ -126,6 +127,10 @@ TABLE_ROWS = {
     ),
     "GPT-2 generation, 32 + 64 tokens": ("generation", "GPT-2, 32 + 64 tokens, fp32"),
     "SmolLM2-135M generation, the same": ("generation", "SmolLM2-135M, 32 + 64 tokens, fp32"),
+    "Qwen3-MoE generation, 2 layers of width 1,024, 8 of 32 experts": (
+        "recent",
+        "Qwen3-MoE, 2 layers of 1024, fp32, generation",
+    ),
 }
 # The words that follow each figure of the prose, and the row whose gain over eager it is.
 PROSE_ROWS = {

@@ -11,6 +11,8 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.bench.families import build, inputs_for
 from transformer_kernels.engine.ir import steps
+from transformer_kernels.engine.quantised import unpack
+from transformer_kernels.reference.quantised import widened
 
 from ..support.accuracy import assert_accurate
 from ..support.models import Kernels, assert_same, plans_run, run, whole_layers
@@ -235,6 +237,54 @@ def test_lora_trains_inside_the_plan(kind, targets, checkpointing):
     for _ in range(40):  # by which both passes are replayed
         ours = step(fast, inputs)
     assert_same(ours, expected, atol=1e-4)
+
+
+@SLOW
+@pytest.mark.parametrize("kind", ["int8", "nested"])
+@pytest.mark.filterwarnings("ignore:TorchaoLoraLinear")
+def test_a_fresh_or_disabled_adapter_changes_no_bit(kind):
+    config = peft.LoraConfig(target_modules="all-linear")
+    fast = peft.get_peft_model(pair(kind)[1], config).train()
+    inputs = inputs_for(fast.get_base_model(), 3, 14)
+    fresh = fast(**inputs).logits
+    with torch.no_grad(), fast.disable_adapter():
+        assert torch.equal(fast(**inputs).logits, fresh)
+
+
+@SLOW
+def test_qlora_under_autocast_is_as_accurate_as_stock():
+    stock = dense_model()
+    twin = quantise(stock, "nested", compute_dtype=torch.bfloat16)
+    stock, twin = (with_lora(x, "all-linear").train() for x in (stock, twin))
+    twin.load_state_dict({k: x for k, x in stock.state_dict().items() if "lora" in k}, strict=False)
+    fast, inputs = tk.accelerate(copy.deepcopy(stock)), inputs_for(twin, 3, 14)
+
+    def gradients(model):
+        return torch.cat([x.flatten() for k, x in step(model, inputs).items() if k != "loss"])
+
+    with torch.autocast("cpu"), plans_run() as ran:
+        ours, theirs = gradients(fast), gradients(stock)
+    assert_planned(ran, twin)
+    assert_accurate(ours, theirs, gradients(twin.double()))
+
+
+@SLOW
+def test_verify_leaves_a_weight_unpacked_where_the_library_would_repack_it(monkeypatch):
+    _, fast = pair("nested")
+    layers = [x for _, x in projections(fast)]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True
+    repacked = []
+
+    def product(x, weight, state, out):
+        """Only a processor with AVX-512 BF16 has the library's own."""
+        repacked.append(weight)
+        return x @ widened(unpack(weight), x.dtype).T
+
+    monkeypatch.setattr(bnb.functional, "gemv_4bit", product)
+    assert tk.verify(fast, **inputs_for(fast, 3, 14)).ok
+    assert repacked and all(x.weight.quant_state.nested for x in layers)
+    assert all(x.weight.shape[1] == 1 for x in layers)
 
 
 @SLOW

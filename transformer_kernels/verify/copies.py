@@ -45,6 +45,9 @@ def _parameters(model: nn.Module, dtype: torch.dtype | None) -> dict[int, Tensor
         if type(x) is nn.Parameter:
             own = _copy(x, dtype) if dtype or id(x) in written else x.detach()
             found[id(x)] = nn.Parameter(own, x.requires_grad)
+        elif hasattr(x, "quant_state"):  # bitsandbytes may repack it, and round its scales
+            found[id(x)] = packed = copy.copy(x)
+            vars(packed)["quant_state"] = copy.copy(x.quant_state)
         else:
             found[id(x)] = x
     return found

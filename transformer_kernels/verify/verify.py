@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..engine.quantised import projection_of
 from ..engine.state import options_of, state_of
 from ..engine.structure import is_pretrained
 from ..functional.routing import backend
@@ -33,6 +34,10 @@ def _precision(call: Invocation) -> torch.dtype:
     """The coarsest dtype that the call computes in. An output may be wider, as a loss is."""
     dtypes = {torch.float64} | {x.dtype for x in call.model.parameters() if x.is_floating_point()}
     device = call.device.type
+    for layer in filter(projection_of, call.model.modules()):
+        dtypes.add(getattr(layer, "compute_dtype", None) or torch.float64)
+        if device == "cpu" and getattr(layer, "support_avx512bf16_for_cpu", False):
+            dtypes.add(torch.bfloat16)  # in which bitsandbytes runs a weight that it has repacked
     if torch.float32 in dtypes and torch.amp.is_autocast_available(device):
         if torch.is_autocast_enabled(device):
             dtypes.add(torch.get_autocast_dtype(device))

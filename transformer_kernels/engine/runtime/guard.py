@@ -176,6 +176,7 @@ class Guard:
         """Its layout may change, since a plan unpacks the weight on each call."""
         probes, weights = self._probes, torch_private.member_tables(module)[1]
         self.facts.append(projection)
+        self._watch_attributes(module, own, prefix, is_leaf=True)
         probes.item(own, "compute_dtype", Check.VALUE)
         table = probes.item(own, torch_private.MEMBER_TABLES[1], Check.LENGTH)
         self._watch_tensor(weights.get("bias"), table, prefix, "bias")
