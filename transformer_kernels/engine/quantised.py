@@ -84,10 +84,12 @@ def projection_of(module: nn.Module) -> Projection | None:
     if type(module) is nn.Linear and is_int8(weight):
         options = ("act_quant_kwargs", "act_pre_scale", "qdata.shape", "scale.shape")
         watched = tuple(x for x in options if hasattr(weight, x.partition(".")[0]))
-        return Projection(*weight.qdata.shape, None, watched)  # type: ignore[call-arg]
+        units, features = weight.qdata.shape
+        return Projection(units, features, None, watched)
     if _is_stock_4_bit_layer(module) and _is_4_bits(weight):
+        units, features = weight.quant_state.shape
         watched = ("quant_state.shape", "quant_state.blocksize")
-        return Projection(*weight.quant_state.shape, module.compute_dtype, watched)  # type: ignore[call-arg,arg-type]
+        return Projection(units, features, vars(module)["compute_dtype"], watched)
     return None
 
 
