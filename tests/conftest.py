@@ -47,6 +47,7 @@ def pytest_configure(config):
     config.pluginmanager.register(Plugin(), "card")
     config.addinivalue_line("markers", "family(name): the op family that `backend` must have")
     config.addinivalue_line("markers", "real_speed: too large for an emulated backend")
+    config.addinivalue_line("markers", "cpu_only: left out on the backends that run a GPU's code")
 
 
 def _backends_for(metafunc):
@@ -91,6 +92,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(ANY_VERSION):
             item.add_marker(pytest.mark.any_version)
+
+    for item in items:
+        if item.get_closest_marker("cpu_only") and item.callspec.params["backend"].runs_gpu_code:
+            item.add_marker(pytest.mark.skip("only a CPU has this op or layout"))
 
     on_the_card = {}
     for item in items:

@@ -44,7 +44,8 @@ def test_each_op_that_computes_has_a_case_in_each_dtype():
             {op for case in listed if case.dtype == dtype for op in case.ops}
             for listed in (ON_CPU, ON_GPU)
         )
-        assert on_cpu == computing and on_gpu == computing - {"dropout_forward"}
+        assert on_cpu == computing
+        assert on_gpu == computing - {"dropout_forward", "quantised_linear_backward"}
     assert len({case.name for case in ON_CPU}) == len(ON_CPU)
 
 

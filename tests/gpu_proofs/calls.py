@@ -2,7 +2,12 @@
 
 import torch
 
+from transformer_kernels.backends.arguments import DecodeLinear
+from transformer_kernels.backends.checks import DTYPE_NAMES
 from transformer_kernels.backends.cuda import launch_triton
+from transformer_kernels.functional.problems import Samples
+from transformer_kernels.functional.quantised import with_scales
+from transformer_kernels.functional.trial_weights import random_weight
 
 from ..support.direct_calls import outputs
 
@@ -146,25 +151,42 @@ def rotary(
     launch_triton("rotary_into_cache", query, key, key, *shared, *cache, torch.tensor(0), *options)
 
 
-def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048):
-    """A Llama's products, one of them after Gemma's norm of a branch. With `conv1d`, GPT-2's."""
+def _quantised(format, features):
+    return random_weight(Samples(torch.device("cpu")), format, 512, features)
+
+
+def widen(dtype, format, features=2048):
+    launch_triton("widen_weight", *_quantised(format, features).tensors, DTYPE_NAMES[dtype])
+
+
+def matvec(dtype, tokens=1, conv1d=False, early=False, features=2048, format=None, only=None):
+    """A Llama's products, one of them after Gemma's norm of a branch. With `conv1d`, GPT-2's.
+
+    They are QKV, the gated product and the one with a residual, of which `only` may pick one.
+    """
     x, weight = (
         torch.empty(tokens, 1, features, dtype=dtype),
         torch.empty(512, features, dtype=dtype),
     )
     weight, vector = weight.T.contiguous().T if conv1d else weight, x[0, 0]
+    weight = _quantised(format, features) if format else weight
     layer, absent = (weight, weight[:, 0].contiguous() if conv1d else None), (None, None)
     norm = (vector, vector if conv1d else None)
     options = ("layer" if conv1d else "rms", 1e-5, 0.0, not conv1d, conv1d)
     others = absent if conv1d else layer
     residual, plain = torch.empty(tokens, 1, 512, dtype=dtype), ("", 0.0, 0.0, False, False, "")
     gemmas, activation = (absent, "gelu_tanh") if conv1d else ((vector, x), "silu")
-    for arguments in (
+    products = (
         (*norm, *layer, *others, *others, None, *absent, *options, ""),
         (*norm, *layer, *others, *absent, None, *gemmas, *options, activation),
         (*absent, *layer, *absent, *absent, residual, *absent, *plain),
-    ):
-        launch_triton("decode_linear", x, *arguments, early)
+    )
+    for arguments in products if only is None else [products[only]]:
+        call = DecodeLinear(x, *arguments, early)
+        if format:
+            launch_triton("quantised_linear", *with_scales(call))
+        else:
+            launch_triton("decode_linear", *call)
 
 
 def cache_attention(dtype, dim, features=(), slots=256, heads=(32, 8), early=False, value_dim=None):

@@ -2,14 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 import re
+from collections import Counter
 
 import pytest
 import torch
 
+from transformer_kernels.backends.checks import KERNEL_DTYPES
 from transformer_kernels.backends.triton.tiles import TABLES
 
 from ..support import offline
+from ..support.direct_calls import arguments
+from ..support.layouts import from_element_one
 from ..support.offline import SHARED_MEMORY, disassemble
 from . import calls
 from .ptxas import notices_of
@@ -222,11 +227,17 @@ def assert_streams(launches):
 SLOW = pytest.mark.slow
 
 
+FORMATS = {"int8": "int8", "4bit": "4 bits nested"}
+# For each run of codes, the loads of 1 and of 4 bytes that give its scale.
+SCALE_LOADS = {"int8": {}, "4 bits": {4: 1}, "4 bits nested": {1: 1, 4: 2}}
+
+
 @pytest.mark.parametrize(("architecture", "case"), entries("matvec", [(90, "16bit one linear")]))
 def test_matvec(architecture, case):
     precision, count, layout = case.split()
+    tokens, format = 1 if count == "one" else 8, FORMATS.get(layout)
     with compiling_for(architecture) as launches:
-        calls.matvec(DTYPES[precision][0], 1 if count == "one" else 8, layout == "conv1d")
+        calls.matvec(DTYPES[precision][0], tokens, layout == "conv1d", format=format)
     assert len(launches) == 3
     assert_streams(launches if architecture in (80, 90) else ())
     for launch in launches if (precision, count) == ("16bit", "few") else ():
@@ -236,6 +247,78 @@ def test_matvec(architecture, case):
         text = launch.kernel.asm["ttgir"]
         starts = re.findall(r"tt\.dot %\S+, %\S+, (%\w+)", text)
         assert starts and all(f"{x} = arith.constant dense<0.0" in text for x in starts)
+
+
+def loads_in(kernel):
+    """Of global memory, by the bytes that each takes. Only the last loop counts, if there is one."""
+    listing = disassemble(kernel)
+    counts = listing.loops[-1] if listing.loops else listing.instructions
+    sizes, loads = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}, Counter()
+    for name, count in counts.items():
+        if name.startswith("LDG"):
+            loads[next((sizes[x] for x in name.split(".") if x in sizes), 4)] += count
+    return loads
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [
+        pytest.param(*x, marks=[] if x == (90, "4 bits nested") else [SLOW])
+        for x in itertools.product(SHARED_MEMORY, SCALE_LOADS)
+    ],
+)
+def test_a_lone_token_loads_each_code_once_and_one_scale_for_16_bytes(architecture, format):
+    """At SmolLM2's width, whose rows of 4 bits are a multiple of 16 bytes but not of 64."""
+    with compiling_for(architecture) as launches:
+        calls.matvec(torch.bfloat16, features=576, format=format, only=2)
+    bits, case = (8, "16bit one int8") if format == "int8" else (4, "16bit one 4bit")
+    tile, kernel = TABLES["matvec"][architecture][case], launches[0].kernel
+    features = tile.depth // (32 * tile.warps)  # of each thread
+    runs, pieces = tile.cols * features * bits // 128, features * 16 // 128
+    scales = {size: count * runs for size, count in SCALE_LOADS[format].items()}
+    assert loads_in(kernel) == {16: runs + pieces} | scales
+    # No thread needs what another has loaded.
+    assert not [x for x in disassemble(kernel).loops[-1] if x.startswith(("BAR", "STS", "LDS"))]
+
+
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(x, marks=SLOW) for x in (80, 86, 100))]
+)
+def test_widening(architecture):
+    with compiling_for(architecture) as launches:
+        for dtype, format in zip(KERNEL_DTYPES, SCALE_LOADS, strict=True):
+            calls.widen(dtype, format, 576)
+    assert_streams(launches)
+    for launch in launches:
+        listing = disassemble(launch.kernel)
+        assert listing.count("STG") == listing.count(r"STG\..*128") > 0
+
+
+@SLOW
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_quantised_weights_compile_mixed_unaligned_and_at_odd_sizes(tokens):
+    with compiling_for(90) as launches:
+        for layout, sizes in ((torch.clone, {"o": 1, "u": 1, "l": 1}), (from_element_one, {})):
+            for op in ("quantised_linear", "widen_weight"):
+                given = arguments(op, b=1, t=tokens, **sizes).values()
+                calls.launch_triton(op, *(layout(x) if torch.is_tensor(x) else x for x in given))
+        for features in (1, 5):
+            calls.matvec(torch.float16, tokens, features=features, format="int8", only=1)
+            calls.widen(torch.float16, "int8 per tensor", features)
+    assert len(launches) == 8 and all(launch.kernel.asm["cubin"] for launch in launches)
+
+
+@SLOW
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("format", FORMATS.values())
+def test_an_early_start_asks_for_codes_and_not_for_tokens(tokens, format):
+    with compiling_for(90) as launches:
+        calls.matvec(torch.bfloat16, tokens, early=True, format=format, only=1)
+    kernel = launches[0].kernel
+    before, waits, _ = kernel.asm["ttgir"].partition("griddepcontrol.wait")
+    assert kernel.metadata.launch_pdl and waits and "tt.store" not in before
+    loaded = re.findall(r"tt\.load .*!tt\.ptr<(\w+)>", before)
+    assert "i8" in loaded and "bf16" not in loaded
 
 
 @pytest.mark.parametrize(
@@ -433,6 +516,7 @@ def test_offsets_are_64_bit_and_counts_are_on_the_first_grid_axis(needs):
         calls.rotary(torch.bfloat16, needs=needs, normed=True)
         calls.summarise_mask()
         calls.matvec(torch.bfloat16)
+        calls.widen(torch.bfloat16, "4 bits nested", 576)
         calls.cache_attention(torch.bfloat16, 64, ("rotary", "padding"))
         calls.cross_entropy(torch.bfloat16, needs=needs)
     for launch in launches:

@@ -44,15 +44,16 @@ def every_op(device):
             **on(device, heads(F32, 20)), attn_mask=torch.ones(20, 20, device=device) > 0
         )
         tk.functional.rotary_into_cache(**{k: x.to(device) for k, x in cache_write(F32).items()})
-        for name in ("decode_linear", "decode_attention"):
+        for name in ("decode_linear", "decode_attention", "quantised_linear", "widen_weight"):
             getattr(ops, name)(*(place(x, device) for x in arguments(name).values()))
+        ops.quantised_linear_backward(**arguments("quantised_linear_backward"))
         x = torch.randn(5, 5, device=device)
         ops.product_into(x.clone(), x, x, x)
         ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1, 0.5, 3.0)
     return calls.seen
 
 
-NAMES = sorted({*cuda.TRITON_OPS, "linear_forward", "dropout_forward"})
+NAMES = sorted({*cuda.TRITON_OPS, "linear_forward", "dropout_forward", "quantised_linear_backward"})
 NAMES += ["linear_cross_entropy_forward", "linear_cross_entropy_backward"]
 
 

@@ -220,6 +220,9 @@ SOUND = {
     "rotary backward": lambda: calls.rotary(BF16, heads=(4, 2), needs=1),
     "loss": lambda: calls.cross_entropy(BF16, needs=1, softcap=30.0),
     "a step's products": lambda: calls.matvec(BF16),
+    "products of int8": lambda: calls.matvec(BF16, 8, format="int8"),
+    "products of 4 bits": lambda: calls.matvec(BF16, format="4 bits nested"),
+    "widening": lambda: [calls.widen(BF16, x) for x in ("int8 per tensor", "4 bits")],
     "a step's attention": lambda: calls.cache_attention(BF16, 64, ("rotary", "padding"), 4096),
 }
 

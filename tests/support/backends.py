@@ -30,6 +30,7 @@ FAMILIES = {
     "projections": ["qkv_forward", "linear_forward"],
     "decoding": ["decode_linear", "decode_attention"],
     "dropout": ["dropout_forward"],
+    "quantised": ["quantised_linear", "quantised_linear_backward", "widen_weight"],
 }
 ALL_OPS = sorted({op for names in FAMILIES.values() for op in names})
 GPU_FAMILIES = (
@@ -41,6 +42,7 @@ GPU_FAMILIES = (
     "rotary",
     "projections",
     "decoding",
+    "quantised",
 )
 
 

@@ -26,6 +26,7 @@ SIZES = {
     "o": 9,  # output features
     "n": 3,  # experts
     "j": 2,  # the experts that a token chooses
+    "l": 2,  # the blocks of 32 features in a row of a quantised weight
 }
 _MOST_ELEMENTS = 1 << 22  # a larger tensor is one element, expanded
 
@@ -74,6 +75,11 @@ _LABELS = {
     "softcap": 3.0,
 }
 _LOSS = _floats(input="ti", weight="oi", bias="o") | _LABELS | {"needs": 7}
+_FUSED = {"norm": "rms", "eps": 1e-5, "weight_offset": 1.0, "round_first": True}
+_FUSED |= {"keep_stream": True, "activation": "", "starts_early": False}
+_SCALES = {"scales": Spec("m", torch.uint8), "levels": Spec("a"), "scale_levels": Spec("A")}
+_SCALES |= _floats(scale_groups="z", scale_offset="")
+_NESTED = {"weight": Spec("op", torch.uint8)} | _SCALES
 
 SPECS = {
     "attention_forward": _DENSE,
@@ -112,8 +118,18 @@ SPECS = {
     "decode_linear": _floats(input="bti", norm_weight="i", norm_bias="i", residual="btw")
     | _floats(w_first="oi", b_first="o", w_second="ui", b_second="u", w_third="ui", b_third="u")
     | _floats(branch_weight="i", branch_residual="bti")
-    | {"norm": "rms", "eps": 1e-5, "weight_offset": 1.0, "round_first": True}
-    | {"keep_stream": True, "activation": "", "starts_early": False},
+    | _FUSED,
+    # The first weight has 4 bits, the second is int8, and the third is an ordinary one.
+    "quantised_linear": _floats(input="btf", norm_weight="f", norm_bias="f", residual="btw")
+    | _floats(b_first="o", b_second="u", w_third="uf", b_third="u")
+    | _floats(branch_weight="f", branch_residual="btf")
+    | {f"{name}_{which}": None for name in _SCALES for which in ("second", "third")}
+    | {f"{name}_first": spec for name, spec in _SCALES.items()}
+    | {"w_first": _NESTED["weight"], "w_second": Spec("uf", torch.int8)}
+    | {"scales_second": Spec("u1")}
+    | _FUSED,
+    "quantised_linear_backward": _NESTED | _floats(grad_out="bto", residual="btf"),
+    "widen_weight": _NESTED | {"dtype": "float32"},
     "decode_attention": _TURN
     | _floats(query="b1hd", key="b1gd", value="b1gd", cos="11e", sin="11e", bias="1h1k")
     | _floats(cached_keys="bgkd", cached_values="bgkd", sinks="h")
@@ -134,7 +150,8 @@ WRITTEN = {
 
 def letters_of(op):
     specs = (x for x in SPECS[op].values() if isinstance(x, Spec))
-    return sorted({letter for x in specs for letter in x.dimensions if letter in SIZES})
+    letters = "".join(x.dimensions for x in specs).replace("p", "l")  # which sets the codes' bytes
+    return sorted(SIZES.keys() & letters)
 
 
 def _tensor(name, spec, sizes):
@@ -146,6 +163,10 @@ def _tensor(name, spec, sizes):
     if name in ("mask_blocks", "start", "position") and not spec.dtype.is_floating_point:
         return torch.ones(shape, dtype=spec.dtype)
     values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
+    if spec.dtype in (torch.int8, torch.uint8):
+        return (values * 256).byte().view(spec.dtype)
+    if name == "scales_second":  # of int8, whose codes are large
+        return values / 256
     if spec.dtype == torch.int64:
         return (values * sizes["n" if name == "expert_indices" else "o"]).long()
     return values > 0.2 if spec.dtype == torch.bool else values - (name != "stats") / 2
@@ -159,6 +180,9 @@ def arguments(op, **sizes):
     sizes["c"] = sizes["t"] + 2  # a cache's slots
     sizes["w"] = sizes["o"] + 2 * sizes["u"]  # three projections side by side
     sizes |= {"v": 2 * sizes["u"], "r": sizes["b"] * sizes["t"] * sizes["j"]}  # experts' products
+    sizes |= {"f": 32 * sizes["l"], "p": 16 * sizes["l"]}  # quantised features, and bytes of 4 bits
+    sizes["m"] = sizes["o"] * sizes["l"]  # their scales
+    sizes |= {"z": -(-sizes["m"] // 256), "a": 16, "A": 256}  # groups of those, and the tables
     given |= {k: sizes[x.letter] for k, x in given.items() if isinstance(x, Size)}
     return {k: _tensor(k, x, sizes) if isinstance(x, Spec) else x for k, x in given.items()}
 

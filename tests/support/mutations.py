@@ -10,13 +10,14 @@ from .direct_calls import SPECS, WRITTEN, arguments, letters_of
 HUGE = (1 << 31, 1 << 40)
 _DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64),
-    *(torch.bool, torch.uint8, torch.int32, torch.int64),
+    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64),
 )
 _SCALARS = {
     bool: (False, True),
     int: (0, 1, 2, 4, 8, -1, -2, 2**31, 2**63 - 1, -(2**63)),
     float: (0.0, 1.0, -1.0, 1e-300, 1e300, math.inf, -math.inf, math.nan),
     str: ("", "GELU", "gelu\0", "half", "float64", "\u00e9" * 999),
+    type(None): (torch.ones(16),),
 }
 
 

@@ -35,6 +35,8 @@ TRITON_OPS = {
     "rotary_backward": "rotary",
     "rotary_into_cache": "rotary",
     "decode_linear": "matvec",
+    "quantised_linear": "matvec",
+    "widen_weight": "weights",
     "decode_attention": "cache_attention",
     "cross_entropy_rows": "cross_entropy",
 }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.arguments import DecodeAttention, DecodeLinear, Dropout
-from ..functional import moe_gradients, trials
+from ..functional import moe_gradients, trial_weights, trials
 from ..functional.decode import decode_attention_trial, decode_linear_trial
 from ..functional.dropout import dropout_forward
 from ..functional.problems import Problem, Samples, Trial
@@ -184,15 +184,19 @@ def _kinds(named: Any, dtype: torch.dtype, tensors: str, **options: Any) -> Any:
     return named(**dict.fromkeys(named._fields) | given)
 
 
+def _products(dtype: torch.dtype, tensors: str, **options: Any) -> Any:
+    options = {"norm": "", "keep_stream": False, "activation": ""} | options
+    return _kinds(DecodeLinear, dtype, f"input w_first {tensors}", **options)
+
+
 def _decode_linear(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
     def row(
         rank: int, variant: str, tensors: str, lone: bool, conv1d: bool = False, **options: Any
     ) -> _Row:
-        options = {"norm": "", "keep_stream": False, "activation": ""} | options
-        kinds = _kinds(DecodeLinear, dtype, f"input w_first {tensors}", **options)
+        kinds = _products(dtype, tensors, **options)
         variant += f" {'1 token' if lone else '5 tokens'}" + " on Conv1D" * conv1d
         sizes = {"features": 83, "units": 67} if rank == RARE else {}
-        layout = {"is_lone": lone, "is_dense": not conv1d}
+        layout = {"tokens": 1 if lone else 5, "is_dense": not conv1d}
         op = "decode_linear"
         return _row(rank, variant, decode_linear_trial, op, kinds=kinds, **layout, **sizes)
 
@@ -204,6 +208,36 @@ def _decode_linear(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
         yield row(USUAL, "hidden", hidden, lone, True, norm="layer", activation="gelu_tanh")
         branch = "norm_weight branch_weight branch_residual"
         yield row(RARE, "branch odd sizes", branch, lone, norm="rms", keep_stream=True)
+
+
+def _quantised(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
+    def linear(rank: int, variant: str, kinds: Any, tokens: int, *formats: str) -> _Row:
+        variant += f" {tokens} token{'s' * (tokens > 1)}"
+        trial = functools.partial(trial_weights.linear_trial, kinds=kinds, formats=formats)
+        return _row(rank, variant, trial, "quantised_linear", tokens=tokens, **sizes_of(*formats))
+
+    def sizes_of(*formats: str) -> dict[str, int]:
+        """A row takes more than one step of every tile, and ends within one."""
+        features = 1216 if any(x.startswith("4 bits") for x in formats) else 1200
+        return {"features": features, "units": 64 if "4 bits interleaved" in formats else 51}
+
+    qkv = _products(dtype, "norm_weight w_second w_third", norm="rms")
+    gated = _products(dtype, "norm_weight w_second", norm="rms", activation="silu")
+    residual = _products(dtype, "b_first residual")
+    ranks = {"4 bits nested": COMMON, "int8": COMMON, "4 bits": USUAL, "int8 per tensor": RARE}
+    for format, rank in (ranks if on_gpu else ranks | {"4 bits interleaved": USUAL}).items():
+        later = max(rank, USUAL)
+        yield linear(rank, f"{format} norm and qkv", qkv, 1, *[format] * 3)
+        yield linear(later, f"{format} gated", gated, 5, format, format)
+        # A GPU widens the weight for more tokens, and for every gradient.
+        yield linear(later, f"{format} residual", residual, 1 if on_gpu else 150, format)
+        row = functools.partial(_row, dtype=dtype, format=format, **sizes_of(format))
+        yield row(rank, f"{format} widened", trial_weights.widening_trial, "widen_weight")
+        if not on_gpu:
+            trial, op = trial_weights.backward_trial, "quantised_linear_backward"
+            yield row(later, f"{format} gradient of 50 tokens", trial, op, tokens=50)
+    for tokens in (1, 16):
+        yield linear(RARE, "mixed formats", qkv, tokens, "4 bits nested", "int8")
 
 
 def _decode_attention(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
@@ -264,6 +298,7 @@ KERNELS = {
     "decode linear": _decode_linear,
     "decode attention": _decode_attention,
     "dropout": _dropout,
+    "quantised": _quantised,
 }
 
 

@@ -36,13 +36,12 @@ def route_of(call: DecodeLinear | DecodeAttention) -> routing.Route:
 def decode_linear_trial(
     samples: Samples,
     kinds: Any,
-    is_lone: bool,
+    tokens: int,
     is_dense: bool,
     features: int = 1200,
     units: int = 48,
 ) -> list[Problem]:
     """`kinds` is a call with a dtype in place of each tensor."""
-    tokens = 1 if is_lone else 5
     count = 1 if kinds.activation else 3 - (kinds.w_second, kinds.w_third).count(None)
     shapes: dict[str, Any] = {"residual": (tokens, count * units)}
     shapes |= dict.fromkeys(("input", "branch_residual"), (tokens, features))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import arguments, checks, outputs
-from ..reference import decode
+from ..reference import decode, quantised
 from ..reference.dropout import drop_rows
 from ..reference.feed_forward import ACTIVATIONS
 from ..reference.norm import normalise
@@ -136,6 +136,10 @@ def _rotary_backward(call: arguments.RotaryBackward) -> tuple[Tensor, Tensor]:
     return torch.cat(heads, dim=2), weights
 
 
+def _widen_weight(call: arguments.WidenWeight) -> Tensor:
+    return quantised.widened(quantised.Quantised(*call[:-1]), getattr(torch, call.dtype))
+
+
 def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
     """With `factors`, it overwrites the logits with their gradient."""
     (count, width), smoothing, losses = call.logits.shape, call.label_smoothing, []
@@ -176,6 +180,8 @@ _FORMULAS: dict[str, Callable[[Any], Any]] = {
     "rotary_backward": _rotary_backward,
     "rotary_into_cache": _rotary_into_cache,
     "decode_linear": decode.decode_linear,
+    "quantised_linear": quantised.quantised_linear,
+    "widen_weight": _widen_weight,
     "decode_attention": decode.decode_attention,
     "cross_entropy_rows": _cross_entropy_rows,
 }

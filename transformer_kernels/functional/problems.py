@@ -24,6 +24,10 @@ class Samples:
         values = torch.randn(shape, generator=self._generator, device="cpu") * scale
         return values.to(self.device, dtype)
 
+    def bytes(self, *shape: int) -> Tensor:
+        values = torch.randint(256, shape, generator=self._generator, device="cpu")
+        return values.to(self.device, torch.uint8)
+
     def mask(self, present: bool, *shape: int) -> Tensor | None:
         return self.normal(torch.float32, *shape) < 1 if present else None
 

@@ -31,8 +31,7 @@ def _codes_and_scales(weight: Any) -> tuple[Any, ...]:
 def with_scales(call: DecodeLinear) -> QuantisedLinear:
     """For a call some of whose weights are `Quantised`."""
     given = call._asdict()
-    for which in ("first", "second", "third"):
-        names = [f"{name}_{which}" for name in ("w", *Quantised._fields[1:-1])]
+    for names in map(reference.arguments_at, reference.PLACES):
         given |= zip(names, _codes_and_scales(given[names[0]]), strict=True)
     return QuantisedLinear(**given)
 

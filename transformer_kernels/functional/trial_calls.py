@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..backends import arguments, checks, cuda
 from ..reference.dropout import threshold_and_scale
+from ..reference.quantised import PLACES, Quantised, arguments_at, weight_of
 from . import fallbacks
 from .trial_operands import Operands, as_matrix, sizes_for
 
@@ -290,15 +291,23 @@ def _rotary(call: Any) -> Recipe:
     return ([2, own[0]], sizes_for(own[1], wanted)), build
 
 
-def _decode_linear(call: arguments.DecodeLinear) -> Recipe:
-    names = [x for x in ("first", "second", "third") if getattr(call, f"w_{x}") is not None]
+def _feature_sizes(own: int, weights: Sequence[Any]) -> list[int]:
+    """Rows of 4 bits hold whole blocks."""
+    has_blocks = any(isinstance(x, Quantised) and x.levels is not None for x in weights)
+    return [2368, own] if has_blocks else sizes_for(own, 2320)
+
+
+def _decode_linear(call: arguments.DecodeLinear | arguments.QuantisedLinear) -> Recipe:
+    names = [x for x in PLACES if getattr(call, f"w_{x}") is not None]
+    weights = [weight_of(call, name) for name in names]
 
     def build(new: Operands, tokens: int, features: int, *widths: int) -> Any:
         vectors = ("norm_weight", "norm_bias", "branch_weight")
         made = {name: new.normal(getattr(call, name), features) for name in vectors}
-        for name, units in zip(names, itertools.cycle(widths)):
-            layer = (getattr(call, f"w_{name}"), getattr(call, f"b_{name}"))
-            made[f"w_{name}"], made[f"b_{name}"] = new.layer(*layer, units, features)
+        for name, own, units in zip(names, weights, itertools.cycle(widths)):
+            weight, made[f"b_{name}"] = new.layer(own, getattr(call, f"b_{name}"), units, features)
+            parts = weight.tensors if isinstance(weight, Quantised) else (weight,)
+            made |= zip(arguments_at(name), parts, strict=False)
         return call._replace(
             input=new.rows(call.input, tokens, features),
             branch_residual=new.rows(call.branch_residual, tokens, features),
@@ -309,8 +318,17 @@ def _decode_linear(call: arguments.DecodeLinear) -> Recipe:
     tokens, features = call.input.shape[:-1].numel(), call.input.shape[-1]
     # A gate is as wide as the first weight, and adds nothing to the result's width.
     widths = [len(getattr(call, f"w_{name}")) for name in names[: 1 if call.activation else 3]]
-    sizes = [[13 if tokens > 1 else 1, tokens], sizes_for(features, 2320)]
+    sizes = [[13 if tokens > 1 else 1, tokens], _feature_sizes(features, weights)]
     return [*sizes, *(sizes_for(units, 80) for units in widths)], build
+
+
+def _widen_weight(call: arguments.WidenWeight) -> Recipe:
+    def build(new: Operands, units: int, features: int) -> Any:
+        return call._make([*new.quantised(weight, units, features).tensors, call.dtype])
+
+    weight = Quantised(*call[:-1])
+    units, features = weight.shape
+    return [[83, units], _feature_sizes(features, [weight])], build
 
 
 def _decode_attention(call: arguments.DecodeAttention) -> Recipe:
@@ -375,6 +393,8 @@ _RECIPES: dict[str, Callable[[Any], Recipe]] = {
     "feed_forward_backward": _feed_forward_backward,
     **dict.fromkeys(("moe_forward", "moe_backward"), _moe),
     "decode_linear": _decode_linear,
+    "quantised_linear": _decode_linear,
+    "widen_weight": _widen_weight,
     "decode_attention": _decode_attention,
     "cross_entropy_rows": _cross_entropy_rows,
 }

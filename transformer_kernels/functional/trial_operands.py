@@ -4,13 +4,16 @@ Triton compiles for whether each address is a multiple of 16 bytes, and for whet
 1, is a multiple of 16, or needs 64 bits.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..reference.quantised import Quantised
 from .problems import Samples
+from .trial_weights import format_of, random_weight
 
 _ALIGNMENT = 16
 _WIDE = 1 << 31
@@ -79,9 +82,27 @@ class Operands:
     def rows(self, x: Tensor | None, count: int, width: int) -> Any:
         return self.normal(as_matrix(x), count, width)
 
+    def _dense(self, x: Tensor | None, values: Any) -> Any:
+        """For an operand that must be contiguous, even where the real one has a single element."""
+        if x is None:
+            return None
+        first = _first_element(x)
+        return values.new_empty(first + values.numel())[first:].view_as(values).copy_(values)
+
+    def quantised(self, weight: Quantised, units: int, features: int) -> Quantised:
+        """Its blocks are the largest that divide both the real ones and these features."""
+        block = math.gcd(math.prod(weight.shape) // weight.scales.numel(), features)
+        made = random_weight(self.samples, format_of(weight), units, features, block)
+        place = self.holding if weight.levels is None else self._dense
+        if weight.levels is None and weight.scales.numel() == 1:
+            made = made._replace(scales=made.scales.view_as(weight.scales))
+        return Quantised(*map(place, weight.tensors, made.tensors))
+
     def layer(self, weight: Any, bias: Tensor | None, units: int, features: int) -> list[Any]:
         if weight is None:
             return [None, None]
+        if isinstance(weight, Quantised):
+            return [self.quantised(weight, units, features), self.normal(bias, units)]
         scale = max(features, 1) ** -0.5
         return [self.normal(weight, units, features, scale=scale), self.normal(bias, units)]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .decode import decode_linear
 
 SCALES_IN_GROUP, INTERLEAVED_UNITS = 256, 32
+PLACES = ("first", "second", "third")  # of the weights of one call
 
 
 class Quantised(NamedTuple):
@@ -69,16 +70,21 @@ def widened(weight: Quantised, dtype: torch.dtype) -> Tensor:
     return (values.T if weight.transposed else values).to(dtype)
 
 
+def arguments_at(which: str) -> list[str]:
+    """The names under which `quantised_linear` takes the tensors of one weight."""
+    return [f"{name}_{which}" for name in ("w", *Quantised._fields[1:-1])]
+
+
 def weight_of(call: Any, which: str) -> Quantised | Tensor | None:
-    """The "first", "second" or "third" of the op `quantised_linear`."""
-    parts = [getattr(call, f"{name}_{which}") for name in ("w", *Quantised._fields[1:-1])]
+    """The "first", "second" or "third" of the op `quantised_linear` or `decode_linear`."""
+    parts: list[Any] = [getattr(call, name, None) for name in arguments_at(which)]
     return parts[0] if parts[1] is None else Quantised(*parts)
 
 
 def quantised_linear(call: Any) -> tuple[Tensor, Tensor]:
     """`decode_linear`, with the weights that have scales widened first."""
     dtype = call.input.dtype
-    for which in ("first", "second", "third"):
+    for which in PLACES:
         if isinstance(weight := weight_of(call, which), Quantised):
             bias = getattr(call, f"b_{which}")
             bias = None if bias is None else bias.to(dtype)

@@ -51,6 +51,11 @@ def tiles_for(kernel: str, case: str) -> list[Tile]:
     if kernel == "matvec":
         if kind == "few":
             sizes, depths = "16,16,2,1 16,16,4,1 16,32,4,1 16,64,4,1", [64, 128, 256, 512]
+        elif case.endswith(("int8", "4bit")):
+            # A block is as deep as one run of codes for each thread, so no thread needs another's.
+            run = 16 if case.endswith("int8") else 32
+            shapes = [(cols, warps) for warps in (1, 2, 4) for cols in (1, 2, 4, 8)]
+            return [Tile(1, cols, warps, 1, depth=32 * warps * run) for cols, warps in shapes]
         elif case.endswith("conv1d"):
             sizes, depths = "1,8,4,1 1,16,4,1 1,16,8,1 1,32,8,1", [128, 256, 512]
         else:

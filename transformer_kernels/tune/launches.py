@@ -8,6 +8,10 @@ from torch import Tensor
 from ..backends import arguments
 from ..backends.cuda import launch_triton
 from ..functional.moe_gradients import Options
+from ..functional.problems import Samples
+from ..functional.quantised import with_scales
+from ..functional.trial_weights import random_weight
+from ..reference.quantised import Quantised
 
 _WIDTH, _HIDDEN = 768, 3072  # BERT-base's
 _LARGE_WIDTH, _LARGE_HIDDEN = 4096, 14336  # those of a Llama of 8B parameters
@@ -15,6 +19,8 @@ _SHORT, _LONG = 128, 12000  # tokens
 _ATTENTION_TOKENS, _PADDED_LENGTH, _CAUSAL_LENGTH = 16384, 512, 1024
 _CACHES = ((2, 16384), (16, 4096), (2, 1024))  # sequences, and keys in each
 _LOSS_TOKENS = 4096
+_FORMATS = {"int8": "int8", "4bit": "4 bits nested"}  # by the last word of a case
+_DRAWN_UNITS = 64
 _EXPERTS, _CHOICES, _EXPERT_WIDTH, _EXPERT_HIDDEN = 128, 8, 2048, 768  # Qwen3-30B-A3B's
 _EXPERT_TOKENS = {"few": (1, 8), "short": (256,), "long": (4096,)}
 _EXPERT_NEEDS = {"moe_hidden_backward": 0b001010, "moe_weight_backward": 0b010000}
@@ -143,18 +149,32 @@ class _Operands:
         qkv = arguments.Qkv(x, *layers)
         return [Launch("linear_forward", with_residual), Launch("qkv_forward", qkv)]
 
-    def matvec(self, tokens: int, conv1d: bool) -> list[Launch]:
+    def _quantised(self, format: str, units: int, features: int) -> Quantised:
+        """The codes of a few units are repeated, since drawing them all would take seconds."""
+        few = random_weight(Samples(self._device), format, _DRAWN_UNITS, features)
+        repeated = {
+            name: torch.cat([x] * (units // _DRAWN_UNITS))
+            for name in ("codes", "scales", "scale_groups")
+            if (x := getattr(few, name)) is not None
+        }
+        return few._replace(**repeated)
+
+    def matvec(self, tokens: int, layout: str) -> list[Launch]:
         """A feed-forward's two products, too large for the L2 cache as a model's weights are."""
         width, hidden = _LARGE_WIDTH, _LARGE_HIDDEN
         x = self._normal(tokens, width)
 
-        def weight(units: int, features: int) -> Tensor:
+        def weight(units: int, features: int) -> Tensor | Quantised:
+            if layout in _FORMATS:
+                return self._quantised(_FORMATS[layout], units, features)
             dense = self._weight(units, features)
-            return dense.view(features, units).T if conv1d else dense
+            return dense.view(features, units).T if layout == "conv1d" else dense
 
         def launch(**given: Any) -> Launch:
             flags = dict.fromkeys(("round_first", "keep_stream", "starts_early"), False)
             call = _with_absent(arguments.DecodeLinear, weight_offset=0.0, **flags, **given)
+            if layout in _FORMATS:
+                return Launch("quantised_linear", with_scales(call))
             return Launch("decode_linear", call)
 
         up = launch(
@@ -235,7 +255,7 @@ def launches_for(kernel: str, case: str, device: torch.device) -> list[Launch]:
     if kernel == "cross_entropy":
         return [operands.cross_entropy()]
     if kernel == "matvec":
-        return operands.matvec(1 if "one" in words else 8, conv1d="conv1d" in words)
+        return operands.matvec(1 if "one" in words else 8, layout=words[2])
     if kernel == "cache_attention":
         return [operands.cache_attention(*x, latent="latent" in words) for x in _CACHES]
     if kernel.startswith("moe"):

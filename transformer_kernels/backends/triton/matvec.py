@@ -2,12 +2,16 @@
 
 Their cost is reading the weights. A program takes a few outputs of one weight, and normalises the
 tokens for itself. It asks for each block of weights one round before it needs that.
+Any of the weights may be quantised.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...reference.quantised import PLACES, weight_of
 from .. import arguments, outputs
 from . import tile_choice
 from .activations import activate
@@ -15,6 +19,9 @@ from .early_start import early_options, wait_for_inputs
 from .gemm import add_product
 from .replay import launch, replayed
 from .view import blocks_in, dot_precision, load, load_vector, mergeable, rows_of, store, view_of
+from .weights import as_operand, load_block, no_products, products_with, scaled, values_of
+
+Call = arguments.DecodeLinear | arguments.QuantisedLinear
 
 
 @triton.jit
@@ -67,24 +74,49 @@ def _moments(
 
 
 @triton.jit
-def _weights_at(weight, unit, depth, units, features):
-    return load(weight, 0, 0, unit, depth, (unit < units) & (depth < features))
+def _dealt(DEPTH: tl.constexpr, RUN: tl.constexpr, PIECE: tl.constexpr):
+    """A block's features, in the order in which to load them. A piece is 16 bytes of a token.
+
+    Triton deals the pieces of a load to the threads in turn. A run of codes meets several pieces,
+    and in this order they all go to the thread that holds the run, with no trip through memory.
+    """
+    at = tl.arange(0, DEPTH)
+    if RUN > PIECE:
+        RUNS: tl.constexpr = DEPTH // RUN
+        at = at // PIECE % RUNS * RUN + at // (PIECE * RUNS) * PIECE + at % PIECE
+    return at[None, :]
 
 
 @triton.jit
-def _add_products(total, x, w, PRECISION: tl.constexpr):
+def _back_in_order(x, RUN: tl.constexpr, PIECE: tl.constexpr):
+    """Undoes `_dealt`, which only renames registers."""
+    if RUN > PIECE:
+        pieces = tl.reshape(x, [RUN // PIECE, x.shape[1] // RUN, PIECE])
+        x = tl.reshape(tl.permute(pieces, [1, 0, 2]), x.shape)
+    return x
+
+
+@triton.jit
+def _no_sums(weight, block, ROWS: tl.constexpr, COLS: tl.constexpr):
+    return no_products(weight, block) if ROWS == 1 else tl.zeros([ROWS, COLS], tl.float32)
+
+
+@triton.jit
+def _add_products(total, x, weight, block, PRECISION: tl.constexpr):
     """A lone token leaves the sum over the depth for the end, since that needs other threads."""
     if x.shape[0] == 1:
-        total += w.to(tl.float32) * x.to(tl.float32)
+        total += products_with(weight, block, x.to(tl.float32))
     else:
+        w = values_of(weight, block).to(x.dtype)
         total = add_product(total, x, tl.trans(w), PRECISION, True)
     return total
 
 
 @triton.jit
-def _finished(total, bias, col, units, ROWS: tl.constexpr):
+def _finished(total, weight, bias, col, units, ROWS: tl.constexpr):
     if ROWS == 1:
         total = tl.sum(total, axis=1)[None, :]
+    total = scaled(weight, total, col, units)
     return total if bias is None else total + load_vector(bias, col, col < units)
 
 
@@ -97,9 +129,9 @@ def _project(
 ):  # fmt: skip
     ROWS: tl.constexpr = row.shape[0]
     NARROW: tl.constexpr = input.data.dtype.element_ty
-    own, across = block * COLS + tl.arange(0, COLS), tl.arange(0, DEPTH)[None, :]
-    w = _weights_at(weight, own[:, None], across, units, features)
-    w_gate = w if gate is None else _weights_at(gate, own[:, None], across, units, features)
+    own = block * COLS + tl.arange(0, COLS)
+    w = load_block(weight, own[:, None], 0, units, features, DEPTH)
+    w_gate = w if gate is None else load_block(gate, own[:, None], 0, units, features, DEPTH)
     wait_for_inputs(EARLY)
 
     branch_inverse = 0.0
@@ -112,11 +144,14 @@ def _project(
             input, branch_weight, branch_residual, branch_inverse, offset, row, tokens, features,
             eps, NORM, ROUND_FIRST, DEPTH,
         )  # fmt: skip
-    total = tl.zeros([COLS if ROWS == 1 else ROWS, DEPTH if ROWS == 1 else COLS], tl.float32)
-    gated = tl.zeros_like(total)
+    total = _no_sums(weight, w, ROWS, COLS)
+    gated = total if gate is None else _no_sums(gate, w_gate, ROWS, COLS)
+    RUN: tl.constexpr = DEPTH // total.shape[1] if ROWS == 1 else 1  # the features in each sum
+    PIECE: tl.constexpr = 128 // NARROW.primitive_bitwidth
+    across = _dealt(DEPTH, RUN, PIECE)
     for start in range(0, features, DEPTH):
         depth = start + across
-        following = _weights_at(weight, own[:, None], depth + DEPTH, units, features)
+        following = load_block(weight, own[:, None], start + DEPTH, units, features, DEPTH)
         given = _tokens_at(
             input, branch_weight, branch_residual, branch_inverse, offset, row, depth, tokens,
             features, ROUND_FIRST,
@@ -131,15 +166,17 @@ def _project(
         if stream is not None:
             copies = (row < tl.where(block == 0, tokens, 0)) & (depth < features)
             store(stream, 0, 0, row, depth, copies, x if branch_residual is None else given)
+        x = _back_in_order(x.to(NARROW), RUN, PIECE)
         if gate is not None:
-            following_gate = _weights_at(gate, own[:, None], depth + DEPTH, units, features)
-            gated, w_gate = _add_products(gated, x.to(NARROW), w_gate, PRECISION), following_gate
-        total, w = _add_products(total, x.to(NARROW), w, PRECISION), following
+            following_gate = load_block(gate, own[:, None], start + DEPTH, units, features, DEPTH)
+            gated = _add_products(gated, x, gate, w_gate, PRECISION)
+            w_gate = following_gate
+        total, w = _add_products(total, x, weight, w, PRECISION), following
 
     col = own[None, :]
-    inside, y = (row < tokens) & (col < units), _finished(total, bias, col, units, ROWS)
+    inside, y = (row < tokens) & (col < units), _finished(total, weight, bias, col, units, ROWS)
     if gate is not None:
-        y *= activate(_finished(gated, gate_bias, col, units, ROWS), ACTIVATION)
+        y *= activate(_finished(gated, gate, gate_bias, col, units, ROWS), ACTIVATION)
     elif ACTIVATION != "":
         y = activate(y, ACTIVATION)
     if residual is not None:
@@ -181,29 +218,38 @@ def matvec_forward_kernel(
         )  # fmt: skip
 
 
+def _layout_of(weights: list[Any]) -> str:
+    """Of mixed formats the widest chooses the tile, since its blocks take the most registers."""
+    if plain := [x for x in weights if isinstance(x, Tensor)]:
+        return "linear" if plain[0].stride(1) == 1 else "conv1d"
+    return "int8" if any(x is not None and x.levels is None for x in weights) else "4bit"
+
+
 @replayed
-def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
-    out, stream = outputs.decode_linear(call)
+def _launch(call: Call) -> tuple[Tensor, ...]:
+    out, stream = outputs.of(call)
     if not (out.numel() or stream.numel()):
         return out, stream
     input, absent = call.input, (None, None)
     tokens, features = input.shape[:-1].numel(), input.shape[-1]
-    pair = (call.w_second, call.b_second)
+    weights = [weight_of(call, which) for which in PLACES]
+    biases = (call.b_first, call.b_second, call.b_third)
+    first, pair, third = zip(map(as_operand, weights), map(view_of, biases), strict=True)
     gate, second = (pair, absent) if call.activation else (absent, pair)
-    units = [0 if x is None else len(x) for x in (call.w_first, second[0], call.w_third)]
-    layout = "linear" if call.w_first.stride(1) == 1 else "conv1d"
+    units = [0 if x is None else len(x.codes.data) for x, _ in (first, second, third)]
+    layout = _layout_of(weights)
     tile = tile_choice.look_up("matvec", input, f"{'one' if tokens == 1 else 'few'} {layout}")
     # The first weight has a program even with no outputs, since that one writes `stream`.
     second_block = max(blocks_in(units[0], tile.cols), 1)
     third_block = second_block + blocks_in(units[1], tile.cols)
     blocks = third_block + blocks_in(units[2], tile.cols)
-    layers = (call.w_first, call.b_first, *gate, *second, call.w_third, call.b_third)
     launch(
         matvec_forward_kernel,
         blocks * blocks_in(tokens, tile.rows),
         view_of(input.view(tokens, features)),
         rows_of(call.branch_residual),
-        *map(view_of, (call.branch_weight, call.norm_weight, call.norm_bias, *layers)),
+        *map(view_of, (call.branch_weight, call.norm_weight, call.norm_bias)),
+        *(*first, *gate, *second, *third),
         rows_of(call.residual),
         view_of(out.view(tokens, out.shape[-1])),
         rows_of(stream),
@@ -221,8 +267,11 @@ def _launch(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
     return out, stream
 
 
-def decode_linear(call: arguments.DecodeLinear) -> tuple[Tensor, ...]:
+def decode_linear(call: Call) -> tuple[Tensor, ...]:
     for name in ("input", "residual", "branch_residual"):
         if (x := getattr(call, name)) is not None and not x.is_contiguous():
             call = call._replace(**{name: mergeable(x)})
     return _launch(call)
+
+
+quantised_linear = decode_linear
