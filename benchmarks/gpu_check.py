@@ -66,7 +66,8 @@ def common_tiles(architecture: str) -> str:
     feed_forward = "tma" if architecture == "sm_90" else "hidden"
     return (
         r"^(attention_forward|query_backward|key_backward) 16bit d64 (plain|dropout)$"
-        rf"|^{feed_forward}_(forward|backward) 16bit (plain|gated)$|^matvec 16bit one "
+        rf"|^{feed_forward}_(forward|backward) 16bit (plain|gated)$"
+        r"|^matvec 16bit one (linear|conv1d)$"
     )
 
 

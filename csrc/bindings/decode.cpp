@@ -64,22 +64,23 @@ TensorPair quantised_linear(
        b_first,
        input,
        features,
-       {scales_first, levels_first, scale_levels_first, scale_groups_first, scale_offset_first}},
+       {scales_first, levels_first, scale_levels_first, scale_groups_first, scale_offset_first, 1}},
       {"w_second",
        w_second,
        "b_second",
        b_second,
        input,
        features,
-       {scales_second, levels_second, scale_levels_second, scale_groups_second,
-        scale_offset_second}},
+       {scales_second, levels_second, scale_levels_second, scale_groups_second, scale_offset_second,
+        2}},
       {"w_third",
        w_third,
        "b_third",
        b_third,
        input,
        features,
-       {scales_third, levels_third, scale_levels_third, scale_groups_third, scale_offset_third}}};
+       {scales_third, levels_third, scale_levels_third, scale_groups_third, scale_offset_third,
+        3}}};
   require(layers[1].weight || !layers[2].weight, "w_third was given without w_second");
   require(!norm.empty() || !(norm_weight || norm_bias || keep_stream),
           "norm_weight, norm_bias and keep_stream need a norm");

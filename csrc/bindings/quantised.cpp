@@ -6,28 +6,47 @@
 #include "ops.h"
 
 namespace tk {
+namespace {
+
+constexpr struct {
+  const char *scales, *levels, *scale_levels, *scale_groups, *scale_offset;
+} kNames[] = {
+    {"scales", "levels", "scale_levels", "scale_groups", "scale_offset"},
+    {"scales_first", "levels_first", "scale_levels_first", "scale_groups_first",
+     "scale_offset_first"},
+    {"scales_second", "levels_second", "scale_levels_second", "scale_groups_second",
+     "scale_offset_second"},
+    {"scales_third", "levels_third", "scale_levels_third", "scale_groups_third",
+     "scale_offset_third"},
+};
+
+}  // namespace
 
 ScaleOperands::ScaleOperands(const ScaleTensors& tensors, const Operand& weight,
                              const Operand& lead)
-    : scales("scales", tensors.scales, &lead),
-      levels("levels", tensors.levels, &lead),
-      scale_levels("scale_levels", tensors.scale_levels, &lead),
-      scale_groups("scale_groups", tensors.scale_groups, &lead),
-      scale_offset("scale_offset", tensors.scale_offset, &lead) {
+    : scales(kNames[tensors.place].scales, tensors.scales, &lead),
+      levels(kNames[tensors.place].levels, tensors.levels, &lead),
+      scale_levels(kNames[tensors.place].scale_levels, tensors.scale_levels, &lead),
+      scale_groups(kNames[tensors.place].scale_groups, tensors.scale_groups, &lead),
+      scale_offset(kNames[tensors.place].scale_offset, tensors.scale_offset, &lead) {
   require(bool(scale_levels) == bool(scale_groups) && bool(scale_levels) == bool(scale_offset),
-          "scale_levels, scale_groups and scale_offset must be given together");
+          scale_levels.name(), ", ", scale_groups.name(), " and ", scale_offset.name(),
+          " must be given together");
   require((weight || !scales) && (scales || !levels) && (levels || !scale_levels),
-          "scale_levels need levels, levels need scales, and scales need a weight");
+          scale_levels.name(), " need ", levels.name(), ", which need ", scales.name(),
+          ", which need ", weight.name());
   if (!scales) return;
   weight.has_dtype(levels ? DType::UInt8 : DType::Int8).has_rank(2).is_within_limits();
   units_ = weight.size(0), features = weight.size(1) * (levels ? 2 : 1);
-  require(!weight.is_empty(), "a quantised weight must not be empty");
+  require(!weight.is_empty(), weight.name(), " is quantised, and must not be empty");
+  require(features < kSizeLimit || weight.is_stand_in(), weight.name(), " has ", features,
+          " features, and the limit is ", kSizeLimit - 1);
   if (levels) {
     check_nibbles(weight);
     return;
   }
-  require(weight.is_stand_in() || weight.stride(1) == 1 || features == 1,
-          "an int8 weight must have dense rows");
+  require(weight.is_stand_in() || weight.stride(1) == 1 || features == 1, weight.name(),
+          " is int8, and must have dense rows");
   scales.is_float().broadcast_view({units_, 1});
 }
 
@@ -35,9 +54,9 @@ void ScaleOperands::check_nibbles(const Operand& weight) {
   weight.is_contiguous();
   levels.has_dtype(DType::Float32).has_shape({16}).is_contiguous();
   if (scales.shape().size() == 2) {
-    require(units_ % kInterleavedUnits == 0 && !scale_levels,
-            "an interleaved weight must have a multiple of ", kInterleavedUnits,
-            " rows, and no scale_levels");
+    require(units_ % kInterleavedUnits == 0 && !scale_levels, weight.name(),
+            " is interleaved, and must have a multiple of ", kInterleavedUnits, " rows and no ",
+            scale_levels.name());
     blocks_ = scales.size(0);
     scales.has_dtype(DType::BFloat16).has_shape({blocks_, units_});
   } else {
@@ -45,7 +64,7 @@ void ScaleOperands::check_nibbles(const Operand& weight) {
     scales.has_dtype(scale_levels ? DType::UInt8 : DType::Float32).has_shape({units_ * blocks_});
   }
   const uint64_t block = blocks_ > 0 && features % blocks_ == 0 ? features / blocks_ : 0;
-  require(block >= 32 && std::has_single_bit(block), "scales has shape ", scales.shape(),
+  require(block >= 32 && std::has_single_bit(block), scales.name(), " has shape ", scales.shape(),
           ", and must cut each row of ", features,
           " features into blocks whose size is a power of 2, from 32 on");
   scales.is_contiguous();

@@ -7,6 +7,7 @@ namespace tk {
 
 struct ScaleTensors {
   MaybeTensor scales, levels, scale_levels, scale_groups, scale_offset;
+  int place = 0;  // from 1 on in an op with several weights, whose arguments' names say which
 };
 
 // Checked against the weight's codes. With no scales the weight is an ordinary one.

@@ -48,6 +48,7 @@ class Operand {
   Operand(const char* name, const MaybeTensor& tensor, const Operand* lead = nullptr);
 
   explicit operator bool() const { return tensor_.has_value(); }
+  const char* name() const { return name_; }
   const Tensor& tensor() const { return *tensor_; }
   const Shape& shape() const { return shape_; }
   int64_t size(int64_t dim) const { return shape_[dim < 0 ? dim + shape_.size() : dim]; }

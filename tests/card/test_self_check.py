@@ -127,6 +127,19 @@ def test_llamas_generation(seen):
 
 
 @on("launcher")
+@pytest.mark.parametrize("kind", ["int8", "nested"])
+def test_a_quantised_llamas_generation(seen, kind):
+    from .test_quantised import pair  # which skips if the libraries are absent
+
+    model = pair(kind, dtype=BF16)[1]
+    for batch_size in (1, 2):
+        prompts = torch.randint(3, 50, (batch_size, 20), device="cuda")
+        model.generate(prompts, min_new_tokens=5, max_new_tokens=5)
+    assert {"matvec_forward_kernel", "widen_kernel"} <= set(seen.used.values())
+    assert seen.tried == seen.used and all(self_check._verdicts.values())
+
+
+@on("launcher")
 def test_a_cache_that_grows_until_it_is_split(seen):
     query = torch.randn(1, 2, 1, 64, device="cuda").to(BF16)
     for keys in (100, 101, 3000):

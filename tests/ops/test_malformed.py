@@ -18,7 +18,7 @@ from transformer_kernels.backends.extension import check_ops
 from ..support import mutations
 from ..support.backends import BACKENDS, FAMILIES, widening_products
 from ..support.child import in_child
-from ..support.direct_calls import SPECS, WRITTEN, arguments, outputs, results
+from ..support.direct_calls import CONTIGUOUS, SPECS, WRITTEN, arguments, outputs, results
 
 each_op = pytest.mark.parametrize("op", SPECS)
 SMALL = {"b": 1, "h": 2, "g": 1}
@@ -176,8 +176,11 @@ def lazily_negated(x):
 def test_a_lazy_tensor_stands_for_its_values(op, lazy):
     def work(step):
         good = arguments(op)
+        # The dispatcher turns a lazy zero into one element, expanded.
+        dense = () if lazy is lazily_negated else CONTIGUOUS.get(op, ())
+        left_out = (*WRITTEN.get(op, ()), *dense)
         for name, x in good.items():
-            if torch.is_tensor(x) and x.is_floating_point() and name not in WRITTEN.get(op, ()):
+            if torch.is_tensor(x) and x.is_floating_point() and name not in left_out:
                 step(name)
                 plain = torch.empty_like(x).copy_(lazy(x))
                 expected = results(op, good | {name: plain})

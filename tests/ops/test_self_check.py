@@ -59,8 +59,10 @@ def trial_of(op, call):
 
 
 def laid_out(op, layout, **sizes):
-    """What an op writes to must keep its dense rows."""
+    """What an op writes to must keep its dense rows, and so must a quantised weight."""
     given, written = direct_calls.arguments(op, **sizes), direct_calls.WRITTEN.get(op, ())
+    if layout is not layouts.from_element_one:
+        written = (*written, *direct_calls.CONTIGUOUS.get(op, ()))
     moved = {k: layout(x) for k, x in given.items() if torch.is_tensor(x) and x.dim()}
     return ARGUMENTS[op](**given | {k: x for k, x in moved.items() if k not in written})
 

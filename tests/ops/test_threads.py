@@ -147,7 +147,7 @@ def test_memory_is_flat_over_good_and_refused_calls(op, calls):
     good = arguments(op, q=3)
     tensors = [name for name, x in good.items() if torch.is_tensor(x)]
     # The first is refused before the op has taken its other arguments, and the last after.
-    bad = [good | {name: good[name].to(torch.uint8)} for name in (tensors[0], tensors[-1])]
+    bad = [good | {name: good[name].to(torch.int16)} for name in (tensors[0], tensors[-1])]
     entry, good, bad = getattr(ops, op).default, [*good.values()], [[*x.values()] for x in bad]
 
     def growth(count):

@@ -146,6 +146,10 @@ WRITTEN = {
     "rotary_into_cache": ["cached_keys", "cached_values"],
     "decode_attention": ["cached_keys", "cached_values"],
 }
+CONTIGUOUS = {  # the ops refuse these in any other layout
+    "quantised_linear": ["w_first", "w_second", *(f"{name}_first" for name in _SCALES)],
+    **dict.fromkeys(("quantised_linear_backward", "widen_weight"), (*_NESTED,)),
+}
 
 
 def letters_of(op):
