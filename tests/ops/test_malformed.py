@@ -18,7 +18,7 @@ from transformer_kernels.backends.extension import check_ops
 from ..support import mutations
 from ..support.backends import BACKENDS, FAMILIES, widening_products
 from ..support.child import in_child
-from ..support.direct_calls import SPECS, WRITTEN, arguments, outputs, results
+from ..support.direct_calls import CONTIGUOUS, SPECS, WRITTEN, arguments, outputs, results
 
 each_op = pytest.mark.parametrize("op", SPECS)
 SMALL = {"b": 1, "h": 2, "g": 1}
@@ -176,8 +176,11 @@ def lazily_negated(x):
 def test_a_lazy_tensor_stands_for_its_values(op, lazy):
     def work(step):
         good = arguments(op)
+        # The dispatcher turns a lazy zero into one element, expanded.
+        dense = () if lazy is lazily_negated else CONTIGUOUS.get(op, ())
+        left_out = (*WRITTEN.get(op, ()), *dense)
         for name, x in good.items():
-            if torch.is_tensor(x) and x.is_floating_point() and name not in WRITTEN.get(op, ()):
+            if torch.is_tensor(x) and x.is_floating_point() and name not in left_out:
                 step(name)
                 plain = torch.empty_like(x).copy_(lazy(x))
                 expected = results(op, good | {name: plain})
@@ -204,8 +207,9 @@ LENGTH, SIZE = 1 << 28, 1 << 30
         ("^attention", {"b": SIZE // 4, "q": 1}, "query has shape .* limit"),
         ("packed", {"s": SIZE // 4 + 1}, "cu_seqlens_q has .* limit"),
         ("norm|linear|feed|moe|product|rows", {"t": SIZE}, "limit"),
-        ("norm|linear|feed_forward_forward|product", {"i": SIZE}, "limit"),
-        ("linear|feed|product|rows", {"o": SIZE}, "limit"),
+        ("norm|(?<!quantised_)linear|feed_forward_forward|product", {"i": SIZE}, "limit"),
+        ("quantised|widen", {"l": SIZE // 32}, "limit"),
+        ("linear|feed|product|rows|widen", {"o": SIZE}, "limit"),
         ("feed|moe", {"u": SIZE}, "limit"),
         ("moe", {"j": SIZE // 8}, "expert_indices has .* limit"),
     ],

@@ -59,8 +59,10 @@ def trial_of(op, call):
 
 
 def laid_out(op, layout, **sizes):
-    """What an op writes to must keep its dense rows."""
+    """What an op writes to must keep its dense rows, and so must a quantised weight."""
     given, written = direct_calls.arguments(op, **sizes), direct_calls.WRITTEN.get(op, ())
+    if layout is not layouts.from_element_one:
+        written = (*written, *direct_calls.CONTIGUOUS.get(op, ()))
     moved = {k: layout(x) for k, x in given.items() if torch.is_tensor(x) and x.dim()}
     return ARGUMENTS[op](**given | {k: x for k, x in moved.items() if k not in written})
 
@@ -220,6 +222,9 @@ SOUND = {
     "rotary backward": lambda: calls.rotary(BF16, heads=(4, 2), needs=1),
     "loss": lambda: calls.cross_entropy(BF16, needs=1, softcap=30.0),
     "a step's products": lambda: calls.matvec(BF16),
+    "products of int8": lambda: calls.matvec(BF16, 8, format="int8"),
+    "products of 4 bits": lambda: calls.matvec(BF16, format="4 bits nested"),
+    "widening": lambda: [calls.widen(BF16, x) for x in ("int8 per tensor", "4 bits")],
     "a step's attention": lambda: calls.cache_attention(BF16, 64, ("rotary", "padding"), 4096),
 }
 
