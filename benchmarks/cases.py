@@ -215,6 +215,18 @@ def _fine_tuning() -> Iterator[Case]:
             [name, str(Shape.parse(batch)), *["fp32"] * ("autocast" not in words), *words]
         )
         yield Case("fine_tuning", work, partial(fine_tuning.steps, name, batch, **options))
+    sampling = {"num_generations": 4, "max_completion_length": 64}
+    for kind, batch, settings in (
+        ("SFT", "8x256-1024" if ON_GPU else "8x32-128", {}),
+        ("DPO", "4x256-1024" if ON_GPU else "4x32-128", {}),
+        ("GRPO", "2x16-32", sampling),
+    ):
+        size = f"{Shape.parse(batch)}{', 4 samples of 64 tokens each' * bool(settings)}"
+        build = partial(fine_tuning.trainer_steps, kind, decoder, batch, **settings)
+        yield Case("fine_tuning", f"TRL's {kind}, {decoder}, {size}", build)
+    pairs, encoder = "128x16-128" if ON_GPU else "32x16-128", "all-MiniLM-L6-v2"
+    build = partial(fine_tuning.trainer_steps, "sentences", encoder, pairs)
+    yield Case("fine_tuning", f"sentence-transformers, {encoder}, {Shape.parse(pairs)}", build)
     work = f"BERT-base, changing lengths, {Shape.parse(usual)}, {MAIN}"
     build = partial(fine_tuning.changing_inference, "BERT-base", DTYPES[MAIN], usual)
     yield Case("inference", work, build)

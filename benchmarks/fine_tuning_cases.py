@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import transformer_kernels as tk
 from transformer_kernels.bench import batches
 from transformer_kernels.bench.batches import Shape
 
+from . import trainers
 from .model_cases import load, with_liger, with_lora
 from .op_peers import compiled
 from .workload import DEVICE, EAGER, ON_GPU, OURS, Rival, Workload
@@ -91,6 +93,37 @@ def steps(
 
     rivals = {rival: lambda make=make: entry(make) for rival, make in makers.items()}
     return Workload(rivals, torch.float32, random=True, items=(_tokens(rounds[0]), "tokens"))
+
+
+def trainer_steps(kind: str, name: str, batch: str, **settings: Any) -> Workload:
+    """A step of a real trainer, on float32 weights. `kind` is one of TRL's, or else "sentences"."""
+    stock, lengths = load(name, torch.float32), Shape.parse(batch).lengths
+
+    def entry(prepare: Callable[[Any], Any]) -> Rival:
+        with tempfile.TemporaryDirectory() as folder:
+            if kind == "sentences":
+                model = prepare(trainers.sentence_model(stock.base_model, folder))
+                trainer = trainers.sentence_trainer(model, lengths, folder, max_steps=1)
+            else:
+                model = prepare(copy.deepcopy(stock))
+                trainer = trainers.trl_trainer(
+                    kind, model, lengths, folder, max_steps=1, **settings
+                )
+            trainer.train()  # which readies autocast, checkpointing and the optimiser
+        inputs = next(iter(trainer.get_train_dataloader()))
+
+        def step() -> Tensor:
+            trainer.training_step(trainer.model_wrapped, copy.copy(inputs))
+            weights = trainer.model.parameters()
+            size = torch.nn.utils.clip_grad_norm_(weights, trainer.args.max_grad_norm)
+            trainer.optimizer.step()
+            trainer.model.zero_grad()
+            return size
+
+        return Rival(step)
+
+    rivals = {EAGER: lambda: entry(lambda x: x), OURS: lambda: entry(tk.accelerate)}
+    return Workload(rivals, torch.float32, random=True)
 
 
 def changing_inference(name: str, dtype: torch.dtype, batch: str) -> Workload:

@@ -132,8 +132,10 @@ struct RotaryArgs {
 
 struct CrossEntropyArgs {
   View logits, target;
-  View factors;  // if present, each row of logits becomes this multiple of its gradient
+  View factors;          // if present, each row of logits becomes this multiple of its gradient
+  View entropy_factors;  // if present, this multiple of its entropy's gradient is added
   View losses;
+  View statistics;  // if present, a row's entropy, mean, and 1 if its first maximum is its target
   float smoothing;
   float scale, softcap;  // the loss is of softcap * tanh(scale * logit / softcap), unless that is 0
 };

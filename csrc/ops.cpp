@@ -150,9 +150,9 @@ void each_op(const Visit& visit) {
   visit(Op<tk::dropout_forward>{}, "dropout_forward", "Tensor input, Tensor seed, float dropout_p",
         "Tensor out");
   visit(Op<tk::cross_entropy_rows>{}, "cross_entropy_rows",
-        "Tensor(a!) logits, Tensor target, Tensor? factors, float label_smoothing, "
-        "float logit_scale, float softcap",
-        "Tensor losses");
+        "Tensor(a!) logits, Tensor target, Tensor? factors, Tensor? entropy_factors, "
+        "float label_smoothing, float logit_scale, float softcap, bool with_statistics",
+        "Tensor losses, Tensor statistics");
 }
 
 void select_cpu_isa(StringHandle isa) { tk::cpu::select(tk::take_string(isa).c_str()); }
@@ -171,11 +171,13 @@ TK_DEFINE(TK_LIBRARY, m) {
   // backends/cross_entropy.py runs these chunk by chunk, on product_into and cross_entropy_rows.
   m.def(
       "linear_cross_entropy_forward(Tensor input, Tensor weight, Tensor? bias, Tensor target, "
-      "float label_smoothing, float logit_scale, float softcap, bool reduce, int needs) "
-      "-> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
+      "float label_smoothing, float logit_scale, float softcap, bool reduce, "
+      "bool with_statistics, int needs) "
+      "-> (Tensor loss, Tensor statistics, Tensor grad_input, Tensor grad_weight, "
+      "Tensor grad_bias)");
   m.def(
-      "linear_cross_entropy_backward(Tensor grad_losses, Tensor input, Tensor weight, "
-      "Tensor? bias, Tensor target, float label_smoothing, float logit_scale, "
+      "linear_cross_entropy_backward(Tensor grad_losses, Tensor? grad_entropy, Tensor input, "
+      "Tensor weight, Tensor? bias, Tensor target, float label_smoothing, float logit_scale, "
       "float softcap, int needs) "
       "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
 

@@ -119,8 +119,9 @@ Tensor decode_attention(Mode mode, Tensor query, MaybeTensor key, MaybeTensor va
 
 Tensor dropout_forward(Mode mode, Tensor input, Tensor seed, double dropout_p);
 
-Tensor cross_entropy_rows(Mode mode, Tensor logits, Tensor target, MaybeTensor factors,
-                          double label_smoothing, double logit_scale, double softcap);
+TensorPair cross_entropy_rows(Mode mode, Tensor logits, Tensor target, MaybeTensor factors,
+                              MaybeTensor entropy_factors, double label_smoothing,
+                              double logit_scale, double softcap, bool with_statistics);
 
 void check_linear_cross_entropy(Tensor input, Tensor weight, MaybeTensor bias, Tensor target,
                                 double label_smoothing, double logit_scale, double softcap);

@@ -121,10 +121,11 @@ def add_norm(dtype, width, rms=False, training=False, length=320, needs=0):
         launch_triton("add_norm_forward", x, x, x[0], x[0], x[0], *options, training, training, "")
 
 
-def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0):
+def cross_entropy(dtype, vocabulary=50257, length=4, needs=0, softcap=0.0, entropy=False):
     logits = torch.empty(length, -(-vocabulary // 64) * 64, dtype=dtype)[:, :vocabulary]
     target, factors = torch.empty(length, dtype=torch.int64), torch.empty(length) if needs else None
-    launch_triton("cross_entropy_rows", logits, target, factors, 0.1, 0.5, softcap)
+    options = (factors, factors if entropy else None, 0.1, 0.5, softcap, entropy)
+    launch_triton("cross_entropy_rows", logits, target, *options)
 
 
 def rotary(

@@ -340,6 +340,7 @@ def test_cross_entropy(architecture, needs):
     with compiling_for(architecture) as launches:
         calls.cross_entropy(torch.bfloat16, needs=needs)
         calls.cross_entropy(torch.bfloat16, needs=needs, softcap=30.0)
+        calls.cross_entropy(torch.bfloat16, needs=needs, softcap=30.0, entropy=True)
     assert_streams(launches)
 
 

@@ -33,13 +33,11 @@ class Calls(TorchDispatchMode):
 
 def every_op(device):
     """Each registered op with real arguments."""
-    tensors = on(device, head(F32))
     with Calls() as calls, tk.backend("native"):
         for op in CALLS:
             seeded_gradients(*call(op, device))
         tk.functional.dropout(torch.randn(4, 9, requires_grad=True))
         tk.functional.linear(torch.randn(6, 9), torch.randn(4, 9, requires_grad=True))
-        tk.functional.linear_cross_entropy(**tensors, reduction="none").sum().backward()
         tk.functional.attention(
             **on(device, heads(F32, 20)), attn_mask=torch.ones(20, 20, device=device) > 0
         )
@@ -48,7 +46,9 @@ def every_op(device):
             getattr(ops, name)(*(place(x, device) for x in arguments(name).values()))
         x = torch.randn(5, 5, device=device)
         ops.product_into(x.clone(), x, x, x)
-        ops.cross_entropy_rows(x, torch.arange(5, device=device), x[0].clone(), 0.1, 0.5, 3.0)
+        ops.cross_entropy_rows(
+            x, torch.arange(5, device=device), *x[:2].clone(), 0.1, 0.5, 3.0, True
+        )
     return calls.seen
 
 

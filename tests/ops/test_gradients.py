@@ -49,6 +49,9 @@ CALLS = {
     "linear": lambda dtype, n: layer(dtype, n, 16, 24),
     "project_qkv": lambda dtype, n: three_layers(dtype, (n,)),
     "linear_cross_entropy": lambda dtype, n: head(dtype, (n,)),
+    "linear_log_probs": lambda dtype, n: (
+        head(dtype, (n,)) | {"temperature": 0.7, "return_entropy": True}
+    ),
 }
 DROPS = ("attention", "packed_attention", "add_norm", "feed_forward")
 FAMILY = {
@@ -56,6 +59,7 @@ FAMILY = {
     "moe_feed_forward": "moe",
     "packed_attention": "attention",
     "linear_cross_entropy": "cross_entropy",
+    "linear_log_probs": "cross_entropy",
 }
 FAMILY |= dict.fromkeys(("add_norm", "layer_norm", "rms_norm"), "norm")
 each_op = pytest.mark.parametrize("op", CALLS)

@@ -243,7 +243,7 @@ def test_the_size_just_below_a_limit_is_taken(op, sizes):
     ("op", "name"),
     [
         *[("product_into", name) for name in ("left", "right", "start")],
-        *[("cross_entropy_rows", name) for name in ("target", "factors")],
+        *[("cross_entropy_rows", name) for name in ("target", "factors", "entropy_factors")],
     ],
 )
 def test_what_is_written_must_not_overlap_what_is_read(checker, op, name):
@@ -274,12 +274,13 @@ def test_a_write_leaves_a_lazy_copy_alone(op):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_scratch_that_does_not_fit_is_an_error_and_the_next_call_works(threads):
     logits, target = torch.empty(2, 1 << 28, dtype=torch.bfloat16), torch.tensor([0, 1])
+    plain = (None, None, 0.0, 1.0, 0.0, False)
 
     def on_a_new_thread():  # which gets a pool of its own, even after a fork
         torch.set_num_threads(threads)
         with pytest.raises(torch.OutOfMemoryError, match=r"CPU out of memory\. .* scratch"):
-            ops.cross_entropy_rows(logits, target, None, 0.0, 1.0, 0.0)
-        return ops.cross_entropy_rows(torch.zeros(2, 8), target, None, 0.0, 1.0, 0.0)
+            ops.cross_entropy_rows(logits, target, *plain)
+        return ops.cross_entropy_rows(torch.zeros(2, 8), target, *plain)[0]
 
     def work(step):
         with ThreadPoolExecutor(1) as pool:

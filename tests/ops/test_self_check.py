@@ -219,6 +219,7 @@ SOUND = {
     "rotary": lambda: calls.rotary(BF16, heads=(4, 2), normed=True),
     "rotary backward": lambda: calls.rotary(BF16, heads=(4, 2), needs=1),
     "loss": lambda: calls.cross_entropy(BF16, needs=1, softcap=30.0),
+    "entropy": lambda: calls.cross_entropy(BF16, needs=1, entropy=True),
     "a step's products": lambda: calls.matvec(BF16),
     "a step's attention": lambda: calls.cache_attention(BF16, 64, ("rotary", "padding"), 4096),
 }

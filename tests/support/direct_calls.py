@@ -72,6 +72,7 @@ _LABELS = {
     "label_smoothing": 0.1,
     "logit_scale": 0.5,
     "softcap": 3.0,
+    "with_statistics": True,
 }
 _LOSS = _floats(input="ti", weight="oi", bias="o") | _LABELS | {"needs": 7}
 
@@ -120,9 +121,9 @@ SPECS = {
     | {"position": Spec("", torch.int64), "key_mask": Spec("b11k", torch.bool)}
     | {"scale": 0.3, "softcap": 3.0, "rotary_start": 0, "starts_early": False},
     "product_into": _floats(out="to", left="ti", right="io", start="to"),
-    "cross_entropy_rows": _floats(logits="to", factors="t") | _LABELS,
+    "cross_entropy_rows": _floats(logits="to", factors="t", entropy_factors="t") | _LABELS,
     "linear_cross_entropy_forward": _LOSS | {"reduce": True},
-    "linear_cross_entropy_backward": _LOSS | _floats(grad_losses="t"),
+    "linear_cross_entropy_backward": _LOSS | _floats(grad_losses="t", grad_entropy="t"),
 }
 WRITTEN = {
     "product_into": ["out"],

@@ -321,9 +321,11 @@ class CrossEntropyRows(NamedTuple):
     logits: Tensor
     target: Tensor
     factors: Tensor | None
+    entropy_factors: Tensor | None
     label_smoothing: float
     logit_scale: float
     softcap: float
+    with_statistics: bool
 
 
 class Loss(NamedTuple):
@@ -335,11 +337,13 @@ class Loss(NamedTuple):
     logit_scale: float
     softcap: float
     reduce: bool
+    with_statistics: bool
     needs: int
 
 
 class LossBackward(NamedTuple):
     grad_losses: Tensor
+    grad_entropy: Tensor | None
     input: Tensor
     weight: Tensor
     bias: Tensor | None

@@ -17,6 +17,8 @@ CHUNK_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
 MIN_CHUNK_ROWS = 256
 # Probabilities over a large vocabulary are below float16's normal range until they are scaled.
 _FLOAT16_BOOST = 2.0**14
+# A loss's slope in one logit is at most 1, and an entropy's a quarter of the vocabulary's log.
+_STEEPEST_ENTROPY = 8.0
 
 
 class LossOptions(NamedTuple):
@@ -26,15 +28,18 @@ class LossOptions(NamedTuple):
 
 
 def _run(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    options: LossOptions,
-    factors: Tensor,
+    call: arguments.Loss | arguments.LossBackward,
     grads: Sequence[Tensor],
+    factors: Tensor,
+    entropy_factors: Tensor | None = None,
+    statistics: Tensor | None = None,
 ) -> Tensor:
-    """Returns each row's loss. Fills the gradients of `losses @ factors` that are not empty."""
+    """Returns each row's loss, and fills the `statistics`.
+
+    Those of `grads` that are not empty are of `losses @ factors + entropy @ entropy_factors`.
+    """
+    input, weight, bias, target = call.input, call.weight, call.bias, call.target
+    options = LossOptions(call.label_smoothing, call.logit_scale, call.softcap)
     tokens, vocabulary = input.shape[0], weight.shape[0]
     grad_input, grad_weight, grad_bias = (x if x.numel() else None for x in grads)
     wanted = [x for x in grads if x.numel()]
@@ -48,7 +53,7 @@ def _run(
     rows = -(-tokens // -(-tokens // most))  # equal chunks
     buffer = input.new_empty(rows, pitch)[:, :vocabulary]
     boost = _FLOAT16_BOOST / options.logit_scale if input.dtype == torch.float16 else 1.0
-    factors = factors * boost
+    boosted = [x * boost if wanted and x is not None else None for x in (factors, entropy_factors)]
     if grad_bias is not None:
         grad_bias.zero_()
 
@@ -58,8 +63,13 @@ def _run(
         x = input[chunk]
         logits = buffer[: len(x)]
         ops.product_into(logits, x, weight.T, None if bias is None else bias.expand_as(logits))
-        multiples = factors[chunk] if wanted else None
-        losses.append(ops.cross_entropy_rows(logits, target[chunk], multiples, *options))
+        multiples = (None if y is None else y[chunk] for y in boosted)
+        found = ops.cross_entropy_rows(
+            logits, target[chunk], *multiples, *options, statistics is not None
+        )
+        losses.append(found[0])
+        if statistics is not None:
+            statistics[chunk] = found[1]
         if grad_input is not None:
             ops.product_into(grad_input[chunk], logits, weight, None)
         if grad_weight is not None:
@@ -72,25 +82,24 @@ def _run(
     return torch.cat(losses)
 
 
-def _options_of(call: arguments.Loss | arguments.LossBackward) -> LossOptions:
-    return LossOptions(call.label_smoothing, call.logit_scale, call.softcap)
-
-
 def _forward(call: arguments.Loss) -> tuple[Tensor, ...]:
-    _, *grads = outputs.linear_cross_entropy_forward(call)
+    _, statistics, *grads = outputs.linear_cross_entropy_forward(call)
     ones = call.input.new_ones(len(call.target), dtype=torch.float32)
-    losses = _run(call.input, call.weight, call.bias, call.target, _options_of(call), ones, grads)
-    return losses.sum() if call.reduce else losses, *grads
+    losses = _run(call, grads, ones, statistics=statistics if call.with_statistics else None)
+    return losses.sum() if call.reduce else losses, statistics, *grads
 
 
 def _backward(call: arguments.LossBackward) -> tuple[Tensor, ...]:
     grads = outputs.linear_cross_entropy_backward(call)
+    sizes, grad_entropy = call.grad_losses, call.grad_entropy
+    if grad_entropy is not None:
+        sizes = torch.cat([sizes, grad_entropy * _STEEPEST_ENTROPY])
     # The logits' gradient is held in their dtype, so a loss scale must stay out of it.
     # One that is not finite must stay in its own row.
-    sizes = call.grad_losses.abs().nan_to_num(nan=0, posinf=0)
+    sizes = sizes.abs().nan_to_num(nan=0, posinf=0)
     largest = torch.nn.functional.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).max()
-    factors = call.grad_losses / largest
-    _run(call.input, call.weight, call.bias, call.target, _options_of(call), factors, grads)
+    entropy_factors = None if grad_entropy is None else grad_entropy / largest
+    _run(call, grads, call.grad_losses / largest, entropy_factors)
     return tuple(grad.mul_(largest) for grad in grads)
 
 

@@ -233,9 +233,15 @@ def dropout_forward(call: arguments.Dropout) -> Tensor:
     return call.input.new_empty(call.input.shape)
 
 
+def _statistics(is_wanted: bool, rows: Tensor) -> Tensor:
+    """For each row: its entropy, its mean logit, and 1 if its first maximum is its target."""
+    return _result(is_wanted, rows, (rows.shape[0], 3), torch.float32)
+
+
 @_outputs
-def cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
-    return call.logits.new_empty(call.logits.shape[0], dtype=torch.float32)
+def cross_entropy_rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, Tensor]:
+    losses = call.logits.new_empty(call.logits.shape[0], dtype=torch.float32)
+    return losses, _statistics(call.with_statistics, call.logits)
 
 
 def _loss_gradients(call: arguments.Loss | arguments.LossBackward) -> tuple[Tensor, ...]:
@@ -248,16 +254,19 @@ def _loss_gradients(call: arguments.Loss | arguments.LossBackward) -> tuple[Tens
 @_outputs
 def linear_cross_entropy_forward(call: arguments.Loss) -> tuple[Tensor, ...]:
     loss = call.input.new_empty(() if call.reduce else call.target.shape, dtype=torch.float32)
-    return loss, *_loss_gradients(call)
+    grads = _loss_gradients(call)
+    return loss, _statistics(call.with_statistics, call.input), *grads
 
 
 @_outputs
 def linear_cross_entropy_backward(call: arguments.LossBackward) -> tuple[Tensor, ...]:
     grads = _loss_gradients(call)
     checks.are_tensors(grad_losses=call.grad_losses)
-    checks.operand("grad_losses", call.grad_losses, call.input, torch.float32, call.target.shape)
-    if not checks.is_stored(call.grad_losses):
-        raise ValueError("grad_losses is larger than its storage, which may have been freed")
+    for name in ("grad_losses", "grad_entropy"):
+        if (grad := getattr(call, name)) is not None:
+            checks.operand(name, grad, call.input, torch.float32, call.target.shape)
+            if not checks.is_stored(grad):
+                raise ValueError(f"{name} is larger than its storage, which may have been freed")
     return grads
 
 

@@ -263,3 +263,24 @@ def linear_cross_entropy(
     logits = (logits if softcap is None else (logits / softcap).tanh() * softcap).float()
     loss = F.cross_entropy(logits, target.flatten(), **options)
     return loss.view(target.shape) if loss.dim() else loss
+
+
+def linear_log_probs(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1,
+    return_entropy: bool = False,
+    ignore_index: int = -100,
+    logit_scale: float = 1,
+    softcap: float | None = None,
+) -> Any:
+    logits = F.linear(input, weight, bias) * logit_scale
+    logits = (logits if softcap is None else (logits / softcap).tanh() * softcap).float()
+    every, ignored = (logits / temperature).log_softmax(-1), target == ignore_index
+    log_probs = every.gather(-1, target.masked_fill(ignored, 0)[..., None]).squeeze(-1)
+    entropy = -(every.exp() * every.clamp(min=-1e4)).sum(-1)
+    results = log_probs.masked_fill(ignored, 0), entropy.masked_fill(ignored, 0)
+    return results if return_entropy else results[0]

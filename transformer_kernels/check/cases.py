@@ -172,6 +172,7 @@ def _loss(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
     yield _row(
         USUAL, "each row with softcap", trial, *ops, capped=True, reduce=False, training=True
     )
+    yield _row(USUAL, "log-probabilities and entropy", trials.log_probs_trial, *ops, dtype=dtype)
     yield _row(RARE, "sum over 50257 labels with gradients", learning, *ops, vocabulary=50257)
     yield _row(RARE, "each row of 101 labels", trial, *ops, vocabulary=101, reduce=False)
 

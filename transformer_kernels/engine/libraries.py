@@ -63,6 +63,18 @@ def why_untrusted(function: Any) -> str | None:
     return None
 
 
+def is_unmodified(function: Any, package: str, decorated: bool = True) -> bool:
+    """Whether it is that package's own, under no decorators but its own and a trusted library's.
+
+    The code of TRL and sentence-transformers is never read. We know what a few functions of theirs
+    do, since the tests run them. Without `decorated`, a function's `__wrapped__` is not followed.
+    """
+    home = written_in(function)
+    if (inner := getattr(function, "__wrapped__", None)) is None or not decorated:
+        return home.partition(".")[0] == package
+    return home.partition(".")[0] in (package, *TRUSTED) and is_unmodified(inner, package)
+
+
 def own_code_at(code: CodeType) -> str:
     """A reason that names the function, and where it is defined."""
     place = f"{code.co_filename}:{code.co_firstlineno}"

@@ -141,6 +141,11 @@ def is_observed() -> bool:
     return any(not isinstance(x, OwnMode) for x in torch_private.function_modes())
 
 
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a patch expects to see them."""
+    return torch_private.is_traced() or is_observed() or bool(patched_function())
+
+
 def redirecting(x: Tensor | None, outermost: bool = False) -> Any:
     """A context for code with no plan that works on `x`. It does nothing where it would not pay."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or not is_dense(x):

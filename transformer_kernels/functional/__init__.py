@@ -1,7 +1,7 @@
 """The fused ops as functions. Each checks its arguments and chooses a route for every call."""
 
 from .attention import attention
-from .cross_entropy import linear_cross_entropy
+from .cross_entropy import linear_cross_entropy, linear_log_probs
 from .dropout import dropout
 from .feed_forward import feed_forward
 from .linear import linear, project_qkv
@@ -18,6 +18,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "moe_feed_forward",
     "packed_attention",
     "project_qkv",

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import arguments, checks, outputs
 from ..reference import decode
+from ..reference.cross_entropy import entropy_of, statistics_of
 from ..reference.dropout import drop_rows
 from ..reference.feed_forward import ACTIVATIONS
 from ..reference.norm import normalise
@@ -136,10 +137,10 @@ def _rotary_backward(call: arguments.RotaryBackward) -> tuple[Tensor, Tensor]:
     return torch.cat(heads, dim=2), weights
 
 
-def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
+def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, Tensor | None]:
     """With `factors`, it overwrites the logits with their gradient."""
     (count, width), smoothing, losses = call.logits.shape, call.label_smoothing, []
-    step = max(_LOGITS_AT_ONCE // width, 1)
+    step, statistics = max(_LOGITS_AT_ONCE // width, 1), []
     for rows in (slice(first, first + step) for first in range(0, count, step)):
         logits, target = call.logits[rows].float() * call.logit_scale, call.target[rows, None]
         slopes: Any = call.logit_scale
@@ -151,11 +152,17 @@ def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
         loss = (1 - smoothing) * surprise.gather(1, label)
         loss = loss + smoothing * surprise.mean(1, keepdim=True) if smoothing else loss
         losses.append(torch.where(counts, loss, 0))
+        if call.with_statistics:
+            statistics.append(statistics_of(logits, call.target[rows]))
         if call.factors is not None:
-            grad = surprise.neg_().exp_().sub_(smoothing / width)
+            grad = surprise.neg().exp_().sub_(smoothing / width)
             grad.scatter_(1, label, grad.gather(1, label) - (1 - smoothing))
-            call.logits[rows] = torch.where(counts, grad * slopes * call.factors[rows, None], 0)
-    return torch.cat(losses).squeeze(1)
+            grad *= call.factors[rows, None]
+            if call.entropy_factors is not None:
+                excess = surprise.nan_to_num(nan=torch.nan) - entropy_of(logits)[:, None]
+                grad += surprise.neg_().exp_() * excess * call.entropy_factors[rows, None]
+            call.logits[rows] = torch.where(counts, grad * slopes, 0)
+    return torch.cat(losses).squeeze(1), torch.cat(statistics) if statistics else None
 
 
 _FORMULAS: dict[str, Callable[[Any], Any]] = {

@@ -356,7 +356,8 @@ def _cross_entropy_rows(call: arguments.CrossEntropyRows) -> Recipe:
         logits = new.normal(call.logits, rows, width, scale=6.0)
         return arguments.CrossEntropyRows(
             logits, new.numbers(call.target, labels), new.normal(call.factors, rows),
-            label_smoothing=0.1, logit_scale=0.7, softcap=20.0 if call.softcap else 0.0,
+            new.normal(call.entropy_factors, rows), label_smoothing=0.1, logit_scale=0.7,
+            softcap=20.0 if call.softcap else 0.0, with_statistics=call.with_statistics,
         )  # fmt: skip
 
     rows, width = call.logits.shape

@@ -282,6 +282,16 @@ def rotary_trial(
     return [Problem(call, lambda call: rotary_gradients.rotary_forward(*call), _turned, learned)]
 
 
+def _loss_call(
+    samples: Samples, dtype: torch.dtype, vocabulary: int, options: LossOptions
+) -> arguments.Loss:
+    shapes = ((40, 32), (vocabulary, 32), (vocabulary,))
+    input, weight, bias = (samples.normal(dtype, *shape, scale=0.5) for shape in shapes)
+    # The first row is ignored, and the last has the last label.
+    target = torch.arange(40, device=samples.device) * vocabulary // 39 - 1
+    return arguments.Loss(input, weight, bias, target, *options, False, False, needs=0)
+
+
 def cross_entropy_trial(
     samples: Samples,
     dtype: torch.dtype,
@@ -290,19 +300,33 @@ def cross_entropy_trial(
     reduce: bool = True,
     vocabulary: int = 9001,
 ) -> list[Problem]:
-    shapes = ((40, 32), (vocabulary, 32), (vocabulary,))
-    input, weight, bias = (samples.normal(dtype, *shape, scale=0.5) for shape in shapes)
-    # The first row is ignored, and the last has the last label.
-    target = torch.arange(40, device=samples.device) * vocabulary // 39 - 1
     options = LossOptions(0.1, 0.7, _SOFTCAP * capped)
 
     def operands(call: arguments.Loss) -> tuple[Tensor, Tensor, Any, Tensor, LossOptions, bool]:
         return call.input, call.weight, call.bias, call.target, options, reduce
 
     problem = Problem(
-        arguments.Loss(input, weight, bias, target, *options, reduce, needs=0),
+        _loss_call(samples, dtype, vocabulary, options),
         lambda call: cross_entropy_gradients.with_kernel(*operands(call)),
         lambda call, source: cross_entropy_gradients.with_reference(*operands(call), source=source),
         ("input", "weight", "bias") if training else (),
     )
     return [problem]
+
+
+def log_probs_trial(samples: Samples, dtype: torch.dtype) -> list[Problem]:
+    options = LossOptions(logit_scale=2.0)
+
+    def by_kernel(call: arguments.Loss) -> list[Tensor]:
+        operands = call.input, call.weight, call.bias, call.target
+        losses, statistics = cross_entropy_gradients.with_kernel(*operands, options, False, True)
+        return [-losses, statistics[:, 0]]
+
+    def by_source(call: arguments.Loss, source: Any) -> Any:
+        return source.linear_log_probs(
+            call.input, call.weight, call.target, bias=call.bias, temperature=0.5,
+            return_entropy=True, ignore_index=-1,
+        )  # fmt: skip
+
+    call = _loss_call(samples, dtype, 9001, options)
+    return [Problem(call, by_kernel, by_source, ("input", "weight", "bias"))]

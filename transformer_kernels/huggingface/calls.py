@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..engine.ir.masks import Mask
 from ..engine.ir.packing import Packing, Padding
-from ..engine.runtime.current import current
+from ..engine.runtime.current import OutputsUsed, current
 from ..engine.runtime.entry import LayerRunner
 from ..engine.state import Note, options_of, state_of
 from . import private
@@ -137,11 +137,11 @@ class ModelCall(LayerRunner):
             return None, "it was given a cache that is static, quantised or not empty"
         marks, since = None, ""
         if self._option == "auto":
-            used, reads = current.outputs_used, stack.reads
-            if used is not None and used.body == id(self._model) and not stack.watcher:
-                reads = used.reads
+            used, reads, arguments = current.outputs_used, stack.reads, self._arguments
+            if used is not None and self._is_described_by(used) and not stack.watcher:
+                reads, arguments = used.reads, used.labels or arguments
             if reads is not None:
-                marks = READS[reads](self._arguments, self._model.config, mask.padding.real)
+                marks = READS[reads](arguments, self._model.config, mask.padding.real)
             if marks is None:
                 return None, stack.watcher or self._why_all_is_read()
             if (caches or self.plan.returns_cache) and not (used and used.root == id(self._model)):
@@ -153,6 +153,11 @@ class ModelCall(LayerRunner):
             return None, packing
         reason = self._bound.why_layers_need_padding(self._body, self.unchanged)
         return (None, reason) if reason else (packing, since)
+
+    def _is_described_by(self, used: OutputsUsed) -> bool:
+        """Labels say nothing of what is read from a second stack, such as an image's encoder."""
+        is_unclear = used.labels and sum(bool(x.layers) for x in self.plan.stacks.values()) > 1
+        return used.body == id(self._model) and not is_unclear
 
     def _why_all_is_read(self) -> str:
         reason = "outputs at padded positions would change"

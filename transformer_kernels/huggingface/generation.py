@@ -20,6 +20,7 @@ from .decoding.readiness import (
     readiness_of,
     why_not_call,
 )
+from .wrappers import as_before_training
 
 Method = Callable[..., Any]
 
@@ -42,6 +43,11 @@ def _get_compiled_call(base: Any) -> Method:
     return get_compiled_call
 
 
+def _is_seen(module: Any) -> bool:
+    """Whether a user's code sees what the module returns."""
+    return bool(why_not_plain(module, False) and why_not_plain(as_before_training(module), False))
+
+
 def _outputs_used(model: Any, args: Any, kwargs: dict[str, Any]) -> OutputsUsed | None:
     """`generate` returns tokens alone, unless it is asked for more or runs the caller's code."""
     config = kwargs.get("generation_config") or model.generation_config
@@ -49,12 +55,12 @@ def _outputs_used(model: Any, args: Any, kwargs: dict[str, Any]) -> OutputsUsed 
         return None
     if any(hasattr(x, "get_seq_length") for x in kwargs.values()) or kwargs.get("custom_generate"):
         return None
-    if model.generation_config.return_dict_in_generate or why_not_plain(model, weights=False):
+    if model.generation_config.return_dict_in_generate or _is_seen(model):
         return None
     if not model.config.is_encoder_decoder:
         return OutputsUsed(root=id(model))
     for part in model.modules():
-        if why_not_plain(part, weights=False) or why_untrusted(own_class(part).forward):
+        if _is_seen(part) or why_untrusted(own_class(part).forward):
             return None
     return OutputsUsed(root=id(model), body=id(model.get_encoder()))
 
@@ -83,11 +89,13 @@ def _sample(base: Any) -> Method:
             callbacks = [*processors, *criteria, streamer]
             reason = why_not_call(self, config, given.pop("synced_gpus", False), callbacks, given)
         if not reason:
-            kind = kind_of(self, args[0], given)
-            reason = readiness_of(self).why_not(kind, given[cache_name(given)])
+            kind, readiness = kind_of(self, args[0], given), readiness_of(self)
+            reason = readiness.why_not(kind, given[cache_name(given)], len(args[0]))
         if reason:
             note_refusal(self, reason)
             return getattr(base, private.SAMPLE)(self, *args, **kwargs)
-        return loop.generate(self, kind, args[0], processors, criteria, config, streamer, given)
+        return loop.generate(
+            self, readiness, kind, args[0], processors, criteria, config, streamer, given
+        )
 
     return sample

@@ -67,6 +67,10 @@ def _copy_of(function: Any) -> Any:
         return _with(function, function.__globals__, cells)
     if not (stand_ins := _stand_ins(function)):
         return function
+    return with_globals(function, stand_ins)
+
+
+def with_globals(function: Any, stand_ins: dict[str, Any]) -> Any:
     scope = function.__globals__ | stand_ins | {ORIGINAL_GLOBALS: function.__globals__}
     del scope["__name__"]  # or Dynamo would read the globals from the module of that name
     return _with(function, scope, function.__closure__)

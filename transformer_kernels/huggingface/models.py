@@ -13,13 +13,13 @@ from ..backends import torch_private
 from ..engine.capture.cache import why_unrecordable
 from ..engine.libraries import why_untrusted
 from ..engine.plain import is_dense, own_class
-from ..engine.redirect import is_observed, patched_function, redirecting, without_redirect
+from ..engine.redirect import is_watched, redirecting, without_redirect
 from ..engine.runtime.current import current
 from ..engine.runtime.guarded_cache import WHY_NONE
 from ..engine.state import Note, Options, options_of, state_of
 from ..engine.structure import is_pretrained
 from ..functional import routing
-from . import generation
+from . import checkpointing, generation, trl_head
 from .analysis import ModelPlan
 from .bound_model import bound_model_for
 from .calls import ModelCall, with_zeros_at_padding
@@ -85,14 +85,10 @@ def _compiled_plan(model: Any, signature: Any) -> ModelPlan:
     return plan
 
 
-def _is_watched() -> bool:
-    return torch_private.is_traced() or is_observed() or bool(patched_function())
-
-
 def _withhold_lazily(model: Any) -> LazilyWithheld | None:
     """For code that is not known to hand its logits straight to a cross-entropy."""
     way = way_to_head(model)
-    reason = why_unrecordable() or (_is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
+    reason = why_unrecordable() or (is_watched() and _WATCHED.why_logits) or why_not_withheld(way)
     if reason:
         _note_loss(model, reason)
         return None
@@ -109,7 +105,7 @@ def _begin(model: Any, stock: Method, arguments: dict[str, Any], first: Any, out
     elif is_compiled:
         signature = signature_for(model, arguments, first, fuses_loss)
         plan = torch_private.decide_when_compiling(_compiled_plan, model, signature) or _UNSETTLED
-    elif _is_watched():
+    elif is_watched():
         plan = _WATCHED
     elif users := _users_plan(stock):
         plan = users
@@ -153,8 +149,8 @@ def runner_for(base: Any) -> tuple[Method, dict[str, Method]]:
         return outputs
 
     members = {name: _mask_method(base, key, name) for name in mask_methods(own_class(base))}
-    members |= {"__call__": _call(base)} if "labels" in names else {}
-    return run, members | generation.members_for(base)
+    members |= {"__call__": _call(base), "__setattr__": _setattr(base)} if "labels" in names else {}
+    return run, members | generation.members_for(base) | checkpointing.members_for(base)
 
 
 @torch_private.constant_when_compiling
@@ -181,12 +177,13 @@ def _mask_method(base: Any, key: int, name: str) -> Method:
 
 def _call(base: Any) -> Method:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A `forward` that was put on the instance, as TRL's is, may never reach ours."""
+        """A `forward` that was put on the instance may never reach ours."""
         is_replaced = not torch.compiler.is_compiling() and "forward" in self.__dict__
         if not (is_replaced and _fuses_loss(self, kwargs)):
             return base.__call__(self, *args, **kwargs)
         notes = state_of(self).notes
-        notes.pop("loss", None)
+        if not trl_head.is_asked_for(kwargs):  # every step of a trainer would repeat the warning
+            notes.pop("loss", None)
         outputs = base.__call__(self, *args, **kwargs)
         if "loss" not in notes:
             what = why_untrusted(self.forward) or "does not call the class's own"
@@ -194,3 +191,11 @@ def _call(base: Any) -> Method:
         return outputs
 
     return __call__
+
+
+def _setattr(base: Any) -> Method:
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        """PEFT calls a model's `forward` itself, so only here can TRL's head be met."""
+        base.__setattr__(self, name, trl_head.adopted(value) if name == "forward" else value)
+
+    return __setattr__

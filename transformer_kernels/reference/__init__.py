@@ -1,7 +1,7 @@
 """Every op in plain PyTorch, written to be read. The kernels are tested against these."""
 
 from .attention import attention, packed_attention
-from .cross_entropy import linear_cross_entropy
+from .cross_entropy import linear_cross_entropy, linear_log_probs
 from .feed_forward import feed_forward, linear, project_qkv
 from .moe import moe_feed_forward
 from .norm import add_norm, layer_norm, rms_norm
@@ -17,6 +17,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "moe_feed_forward",
     "packed_attention",
     "project_qkv",

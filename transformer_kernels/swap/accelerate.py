@@ -133,11 +133,21 @@ def swap_in(model: nn.Module, options: Options) -> None:
             object.__setattr__(module, "__class__", classes[module])
             own = options if module in graph_owners else options._replace(cuda_graphs=False)
             vars(module)[STATE] = State(id(module), own)
+            _renew_head(module, adopts=True)
         elif is_accelerated(module):  # it was the outermost module of an earlier call
             _unswap(module)
 
 
+def _renew_head(module: nn.Module, adopts: bool) -> None:
+    """For a model that has TRL's head already."""
+    if "forward" in vars(module) and is_pretrained(module):
+        from ..huggingface.trl_head import adopted, released
+
+        vars(module)["forward"] = (adopted if adopts else released)(module.forward)
+
+
 def _unswap(module: nn.Module) -> None:
+    _renew_head(module, adopts=False)
     object.__setattr__(module, "__class__", unswapped_class(type(module)))
     vars(module).pop(STATE, None)
 

@@ -120,7 +120,11 @@ def _members_for(base: Any) -> tuple[Method, Method, dict[str, Method]]:
     if torch_layer_of(base):
         return _run_torch_layer, _run_torch_layer, {}
     if has_users_forward(base):
-        return _run_users_code, run_redirected, sentences.members_for(base)
+        return (
+            sentences.around_forward(base, _run_users_code),
+            run_redirected,
+            sentences.members_for(base),
+        )
     return _run_block, _trace_block, sentences.members_for(base)
 
 

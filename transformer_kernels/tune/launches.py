@@ -221,9 +221,11 @@ class _Operands:
             logits=self._normal(_LOSS_TOKENS, 50304)[:, :50257],  # GPT-2's, in aligned rows
             target=torch.arange(_LOSS_TOKENS, device=self._device),
             factors=torch.ones(_LOSS_TOKENS, device=self._device),
+            entropy_factors=None,
             label_smoothing=0.0,
             logit_scale=1.0,
             softcap=0.0,
+            with_statistics=False,
         )
         return Launch("cross_entropy_rows", call)
 

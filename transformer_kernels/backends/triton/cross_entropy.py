@@ -35,25 +35,39 @@ def _load_logits(logits, row, cols, width, scale, softcap, WHOLE: tl.constexpr):
 
 
 @triton.jit
-def _fold(state, x, inside):
-    top, total, logit_sum = state
-    new_top = tl.maximum(top, tl.max(x))
-    shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-    total = total * tl.exp2((top - shift) * LOG2E) + tl.sum(tl.exp2((x - shift) * LOG2E))
-    return new_top, total, logit_sum + tl.sum(tl.where(inside, x, 0.0))
+def _gap(x, top):
+    """Below the bound a logit's weight is zero, and zero times an infinite gap would be NaN."""
+    return tl.maximum(x - top, -200.0)
 
 
 @triton.jit
-def _gradient(x, slopes, top, multiple, offset):
-    """Of a logit that is not the label's."""
+def _fold(state, x, inside, is_before_label, DESCRIBES: tl.constexpr):
+    """`gaps` sums each weight times its gap. `rival` is the largest logit before the label's."""
+    top, total, logit_sum, gaps, rival = state
+    new_top = tl.maximum(top, tl.max(x))
+    shift = tl.where(new_top == float("-inf"), 0.0, new_top)
+    decay, weights = tl.exp2((top - shift) * LOG2E), tl.exp2((x - shift) * LOG2E)
+    if DESCRIBES:
+        gaps = (gaps + total * _gap(top, shift)) * decay + tl.sum(weights * _gap(x, shift))
+        rival = tl.maximum(rival, tl.max(tl.where(is_before_label, x, float("-inf"))))
+    logit_sum += tl.sum(tl.where(inside, x, 0.0))
+    return new_top, total * decay + tl.sum(weights), logit_sum, gaps, rival
+
+
+@triton.jit
+def _gradient(x, slopes, top, multiple, offset, entropy_multiple, mean_gap):
+    """`offset` is the logit's share of the smoothed label. An absent entropy's multiple is None."""
+    if entropy_multiple is not None:
+        multiple = multiple - entropy_multiple * (_gap(x, top) - mean_gap)
     return (tl.exp2((x - top) * LOG2E) * multiple - offset) * slopes
 
 
 @triton.jit
 def cross_entropy_forward_kernel(
-    logits, target, factors, losses, width, smoothing, scale, softcap, ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    logits, target, factors, entropy_factors, losses, statistics, width, smoothing, scale, softcap,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
+    DESCRIBES: tl.constexpr = statistics is not None or entropy_factors is not None
     row, zero = tl.program_id(0), tl.zeros_like(tl.program_id(0))
     label = tl.load(pointers(target, 0, 0, zero, row))
     counts = (label >= 0) & (label < width)
@@ -61,57 +75,68 @@ def cross_entropy_forward_kernel(
     whole = width // COLS * COLS
     tail = whole + tl.arange(0, COLS)
 
-    state = (
-        tl.full([], float("-inf"), tl.float32),
-        tl.zeros([], tl.float32),
-        tl.zeros([], tl.float32),
-    )
+    lowest, nothing = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
+    state = (lowest, nothing, nothing, nothing, lowest)
     for start in range(0, whole, COLS):
-        block = _load_logits(logits, row, start + tl.arange(0, COLS), width, scale, softcap, True)
-        state = _fold(state, block[0], True)
+        cols = start + tl.arange(0, COLS)
+        block = _load_logits(logits, row, cols, width, scale, softcap, True)
+        state = _fold(state, block[0], True, cols < label.to(tl.int32), DESCRIBES)
     last = _load_logits(logits, row, tail, width, scale, softcap, False)
-    top, total, logit_sum = _fold(state, last[0], tail < width)
-    spread = tl.where(smoothing > 0, smoothing * (top - logit_sum / width), 0.0)
+    state = _fold(state, last[0], tail < width, tail < label.to(tl.int32), DESCRIBES)
+    top, total, logit_sum, gaps, rival = state
+    mean, mean_gap = logit_sum / width, gaps / total
+    spread = tl.where(smoothing > 0, smoothing * (top - mean), 0.0)
     loss = tl.log(total) + (1 - smoothing) * (top - wanted) + spread
     tl.store(pointers(losses, 0, 0, zero, row), tl.where(counts, loss, 0.0))
+    if statistics is not None:
+        entropy, is_top = tl.log(total) - mean_gap, (wanted == top) & (rival < top)
+        store(statistics, 0, 0, row, zero, None, tl.where(counts, entropy, 0.0))
+        store(statistics, 0, 0, row, zero + 1, None, tl.where(counts, mean, 0.0))
+        store(statistics, 0, 0, row, zero + 2, None, tl.where(counts & is_top, 1.0, 0.0))
 
     if factors is not None:
         factor = tl.load(pointers(factors, 0, 0, zero, row))
         multiple, offset = factor / total, factor * smoothing / width
+        entropy_multiple = None
+        if entropy_factors is not None:
+            entropy_multiple = tl.load(pointers(entropy_factors, 0, 0, zero, row)) / total
         tl.debug_barrier()  # every thread has read what is about to be overwritten
         for start in range(0, whole, COLS):
             cols = start + tl.arange(0, COLS)
             x, slopes = _load_logits(logits, row, cols, width, scale, softcap, True)
-            grad = _gradient(x, slopes, top, multiple, offset)
+            grad = _gradient(x, slopes, top, multiple, offset, entropy_multiple, mean_gap)
             store(logits, 0, 0, row, cols, None, tl.where(counts, grad, 0.0))
         x, slopes = _load_logits(logits, row, tail, width, scale, softcap, False)
-        grad = _gradient(x, slopes, top, multiple, offset)
+        grad = _gradient(x, slopes, top, multiple, offset, entropy_multiple, mean_gap)
         store(logits, 0, 0, row, tail, tail < width, tl.where(counts, grad, 0.0))
         tl.debug_barrier()  # the label's own gradient is written last
-        share = tl.exp2((wanted - top) * LOG2E) / total - (1 - smoothing) - smoothing / width
-        store(logits, 0, 0, row, label, counts, share * factor * wanted_slope)
+        offset += factor * (1 - smoothing)
+        own = _gradient(wanted, wanted_slope, top, multiple, offset, entropy_multiple, mean_gap)
+        store(logits, 0, 0, row, label, counts, own)
 
 
 @replayed
 def _rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, ...]:
-    losses = outputs.cross_entropy_rows(call)
+    losses, statistics = outputs.cross_entropy_rows(call)
     if call.logits.numel():
         tile = tile_choice.look_up("cross_entropy", call.logits, "rows")
-        # With a softcap each logit has a slope too, and a whole tile of both would spill.
-        tile = tile._replace(cols=tile.cols // 2) if call.softcap else tile
+        # A softcap's slopes, or an entropy's gaps, would spill beside a whole tile of logits.
+        is_crowded = call.softcap or call.with_statistics or call.entropy_factors is not None
+        tile = tile._replace(cols=tile.cols // 2) if is_crowded else tile
         launch(
             cross_entropy_forward_kernel,
             len(losses),
-            *map(view_of, (call.logits, call.target, call.factors, losses)),
+            *map(view_of, (call.logits, call.target, call.factors, call.entropy_factors, losses)),
+            view_of(statistics if call.with_statistics else None),
             width=call.logits.shape[1],
             smoothing=call.label_smoothing,
             scale=call.logit_scale,
             softcap=call.softcap or None,
             **tile.options(),
         )
-    return (losses,)
+    return losses, statistics
 
 
-def cross_entropy_rows(call: arguments.CrossEntropyRows) -> Tensor:
-    (losses,) = _rows(call)
-    return losses if call.logits.numel() else losses.zero_()
+def cross_entropy_rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, ...]:
+    results = _rows(call)
+    return results if call.logits.numel() else tuple(x.zero_() for x in results)

@@ -12,6 +12,7 @@ class OutputsUsed(NamedTuple):
     root: int  # the cache that this model returns is read only at real tokens
     body: int = 0  # the results of this one are read only at real tokens, and at `reads`
     reads: str = "real tokens"
+    labels: dict[str, Any] | None = None  # that `reads` goes by, if only the caller has them
 
 
 class Current(threading.local):

@@ -96,11 +96,19 @@ def window_of(layer: Any) -> int | None:
 class Buffers:
     """For the planned layers of one part of a cache. With a position, it is self-attention's.
 
-    A layer with a sliding window has no more slots than that, and uses them as a ring.
+    A layer with a sliding window has no more slots than that, and uses them as a ring. With a
+    `dtype`, the buffers have that one, and the cache gets its own back.
     """
 
-    def __init__(self, capacity: int, position: Tensor | None, borrows: bool = False) -> None:
-        self.capacity, self.position = capacity, position
+    def __init__(
+        self,
+        capacity: int,
+        position: Tensor | None,
+        dtype: torch.dtype | None = None,
+        borrows: bool = False,
+    ) -> None:
+        self.capacity, self.position, self._dtype = capacity, position, dtype
+        self._given_dtypes: dict[int, list[torch.dtype]] = {}  # of each layer's keys and values
         self.borrows = borrows  # whether the cache's own tensors are the buffers
         self.length = 0  # of the tokens that came before the step
         self.layers: dict[int, tuple[Tensor, ...]] = {}  # in the order in which a step runs them
@@ -124,13 +132,16 @@ class Buffers:
         if held != min(length, window - 1 if window else length):
             raise Unsuited("the layers of its cache hold different counts of tokens")
         count, given = min(self.capacity, window or self.capacity), (layer.keys, layer.values)
+        self._given_dtypes[index] = [x.dtype for x in given]
+        if self._dtype is not None:
+            given = layer.keys.to(self._dtype), layer.values.to(self._dtype)
         if self.borrows:
             self.layers[index] = given
             return
         if index not in self.layers:
             shape, widths = (*layer.keys.shape[:2], count), [x.shape[3] for x in given]
             if is_joined:
-                self.layers[index] = layer.keys.new_empty(*shape, sum(widths)).split(widths, 3)
+                self.layers[index] = given[0].new_empty(*shape, sum(widths)).split(widths, 3)
             else:
                 self.layers[index] = tuple(x.new_empty(*shape, x.shape[3]) for x in given)
         for buffer, x in zip(self.layers[index], given, strict=True):
@@ -156,7 +167,7 @@ class Buffers:
                 both = [x.index_select(0, rows) for x in both]
             elif copies:
                 both = [x.clone(memory_format=torch.contiguous_format) for x in both]
-            layer.keys, layer.values = both
+            layer.keys, layer.values = map(Tensor.to, both, self._given_dtypes[index])
             if window:
                 layer.cumulative_length = length
 

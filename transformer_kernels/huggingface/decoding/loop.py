@@ -8,7 +8,7 @@ from transformers import MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from .. import private
-from .readiness import OWN_STEP, cache_name, has_users_code, reads_outputs
+from .readiness import OWN_STEP, Readiness, cache_name, has_users_code, reads_outputs
 from .runner import StepRunner
 
 
@@ -34,8 +34,14 @@ def _chosen(scores: Tensor, samples: bool) -> Tensor:
     return scores.argmax(dim=-1)
 
 
+def _random_state(device: torch.device) -> list[Tensor]:
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *own]
+
+
 def generate(
     model: Any,
+    readiness: Readiness,
     kind: Any,
     input_ids: Tensor,
     processors: Any,
@@ -56,10 +62,13 @@ def generate(
     ends_by_length = streamer is None and len(limits) == len(criteria)
     going = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
+    before = _random_state(readiness.device) if readiness.is_training else None
     outputs = private.prefill(model, input_ids, config, kwargs)
     refusal = OWN_STEP if reads_outputs(model, outputs, kwargs) else None
+    if before is not None and not all(map(torch.equal, before, _random_state(readiness.device))):
+        refusal = "it is in training mode and draws random numbers, as dropout does"
     logits, kwargs = outputs.logits, private.next_kwargs(model, outputs, kwargs)
-    runner = StepRunner(model, kwargs, max_length, kind, refusal)
+    runner = StepRunner(model, readiness, kwargs, len(input_ids), max_length, kind, refusal)
     del outputs
     # With a pad token that the model lacks, the step after a sequence's end raises in stock.
     knows_pad = pad is None or 0 <= int(pad) < logits.shape[-1]

@@ -67,6 +67,8 @@ class OwnCode(OwnMode):
             if name in SIZES and trace.varies(args[0]):
                 return self._size(name, *operands)
             return function(*args, **kwargs)
+        if name == "requires_grad_" and trace.has_made(args[0]):  # no step has gradients
+            return args[0]
         tensors = tensors_in(operands)
         varies = trace.has_real_masks and any(trace.varies(x) or _is_count(x) for x in tensors)
         if function is F.linear and not (kwargs or varies) and _is_few_rows(*args):
@@ -85,7 +87,7 @@ class OwnCode(OwnMode):
         # These are refused before they happen, or the model's own step would do them again.
         if is_in_place and not all(map(trace.may_write, tensors_in([kwargs.get("out", args[:1])]))):
             raise _refusal("writes to a tensor that outlives the step")
-        if _draws_random_numbers(name) and kwargs.get("training", True):
+        if _draws_random_numbers(name) and kwargs.get("training", True) and kwargs.get("p") != 0:
             raise _refusal(f"draws random numbers in {name}")
         result = function(*args, **kwargs)
         if not (tensors or isinstance(result, Tensor)):  # a switch, as in `torch.no_grad`

@@ -21,11 +21,13 @@ from ...engine.state import STOCK, options_of, state_of
 from ...engine.structure import layers_of
 from ...functional import decode, routing
 from .. import private
+from ..wrappers import as_before_training, autocast_around
 from .cache import has_keys, parts_of, why_not_growable
 from .tracing import Choices
 
 MAX_STEPPERS = 4  # with graphs. Each holds a whole cache.
 OWN_STEP = "it has its own code for a step of generation"
+_MOST_WIDE_ROWS = 32  # for which float32's products cost less than narrowing the weights
 _GRAPH = "a graph for each step"
 _GENERATION = "transformers.generation.utils"
 _PREPARE = "prepare_inputs_for_generation"
@@ -97,10 +99,8 @@ def _why_not_model(model: Any, planned: set[int]) -> str | None:
         return OWN_STEP
     tensors = []
     for path, module in model.named_modules():
-        if module.training:
-            return f"{path or 'it'} is in training mode"
         if id(module) not in planned:
-            if reason := _why_called(module):
+            if reason := _why_called(as_before_training(module)):
                 return f"{path or 'it'} {reason}"
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     if not all(map(has_address, tensors)) or len({x.device for x in model.parameters()}) != 1:
@@ -122,6 +122,8 @@ class Readiness:
         parts = [x for layer in layers for x in layer.modules()]
         self.library = {id(x) for x in parts if not own or own.isdisjoint(x.modules())}
         self._obstacle = _why_not_model(model, set(map(id, inner)))
+        self.is_training = any(x.training for x in model.modules())
+        self._dtype, self._wrappers_autocast = model.dtype, autocast_around(model)
         self.device = next(model.parameters()).device
         option = options_of(model).cuda_graphs
         is_automatic = option == "auto" and is_checked_card(self.device)
@@ -148,10 +150,31 @@ class Readiness:
         filled = [y for x in parts_of(cache)[0].layers if has_keys(x) for y in (x.keys, x.values)]
         return sum(x[:, :, :1].nbytes * slots for x in filled) <= self.steppers.allowance()
 
-    def why_not(self, kind: Any, cache: Any) -> str | None:
+    @property
+    def autocast(self) -> torch.dtype | None:
+        """The dtype to which the model's own step would narrow its products, if it ran now."""
+        device = self.device.type
+        outer = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return self._wrappers_autocast or outer
+
+    def _why_autocast_matters(self, rows: int) -> str | None:
+        """Our steps leave autocast, and compute in the dtype of the weights."""
+        if self.autocast is None:
+            return None
+        if self._calls_children:
+            return "autocast was on, which a child of its layers would expect"
+        if self._dtype == self.autocast:
+            return None
+        if self._dtype != torch.float32:
+            return "autocast was on, with another dtype than that of its weights"
+        tokens = torch.empty(rows, 1, 1, dtype=self._dtype, device=self.device)
+        is_few = rows <= _MOST_WIDE_ROWS and decode.fuses_products(tokens)
+        return None if is_few else "autocast was on, and pays for so many sequences"
+
+    def why_not(self, kind: Any, cache: Any, rows: int) -> str | None:
         if self._calls_children and private.is_users(cache):
             return "a child of its layers could have read the cache that it was given"
-        return self._obstacle or self.refusals.get(kind)
+        return self._obstacle or self.refusals.get(kind) or self._why_autocast_matters(rows)
 
     def shelve(self, stepper: Any) -> None:
         """Keeps a stepper that has a graph for later calls."""
@@ -193,8 +216,6 @@ def why_not_call(
         return "it kept no cache"
     if private.is_users(kwargs[cache_name(kwargs)]) and has_users_code(callbacks):
         return "a callback could have read the cache that it was given"
-    if torch.is_autocast_enabled(model.device.type):
-        return "autocast was on"
     if routing.current_mode() == "reference":
         return 'the backend was "reference"'
     return patched_function() or why_not_growable(kwargs[cache_name(kwargs)])

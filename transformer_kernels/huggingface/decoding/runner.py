@@ -20,7 +20,8 @@ from ...functional.agreement import agree, tolerance_for
 from .. import private
 from .cache import length_of, parts_of, shapes_of, stand_in_that_forgets, why_not_growable
 from .called import StepWatcher
-from .readiness import cache_name, described, has_own_inputs, note_refusal, readiness_of
+from .readiness import Readiness, cache_name, described, has_own_inputs, note_refusal, readiness_of
+from .states import states_of
 from .stepper import REPLAY, BufferSizes, Names, Stepper, renewed_among
 from .tracing import CHANGED, Choices, Retry, reason_for
 
@@ -28,6 +29,7 @@ _LEAST_ROOM = 256  # slots for new tokens, so that a short answer never moves it
 _MOST_SURPRISES = 2  # of steps that are not as their trace was, in one call
 _LEAST_STEPS = 8  # that repay the trace of layers with no plan
 _WRONG = "its traced step gave another result"
+_NOT_ALL_PLANNED = "autocast was on, and its own code works on its cache or its masks"
 
 
 def _power_of_two(size: int, least: int) -> int:
@@ -59,7 +61,9 @@ class StepRunner:
     def __init__(
         self,
         model: Any,
+        readiness: Readiness,
         kwargs: dict[str, Any],
+        rows: int,
         max_length: int | None,
         kind: Any,
         refusal: str | None,
@@ -79,7 +83,10 @@ class StepRunner:
         self._calls_children, self._surprises = False, 0
         self._saved: SavedModel | None = None  # if a child may change the model
         self._is_users_cache = private.is_users(self.cache)
-        self._refusal = refusal or self._readiness.why_not(kind, self.cache)
+        self._autocast = self._readiness.autocast
+        if self._readiness.is_training and self._readiness is not readiness:
+            refusal = CHANGED  # so the prompt has not shown that it draws no random numbers
+        self._refusal = refusal or self._readiness.why_not(kind, self.cache, rows)
 
     @property
     def cache(self) -> Any:
@@ -203,8 +210,11 @@ class StepRunner:
             keys = [x for pair in written.values() for x in pair]
             ours = [logits, *again.inputs, *stepper.written_to(written), *stepper.saved().values]
             sample = keys[0] if keys else next(self._model.parameters())
-            tolerance = _tolerance_for(sample, len(parts_of(cache)[0].layers))
-            if agree(ours, [expected, *log.inputs, *keys, *after.values], tolerance):
+            theirs = [expected, *log.inputs, *keys, *after.values]
+            if self._autocast:
+                ours, theirs = ([x.float() for x in both] for both in (ours, theirs))
+                sample = sample.new_empty(0, dtype=self._autocast)
+            if agree(ours, theirs, _tolerance_for(sample, len(parts_of(cache)[0].layers))):
                 self._readiness.checked |= Counter({self._kind: stage + 1})  # the larger count
                 stepper.advance()
                 return logits
@@ -275,6 +285,9 @@ class StepRunner:
     ) -> None:
         if reason := why_not_growable(self.cache):
             raise Unsuited(reason)
+        if self._autocast and (choices.why_real_masks or states_of(parts_of(self.cache)[0].layers)):
+            self._readiness.refusals[self._kind] = _NOT_ALL_PLANNED
+            raise Unsuited(_NOT_ALL_PLANNED)
         readiness, length = self._readiness, length_of(parts_of(self.cache)[0], known_tokens - 1)
         sizes = self._sizes(inputs, length, known_tokens, choices.why_real_masks is not None)
         key = (
@@ -289,7 +302,8 @@ class StepRunner:
         # It is taken out, so that no other thread uses it.
         stepper = readiness.graphs.kept.pop(key, None) if readiness.graphs else None
         if stepper is None or stepper.sizes.capacity < sizes.capacity:
-            stepper = Stepper(self._names, sizes, readiness, key, choices)
+            dtype = self._model.dtype if self._autocast else None
+            stepper = Stepper(self._names, sizes, readiness, key, choices, dtype)
         stepper.load(inputs, length)
         self._stepper, self._traced_inputs = stepper, inputs
         if stepper.graph is not None:

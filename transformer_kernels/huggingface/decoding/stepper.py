@@ -1,5 +1,6 @@
 """A model's traced step and the buffers that it runs on, for one size of batch and of cache."""
 
+import contextlib
 import functools
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
@@ -67,8 +68,16 @@ class Stepper:
     """It never holds the model. With a graph, it serves call after call."""
 
     def __init__(
-        self, names: Names, sizes: BufferSizes, readiness: Readiness, key: Any, choices: Choices
+        self,
+        names: Names,
+        sizes: BufferSizes,
+        readiness: Readiness,
+        key: Any,
+        choices: Choices,
+        dtype: torch.dtype | None,
     ) -> None:
+        """`dtype` is that of the model's weights, if the model's own step runs under autocast."""
+        self._leaves_autocast = dtype is not None
         self.names, self.sizes, self.key, self._choices = names, sizes, key, choices
         self.has_real_masks = choices.why_real_masks is not None
         self._device = readiness.device
@@ -76,8 +85,8 @@ class Stepper:
         self.stage = TRACE  # of its next step
         self.length = 0  # of the tokens in the cache
         self._position = torch.zeros((), dtype=torch.long, device=self._device)
-        self._own = Buffers(sizes.capacity, self._position)
-        self._memory = Buffers(sizes.memory, None, borrows=self._graphs is None)
+        self._own = Buffers(sizes.capacity, self._position, dtype)
+        self._memory = Buffers(sizes.memory, None, dtype, borrows=self._graphs is None)
         self._states: list[Tensor] = []  # the cache's recurrent ones, which a step writes to
         self._unringed: list[Any] = []  # the layers of the cache that hold more than a ring does
         self._before: SavedStates | None = None  # those, from before a step that may not count
@@ -109,6 +118,12 @@ class Stepper:
         buffers = [*self._own.by_sequence(), *self._memory.by_sequence(), *self._states]
         storages = [x.untyped_storage() for x in (*buffers, *self._constants)]
         return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
+
+    def _in_own_dtype(self) -> Any:
+        """A step's time goes to reading the weights, and narrowing them first would add to that."""
+        if not self._leaves_autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, enabled=False)
 
     def _real_tokens(self, inputs: dict[str, Any]) -> list[Tensor | None]:
         """For each part of the cache, 0 at the padding."""
@@ -203,7 +218,8 @@ class Stepper:
         caches = [TracedCache(trace, *x) for x in buffers]
         self.mark()
         call = TracedCall(model, trace, caches, self._choices, watch)
-        logits = call.logits_for(self._given_to_trace(trace, inputs, caches))
+        with self._in_own_dtype():
+            logits = call.logits_for(self._given_to_trace(trace, inputs, caches))
         if logits.shape[:-1] != (batch, 1):
             raise Unsuited("it returns more than one row of logits for each sequence")
         self._find_unringed(parts[0])
@@ -254,7 +270,7 @@ class Stepper:
         step = self._execute if self.stage == REPLAY else self._early_step
         if log is not None and self.called:  # a child must meet the dispatcher as it was
             return log.around(step)
-        with torch_private.BelowAutograd():
+        with self._in_own_dtype(), torch_private.BelowAutograd():
             logits = step()
         return logits if self._rows is None else logits.index_select(0, self._rows)
 

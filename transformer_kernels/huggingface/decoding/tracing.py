@@ -224,7 +224,8 @@ class TracedCall(ModelCall):
         try:
             current.call = self
             with torch_private.BelowAutograd(), OwnCode(trace, is_layer=False):
-                logits = model(**inputs, return_dict=True).logits
+                # It has no hooks, and a trainer's wrapper would only turn autocast on.
+                logits = type(model).forward(model, **inputs, return_dict=True).logits
             if saved.changed():
                 raise Refused(KEEPS_STATE)
             for cache in self._caches:
