@@ -221,6 +221,7 @@ SOUND = {
     "rotary": lambda: calls.rotary(BF16, heads=(4, 2), normed=True),
     "rotary backward": lambda: calls.rotary(BF16, heads=(4, 2), needs=1),
     "loss": lambda: calls.cross_entropy(BF16, needs=1, softcap=30.0),
+    "entropy": lambda: calls.cross_entropy(BF16, needs=1, entropy=True),
     "a step's products": lambda: calls.matvec(BF16),
     "products of int8": lambda: calls.matvec(BF16, 8, format="int8"),
     "products of 4 bits": lambda: calls.matvec(BF16, format="4 bits nested"),
