@@ -28,9 +28,18 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-# The README's code needs a real checkpoint, and is run with the examples.
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
+# The code of these needs real checkpoints, and is run with the examples.
+WITH_CHECKPOINTS = ("README.md", "recipes.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [x for x in PAGES if code_of(x) and x.name not in WITH_CHECKPOINTS],
+    ids=lambda x: x.name,
+)
 def test_a_pages_code_runs_from_top_to_bottom(page):
+    if page.name == "quantised.md":
+        pytest.importorskip("torchao")
     names = {"__name__": "manual"}
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), names)

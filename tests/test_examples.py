@@ -12,11 +12,14 @@ from .support.servers import ROOT
 pytestmark = pytest.mark.slow
 
 
-def output_of(name, folder, *arguments):
-    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+def printed_by(*arguments, folder):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def output_of(name, folder, *arguments):
+    return printed_by(ROOT / "examples" / f"{name}.py", *arguments, folder=folder)
 
 
 def test_translate(tmp_path):
@@ -44,7 +47,6 @@ def test_lora(tmp_path):
 
 
 def test_qlora(tmp_path):
-    pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
     output = output_of("qlora", tmp_path, "--steps", "20")
     assert '-> {"name": "Maria", "city": "Vienna"}' in output
     assert "quantised" not in output.partition("Left alone")[2]
@@ -61,7 +63,15 @@ def test_distributed(parallel):
     assert "has a plan" in output and ("its plan calls" in output) == (parallel == "tensor")
 
 
-def test_the_readmes_example():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "feed-forward" in done.stdout and done.stdout.rstrip().endswith("ok")
+def output_of_page(page, folder):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return printed_by("-c", "\n".join(blocks), folder=folder)
+
+
+def test_the_readmes_example(tmp_path):
+    output = output_of_page("README.md", tmp_path)
+    assert "feed-forward" in output and output.rstrip().endswith("ok")
+
+
+def test_the_recipes(tmp_path):
+    assert output_of_page("docs/recipes.md", tmp_path).count("train_loss") == 3
