@@ -80,10 +80,11 @@ def fp16_accumulation():
 
 
 def gradient(model, inputs, dtype):
-    """Of all the parameters, end to end."""
+    """Of all the parameters that train, end to end."""
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
         loss = model(**inputs).loss
-    grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    weights = [x for x in model.parameters() if x.requires_grad]
+    grads = torch.autograd.grad(loss, weights, materialize_grads=True)
     return torch.cat([x.flatten() for x in grads])
 
 

@@ -250,7 +250,7 @@ def test_matvec(architecture, case):
 
 
 def loads_in(kernel):
-    """Of global memory, by the bytes that each takes. Only the last loop counts, if there is one."""
+    """Loads of global memory, by their bytes. Only the last loop counts, if there is one."""
     listing = disassemble(kernel)
     counts = listing.loops[-1] if listing.loops else listing.instructions
     sizes, loads = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}, Counter()

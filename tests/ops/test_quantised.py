@@ -155,8 +155,7 @@ def test_int8_takes_any_count_of_features(backend, dtype, features, tokens):
     ids=str,
 )
 def test_one_call_may_mix_formats(backend, tokens, case, formats):
-    options = LINEARS[case] | {"widths": (5,) * len(formats)}
-    check_linear(backend, call_for(F32, formats, tokens, 96, **options))
+    check_linear(backend, call_for(F32, formats, tokens, 96, **LINEARS[case]))
 
 
 @SLOW

@@ -232,11 +232,11 @@ def _quantised(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Row]:
         yield linear(later, f"{format} gated", gated, 5, format, format)
         # A GPU widens the weight for more tokens, and for every gradient.
         yield linear(later, f"{format} residual", residual, 1 if on_gpu else 150, format)
-        row = functools.partial(_row, dtype=dtype, format=format, **sizes_of(format))
-        yield row(rank, f"{format} widened", trial_weights.widening_trial, "widen_weight")
+        given: dict[str, Any] = {"dtype": dtype, "format": format, **sizes_of(format)}
+        yield _row(rank, f"{format} widened", trial_weights.widening_trial, "widen_weight", **given)
         if not on_gpu:
             trial, op = trial_weights.backward_trial, "quantised_linear_backward"
-            yield row(later, f"{format} gradient of 50 tokens", trial, op, tokens=50)
+            yield _row(later, f"{format} gradient of 50 tokens", trial, op, tokens=50, **given)
     for tokens in (1, 16):
         yield linear(RARE, "mixed formats", qkv, tokens, "4 bits nested", "int8")
 

@@ -324,7 +324,8 @@ def _decode_linear(call: arguments.DecodeLinear | arguments.QuantisedLinear) -> 
 
 def _widen_weight(call: arguments.WidenWeight) -> Recipe:
     def build(new: Operands, units: int, features: int) -> Any:
-        return call._make([*new.quantised(weight, units, features).tensors, call.dtype])
+        operands: Any = (*new.quantised(weight, units, features).tensors, call.dtype)
+        return arguments.WidenWeight(*operands)
 
     weight = Quantised(*call[:-1])
     units, features = weight.shape

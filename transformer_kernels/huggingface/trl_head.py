@@ -75,8 +75,8 @@ class _Tiles:
         elif not (hidden.is_cpu and is_dense(weight) and dtype in KERNEL_DTYPES and scale > 0):
             self.why_theirs = "its weight is not an ordinary tensor of 16 or 32 bits"
         if self.why_theirs:
-            return self._theirs.apply(*args)  # type: ignore[no-any-return]
-        weight, bias = (x if x is None else x[:labels].to(dtype) for x in (weight, bias))
+            return self._theirs.apply(*args)
+        weight, bias = weight[:labels].to(dtype), None if bias is None else bias[:labels].to(dtype)
         scores = token_scores(hidden.to(dtype), weight, bias, targets, temperature, scale, softcap)
         entropy, mean, is_top = (
             x if name in wanted else None for name, x in zip(_SCORES[1:], scores[1:], strict=True)

@@ -30,7 +30,8 @@ def _beneath(function: Any) -> Any:
 
 def _wrappers_of(module: nn.Module) -> list[Any] | None:
     """From the outermost on. None unless all are known, and lead to the module's own `forward`."""
-    found, function = [], vars(module).get("forward")
+    found: list[Any] = []
+    function = vars(module).get("forward")
     while function is not None:
         if type(function) is MethodType:
             if function.__self__ is not module:  # as in a deep copy of a model with TRL's head

@@ -152,7 +152,7 @@ class _Operands:
     def _quantised(self, format: str, units: int, features: int) -> Quantised:
         """The codes of a few units are repeated, since drawing them all would take seconds."""
         few = random_weight(Samples(self._device), format, _DRAWN_UNITS, features)
-        repeated = {
+        repeated: dict[str, Any] = {
             name: torch.cat([x] * (units // _DRAWN_UNITS))
             for name in ("codes", "scales", "scale_groups")
             if (x := getattr(few, name)) is not None

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...reference.quantised import SCALES_IN_GROUP, Quantised
 from .. import arguments, outputs
 from .replay import launch, replayed
-from .view import View, blocks_in, load, store, view_of
+from .view import blocks_in, load, store, view_of
 
 _BYTES = tl.constexpr(16)  # in a run
 _RUN = tl.constexpr(32)  # the features in a run of 4-bit codes. No block is shorter.
@@ -23,7 +23,7 @@ _WIDENED_UNITS, _WIDENED_FEATURES = 8, 512  # by one program
 class Weight(NamedTuple):
     """What is None tells the compiler the format. An ordinary weight has only its `codes`."""
 
-    codes: View | None
+    codes: Any  # a view
     scales: Any = None  # a view for int8, and a bare vector for 4 bits
     levels: Tensor | None = None
     scale_levels: Tensor | None = None
@@ -43,7 +43,10 @@ def as_operand(weight: Quantised | Tensor | None) -> Weight | None:
             "bitsandbytes repacks a weight there"
         )
     block = 2 * weight.codes.numel() // len(weight.scales)
-    return Weight(view_of(weight.codes), *weight.tensors[1:], block.bit_length() - 1)
+    nested = weight.scale_levels, weight.scale_groups, weight.scale_offset
+    return Weight(
+        view_of(weight.codes), weight.scales, weight.levels, *nested, block.bit_length() - 1
+    )
 
 
 @triton.jit
@@ -70,10 +73,11 @@ def load_block(weight, unit, start, units, features, DEPTH: tl.constexpr):
         run = first + tl.arange(0, DEPTH // _RUN)[None, :]
         inside = (unit < units) & (run < runs)
         index = (unit.to(tl.int64) * features + run * _RUN) >> weight.block_bits
-        block = (words, tl.load(weight.scales + index, inside, other=0))
+        scales = tl.load(weight.scales + index, inside, other=0)
+        block = (words, scales)  # type: ignore[assignment]
         if weight.scale_levels is not None:
             groups = tl.load(weight.scale_groups + index // _GROUP, inside, other=0)
-            block = (words, block[1], groups)
+            block = (words, scales, groups)  # type: ignore[assignment]
     return block
 
 

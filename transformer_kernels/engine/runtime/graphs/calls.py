@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ....backends import capture
 from ....backends.torch_private import is_traced, version_of
 from ...plain import why_not_plain
+from ...quantised import is_read
 from ...redirect import is_observed
 from ...state import state_of
 from ..current import current
@@ -76,8 +77,8 @@ def why_not(model: nn.Module) -> str | None:
         if path and (reason := why_not_plain(module, weights=False)):
             return f"{path} {reason}"
     tensors = [*model.parameters(), *model.buffers()]
-    if not all(map(has_address, tensors)):
-        return "it has a quantised, sharded or sparse weight"
+    if not all(has_address(x) or is_read(x) for x in tensors):
+        return "it has a sharded or sparse weight, or a quantised one that our kernels do not read"
     devices = {x.device for x in tensors}
     if len(devices) != 1 or not capture.supports(*devices):
         return "its weights are not all on one NVIDIA GPU"
