@@ -113,7 +113,7 @@ def trainer_steps(kind: str, name: str, batch: str, **settings: Any) -> Workload
         inputs = next(iter(trainer.get_train_dataloader()))
 
         def step() -> Tensor:
-            trainer.training_step(trainer.model_wrapped, copy.copy(inputs))
+            trainer.training_step(trainer.model_wrapped, copy.copy(inputs), None)
             weights = trainer.model.parameters()
             size = torch.nn.utils.clip_grad_norm_(weights, trainer.args.max_grad_norm)
             trainer.optimizer.step()

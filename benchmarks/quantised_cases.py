@@ -106,9 +106,10 @@ def qlora(name: str, dtype: torch.dtype, batch: str) -> Workload:
 
     def entry(is_ours: bool) -> Rival:
         torch.manual_seed(0)
-        model = with_lora(_loaded(name, "NF4", dtype)).train()
-        model = tk.accelerate(model, fused_loss=True) if is_ours else model
+        model = _loaded(name, "NF4", dtype)
         inputs = batches.make_batch(model, shape, labels=True) | {"use_cache": False}
+        model = with_lora(model).train()
+        model = tk.accelerate(model, fused_loss=True) if is_ours else model
         weights = [x for x in model.parameters() if x.requires_grad]
         optimiser = torch.optim.AdamW(weights, lr=1e-6, fused=True)
 
