@@ -83,7 +83,7 @@ def generation(name: str, kind: str, new_tokens: int = 64) -> Workload:
     facts: dict[str, Any] = {"bytes": new_tokens * _weight_bytes(fast), "only_reads": True}
     items = (new_tokens, "tokens")
     return Workload(
-        rivals, torch.bfloat16, items=items, random=True, weighed=(), sizes=sizes, **facts
+        rivals, torch.bfloat16, items=items, random=True, weighed=(), sizes=sizes, rounds=7, **facts
     )
 
 
