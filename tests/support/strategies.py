@@ -241,6 +241,18 @@ def linear_cross_entropy(draw):
 
 
 @st.composite
+def linear_log_probs(draw):
+    call = draw(linear_cross_entropy())
+    del call["reduction"], call["label_smoothing"]
+    return call | {
+        "temperature": draw(st.sampled_from([1.0, 0.7, 2.0])),
+        "return_entropy": draw(st.booleans()),
+        "logit_scale": draw(st.sampled_from([1.0, 0.25])),
+        "softcap": draw(st.sampled_from([None, 3.0])),
+    }
+
+
+@st.composite
 def rotary(draw):
     dtype, batch, length = draw(dtypes), draw(st.integers(1, 2)), draw(sizes(32))
     dim = draw(sizes(32, 64, 128, least=2))

@@ -190,7 +190,7 @@ def test_the_fused_loss_has_its_gradients_checked():
 
     def wrong(name, logits, *args):
         calls.append(logits.zero_())
-        return logits.new_zeros(len(logits))
+        return logits.new_zeros(len(logits)), logits.new_empty(0)
 
     with redirected(["cross_entropy_rows"], wrong):
         result = tk.verify(model, **inputs, labels=inputs["input_ids"], gradients=True)

@@ -137,7 +137,7 @@ def try_compiled_layer(seed):
     return try_layer(seed, _compiled)
 
 
-def try_layer(seed, swap=tk.accelerate):
+def try_layer(seed, swap=lambda layer: tk.accelerate(layer)):  # late, so that a test can spoil it
     torch.manual_seed(seed)
     choose = random.Random(f"calls of {seed}").choice
     mask = choose([None, None, "bool", "keys", "float", "learned"])

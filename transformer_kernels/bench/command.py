@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..swap import Report, accelerate, explain
+from ..verify.copies import accelerated_copy
 from ..verify.invocation import Invocation
 from ..verify.verify import verify_call
 from . import benchmark, checkpoints, loading, machine, progress, result, workloads
@@ -168,7 +169,7 @@ def verify(arguments: argparse.Namespace) -> int:
             workloads.fitting(f"the batch {amount.batch}", call.device, _SMALLER),
             torch.autocast(call.device.type, autocast, enabled=autocast is not None),
         ):
-            found = verify_call(call, gradients=arguments.train)
+            found = verify_call(call, gradients=arguments.train, make=accelerated_copy)
         print(f"\nBatch {amount.batch}\n{found}")
         ok &= found.ok
     print("\nThe answers are the same." if ok else "\nThe answers DIFFER.")

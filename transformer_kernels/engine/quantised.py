@@ -75,6 +75,8 @@ def _is_stock_4_bit_layer(module: nn.Module) -> bool:
 
 def projection_of(module: nn.Module) -> Projection | None:
     """None unless all that its class does is `F.linear` with a weight that `unpack` takes."""
+    if not isinstance(module, nn.Linear):
+        return None
     children, weights, _ = member_tables(module)
     weight: Any = weights.get("weight")
     if type(weight) in (nn.Parameter, type(None)) or children:

@@ -166,7 +166,7 @@ def _gradients(call: Invocation, fast: nn.Module) -> tuple[Comparison, ...]:
 
 
 def verify_call(
-    call: Invocation, gradients: bool, make: Callable[[nn.Module], nn.Module] = accelerated_copy
+    call: Invocation, gradients: bool, make: Callable[[nn.Module], nn.Module]
 ) -> Verification:
     """`make` gives the copy of the model that is judged."""
     if gradients and call.generates:
@@ -183,11 +183,11 @@ def verify_call(
 def verify(model: Target, /, *args: Any, gradients: bool = False, **kwargs: Any) -> Verification:
     """Runs the accelerated and the original model on these arguments, in eval mode.
 
-    Both are measured against the original in a wider dtype, which takes a passing copy of the
-    weights. With `gradients`, those of every parameter and input that requires one count too.
+    Both are measured against the original in a wider dtype, which takes a temporary copy of
+    the weights. With `gradients`, those of every parameter and input that requires one count too.
     `model` may also be a method, such as `model.generate`. It is not changed, and need not be
     accelerated yet. The result has `.ok`, and prints as a table.
     """
     call = Invocation.of(model, args, kwargs)
     call.check_options(verify, gradients=gradients)
-    return verify_call(call, gradients)
+    return verify_call(call, gradients, accelerated_copy)

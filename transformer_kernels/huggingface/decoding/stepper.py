@@ -270,7 +270,9 @@ class Stepper:
         step = self._execute if self.stage == REPLAY else self._early_step
         if log is not None and self.called:  # a child must meet the dispatcher as it was
             return log.around(step)
-        with self._in_own_dtype(), torch_private.BelowAutograd():
+        if self._leaves_autocast:
+            step = self._in_own_dtype()(step)
+        with torch_private.BelowAutograd():
             logits = step()
         return logits if self._rows is None else logits.index_select(0, self._rows)
 
