@@ -13,6 +13,7 @@ from transformer_kernels.bench.families import build, inputs_for
 from transformer_kernels.engine.ir import steps
 from transformer_kernels.engine.quantised import unpack
 from transformer_kernels.reference.quantised import widened
+from transformer_kernels.verify.copies import stock_copy
 
 from ..support.accuracy import assert_accurate
 from ..support.models import Kernels, assert_same, plans_run, run, whole_layers
@@ -266,6 +267,20 @@ def test_qlora_under_autocast_is_as_accurate_as_stock():
         ours, theirs = gradients(fast), gradients(stock)
     assert_planned(ran, twin)
     assert_accurate(ours, theirs, gradients(twin.double()))
+
+
+@each_format
+def test_verify_judges_against_the_dequantised_weights_in_a_wider_dtype(kind):
+    """Without that run, the original's own rounding in a deep model would count as our error."""
+    twin, fast = pair(kind)
+    inputs = inputs_for(fast, 3, 14) | {"use_cache": False}
+    with torch.no_grad():
+        wide = stock_copy(fast, torch.float64)(**inputs).logits
+        assert wide.dtype == torch.float64
+        assert_same(wide, twin.double()(**inputs).logits, atol=1e-5)
+    if kind != "repacked":  # which only a processor with AVX-512 BF16 can run in stock
+        result = tk.verify(with_lora(fast, "all-linear"), **inputs, gradients=True)
+        assert result.ok and result.widened, result
 
 
 @SLOW

@@ -10,8 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
+from ..engine.quantised import projection_of, unpack
+from ..reference.quantised import widened
 from ..swap.accelerate import accelerate, restore
 from ..swap.generated import is_accelerated
 
@@ -111,8 +115,25 @@ def model_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     return own
 
 
+def quantised_projections(model: nn.Module) -> list[nn.Module]:
+    """Those whose weights can be read in any dtype."""
+    return [x for x in model.modules() if projection_of(x) and "forward" not in vars(x)]
+
+
+def _dequantised_forward(layer: Any, input: Tensor) -> Tensor:
+    """Each pass widens the weight anew, since all of them together may not fit in memory."""
+
+    def project(x: Tensor) -> Tensor:
+        return F.linear(x, widened(unpack(layer.weight), x.dtype), layer.bias)
+
+    return checkpoint(project, input, use_reentrant=False)
+
+
 def stock_copy(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    return restore(model_copy(model, dtype))
+    own = restore(model_copy(model, dtype))
+    for layer in quantised_projections(own) if dtype else ():
+        vars(layer)["forward"] = MethodType(_dequantised_forward, layer)
+    return own
 
 
 def accelerated_copy(model: nn.Module) -> nn.Module:

@@ -22,7 +22,7 @@ from .comparison import (
     floor_of,
     has_offsets,
 )
-from .copies import accelerated_copy, stock_copy
+from .copies import accelerated_copy, quantised_projections, stock_copy
 from .gradient_comparison import FlippedKinks, compare_gradients
 from .invocation import Invocation, Target
 from .runs import PADDING, Runs, Tensors, rounding_otherwise
@@ -47,8 +47,9 @@ def _precision(call: Invocation) -> torch.dtype:
 
 
 def _wider_dtype(call: Invocation) -> torch.dtype | None:
-    """None for quantised weights, which have no wider form."""
-    weights = list(call.model.parameters())
+    """None for a quantised format that we do not read, which has no wider form."""
+    quantised = {id(x.weight) for x in quantised_projections(call.model)}
+    weights = [x for x in call.model.parameters() if id(x) not in quantised]
     ordinary = all(type(x) is nn.Parameter and x.is_floating_point() for x in weights)
     if not ordinary or any("quantized" in type(x).__module__ for x in call.model.modules()):
         return None
