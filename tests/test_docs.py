@@ -136,6 +136,14 @@ TABLE_ROWS = {
     ),
     "GPT-2 generation, 32 + 64 tokens": ("generation", "GPT-2, 32 + 64 tokens, fp32"),
     "SmolLM2-135M generation, the same": ("generation", "SmolLM2-135M, 32 + 64 tokens, fp32"),
+    **{
+        label: ("quantised", f"SmolLM2-135M, 32 + 64 tokens, {kind}")
+        for kind, label in (
+            ("bf16", "The same in bf16: 269 MB, and llama.cpp's 269"),
+            ("int8", "The same in int8: 164 MB, and llama.cpp's 143 †"),
+            ("NF4", "The same in NF4: 112 MB, and llama.cpp's 90 †"),
+        )
+    },
     "Qwen3-MoE generation, 2 layers of width 1,024, 8 of 32 experts": (
         "recent",
         "Qwen3-MoE, 2 layers of 1024, fp32, generation",
@@ -193,6 +201,15 @@ def wrong_figures(readme, measured):
 def test_each_figure_of_the_readme_is_that_of_its_own_row(measured):
     faults = wrong_figures(README, measured)
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.any_version
+def test_the_readme_gives_both_sizes_beside_llama_cpp(measured):
+    sizes = {label: measured[key].get("weights_mb") for label, key in TABLE_ROWS.items()}
+    assert sum(map(bool, sizes.values())) == README.count("x llama.cpp") > 0
+    for label in filter(sizes.get, sizes):
+        ours, theirs = sizes[label].values()
+        assert f"{ours:.0f} MB, and llama.cpp's {theirs:.0f}" in label
 
 
 @pytest.mark.any_version

@@ -315,7 +315,8 @@ def test_an_early_start_asks_for_codes_and_not_for_tokens(tokens, format):
     with compiling_for(90) as launches:
         calls.matvec(torch.bfloat16, tokens, early=True, format=format, only=1)
     kernel = launches[0].kernel
-    before, waits, _ = kernel.asm["ttgir"].partition("griddepcontrol.wait")
+    # Triton 3.6 writes the wait as inline assembly, and later releases have an op for it.
+    before, *waits = re.split(r"griddepcontrol\.wait|grid_dependency_wait", kernel.asm["ttgir"])
     assert kernel.metadata.launch_pdl and waits and "tt.store" not in before
     loaded = re.findall(r"tt\.load .*!tt\.ptr<(\w+)>", before)
     assert "i8" in loaded and "bf16" not in loaded

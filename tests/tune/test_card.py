@@ -146,6 +146,8 @@ def test_a_sound_tile_passes_the_check_of_its_answers(monkeypatch, entry):
     """A result that depends on the tile, or is left unwritten, would fail every candidate."""
     sizes = {"_WIDTH": 128, "_HIDDEN": 256, "_LARGE_WIDTH": 64, "_LARGE_HIDDEN": 96, "_LONG": 300}
     sizes |= dict.fromkeys(("_ATTENTION_TOKENS", "_PADDED_LENGTH", "_CAUSAL_LENGTH"), 144)
+    sizes |= {"_EXPERTS": 8, "_CHOICES": 2, "_EXPERT_WIDTH": 256, "_EXPERT_HIDDEN": 192}
+    sizes |= {"_EXPERT_TOKENS": {"few": (8,), "short": (100,), "long": (600,)}}
     for name, size in (sizes | {"_LOSS_TOKENS": 2, "_CACHES": [(1, 600)]}).items():
         monkeypatch.setattr(launches, name, size)
 

@@ -107,6 +107,9 @@ inline Tensor laid_out_like(const Tensor& like, Storage storage, c10::DispatchKe
   Tensor x = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   x.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
                                                  like.storage_offset());
+  // `copy_` is what applies these, so they reach its kernel.
+  x._set_conj(like.is_conj());
+  x._set_neg(like.is_neg());
   return x;
 }
 
