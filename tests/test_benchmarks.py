@@ -59,6 +59,8 @@ def test_a_lost_row_and_a_missed_target_are_shown_as_such():
 def test_every_row_has_a_name_of_its_own_and_every_target_a_row():
     assert len({case[:2] for case in cases.CASES}) == len(cases.CASES)
     for target in targets.GPU if cases.ON_GPU else targets.CPU:
+        if target.group == "quantised" and len(cases.quantised.INSTALLED) < 3:
+            continue  # its rows need torchao and bitsandbytes
         assert any(
             c.group == target.group and re.match(target.rows or "", c.work) for c in cases.CASES
         )

@@ -121,8 +121,10 @@ def _rows(call: arguments.CrossEntropyRows) -> tuple[Tensor, ...]:
     if call.logits.numel():
         tile = tile_choice.look_up("cross_entropy", call.logits, "rows")
         # A softcap's slopes, or an entropy's gaps, would spill beside a whole tile of logits.
-        is_crowded = call.softcap or call.with_statistics or call.entropy_factors is not None
-        tile = tile._replace(cols=tile.cols // 2) if is_crowded else tile
+        has_gaps = call.with_statistics or call.entropy_factors is not None
+        tile = tile._replace(cols=tile.cols // 2) if call.softcap or has_gaps else tile
+        if call.softcap and has_gaps:  # left to itself, ptxas spills to stay at 64 registers
+            tile = tile._replace(registers=80)
         launch(
             cross_entropy_forward_kernel,
             len(losses),

@@ -131,7 +131,7 @@ def _project(
     NARROW: tl.constexpr = input.data.dtype.element_ty
     own = block * COLS + tl.arange(0, COLS)
     w = load_block(weight, own[:, None], 0, units, features, DEPTH)
-    w_gate = w if gate is None else load_block(gate, own[:, None], 0, units, features, DEPTH)
+    w_gate = w if gate.codes is None else load_block(gate, own[:, None], 0, units, features, DEPTH)
     wait_for_inputs(EARLY)
 
     branch_inverse = 0.0
@@ -145,7 +145,7 @@ def _project(
             eps, NORM, ROUND_FIRST, DEPTH,
         )  # fmt: skip
     total = _no_sums(weight, w, ROWS, COLS)
-    gated = total if gate is None else _no_sums(gate, w_gate, ROWS, COLS)
+    gated = total if gate.codes is None else _no_sums(gate, w_gate, ROWS, COLS)
     RUN: tl.constexpr = DEPTH // total.shape[1] if ROWS == 1 else 1  # the features in each sum
     PIECE: tl.constexpr = 128 // NARROW.primitive_bitwidth
     across = _dealt(DEPTH, RUN, PIECE)
@@ -167,7 +167,7 @@ def _project(
             copies = (row < tl.where(block == 0, tokens, 0)) & (depth < features)
             store(stream, 0, 0, row, depth, copies, x if branch_residual is None else given)
         x = _back_in_order(x.to(NARROW), RUN, PIECE)
-        if gate is not None:
+        if gate.codes is not None:
             following_gate = load_block(gate, own[:, None], start + DEPTH, units, features, DEPTH)
             gated = _add_products(gated, x, gate, w_gate, PRECISION)
             w_gate = following_gate
@@ -175,7 +175,7 @@ def _project(
 
     col = own[None, :]
     inside, y = (row < tokens) & (col < units), _finished(total, weight, bias, col, units, ROWS)
-    if gate is not None:
+    if gate.codes is not None:
         y *= activate(_finished(gated, gate, gate_bias, col, units, ROWS), ACTIVATION)
     elif ACTIVATION != "":
         y = activate(y, ACTIVATION)
@@ -192,7 +192,10 @@ def matvec_forward_kernel(
     ROUND_FIRST: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     DEPTH: tl.constexpr, EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Each weight has code of its own, in which its strides are known to the compiler."""
+    """Each weight has code of its own, in which its strides are known to the compiler.
+
+    The gate is absent wherever there is a second weight.
+    """
     row = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     block = tl.program_id(0) % blocks
     if block < second_block:
@@ -202,16 +205,16 @@ def matvec_forward_kernel(
             offset, NORM, ROUND_FIRST, ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
         )  # fmt: skip
     elif block < third_block:
-        if w_second is not None:
+        if w_second.codes is not None:
             _project(
                 input, branch_weight, branch_residual, norm_weight, norm_bias, w_second, b_second,
-                None, None, residual, out, None, row, block - second_block, second_units,
+                w_gate, None, residual, out, None, row, block - second_block, second_units,
                 first_units, tokens, features, eps, offset, NORM, ROUND_FIRST, ACTIVATION, COLS,
                 DEPTH, EARLY, PRECISION,
             )  # fmt: skip
-    elif w_third is not None:
+    elif w_third.codes is not None:
         _project(
-            input, branch_weight, branch_residual, norm_weight, norm_bias, w_third, b_third, None,
+            input, branch_weight, branch_residual, norm_weight, norm_bias, w_third, b_third, w_gate,
             None, residual, out, None, row, block - third_block, third_units,
             first_units + second_units, tokens, features, eps, offset, NORM, ROUND_FIRST,
             ACTIVATION, COLS, DEPTH, EARLY, PRECISION,
@@ -230,13 +233,13 @@ def _launch(call: Call) -> tuple[Tensor, ...]:
     out, stream = outputs.of(call)
     if not (out.numel() or stream.numel()):
         return out, stream
-    input, absent = call.input, (None, None)
+    input, absent = call.input, (as_operand(None), None)
     tokens, features = input.shape[:-1].numel(), input.shape[-1]
     weights = [weight_of(call, which) for which in PLACES]
     biases = (call.b_first, call.b_second, call.b_third)
     first, pair, third = zip(map(as_operand, weights), map(view_of, biases), strict=True)
     gate, second = (pair, absent) if call.activation else (absent, pair)
-    units = [0 if x is None else len(x.codes.data) for x, _ in (first, second, third)]
+    units = [0 if x.codes is None else len(x.codes.data) for x, _ in (first, second, third)]
     layout = _layout_of(weights)
     tile = tile_choice.look_up("matvec", input, f"{'one' if tokens == 1 else 'few'} {layout}")
     # The first weight has a program even with no outputs, since that one writes `stream`.

@@ -21,7 +21,10 @@ _WIDENED_UNITS, _WIDENED_FEATURES = 8, 512  # by one program
 
 
 class Weight(NamedTuple):
-    """What is None tells the compiler the format. An ordinary weight has only its `codes`."""
+    """What is None tells the compiler the format. An ordinary weight has only its `codes`.
+
+    An absent one lacks those too, since Triton 3.6 fails on `x is None` if `x` holds a None.
+    """
 
     codes: Any  # a view
     scales: Any = None  # a view for int8, and a bare vector for 4 bits
@@ -29,12 +32,14 @@ class Weight(NamedTuple):
     scale_levels: Tensor | None = None
     scale_groups: Tensor | None = None
     scale_offset: Tensor | None = None
-    block_bits: int | None = None  # the base-2 logarithm of the features that share a scale
+    # The base-2 logarithm of the features that share a scale. The last field must be a constant,
+    # or Triton 3.6 forgets the constant strides of the views before it.
+    block_bits: tl.constexpr | None = None
 
 
-def as_operand(weight: Quantised | Tensor | None) -> Weight | None:
+def as_operand(weight: Quantised | Tensor | None) -> Weight:
     if not isinstance(weight, Quantised):
-        return None if weight is None else Weight(view_of(weight))
+        return Weight(view_of(weight))
     if weight.levels is None:
         return Weight(view_of(weight.codes), view_of(weight.scales))
     if weight.is_interleaved:
@@ -43,10 +48,9 @@ def as_operand(weight: Quantised | Tensor | None) -> Weight | None:
             "bitsandbytes repacks a weight there"
         )
     block = 2 * weight.codes.numel() // len(weight.scales)
+    bits = tl.constexpr(block.bit_length() - 1)
     nested = weight.scale_levels, weight.scale_groups, weight.scale_offset
-    return Weight(
-        view_of(weight.codes), weight.scales, weight.levels, *nested, block.bit_length() - 1
-    )
+    return Weight(view_of(weight.codes), weight.scales, weight.levels, *nested, bits)
 
 
 @triton.jit
@@ -56,6 +60,13 @@ def _words_at(codes, unit, first, units, end, BYTES: tl.constexpr):
     loaded = load(codes, 0, 0, unit, byte, (unit < units) & (byte < end))
     fours = tl.reshape(loaded.to(tl.uint8).to(tl.int32), [unit.shape[0], BYTES // 4, 4])
     return tl.sum(fours << 8 * tl.arange(0, 4)[None, None, :], axis=2)
+
+
+@triton.jit
+def _one_for_each_run(vector, index, inside):
+    """Loaded flat. Triton 3.6 would deal a matrix to the threads by unit, and not by run."""
+    flat = tl.load(vector + tl.ravel(index), tl.ravel(inside), other=0)
+    return tl.reshape(flat, index.shape)
 
 
 @triton.jit
@@ -73,10 +84,10 @@ def load_block(weight, unit, start, units, features, DEPTH: tl.constexpr):
         run = first + tl.arange(0, DEPTH // _RUN)[None, :]
         inside = (unit < units) & (run < runs)
         index = (unit.to(tl.int64) * features + run * _RUN) >> weight.block_bits
-        scales = tl.load(weight.scales + index, inside, other=0)
+        scales = _one_for_each_run(weight.scales, index, inside)
         block = (words, scales)  # type: ignore[assignment]
         if weight.scale_levels is not None:
-            groups = tl.load(weight.scale_groups + index // _GROUP, inside, other=0)
+            groups = _one_for_each_run(weight.scale_groups, index // _GROUP, inside)
             block = (words, scales, groups)  # type: ignore[assignment]
     return block
 
@@ -99,7 +110,8 @@ def _scales_of(weight, block):
     """Of each run of 4 bits."""
     scales = block[1]
     if weight.scale_levels is not None:
-        scales = tl.load(weight.scale_levels + scales.to(tl.int64)) * block[2]
+        flat = tl.load(weight.scale_levels + tl.ravel(scales).to(tl.int64))
+        scales = tl.reshape(flat, scales.shape) * block[2]
         scales += tl.load(weight.scale_offset)
     return scales
 
