@@ -244,14 +244,15 @@ def test_a_tape_keeps_its_scales_and_follows_their_values(format):
     tape = tape_ops.end()
     before = out.clone()
     call.scales_first.copy_(call.scales_first.flip(0))
-    expected = ops.quantised_linear(*call)[0]
+    # The order of a row's sum can depend on the number of rows, so take as many as the replay does.
+    expected = ops.quantised_linear(*call._replace(input=call.input[:2]))[0]
     # If the tape did not hold the operands, these would take their memory.
     layouts_of = [(x.shape, x.dtype) for x in call if torch.is_tensor(x)]
     del call
     others = [torch.zeros(shape, dtype=kind) for shape, kind in layouts_of * 8]
     tape_ops.replay(tape, 3, 2)
     tape_ops.drop(tape)
-    assert torch.equal(out[:2], expected[:2]) and not torch.equal(out[:2], before[:2])
+    assert torch.equal(out[:2], expected) and not torch.equal(out[:2], before[:2])
     assert torch.equal(out[2], before[2]) and not any(x.any() for x in others)
 
 
