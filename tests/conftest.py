@@ -13,7 +13,7 @@ from transformer_kernels.engine.runtime import replay
 
 from .card.plugin import Plugin, has_real_gpu
 from .support.accuracy import DTYPES
-from .support.backends import BACKENDS
+from .support.backends import BACKENDS, Backend
 
 # The first layer of a tiny model then records and the second replays, so every test covers both.
 replay.CALLS_BEFORE_RECORDING = 0
@@ -94,7 +94,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.any_version)
 
     for item in items:
-        if item.get_closest_marker("cpu_only") and item.callspec.params["backend"].runs_gpu_code:
+        backend = item.get_closest_marker("cpu_only") and item.callspec.params["backend"]
+        # Where `--backends` leaves a test with none, pytest passes a placeholder.
+        if isinstance(backend, Backend) and backend.runs_gpu_code:
             item.add_marker(pytest.mark.skip("only a CPU has this op or layout"))
 
     on_the_card = {}
@@ -121,7 +123,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         backend = params.get("backend")
-        if "dtype" in params and backend not in (None, FIRST_BACKEND):
+        if "dtype" in params and isinstance(backend, Backend) and backend is not FIRST_BACKEND:
             case = (
                 item.function,
                 *(repr(x) for key, x in params.items() if key not in ("dtype", "backend")),

@@ -51,11 +51,19 @@ def test_the_figures_are_those_of_the_work():
     class Slow(nn.Linear):
         def forward(self, x):
             time.sleep(0.02)
+            return super().forward(x)
+
+    # Apart from the sleep, which the page faults of one call can outlast.
+    class Large(nn.Linear):
+        def forward(self, x):
             return super().forward(x) + torch.ones(1 << 24)[0]
 
-    timing = tk.benchmark(Slow(8, 8), torch.randn(5, 8), seconds=0).timings["stock"]
-    assert timing.ms >= 20 and timing.ms * timing.profile.shares[profile.HOST] >= 5
-    assert 60 < timing.peak_mb < 80
+    slow, large = (
+        tk.benchmark(kind(8, 8), torch.randn(5, 8), seconds=0).timings["stock"]
+        for kind in (Slow, Large)
+    )
+    assert slow.ms >= 20 and slow.ms * slow.profile.shares[profile.HOST] >= 5
+    assert 60 < large.peak_mb < 80
 
 
 @pytest.mark.parametrize("accelerated", [False, True])

@@ -82,6 +82,8 @@ NEEDED_SETTINGS = {
     "florence2": {"embed_dim": [32] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    # A smaller image ends as one token, and batch norms over so few amplify stock's own rounding.
+    "levit": {"image_size": 128},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4": {"intermediate_size": 256, "projector_input_dim": 64},
     "llava_next": _ONE_TILE,
