@@ -87,16 +87,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
 
 
+def _on_backends(items):
+    """Each test with its backend. Where `--backends` leaves it none, pytest has a placeholder."""
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if isinstance(backend, Backend):
+            yield item, backend
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(ANY_VERSION):
             item.add_marker(pytest.mark.any_version)
 
-    for item in items:
-        backend = item.get_closest_marker("cpu_only") and item.callspec.params["backend"]
-        # Where `--backends` leaves a test with none, pytest passes a placeholder.
-        if isinstance(backend, Backend) and backend.runs_gpu_code:
+    for item, backend in _on_backends(items):
+        if item.get_closest_marker("cpu_only") and backend.runs_gpu_code:
             item.add_marker(pytest.mark.skip("only a CPU has this op or layout"))
 
     on_the_card = {}
@@ -120,10 +126,9 @@ def pytest_collection_modifyitems(items):
     # In the quick run only the first backend takes every dtype. The others take one for each test,
     # in turn, and the interpreter takes only some turns.
     turns = {}
-    for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        backend = params.get("backend")
-        if "dtype" in params and isinstance(backend, Backend) and backend is not FIRST_BACKEND:
+    for item, backend in _on_backends(items):
+        params = item.callspec.params
+        if "dtype" in params and backend is not FIRST_BACKEND:
             case = (
                 item.function,
                 *(repr(x) for key, x in params.items() if key not in ("dtype", "backend")),

@@ -53,7 +53,7 @@ def test_the_figures_are_those_of_the_work():
             time.sleep(0.02)
             return super().forward(x)
 
-    # Apart from the sleep, which the page faults of one call can outlast.
+    # A model of its own, since its page faults can take longer than the sleep and hide it.
     class Large(nn.Linear):
         def forward(self, x):
             return super().forward(x) + torch.ones(1 << 24)[0]
